@@ -1,0 +1,1 @@
+"""YAML configs that ship with the package; the commands take them by name."""

@@ -1,0 +1,65 @@
+"""Choosing TextCraft tasks, and reading a reply as AgentGym does."""
+
+import re
+import zlib
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ..prompt import Prompt
+from ..suite import Suite
+from .env import TextCraftEnv, check_goal
+from .prompts import PROMPTS, PromptName
+from .recipes import recipe_book
+
+Split = Literal["train", "test", "all"]
+
+_NOISE = re.compile(r"[^A-Za-z0-9, ]+")
+
+
+def split_of(task: str) -> Split:
+    """About one goal in five is a test goal, decided by its name alone."""
+    return "test" if zlib.crc32(task.encode()) % 5 == 0 else "train"
+
+
+class TextCraftSuite(Suite):
+    instant: ClassVar[bool] = True
+
+    type: Literal["textcraft"] = "textcraft"
+    depths: list[Literal[1, 2, 3, 4]] = Field([1, 2, 3, 4], description="Depths of the goals to play.")
+    split: Split = Field("all", description="`train`, `test` or `all`.")
+    tasks: list[str] | None = Field(None, description="Goals by name, in place of `depths` and `split`.")
+    distractors: int = Field(10, ge=0, description="The most unneeded commands that a task lists.")
+    prompt: PromptName = Field("react", description="`react`, `examples` or `plain`.")
+
+    @model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        self.check_tasks(self.tasks or [])
+        if not self.task_names():
+            raise ValueError("these settings select no task")
+        return self
+
+    def make(self) -> TextCraftEnv:
+        return TextCraftEnv(self.distractors)
+
+    def task_names(self) -> list[str]:
+        if self.tasks is not None:
+            return list(dict.fromkeys(self.tasks))
+        goals = recipe_book().goals
+        return [
+            task for task in goals if goals[task] in self.depths and self.split in ("all", split_of(task))
+        ]
+
+    def build_prompt(self) -> Prompt:
+        return PROMPTS[self.prompt]
+
+    def rules(self) -> dict[str, Any]:
+        settings = self.model_dump(include={"type", "distractors", "success_reward"})
+        return settings | {"data": recipe_book().fingerprint}
+
+    def check_tasks(self, names: list[str]) -> None:
+        for name in names:
+            check_goal(name)
+
+    def parse(self, reply: str, prompt: Prompt) -> str | None:
+        return " ".join(_NOISE.sub("", super().parse(reply, prompt) or "").split()) or None

@@ -1,0 +1,1 @@
+"""The `doomcut` command, the pipeline behind it, and the benchmarks."""
