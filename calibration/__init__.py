@@ -1,0 +1,9 @@
+"""From tables of scores to cascades that keep a promised share of the successes. No torch, no Ray."""
+
+from .calibrate import calibrate
+from .cascade import Cascade
+from .reading import read_scores
+from .replay import Replay
+from .table import ScoreTable
+
+__all__ = ["Cascade", "Replay", "ScoreTable", "calibrate", "read_scores"]

@@ -1,0 +1,27 @@
+"""Simple stops, calibrated to the same recall by the same rule as `expected`."""
+
+import math
+
+import numpy as np
+
+from .expected import risk_threshold
+from .replay import Replay, replay
+from .splits import Split
+from .table import ScoreTable
+
+
+def counter_stop(
+    counts: np.ndarray, table: ScoreTable, split: Split, recall: float
+) -> tuple[int | None, Replay]:
+    """Stop once an `[episodes, rounds]` count reaches a limit: that limit, if any, and its held-out result.
+
+    A count needs no fitting, so its limit is set on the fit part and the calibration part together.
+    """
+    known = ~split.test
+    threshold = risk_threshold(counts[known], table.take(known), recall, split.sample_size)
+    limit = None if threshold == math.inf else int(max(threshold + 1, counts.min()))
+    return limit, replay(counts[split.test] > threshold, table.take(split.test))
+
+
+def turn_cap(table: ScoreTable, split: Split, recall: float) -> tuple[int | None, Replay]:
+    return counter_stop(np.indices(table.tokens.shape)[1] + 1, table, split, recall)

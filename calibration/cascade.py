@@ -1,0 +1,58 @@
+"""A calibrated rule for aborting episodes, with what it promises and what it was calibrated for."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from .expected import ThresholdRule
+from .files import read_versioned, write_json
+from .paper import RoundRule
+from .replay import Replay, replay
+from .table import ScoreTable
+from .types import Method, Promise
+
+
+class Cascade(BaseModel, frozen=True):
+    format_version: int = 1
+    method: Method
+    promise: Promise
+    recall: float
+    """The target."""
+    rule: Annotated[ThresholdRule | RoundRule, Field(discriminator="type")] | None
+    """None aborts nothing, and `note` says why."""
+    note: str = ""
+    successes_needed: int = 0
+    """How many more successes the calibration lacked."""
+    conditions: dict[str, Any] = {}
+    """The model, environment and settings that it holds for; empty when it came from a bare score table."""
+    source: dict[str, int] = {}
+    """The `seed` of the labelled collection, and how many `visits` that used."""
+    scorer: dict[str, Any] | None = None
+    """The fitted probes, in the form of `doomcut.probes.Scorer`."""
+
+    def flags(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """`[episodes, rounds]` in and out: whether to abort after each round. A NaN score never flags."""
+        return np.zeros(scores.shape, dtype=bool) if self.rule is None else self.rule.flags(scores, tokens)
+
+    def replay(self, table: ScoreTable) -> Replay:
+        return replay(self.flags(table.scores, table.tokens), table)
+
+    def check_conditions(self, current: dict[str, Any]) -> None:
+        differences = [
+            f"{key} is {current.get(key)!r}, but was {value!r}"
+            for key, value in self.conditions.items()
+            if current.get(key) != value
+        ]
+        if differences:
+            raise ValueError(f"the cascade was calibrated under other conditions: {'; '.join(differences)}")
+
+    def save(self, path: str | PathLike[str]) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        write_json(Path(path), self.model_dump(mode="json"))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        return read_versioned(Path(path), cls, "cascade")

@@ -1,0 +1,42 @@
+"""Versioned JSON files, and writes that leave either the old file or the new one."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
+
+
+def read_versioned(path: Path, model: type[Model], kind: str) -> Model:
+    """Read a file whose `format_version` is at most the model's default."""
+    try:
+        content = json.loads(path.read_bytes())
+        version, known = content["format_version"], model.model_fields["format_version"].default
+        if version <= known:
+            return model.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise ValueError(f"{path} is a damaged {kind}: {place}: {problem['msg']}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a {kind} ({type(error).__name__}: {error})") from None
+    raise ValueError(f"{path} has format version {version}, and this doomcut reads up to {known}; upgrade it")

@@ -1,0 +1,100 @@
+"""Fit scorers, choosing the layer and the regularisation by cross-validation grouped by task."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, log_expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
+
+from .features import BEHAVIOUR_FEATURES
+from .scorer import RoundModels, Scorer
+from .types import Rounds, ScorerKind
+
+FOLDS = 5
+PROBE_REGULARISATION = (1e-3, 1e-2, 1e-1, 1.0)
+HEAD_REGULARISATION = (0.03, 0.3, 3.0)
+OWN_ROUNDS = 6
+LEAST_OF_EACH_OUTCOME = 10
+"""A round gets a model of its own only if it, and the rounds after it, have this many rows of each outcome."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    scorer: Scorer
+    out_of_fold: np.ndarray
+    """Each row's score from models that never saw its task."""
+    loss: float
+    """The log loss of those scores."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Trial:
+    inputs: np.ndarray
+    regularisation: float
+    logits: np.ndarray
+    loss: float
+
+
+def fit_scorers(rounds: Rounds, seed: int = 0) -> dict[ScorerKind, Fitted]:
+    """The best scorer of each kind; without activations, only `behaviour`."""
+    tasks, task = np.unique(rounds.task, return_inverse=True)
+    fold = np.random.default_rng(seed).permutation(len(tasks))[task] % FOLDS
+    model = np.minimum(rounds.round, _model_count(rounds)) - 1
+
+    def train(inputs: np.ndarray, regularisation: float, rows: np.ndarray) -> RoundModels:
+        parts = [rows & (model == index) for index in range(model.max(initial=0) + 1)]
+        weights = [_logistic(inputs[part], rounds.failed[part], regularisation) for part in parts]
+        return RoundModels(weights=weights, regularisation=regularisation)
+
+    def trial(inputs: np.ndarray, regularisation: float) -> _Trial:
+        logits = np.zeros(len(inputs))
+        for held in (fold == index for index in np.unique(fold)):
+            logits[held] = train(inputs, regularisation, ~held).logits(rounds.round[held], inputs[held])
+        loss = -log_expit(np.where(rounds.failed, logits, -logits)).sum() / max(1, len(logits))
+        return _Trial(inputs, regularisation, logits, float(loss))
+
+    def best(inputs: np.ndarray, grid: tuple[float, ...]) -> _Trial:
+        return min((trial(inputs, regularisation) for regularisation in grid), key=lambda t: t.loss)
+
+    def final(chosen: _Trial) -> RoundModels:
+        return train(chosen.inputs, chosen.regularisation, np.ones(len(model), dtype=bool))
+
+    # Many small fits: BLAS threads cost more than they give, and one thread repeats to the bit.
+    with threadpool_limits(1):
+        behaviour = best(rounds.behaviour, HEAD_REGULARISATION)
+        found = [(Scorer(features=BEHAVIOUR_FEATURES, head=final(behaviour)), behaviour)]
+        if rounds.activations:
+            by_layer = {layer: best(rows, PROBE_REGULARISATION) for layer, rows in rounds.activations.items()}
+            layer = min(by_layer, key=lambda layer: by_layer[layer].loss)
+            probe = final(by_layer[layer])
+            # The probe's out-of-fold logit is stacked, since its raw inputs would drown the few features.
+            both = best(np.column_stack([rounds.behaviour, by_layer[layer].logits]), HEAD_REGULARISATION)
+            found.append((Scorer(layer=layer, probe=probe), by_layer[layer]))
+            found.append(
+                (Scorer(layer=layer, probe=probe, features=BEHAVIOUR_FEATURES, head=final(both)), both)
+            )
+    return {scorer.kind: Fitted(scorer, expit(chosen.logits), chosen.loss) for scorer, chosen in found}
+
+
+def _model_count(rounds: Rounds) -> int:
+    def enough(rows: np.ndarray) -> bool:
+        return np.bincount(rounds.failed[rows], minlength=2).min() >= LEAST_OF_EACH_OUTCOME
+
+    count = 1
+    while count <= OWN_ROUNDS and enough(rounds.round == count) and enough(rounds.round > count):
+        count += 1
+    return count
+
+
+def _logistic(inputs: np.ndarray, failed: np.ndarray, regularisation: float) -> list[float]:
+    """L2 logistic regression on standardised inputs, with the standardisation folded into the weights."""
+    if failed.all() or not failed.any():
+        return [0.0] * inputs.shape[1] + [math.log((failed.sum() + 0.5) / ((~failed).sum() + 0.5))]
+    scaler = StandardScaler()
+    scaled = scaler.fit_transform(inputs.astype(np.float64))
+    regression = LogisticRegression(C=regularisation, max_iter=2000).fit(scaled, failed)
+    weights = regression.coef_[0] / scaler.scale_
+    return [*weights.tolist(), float(np.ravel(regression.intercept_)[0] - weights @ scaler.mean_)]

@@ -1,0 +1,63 @@
+"""Fitted scorers, in the plain form in which they are stored and applied."""
+
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel, FiniteFloat, model_validator
+from scipy.special import expit
+
+from .features import BEHAVIOUR_FEATURES
+from .types import ScorerKind
+
+
+class RoundModels(BaseModel, frozen=True):
+    """A logistic model for each of the first rounds. The last one serves every later round too."""
+
+    weights: list[list[FiniteFloat]]
+    """`[models, inputs + 1]`, for inputs that are not standardised; the last column is the intercept."""
+    regularisation: float
+    """scikit-learn's C."""
+
+    @cached_property
+    def matrix(self) -> np.ndarray:
+        return np.array(self.weights)
+
+    def logits(self, rounds: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        """`[rows]` and `[rows, inputs]` to the log-odds of failure."""
+        model = np.minimum(rounds, len(self.weights)) - 1
+        return (inputs @ self.matrix[:, :-1].T + self.matrix[:, -1])[np.arange(len(model)), model]
+
+
+class Scorer(BaseModel, frozen=True):
+    layer: int | None = None
+    probe: RoundModels | None = None
+    """Reads the activation at `layer`."""
+    features: tuple[str, ...] = ()
+    head: RoundModels | None = None
+    """Reads `features`, and after them the probe's logit if there is a probe."""
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if unknown := set(self.features) - set(BEHAVIOUR_FEATURES):
+            raise ValueError(f"unknown behaviour features {sorted(unknown)}; upgrade doomcut")
+        if not (self.probe or self.head) or (self.probe is None) != (self.layer is None):
+            raise ValueError("a scorer needs a probe with its layer, a head, or both")
+        if self.probe and self.probe.matrix.ndim != 2:
+            raise ValueError("the probe has no weights")
+        if self.head and self.head.matrix.shape[1:] != (len(self.features) + bool(self.probe) + 1,):
+            raise ValueError("the head's weights do not match its features")
+        return self
+
+    @property
+    def kind(self) -> ScorerKind:
+        return "behaviour" if self.probe is None else "probe" if self.head is None else "both"
+
+    def score(self, rounds: np.ndarray, behaviour: np.ndarray, activations: np.ndarray | None) -> np.ndarray:
+        """The probability of failure for `[rows]`, `[rows, BEHAVIOUR_FEATURES]` and `[rows, width]`."""
+        columns = [behaviour[:, BEHAVIOUR_FEATURES.index(name)] for name in self.features]
+        if self.probe:
+            assert activations is not None
+            columns.append(self.probe.logits(rounds, activations))
+        logits = self.head.logits(rounds, np.column_stack(columns)) if self.head else columns[-1]
+        return np.where(np.isfinite(logits), expit(logits), np.nan)

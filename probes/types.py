@@ -1,0 +1,24 @@
+"""What scorers read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+ScorerKind = Literal["probe", "behaviour", "both"]
+"""A scorer reads the activation, the behaviour features, or the probe's score beside those features."""
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """One row for each round of each episode that went on after it: the moments at which a gate decides."""
+
+    task: np.ndarray
+    round: np.ndarray
+    """From 1."""
+    failed: np.ndarray
+    """The episode's eventual outcome."""
+    behaviour: np.ndarray
+    """`[rows, BEHAVIOUR_FEATURES]`."""
+    activations: dict[int, np.ndarray]
+    """Layer to `[rows, width]`."""

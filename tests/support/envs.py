@@ -1,0 +1,75 @@
+"""Environments whose outcome does not depend on the policy."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+
+class TextEnv(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Text(1000)
+
+
+class Cue(TextEnv):
+    """The outcome is drawn at reset and hinted at by a letter. Length, errors and task say nothing of it.
+
+    With `shuffled`, the letter is that of an unrelated episode.
+    """
+
+    def __init__(self, shuffled=False):
+        self.shuffled = shuffled
+
+    def reset(self, *, seed=None, options=None):
+        rng = np.random.default_rng(seed)
+        self.wins, other = rng.random(2) < 0.4
+        self.left = rng.integers(3, 7)
+        self.cue = "wl"[int(other if self.shuffled else self.wins)] * 12
+        return self.cue, {}
+
+    def step(self, action):
+        self.left -= 1
+        return self.cue, float(self.wins and not self.left), not self.left, False, {}
+
+
+class Faulty(TextEnv):
+    """Succeeds at its first step, unless the task names a fault. Leaves a trace of each call in `folder`."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def reset(self, *, seed=None, options=None):
+        self.task, self.seed = options["task"], seed
+        marker = self.folder / f"seen-{seed}"
+        self.first_time = not marker.exists()
+        marker.touch()
+        return f"task {self.task} {seed}", {}
+
+    def step(self, action):
+        if self.task == "raises" or (self.task == "flaky" and self.first_time):
+            raise ConnectionError("the server went away")
+        if self.task == "kills its worker" and self.first_time:
+            os._exit(1)
+        time.sleep({"slow": 2, "endless": 0.05}.get(self.task, 0))
+        done = self.task not in ("endless", "truncates")
+        return "ok", float(done and self.task != "loses"), done, self.task == "truncates", {}
+
+    def close(self):
+        (self.folder / f"closed-{self.seed}").touch()
+        if self.task == "cannot close":
+            raise OSError("no such session")
+
+
+gymnasium.register("Cue-v0", Cue)
+gymnasium.register("Faulty-v0", Faulty)
+
+
+def gym_config(model, env_id, tasks, kwargs=None, **sections):
+    env = {"type": "gym", "id": f"support.envs:{env_id}", "tasks": tasks, "kwargs": kwargs or {}}
+    return {
+        "model": {"name": model},
+        "env": env | {"action_format": "bare"},
+        "limits": {"turns": 30, "reply_tokens": 16},
+        "workers": {"slots": 8, "threads": 1},
+    } | sections

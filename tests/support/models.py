@@ -1,0 +1,48 @@
+"""A tiny random Llama, and a tokenizer with one token a byte."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role[0] }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>a\n{% endif %}"
+)
+ENDERS = [f"<|stop{number}|>" for number in range(200)]
+"""With this many tokens that end a reply, a random model's replies are short, and of varied length."""
+
+
+def tiny_tokenizer(template=CHATML):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(["<|start|>", "<|end|>", *ENDERS])
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=template)
+
+
+def tiny_llama(family="llama", **changes):
+    torch.manual_seed(0)
+    shape = {
+        "vocab_size": 258 + len(ENDERS),
+        "hidden_size": 48,
+        "intermediate_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.08,
+        "bos_token_id": None,
+        "eos_token_id": list(range(257, 258 + len(ENDERS))),
+    }
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes)).eval()
+
+
+def teacher_forced(model, token_ids, temperature=1.0):
+    """A plain pass: each token's log-probability given those before it (0 for the first), and hidden states."""
+    ids = torch.tensor([token_ids], device=model.device)
+    with torch.inference_mode():
+        output = model(ids, output_hidden_states=True)
+    logprobs = (output.logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    return [0.0, *logprobs.tolist()], torch.stack(output.hidden_states)[:, 0].cpu().numpy()
