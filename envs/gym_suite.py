@@ -12,10 +12,10 @@ from .suite import Suite
 class GymSuite(Suite):
     type: Literal["gym"] = "gym"
     id: str = Field(description="What `gymnasium.make` takes, such as `my_package.envs:Maze-v0`.")
-    kwargs: dict[str, Any] = Field({}, description="Passed to `gymnasium.make`.")
+    kwargs: dict[str, Any] = Field(default={}, description="Passed to `gymnasium.make`.")
     tasks: list[str] = Field(min_length=1, description="Task names, passed to `reset` as `options['task']`.")
-    instructions: str = Field("", description="The system message.")
-    action_format: ActionFormat = Field("react", description="`react` or `bare`.")
+    instructions: str = Field(default="", description="The system message.")
+    action_format: ActionFormat = Field(default="react", description="`react` or `bare`.")
 
     def make(self) -> gymnasium.Env[str, str]:
         return gymnasium.make(self.id, disable_env_checker=True, **self.kwargs)

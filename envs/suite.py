@@ -16,12 +16,12 @@ class Suite(BaseModel):
     it could not carry out with `info["rejected"] = True`.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     instant: ClassVar[bool] = False
     """Whether steps take microseconds, and so need no thread of their own."""
 
-    success_reward: float = Field(1.0, description="The least total reward that counts as a success.")
+    success_reward: float = Field(default=1.0, description="The least total reward that counts as a success.")
 
     @abstractmethod
     def make(self) -> gymnasium.Env[str, str]: ...

@@ -1,0 +1,20 @@
+"""Collecting episodes on Ray. Importing this loads neither Ray nor torch."""
+
+from .collector import Collector
+from .config import Config
+from .config_files import load_config
+from .store import read_episodes
+from .types import Episode, EpisodeSpec, Group, StopReason, Turn, TurnStatus
+
+__all__ = [
+    "Collector",
+    "Config",
+    "Episode",
+    "EpisodeSpec",
+    "Group",
+    "StopReason",
+    "Turn",
+    "TurnStatus",
+    "load_config",
+    "read_episodes",
+]

@@ -26,11 +26,15 @@ class TextCraftSuite(Suite):
     instant: ClassVar[bool] = True
 
     type: Literal["textcraft"] = "textcraft"
-    depths: list[Literal[1, 2, 3, 4]] = Field([1, 2, 3, 4], description="Depths of the goals to play.")
-    split: Split = Field("all", description="`train`, `test` or `all`.")
-    tasks: list[str] | None = Field(None, description="Goals by name, in place of `depths` and `split`.")
-    distractors: int = Field(10, ge=0, description="The most unneeded commands that a task lists.")
-    prompt: PromptName = Field("react", description="`react`, `examples` or `plain`.")
+    depths: list[Literal[1, 2, 3, 4]] = Field(
+        default=[1, 2, 3, 4], description="Depths of the goals to play."
+    )
+    split: Split = Field(default="all", description="`train`, `test` or `all`.")
+    tasks: list[str] | None = Field(
+        default=None, description="Goals by name, in place of `depths` and `split`."
+    )
+    distractors: int = Field(default=10, ge=0, description="The most unneeded commands that a task lists.")
+    prompt: PromptName = Field(default="react", description="`react`, `examples` or `plain`.")
 
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:

@@ -1,0 +1,53 @@
+"""The worker's side of a gate: one call to the scorer for all the slots that are waiting."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from .gate import Query
+from .scorer import QueryBatch
+from .types import Verdict
+
+log = logging.getLogger(__name__)
+
+Judge = Callable[[QueryBatch], Awaitable[tuple[list[float], list[bool]]]]
+
+
+class BatchingGate:
+    """One call is in flight at a time; queries that arrive meanwhile go together in the next."""
+
+    def __init__(self, judge: Judge, timeout: float) -> None:
+        self._judge = judge
+        self._timeout = timeout
+        self._waiting: list[tuple[Query, asyncio.Future[Verdict | None]]] = []
+        self._sender: asyncio.Task[None] | None = None
+        self._failing = False
+
+    async def judge(self, query: Query) -> Verdict | None:
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append((query, answer))
+        if self._sender is None or self._sender.done():
+            self._sender = asyncio.create_task(self._send())
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await answer
+        except TimeoutError:
+            return None
+
+    async def _send(self) -> None:
+        while waiting := [(query, answer) for query, answer in self._waiting if not answer.done()]:
+            self._waiting = []
+            for (_, answer), verdict in zip(waiting, await self._call([q for q, _ in waiting]), strict=True):
+                if not answer.done():
+                    answer.set_result(verdict)
+
+    async def _call(self, queries: list[Query]) -> list[Verdict | None]:
+        try:
+            scores, flags = await asyncio.wait_for(self._judge(QueryBatch.of(queries)), self._timeout)
+        except Exception as error:
+            if not self._failing:
+                log.warning("The scorer is not answering, so episodes play on: %r", error)
+            self._failing = True
+            return [None] * len(queries)
+        self._failing = False
+        return [Verdict(score, flag, 1 - score) for score, flag in zip(scores, flags, strict=True)]

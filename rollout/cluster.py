@@ -1,0 +1,122 @@
+"""Joining a Ray cluster, or starting a private one that talks to loopback alone.
+
+A bare `ray.init()` listens on the machine's address, and its head asks cloud metadata services about the
+machine unless `~/ray_bootstrap_config.yaml` exists. Ray reads some of its settings on import, so no module of
+this package imports it at the top.
+"""
+
+import logging
+import math
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .config import Config
+
+
+@dataclass
+class _Connection:
+    """Shared by the process's collectors; the last one to leave closes it."""
+
+    closing: ExitStack
+    private: bool = False
+    users: int = 0
+
+
+_connection = _Connection(ExitStack())
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[bool]:
+    """Be connected to Ray, and say whether the cluster is private. One that the caller started is left running."""
+    if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        _connection.closing.enter_context(_joined(address) if address else _private())
+        _connection.private = not address
+    _connection.users += 1
+    try:
+        yield _connection.private
+    finally:
+        _connection.users -= 1
+        if not _connection.users:
+            _connection.private = False
+            _connection.closing.close()
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if address == "local":
+        raise ValueError("ray.address=local would start a cluster open to the network; leave it unset")
+    import ray
+
+    ray.init(address=address, logging_level=logging.WARNING)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    with _environment(settings), tempfile.TemporaryDirectory(prefix="doomcut-") as home, ExitStack() as stack:
+        import ray
+        from ray._private import ray_constants
+        from ray._raylet import AuthenticationTokenLoader  # pyright: ignore[reportAttributeAccessIssue]
+
+        # In case the program imported Ray, or started a cluster, before the variables above were set.
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        tokens = AuthenticationTokenLoader.instance()
+        tokens.reset_cache()
+        stack.callback(tokens.reset_cache)
+
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        runtime_env = {"env_vars": {"HOME": str(Path.home())}}
+        stack.callback(ray.shutdown)
+        with _environment({"HOME": home}):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                runtime_env=runtime_env,
+                logging_level=logging.WARNING,
+            )
+        yield
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@dataclass(frozen=True)
+class WorkerResources:
+    threads: int
+    cpus: float
+    gpus: float
+
+
+def worker_resources(config: Config, cluster: dict[str, float], private: bool) -> WorkerResources:
+    """Each worker's share of a cluster's resources. Workers share GPUs when they outnumber them."""
+    count, cpus, gpus = config.workers.count, cluster.get("CPU", 0), cluster.get("GPU", 0)
+    if config.engine.device == "cuda" and not gpus:
+        raise ValueError("engine.device is cuda, but the Ray cluster has no GPU")
+    share = 1 / math.ceil(count / gpus) if gpus and config.engine.device != "cpu" else 0
+    threads = config.workers.threads or (max(1, int(cpus // count)) if private else 1)
+    # Nobody else uses a private cluster, so reserving its CPUs could only make our own workers wait.
+    return WorkerResources(threads, 0 if private else threads, share)

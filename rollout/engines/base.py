@@ -1,0 +1,39 @@
+"""The contract between the episode loop and an engine."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Request:
+    episode_id: str
+    """An episode has one request at a time. The engine keeps its cache between them, until `release`."""
+    token_ids: list[int]
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    seed: int
+    layers: tuple[int, ...] = ()
+    """Indices into transformers' `hidden_states`."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    token_ids: list[int]
+    """The stop token included."""
+    logprobs: list[float]
+    """Under the distribution sampled from: after temperature, top-k and top-p."""
+    cut_off: bool
+    """Whether `max_tokens` came before a stop token."""
+    prefilled_tokens: int
+    activations: np.ndarray | None
+    """float32 `[layers, width]`, at the position that produced the last token."""
+
+
+class Engine(Protocol):
+    async def generate(self, request: Request) -> Generation: ...
+
+    def release(self, episode_id: str) -> None:
+        """Drop the episode's request, if it has one, and free its cache. Never blocks."""
+        ...

@@ -1,0 +1,104 @@
+"""The transformers engine: an async front to the scheduler and the model runner.
+
+The scheduler is touched only on the event loop. Forward passes run in a thread, so that environments and
+gates are served meanwhile.
+"""
+
+import asyncio
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from ..config import EngineConfig, SamplingConfig
+from .base import Generation, Request
+from .runner import ModelRunner, Sampled
+from .scheduler import Scheduler
+
+
+def load_model(path: str, device: str = "auto", dtype: str = "auto") -> Any:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device == "auto":
+        device = next(name for name, present in available.items() if present)
+    if not available[device]:
+        raise ValueError(f"engine.device is {device}, which this build of torch cannot find")
+    if dtype == "auto" and device != "cuda":
+        dtype = "float32"
+    model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+    return model.to(device)
+
+
+class TransformersEngine:
+    def __init__(self, model: Any, slots: int, sampling: SamplingConfig, config: EngineConfig) -> None:
+        # One thread does all the torch work: each further thread would bring its own OpenMP pool.
+        self._thread = ThreadPoolExecutor(
+            1, "doomcut-engine", initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
+        )
+        self.runner = self._thread.submit(ModelRunner, model, slots, sampling).result()
+        self.scheduler = Scheduler(slots, config.step_tokens)
+        self._futures: dict[str, asyncio.Future[Generation]] = {}
+        self._loop: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Generation:
+        if request.episode_id in self._futures:
+            raise ValueError(f"episode {request.episode_id} already has a request")
+        future = self._futures[request.episode_id] = asyncio.get_running_loop().create_future()
+        self.scheduler.add(request)
+        self._wake()
+        return await future
+
+    def release(self, episode_id: str) -> None:
+        self.scheduler.release(episode_id)
+        if future := self._futures.pop(episode_id, None):
+            future.cancel()
+        if self.scheduler.sequences:
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        while (step := self.scheduler.plan()).chunks:
+            try:
+                results = await asyncio.wrap_future(self._thread.submit(self.runner.run, step))
+                if not all(math.isfinite(result.logprob) for result in results):
+                    raise FloatingPointError("the model's logits are not finite; try model.dtype=float32")
+            except Exception as error:
+                self._fail(error)
+                return
+            self.scheduler.computed(step)
+            for result in results:
+                self._advance(result)
+            # Episodes that need no gate come straight back with their next turn, in time for this step.
+            await asyncio.sleep(0)
+
+    def _advance(self, result: Sampled) -> None:
+        sequence, request = result.sequence, result.sequence.request
+        if self.scheduler.sequences.get(request.episode_id) is not sequence:
+            return  # released during the pass
+        sequence.token_ids.append(result.token)
+        sequence.logprobs.append(result.logprob)
+        if result.final:
+            del self.scheduler.sequences[request.episode_id]
+            future = self._futures.pop(request.episode_id)
+            if not future.done():
+                reply = sequence.token_ids[len(request.token_ids) :]
+                cut_off = result.token not in request.stop_tokens
+                future.set_result(
+                    Generation(
+                        reply, sequence.logprobs, cut_off, sequence.prefilled_tokens, result.activations
+                    )
+                )
+
+    def _fail(self, error: Exception) -> None:
+        """A pass that failed midway leaves the cache in an unknown state, so every request fails with it."""
+        self.scheduler.sequences.clear()
+        self.scheduler.forget()
+        self.runner.kv.clear()
+        for future in self._futures.values():
+            if not future.done():
+                future.set_exception(error)
+        self._futures.clear()

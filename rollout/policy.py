@@ -1,0 +1,81 @@
+"""What can be known and checked about the model before its weights are loaded."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from .config import Config
+from .config_files import flatten
+
+_BLOCKS, _BLOCK_BYTES = 256, 4096
+
+
+@dataclass(frozen=True)
+class Policy:
+    source: str
+    """A model id or an absolute folder."""
+    identity: str
+    """Stays the same when a folder is moved, and changes with its weights."""
+    depth: int
+    layers: tuple[int, ...]
+    """Those that a labelled collection records."""
+
+
+def inspect_policy(config: Config) -> Policy:
+    from transformers import AutoConfig  # slow to import, and not needed to read a config
+
+    source = identity = config.model.name
+    if (folder := Path(source).expanduser()).is_dir():
+        source, identity = str(folder.resolve()), f"a folder with weights {_weights_digest(folder)}"
+    try:
+        shape: Any = AutoConfig.from_pretrained(source).get_text_config()
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"model.name: cannot load {config.model.name}: {cause}") from None
+
+    depth = shape.num_hidden_layers
+    layers = config.probes.layers or [max(1, round(depth * quarter / 4)) for quarter in (1, 2, 3, 4)]
+    if max(layers) > depth:
+        raise ValueError(f"probes.layers: {config.model.name} has layers 1 to {depth}, not {max(layers)}")
+    positions = getattr(shape, "max_position_embeddings", None)
+    if positions and config.limits.context_tokens > positions:
+        raise ValueError(f"limits.context_tokens: {config.model.name} takes at most {positions} tokens")
+    return Policy(source, identity, depth, tuple(sorted(set(layers))))
+
+
+def conditions(config: Config, policy: Policy) -> dict[str, Any]:
+    """All that shapes the episodes, and so must not change under a cascade. `env.tasks` binds `pool` alone."""
+    settings = config.model_dump(mode="json")
+    tasks = sorted(config.env.task_names())
+    return flatten(
+        {
+            "model": {"name": policy.identity, "warm_start": json.dumps(settings["model"]["warm_start"])},
+            "env": config.env.rules() | {"tasks": f"{len(tasks)} tasks, digest {digest(tasks)}"},
+            "sampling": settings["sampling"],
+            "limits": settings["limits"],
+        }
+    ) | {
+        "env.prompt": f"text with digest {digest(asdict(config.env.build_prompt()))}",
+        "model.template_kwargs": settings["model"]["template_kwargs"],
+    }
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _weights_digest(folder: Path) -> str:
+    """From blocks spread evenly through each file, since a checkpoint may be hundreds of GB."""
+    paths = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+    if not paths:
+        raise ValueError(f"model.name: the folder {folder} holds no weights")
+    hashed = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+                file.seek(offset)
+                hashed.update(file.read(_BLOCK_BYTES))
+    return hashed.hexdigest()[:12]

@@ -1,0 +1,60 @@
+"""The scoring side of a gate: probes and a calibrated cascade, applied to a batch of episodes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ..calibration import Cascade
+from ..probes import Scorer
+from .gate import Query
+
+
+@dataclass(frozen=True, eq=False)
+class QueryBatch:
+    """Queries as a few arrays, which cross between processes far faster than many small objects."""
+
+    rounds: np.ndarray
+    activations: np.ndarray | None
+    behaviour: np.ndarray
+    scores: np.ndarray
+    """`[episodes, rounds]`; NaN from each episode's current round on."""
+    tokens: np.ndarray
+
+    @classmethod
+    def of(cls, queries: list[Query]) -> Self:
+        rounds = np.array([len(query.tokens) for query in queries])
+        scores = np.full((len(queries), rounds.max()), np.nan)
+        tokens = np.zeros(scores.shape, dtype=np.int32)
+        for row, query in enumerate(queries):
+            scores[row, : len(query.earlier_scores)] = query.earlier_scores
+            tokens[row, : len(query.tokens)] = query.tokens
+        activations = [query.activation for query in queries if query.activation is not None]
+        behaviour = np.stack([query.behaviour for query in queries])
+        return cls(rounds, np.stack(activations) if activations else None, behaviour, scores, tokens)
+
+
+def scorer_of(cascade: Cascade) -> Scorer:
+    if cascade.scorer is None:
+        raise ValueError(
+            "this cascade came from a score table, so it has no probes; calibrate on a run folder"
+        )
+    return Scorer.model_validate(cascade.scorer)
+
+
+class ProbeScorer:
+    """Runs as a Ray actor. It keeps nothing between calls, so a restart loses nothing."""
+
+    def __init__(self, cascade: Cascade) -> None:
+        self._cascade = cascade
+        self._scorer = scorer_of(cascade)
+
+    def ready(self) -> None:
+        pass
+
+    def judge(self, batch: QueryBatch) -> tuple[list[float], list[bool]]:
+        """Each episode's score, and whether the cascade flags it at its current round."""
+        now = np.arange(len(batch.rounds)), batch.rounds - 1
+        scores = batch.scores.copy()
+        scores[now] = self._scorer.score(batch.rounds, batch.behaviour, batch.activations)
+        return scores[now].tolist(), self._cascade.flags(scores, batch.tokens)[now].tolist()

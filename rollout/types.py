@@ -1,0 +1,160 @@
+"""The vocabulary of a rollout. Read this first."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+import numpy as np
+
+Mode = Literal["off", "shadow", "abort"]
+
+
+class StopReason(StrEnum):
+    SUCCEEDED = "succeeded"
+    """The environment ended the episode with enough reward."""
+    FAILED = "failed"
+    """The environment ended the episode without enough reward."""
+    TRUNCATED = "truncated"
+    """The environment cut the episode short."""
+    TURN_LIMIT = "turn_limit"
+    """The episode used all of `limits.turns`."""
+    CONTEXT_LIMIT = "context_limit"
+    """Another turn might not fit in `limits.context_tokens`."""
+    REPLY_LIMIT = "reply_limit"
+    """A reply reached `limits.reply_tokens`, and `limits.stop_on_cut_off` is set."""
+    ABORTED = "aborted"
+    """The gate judged the episode doomed. Its outcome is unknown."""
+    CANCELLED = "cancelled"
+    """The caller stopped collecting. Its outcome is unknown."""
+    ERROR = "error"
+    """The engine, the environment or a worker failed on every attempt. Its outcome is unknown."""
+
+
+NO_OUTCOME = frozenset({StopReason.ABORTED, StopReason.CANCELLED, StopReason.ERROR})
+
+
+class TurnStatus(StrEnum):
+    OK = "ok"
+    """The environment carried the action out."""
+    REJECTED = "rejected"
+    """The action was well formed, and the environment refused it."""
+    MALFORMED = "malformed"
+    """The reply held no action, or several."""
+    CUT_OFF = "cut_off"
+    """The reply reached `limits.reply_tokens`, and was not read."""
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """Which episode to play. With the config, it fixes all of the episode's randomness."""
+
+    task: str
+    visit: int
+    """Numbers the draws of tasks. The episodes of a group share one."""
+    sample: int = 0
+    seed: int = 0
+    phase: str = "collect"
+
+    @property
+    def episode_id(self) -> str:
+        return f"{self.visit:08d}-{self.sample:03d}"
+
+    @property
+    def env_seed(self) -> int:
+        return _hashed("environment", self.seed, self.task, self.visit) % 2**31
+
+    def stream(self, purpose: Literal["sampling", "audit"]) -> np.random.Generator:
+        return np.random.default_rng(_hashed(purpose, self.seed, self.task, self.visit, self.sample))
+
+
+def _hashed(*parts: str | int) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:16])
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply of the policy, and the environment's answer."""
+
+    start: int
+    """Where the reply begins in the episode's `token_ids`."""
+    logprobs: list[float]
+    """One for each token of the reply, under the distribution that it was sampled from."""
+    prefilled_tokens: int
+    """Prompt tokens that the engine computed for this turn; the rest came from its cache."""
+    action: str | None
+    observation: str
+    status: TurnStatus
+    reward: float
+
+    @property
+    def tokens(self) -> int:
+        return len(self.logprobs)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A gate's view of an episode after a round."""
+
+    score: float
+    """The predicted probability of failure."""
+    flagged: bool
+    predicted_reward: float
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """The one record of an episode that was started."""
+
+    spec: EpisodeSpec
+    stop_reason: StopReason
+    reward: float | None = None
+    """None when the outcome is unknown, as is `success`."""
+    success: bool | None = None
+    first_observation: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    """The whole conversation, exactly as the model saw and sampled it, up to its last reply."""
+    steps: list[Turn] = field(default_factory=list)
+    layers: tuple[int, ...] = ()
+    activations: np.ndarray | None = None
+    """`[turns, layers, width]`; kept by a labelled collection."""
+    scores: list[float] = field(default_factory=list)
+    """One for each round that the gate was asked about; NaN where it did not answer."""
+    flag_round: int | None = None
+    """The first round, from 1, after which the gate flagged the episode."""
+    audit_probability: float | None = None
+    """The chance that a flagged episode had of playing on: 1 in shadow mode."""
+    predicted_reward: float | None = None
+    """The gate's prediction at the flag."""
+    close_failed: bool = False
+    error: str | None = None
+    attempts: int = 1
+    seconds: float = 0.0
+    """How long the episode held its slot."""
+
+    @property
+    def turns(self) -> int:
+        return len(self.steps)
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(turn.tokens for turn in self.steps)
+
+    @property
+    def prefilled_tokens(self) -> int:
+        return sum(turn.prefilled_tokens for turn in self.steps)
+
+    @property
+    def audited(self) -> bool:
+        """Flagged, and played to its end all the same."""
+        return self.flag_round is not None and self.stop_reason not in NO_OUTCOME
+
+
+@dataclass(frozen=True)
+class Group:
+    """Episodes that share one task and one first observation, in the order of their sample numbers."""
+
+    id: int
+    task: str
+    episodes: tuple[Episode, ...]

@@ -1,0 +1,111 @@
+"""A short, cached fine-tune on solver demonstrations, so that a small model succeeds often enough to calibrate."""
+
+import hashlib
+import json
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import torch
+from filelock import FileLock
+from transformers import AutoTokenizer
+
+from ..envs import TextCraftSuite
+from ..envs.textcraft import solve
+from .chat import Chat
+from .config import Config, WarmStartConfig
+from .engines.transformers_engine import load_model
+
+log = logging.getLogger(__name__)
+
+IGNORED = -100
+
+
+def warm_started(config: Config, base: str) -> Path:
+    """The folder of the fine-tuned model, trained now unless it is in the cache. `base` identifies the weights."""
+    recipe, suite = config.model.warm_start, config.env
+    assert recipe is not None and isinstance(suite, TextCraftSuite)
+    inputs = [
+        base,
+        recipe.model_dump(),
+        suite.rules(),
+        repr(suite.build_prompt()),
+        config.model.template_kwargs,
+    ]
+    cache = Path(os.environ.get("DOOMCUT_CACHE") or platformdirs.user_cache_path("doomcut")).resolve()
+    folder = cache / f"warm-start-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]}"
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            log.info(
+                "Warm start: fine-tuning on %d demonstrations, once, into %s", recipe.demonstrations, folder
+            )
+            tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+            chat = Chat(tokenizer, suite.build_prompt(), config.model.template_kwargs)
+            model = load_model(config.model.name, config.engine.device, "float32")
+            _train(model, demonstrations(suite, chat, recipe), recipe)
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                draft = Path(scratch, "model")
+                model.save_pretrained(draft)
+                tokenizer.save_pretrained(draft)
+                draft.rename(folder)
+            del model
+            torch.cuda.empty_cache()
+    return folder
+
+
+def demonstrations(
+    suite: TextCraftSuite, chat: Chat, recipe: WarmStartConfig
+) -> list[tuple[list[int], list[int]]]:
+    """(token ids, labels) of solver episodes on train goals; only the replies are labelled."""
+    rng = np.random.default_rng(0)
+    pools = [TextCraftSuite(depths=[depth], split="train").task_names() for depth in recipe.depths]
+    pools = [rng.permutation(pool).tolist() for pool in pools]
+    env, episodes = suite.make(), []
+    for index in range(recipe.demonstrations):
+        pool = pools[index % len(pools)]
+        task = pool[index // len(pools) % len(pool)]
+        context = chat.begin(env.reset(seed=index, options={"task": task})[0])
+        ids: list[int] = []
+        labels: list[int] = []
+        for action in solve(task):
+            react = chat.prompt.action_format == "react"
+            reply = chat.write(f"Thought: I should {action}.\nAction: {action}" if react else action)
+            ids += context + reply
+            labels += [IGNORED] * len(context) + reply
+            context = chat.follow(reply, env.step(action)[0])
+        episodes.append((ids, labels))
+    return episodes
+
+
+def _train(model: Any, episodes: list[tuple[list[int], list[int]]], recipe: WarmStartConfig) -> None:
+    for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):
+        embeddings.requires_grad_(False)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    batches = [
+        episodes[start : start + recipe.batch_size] for start in range(0, len(episodes), recipe.batch_size)
+    ]
+    optimizer = torch.optim.AdamW(weights, lr=recipe.learning_rate, fused=model.device.type != "mps")
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 2, 1 - step / len(batches))
+    )
+    for step, batch in enumerate(batches, start=1):
+        # Packed into one row with no padding: transformers keeps the episodes apart by their positions.
+        ids, targets, positions = torch.tensor(
+            [row for ids, labels in batch for row in zip(ids, labels[1:], range(len(ids)), strict=False)],
+            device=model.device,
+        ).T
+        keep = (targets != IGNORED).nonzero()[:, 0]
+        logits = model(ids[None], position_ids=positions[None], logits_to_keep=keep, use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits[0], targets[keep])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        if step % 8 == 0 or step == len(batches):
+            log.info("Warm start: step %d of %d, loss %.3f", step, len(batches), loss.item())

@@ -1,0 +1,128 @@
+"""The `doomcut` command. Imports are inside the commands, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from .console import messages, results, show_logs
+
+if TYPE_CHECKING:
+    from .pipeline import Outcome
+
+app = typer.Typer(
+    help="Collect rollouts for RL on LLM agents, and abort the doomed ones at a promised recall.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as `quickstart`.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Settings as key=value.", show_default=False)]
+Out = Annotated[Path, typer.Option(help="A new folder for the run.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Finish the interrupted run in that folder.")]
+
+
+@app.command()
+def run(config: ConfigName, out: Out, overrides: Overrides = None, resume: Resume = False) -> None:
+    """Collect, fit probes, calibrate a cascade, and collect again with aborts."""
+    from ..rollout import load_config
+    from . import pipeline
+
+    _close(pipeline.run(load_config(config, overrides or ()), out, resume), out)
+
+
+@app.command()
+def collect(
+    config: ConfigName,
+    out: Out,
+    overrides: Overrides = None,
+    cascade: Annotated[Path | None, typer.Option(help="Abort the episodes that this cascade flags.")] = None,
+    resume: Resume = False,
+) -> None:
+    """Collect episodes: with aborts under a cascade, or else with activations to calibrate one from."""
+    from ..rollout import load_config
+    from . import pipeline
+
+    _close(pipeline.collect(load_config(config, overrides or ()), out, cascade, resume), out)
+
+
+@app.command()
+def calibrate(
+    source: Annotated[Path, typer.Argument(help="A run collected without aborts, or a table of scores.")],
+    out: Annotated[Path, typer.Option(help="The cascade file to write.")],
+    recall: Annotated[float | None, typer.Option(help="The share of successes to keep.")] = None,
+    method: Annotated[str | None, typer.Option(help="`expected` or `paper`.")] = None,
+    promise: Annotated[str | None, typer.Option(help="`new_tasks` or `pool`.")] = None,
+    scorer: Annotated[
+        str | None, typer.Option(help="For a run: `probe`, `behaviour`, `both` or `auto`.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Of the split.")] = None,
+) -> None:
+    """Make a cascade. Defaults are the run's own settings; for a table, 0.9, `expected` and `new_tasks`."""
+    from .. import calibration
+
+    if out.exists():
+        try:
+            calibration.Cascade.load(out)
+        except (ValueError, OSError):
+            raise ValueError(f"{out} exists and is not a cascade; choose another --out") from None
+    chosen = {"recall": recall, "method": method, "promise": promise, "seed": seed, "scorer": scorer}
+    given: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
+    if source.is_dir():
+        from ..rollout import load_config
+        from .comparison import compare
+        from .labelled import read_labelled
+        from .tables import print_comparison
+
+        data, keys = read_labelled(source), {"seed": "seed", "scorer": "probes.scorer"}
+        overrides = [f"{keys.get(name, f'calibration.{name}')}={value}" for name, value in given.items()]
+        comparison = compare(data, load_config(data.manifest.config, overrides))
+        print_comparison(comparison)
+        cascade = comparison.cascade
+    elif scorer:
+        raise ValueError("--scorer applies to a run; a table brings its own scores")
+    else:
+        table = calibration.read_scores(source)
+        cascade = calibration.calibrate(table, **given)
+        result = cascade.replay(table)
+        results.print(
+            f"On the {result.episodes} episodes that it was made from ({result.successes} successes), not held "
+            f"out: recall {result.recall:.3f}, {result.saved_fraction:.1%} of the tokens saved.",
+            soft_wrap=True,
+        )
+    verb = "Replaced" if out.exists() else "Wrote"
+    cascade.save(out)
+    if cascade.note:
+        results.print(cascade.note, style="yellow", soft_wrap=True)
+    results.print(
+        f"{verb} {out}: {cascade.method}, recall {cascade.recall:g}, {cascade.promise}.", soft_wrap=True
+    )
+
+
+def _close(outcome: "Outcome", out: Path) -> None:
+    from .tables import print_collection, print_comparison
+
+    if outcome.comparison:
+        print_comparison(outcome.comparison)
+    print_collection(outcome.summary, outcome.mode)
+    if outcome.comparison and outcome.comparison.cascade.note:
+        results.print(f"\n{outcome.comparison.cascade.note}", style="yellow", soft_wrap=True)
+    results.print(f"\nFiles: {out}", soft_wrap=True)
+    if outcome.wandb_location:
+        results.print(f"W&B: {outcome.wandb_location}", soft_wrap=True)
+
+
+def main() -> None:
+    show_logs()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except (ValueError, OSError, RuntimeError) as error:
+        if os.environ.get("DOOMCUT_DEBUG"):
+            raise
+        messages.print(f"error: {error}", style="red", soft_wrap=True)
+        sys.exit(1)

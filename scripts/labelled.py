@@ -1,0 +1,95 @@
+"""A stored collection without aborts, as the arrays that probes and calibration take."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..calibration import ScoreTable
+from ..probes import BEHAVIOUR_FEATURES, Behaviour, Rounds
+from ..rollout import Episode, TurnStatus, read_episodes
+from ..rollout.episode import observe
+from ..rollout.store import Manifest, read_manifest
+
+log = logging.getLogger(__name__)
+
+LABELLED = "labelled"
+"""The phase of `doomcut run` that collects without aborts, and its subfolder."""
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    manifest: Manifest
+    visits: int
+    table: ScoreTable
+    """With no scores yet."""
+    errors: np.ndarray
+    """`[episodes, rounds]`: the turns so far that were rejected, malformed or cut off."""
+    rounds: Rounds
+    """In the order of `table.decisions.nonzero()`."""
+
+    def rounds_of(self, episodes: np.ndarray) -> tuple[np.ndarray, Rounds]:
+        """For a mask over the episodes: the mask over the rows of `rounds`, and those rows."""
+        rows, all_ = episodes[self.table.decisions.nonzero()[0]], self.rounds
+        activations = {layer: values[rows] for layer, values in all_.activations.items()}
+        return rows, Rounds(
+            all_.task[rows], all_.round[rows], all_.failed[rows], all_.behaviour[rows], activations
+        )
+
+    def scored(self, scores: np.ndarray) -> ScoreTable:
+        """The table, given a score for each row of `rounds`."""
+        filled = self.table.scores.copy()
+        filled[self.table.decisions] = scores
+        return replace(self.table, scores=filled)
+
+
+def read_labelled(folder: Path) -> Labelled:
+    if read_manifest(folder).phase == "gated":
+        folder = folder / LABELLED
+    manifest = read_manifest(folder)
+    if manifest.mode == "abort":
+        raise ValueError(
+            f"{folder} was collected with aborts, which hide outcomes; calibrate on a collection made without"
+        )
+    stored = sorted(read_episodes(folder), key=lambda episode: episode.spec.visit)
+    # Past the first gap of an interrupted run, only the episodes that finished quickly were stored.
+    whole = [episode for index, episode in enumerate(stored) if episode.spec.visit == index]
+    episodes = [episode for episode in whole if episode.success is not None]
+    if len(episodes) < len(stored):
+        log.warning(
+            "Leaving out %d episodes that ended in errors, and %d that follow an interruption",
+            len(whole) - len(episodes),
+            len(stored) - len(whole),
+        )
+    if not episodes:
+        raise ValueError(f"{folder} holds no finished episodes")
+    return _arrays(manifest, stored[-1].spec.visit + 1, episodes)
+
+
+def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelled:
+    lengths = np.array([episode.turns for episode in episodes])
+    tokens, errors = np.zeros((2, len(episodes), lengths.max()), dtype=np.int64)
+    features = []
+    for row, episode in enumerate(episodes):
+        tokens[row, : episode.turns] = [turn.tokens for turn in episode.steps]
+        errors[row, : episode.turns] = [turn.status != TurnStatus.OK for turn in episode.steps]
+        behaviour = Behaviour()
+        features += [observe(behaviour, turn) for turn in episode.steps[:-1]]
+    tasks = np.array([episode.spec.task for episode in episodes], dtype=object)
+    success = np.array([episode.success for episode in episodes])
+    table = ScoreTable(tasks, tasks, success, lengths, np.full(tokens.shape, np.nan), tokens)
+    tapped = [episode.activations[:-1] for episode in episodes if episode.activations is not None]
+    activations = {
+        layer: np.concatenate([turns[:, index] for turns in tapped])
+        for index, layer in enumerate(episodes[0].layers)
+    }
+    owner, column = table.decisions.nonzero()
+    rows = np.reshape(features, (-1, len(BEHAVIOUR_FEATURES)))
+    return Labelled(
+        manifest,
+        visits,
+        table,
+        errors.cumsum(axis=1),
+        Rounds(tasks[owner], column + 1, ~success[owner], rows, activations),
+    )

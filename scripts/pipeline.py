@@ -1,0 +1,136 @@
+"""What `doomcut collect` and `doomcut run` do."""
+
+import json
+import logging
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..calibration.files import write_json
+from ..rollout import Collector, Config, StopReason, read_episodes
+from ..rollout.draws import draw_episodes
+from ..rollout.metrics import Metrics
+from ..rollout.policy import digest
+from ..rollout.store import Manifest, RunStore
+from ..rollout.tracking import Tracker
+from ..rollout.types import Mode
+from .comparison import Comparison, compare
+from .labelled import LABELLED, read_labelled
+from .progress import CollectionProgress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    mode: Mode
+    summary: Metrics
+    wandb_location: str | None
+    comparison: Comparison | None = None
+
+
+def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool = False) -> Outcome:
+    collector = Collector(config, cascade)
+    used = collector.cascade
+    manifest = _manifest(collector, "collect", collector.mode, used and digest(used.model_dump(mode="json")))
+    if used and used.note:
+        log.warning("%s", used.note)
+    if used and used.source.get("seed") == config.seed:
+        log.warning(
+            "With seed=%d, the first %d episodes repeat those that the cascade learnt from. "
+            "That suits a paired comparison; for fresh episodes, set another seed.",
+            config.seed,
+            min(config.episodes, used.source["visits"]),
+        )
+    with RunStore(out, manifest, resume) as store, _started(collector), Tracker(out, config) as tracker:
+        if used:
+            used.save(out / "cascade.json")
+            tracker.log_cascade(out / "cascade.json")
+        summary = _collect_into(store, collector, range(config.episodes), tracker)
+        return Outcome(collector.mode, summary, tracker.location)
+
+
+def run(config: Config, out: Path, resume: bool = False) -> Outcome:
+    """Collect without aborts, fit, calibrate, and collect again under the cascade."""
+    mode, labelled = config.gate.mode or "abort", config.calibration.episodes
+    collector = Collector(
+        config.model_copy(update={"gate": config.gate.model_copy(update={"mode": "shadow"})})
+    )
+    with (
+        RunStore(out, _manifest(collector, "gated", mode), resume) as store,
+        RunStore(out / LABELLED, _manifest(collector, LABELLED, "shadow"), resume) as labelled_store,
+        _started(collector),
+        Tracker(out, config) as tracker,
+    ):
+        _collect_into(labelled_store, collector, range(labelled), tracker, prefix=f"{LABELLED}/")
+        log.info("Fitting probes and calibrating")
+        comparison = compare(read_labelled(labelled_store.folder), config)
+        comparison.cascade.save(out / "cascade.json")
+        tracker.log_cascade(out / "cascade.json")
+        if comparison.cascade.note:
+            log.warning("%s", comparison.cascade.note)
+        collector.set_gate(comparison.cascade, mode)
+        visits = range(labelled, labelled + config.episodes)
+        summary = _collect_into(store, collector, visits, tracker, extra=comparison.metrics())
+        return Outcome(mode, summary, tracker.location, comparison)
+
+
+def _manifest(collector: Collector, phase: str, mode: Mode, cascade: str | None = None) -> Manifest:
+    config = collector.config.model_dump(mode="json")
+    return Manifest(phase=phase, mode=mode, cascade=cascade, conditions=collector.conditions, config=config)
+
+
+def _started(collector: Collector) -> Collector:
+    workers = collector.config.workers
+    log.info("Starting %s on %d x %d slots", collector.config.model.name, workers.count, workers.slots)
+    return collector
+
+
+def _collect_into(
+    store: RunStore,
+    collector: Collector,
+    visits: range,
+    tracker: Tracker,
+    prefix: str = "",
+    extra: Metrics | None = None,
+) -> Metrics:
+    """Play the visits that the store lacks, and keep its summary current."""
+    config, summary_path = collector.config, store.folder / "summary.json"
+    collector.reset_metrics()
+    stored = set()
+    for episode in read_episodes(store.folder):
+        stored.add(episode.spec.visit)
+        collector.meter.add(episode)
+    if stored and summary_path.exists():
+        collector.meter.seconds = json.loads(summary_path.read_bytes())["time/wall_seconds"]
+
+    def report() -> Metrics:
+        metrics = collector.metrics() | (extra or {})
+        write_json(summary_path, metrics)
+        tracker.log({prefix + key: value for key, value in metrics.items()})
+        return metrics
+
+    specs = (spec for spec in draw_episodes(config, visits, store.manifest.phase) if spec.visit not in stored)
+    reported, error = time.monotonic(), None
+    try:
+        with (
+            CollectionProgress(store.manifest.phase, len(visits), collector.metrics) as progress,
+            closing(collector.play(specs)) as episodes,
+        ):
+            for episode in episodes:
+                if episode.stop_reason != StopReason.CANCELLED:  # a cancelled one is played again on resume
+                    store.append(episode)
+                if episode.error and not error:
+                    log.warning("Episode %s ended in an error: %s", episode.spec.episode_id, episode.error)
+                error = episode.error or error
+                progress.update()
+                if time.monotonic() - reported >= config.wandb.interval:
+                    reported = time.monotonic()
+                    report()
+    finally:
+        store.flush()
+        metrics = report()
+    if error and metrics["stop/error"] == metrics["episodes/total"]:
+        raise RuntimeError(f"every episode failed; the last: {error}")
+    return metrics

@@ -1,0 +1,82 @@
+"""The tables that close a command."""
+
+from rich import box
+from rich.table import Table
+
+from ..rollout.metrics import Metrics
+from ..rollout.types import Mode, StopReason
+from .comparison import Comparison
+from .console import results
+
+
+def print_comparison(comparison: Comparison) -> None:
+    cascade, chosen = comparison.cascade, comparison.rows[comparison.chosen].heldout
+    if not chosen.episodes:
+        results.print("\nNo episodes were held out, so there is nothing to replay.")
+        return
+    results.print(
+        f"\nHeld-out tasks, replayed exactly, at a recall target of {cascade.recall:g}", style="bold"
+    )
+    results.print(
+        f"{chosen.episodes} episodes ({chosen.successes} successes) on {comparison.heldout_tasks} tasks "
+        f"that no scorer was fitted on.\nMethod: {cascade.method}. Promise: {cascade.promise}."
+    )
+    table = Table("Stop rule", "Recall", "95% interval", "Tokens saved", "", box=box.SIMPLE_HEAD)
+    for column in table.columns[1:4]:
+        column.justify = "right"
+    for name, row in comparison.rows.items():
+        result, used = row.heldout, name == comparison.chosen
+        if name == "turn_cap":
+            table.add_section()
+        table.add_row(
+            row.label,
+            f"{result.recall:.3f}" if result.successes else "unknown",
+            "{:.2f} to {:.2f}".format(*result.recall_interval),
+            f"{result.saved_fraction:.1%}",
+            "<- used" if used else "",
+            style="bold" if used else None,
+        )
+    results.print(table)
+
+
+def print_collection(metrics: Metrics, mode: Mode) -> None:
+    def estimate(key: str, form: str) -> str:
+        if metrics[key] is None:
+            return "unknown: no audit, or no success, to estimate it from"
+        return f"{metrics[key]:{form}} ({metrics[key + '_low']:{form}} to {metrics[key + '_high']:{form}})"
+
+    table = Table(box=None, show_header=False, padding=(0, 2))
+    stops = (
+        f"{metrics[f'stop/{reason}']} {reason.replace('_', ' ')}"
+        for reason in StopReason
+        if metrics[f"stop/{reason}"]
+    )
+    table.add_row("Episodes", f"{metrics['episodes/total']}: {', '.join(stops)}")
+    table.add_row(
+        "Tokens", f"{metrics['tokens/generated']:,} generated, {metrics['tokens/prefilled']:,} prefilled"
+    )
+    busy = metrics["slots/busy_fraction"]
+    table.add_row(
+        "Time", f"{metrics['time/wall_seconds']:,.0f} s" + (f", slots {busy:.1%} busy" if busy else "")
+    )
+    if unanswered := metrics["gate/unanswered"]:
+        table.add_row("Scorer", f"no answer in {unanswered} of {metrics['gate/decisions']} rounds")
+    if mode == "abort":
+        table.add_row(
+            "Audits",
+            f"{metrics['episodes/audited']} flagged episodes played on; {metrics['audits/succeeded']} succeeded",
+        )
+        table.add_row("Recall, estimated", estimate("recall/estimated", ".2f"))
+        table.add_row("Tokens saved, estimated", estimate("saved/fraction_estimated", ".1%"))
+        table.add_row("Device-seconds saved, estimated", estimate("saved/gpu_seconds_estimated", ",.0f"))
+        if metrics["saved/money_estimated"] is not None:
+            table.add_row("Money saved, estimated", estimate("saved/money_estimated", ",.2f"))
+    elif metrics["gate/decisions"]:
+        share = (metrics["audits/tokens_after_flag"] or 0) / (metrics["tokens/generated"] or 1)
+        lost = f"{metrics['audits/succeeded']} of {metrics['episodes/succeeded']} successes"
+        table.add_row(
+            "Flagged",
+            f"{metrics['episodes/audited']}; aborting them would save {share:.1%} of the tokens and lose {lost}",
+        )
+    results.print(f"\nCollection in {mode} mode", style="bold")
+    results.print(table)

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+
+from support import REPOSITORY
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    PYTHONPATH=str(REPOSITORY / "tests"),  # so that Ray workers find the test environments
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_caches(tmp_path_factory):
+    for name in ("DOOMCUT_CACHE", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from support.models import tiny_llama, tiny_tokenizer
+
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    tiny_llama().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One private cluster for the tests that run collectors in this process."""
+    from doomcut.rollout.cluster import connected
+
+    with connected(None):
+        yield

@@ -1,0 +1,162 @@
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from doomcut.rollout.config import EngineConfig, SamplingConfig
+from doomcut.rollout.engines import Request
+from doomcut.rollout.engines.sampler import log_distribution, sample
+from doomcut.rollout.engines.transformers_engine import TransformersEngine, load_model
+from support.models import SMOLLM, teacher_forced, tiny_llama
+
+TEMPERATURE = 0.7
+STOP = frozenset(range(0, 50_000, 7))
+DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+
+
+def engine_for(model, slots=6, step_tokens=2048):
+    return TransformersEngine(model, slots, SamplingConfig(temperature=TEMPERATURE), EngineConfig(step_tokens=step_tokens))
+
+
+def ask(engine, name, prompt, max_tokens=6, seed=0, stop=STOP):
+    return engine.generate(Request(name, list(prompt), max_tokens, stop, seed))
+
+
+async def churn(engine, episodes, layers, longest_prompt):
+    """Episodes that share prefixes, join late, leave early, and are aborted between turns or within one."""
+    turns, shared = [], np.random.default_rng(0).integers(250, size=30).tolist()
+
+    async def episode(number):
+        rng, name = np.random.default_rng(number // 2), f"e{number}"  # pairs share their whole first prompt
+        await asyncio.sleep(0.004 * number)
+        ids = shared + rng.integers(250, size=rng.integers(1, longest_prompt)).tolist()
+        for turn in range(1 + number % 4):
+            call = asyncio.ensure_future(engine.generate(Request(name, ids, 7, STOP, 100 * number + turn, layers)))
+            if number % 5 == 2 and turn == 1:
+                await asyncio.sleep(0.003)
+                break
+            generation = await call
+            turns.append((ids, generation))
+            ids = ids + generation.token_ids + rng.integers(250, size=rng.integers(0, 9)).tolist()
+        engine.release(name)
+
+    await asyncio.gather(*map(episode, range(episodes)))
+    return turns
+
+
+def assert_matches_plain_pass(reference, turns, layers):
+    for prompt, generation in turns:
+        logprobs, states = teacher_forced(reference, prompt + generation.token_ids, TEMPERATURE)
+        assert generation.logprobs == pytest.approx(logprobs[len(prompt) :], abs=1e-4)
+        expected = states[list(layers), -2]
+        error = np.linalg.norm(generation.activations - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert error.max() < 1e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "changes", "step_tokens", "band_rows"),
+    [
+        ("llama", {}, 2048, 4),
+        ("llama", {}, 19, 6),  # chunked prefill, and one band of rows as on a GPU
+        ("qwen2", {}, 64, 1),
+        ("qwen3", {}, 64, 4),
+        ("mistral", {"sliding_window": 11}, 64, 4),
+    ],
+)
+def test_tap_and_logprobs_match_a_plain_pass_under_churn(family, changes, step_tokens, band_rows, device):
+    engine = engine_for(tiny_llama(family, **changes).to(device), step_tokens=step_tokens)
+    engine.runner.band_rows = band_rows
+    turns = asyncio.run(churn(engine, 24, (1, 2, 3), longest_prompt=300))
+    assert len(turns) > 45
+    assert {generation.cut_off for _, generation in turns} == {True, False}
+    assert_matches_plain_pass(tiny_llama(family, **changes).to(device), turns, (1, 2, 3))
+    assert engine.scheduler.rows_in_use == 0
+    assert not engine.scheduler.sequences
+
+
+def test_smollm2_matches_a_plain_pass():
+    engine = engine_for(load_model(SMOLLM, "cpu"), slots=4, step_tokens=48)
+    turns = asyncio.run(churn(engine, 8, (1, 15, 30), longest_prompt=20))
+    assert len(turns) == 15
+    assert_matches_plain_pass(load_model(SMOLLM, "cpu"), turns, (1, 15, 30))
+
+
+def test_later_turns_and_shared_prefixes_are_not_computed_again():
+    async def play():
+        engine, prompt = engine_for(tiny_llama()), list(range(100))
+        group = await asyncio.gather(*(ask(engine, f"e{n}", prompt, seed=n) for n in range(4)))
+        assert [generation.prefilled_tokens for generation in group] == [100, 1, 1, 1]
+        second = await ask(engine, "e0", [*prompt, *group[0].token_ids, 5, 6, 7])
+        assert second.prefilled_tokens == 4  # the new tokens, and the last one sampled
+        for number in range(4):
+            engine.release(f"e{number}")
+        assert (await ask(engine, "late", prompt[:60] + [9] * 10)).prefilled_tokens == 10
+
+    asyncio.run(play())
+
+
+def test_logits_are_computed_for_sampled_positions_alone():
+    model, rows = tiny_llama(), []
+    engine = engine_for(model, step_tokens=30)
+    model.lm_head.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].shape[1]))
+    generation = asyncio.run(ask(engine, "e", range(100)))
+    assert sum(rows) == len(generation.token_ids)
+
+
+def test_a_reply_does_not_depend_on_its_batch():
+    async def replies(count):
+        engine = engine_for(tiny_llama())
+        calls = (ask(engine, f"e{n}", range(n, 20 + 3 * n), 12, n, frozenset()) for n in range(count))
+        return [generation.token_ids for generation in await asyncio.gather(*calls)]
+
+    assert asyncio.run(replies(1))[0] == asyncio.run(replies(6))[0]
+
+
+def test_a_short_request_does_not_wait_for_a_long_one_and_release_ends_that():
+    async def play():
+        engine = engine_for(tiny_llama(), slots=2)
+        long = asyncio.ensure_future(ask(engine, "long", [1, 2], 5000, stop=frozenset()))
+        for number in range(3):
+            await ask(engine, f"short{number}", [3, 4])
+            engine.release(f"short{number}")
+        assert not long.done()
+        engine.release("long")
+        with pytest.raises(asyncio.CancelledError):
+            await long
+        assert engine.scheduler.rows_in_use == 0
+
+    asyncio.run(play())
+
+
+def test_a_failed_pass_fails_its_requests_and_the_engine_goes_on():
+    async def play():
+        engine = engine_for(tiny_llama())
+        before = await ask(engine, "a", range(20))
+        with pytest.raises(IndexError):
+            await ask(engine, "b", [10**6])
+        assert (await ask(engine, "a", range(20))).token_ids == before.token_ids
+
+    asyncio.run(play())
+
+
+def test_a_model_that_would_be_computed_wrongly_is_refused():
+    with pytest.raises(ValueError, match="cannot run Gemma2ForCausalLM: it uses attn_logit_softcapping"):
+        engine_for(tiny_llama("gemma2"))
+
+
+def test_the_distribution_is_that_of_transformers_own_warpers():
+    logits = expected = torch.randn(5, 50, generator=torch.Generator().manual_seed(0)) * 3
+    for warper in (TemperatureLogitsWarper(0.6), TopKLogitsWarper(9), TopPLogitsWarper(0.8)):
+        expected = warper(None, expected)
+    actual = log_distribution(logits, SamplingConfig(temperature=0.6, top_k=9, top_p=0.8))
+    torch.testing.assert_close(actual, expected.log_softmax(-1))
+
+
+def test_tokens_are_drawn_as_often_as_their_logprobs_say():
+    logits = torch.tensor([[-9.0, 0.0, 1.0, 2.0, -5.0]]).expand(1000, -1)
+    tokens, logprobs = sample(logits, np.arange(1000) / 1000, SamplingConfig(temperature=2, top_k=3))
+    assert set(tokens) == {1, 2, 3}
+    assert np.bincount(tokens)[tokens] / 1000 == pytest.approx(np.exp(logprobs), abs=2e-3)

@@ -1,0 +1,193 @@
+"""The episode loop alone, with a scripted policy: no Ray and no model."""
+
+import asyncio
+import math
+
+import numpy as np
+import pytest
+
+from doomcut.envs import GymSuite, TextCraftSuite
+from doomcut.rollout import EpisodeSpec, StopReason, TurnStatus
+from doomcut.rollout.batching_gate import BatchingGate
+from doomcut.rollout.chat import Chat
+from doomcut.rollout.config import LimitsConfig
+from doomcut.rollout.engines import Generation
+from doomcut.rollout.episode import Gating, play_episode
+from doomcut.rollout.gate import Query
+from doomcut.rollout.types import Verdict
+from support.models import tiny_tokenizer
+
+TOKENIZER = tiny_tokenizer()
+WINNING = ["inventory", "get 9 slime ball", "craft 1 slime block using 9 slime ball"]
+
+
+class Scripted:
+    def __init__(self, chat, replies):
+        self.replies = [reply if isinstance(reply, list) else chat.write(reply) for reply in replies]
+        self.requests, self.released = [], []
+
+    async def generate(self, request):
+        whole = self.replies[len(self.requests) % len(self.replies)]
+        self.requests.append(request)
+        ids = whole[: request.max_tokens]
+        activations = np.full((len(request.layers), 2), len(self.requests), "f") if request.layers else None
+        return Generation(ids, [-0.5] * len(ids), ids != whole, 3, activations)
+
+    def release(self, episode_id):
+        self.released.append(episode_id)
+
+
+class FlagsFrom:
+    def __init__(self, first_round, score=0.75):
+        self.first_round, self.score, self.queries = first_round, score, []
+
+    async def judge(self, query):
+        self.queries.append(query)
+        return self.score and Verdict(self.score, len(query.tokens) >= self.first_round, 0.25)
+
+
+def play(replies, gating=None, suite=None, spec=None, timeout=None, **limits):
+    suite = suite or TextCraftSuite(prompt="plain")
+    chat = Chat(TOKENIZER, suite.build_prompt())
+    engine, spec = Scripted(chat, replies), spec or EpisodeSpec("slime block", 0)
+    episode = asyncio.run(play_episode(spec, suite, chat, engine, LimitsConfig(**limits), gating, timeout))
+    assert engine.released == [spec.episode_id]
+    return episode, engine
+
+
+def faulty(tmp_path, task, **options):
+    suite = GymSuite(id="support.envs:Faulty-v0", kwargs={"folder": tmp_path}, tasks=[task], action_format="bare")
+    episode, _ = play(["go"], suite=suite, spec=EpisodeSpec(task, 0), **options)
+    return episode
+
+
+def test_the_sampled_ids_are_the_ids_stored_and_prompted_with():
+    not_utf8 = [*TOKENIZER.encode("é")[:1], TOKENIZER.eos_token_id]  # decoding and encoding would change it
+    episode, engine = play([not_utf8, *WINNING])
+    assert (episode.stop_reason, episode.reward, episode.success) == (StopReason.SUCCEEDED, 1, True)
+    for turn, request, reply in zip(episode.steps, engine.requests, engine.replies, strict=True):
+        assert episode.token_ids[: turn.start + turn.tokens] == request.token_ids + reply
+    assert episode.token_ids[-1] == TOKENIZER.eos_token_id
+
+
+def test_a_length_stop_is_not_a_parse_error_nor_a_rejection():
+    episode, _ = play(["get 9 slime ball" + " " * 40, "???", "dance", "inventory"], turns=4, reply_tokens=20)
+    assert [turn.status for turn in episode.steps] == ["cut_off", "malformed", "rejected", "ok"]
+    assert "not carrying anything" in episode.steps[3].observation
+    assert (episode.stop_reason, episode.reward, episode.success) == (StopReason.TURN_LIMIT, 0, False)
+
+
+def test_each_limit_has_its_own_stop_reason():
+    cut, _ = play(["x" * 50], reply_tokens=20, stop_on_cut_off=True)
+    assert (cut.stop_reason, cut.steps[0].status) == (StopReason.REPLY_LIMIT, TurnStatus.CUT_OFF)
+    full, engine = play(["inventory"], reply_tokens=20, context_tokens=500)
+    assert full.stop_reason == StopReason.CONTEXT_LIMIT
+    assert all(len(request.token_ids) + 20 <= 500 for request in engine.requests)
+    impossible, _ = play(["inventory"], reply_tokens=20, context_tokens=30)
+    assert impossible.stop_reason == StopReason.ERROR
+    assert "limits.context_tokens=30" in impossible.error
+
+
+def test_an_abort_has_no_outcome():
+    gate = FlagsFrom(2)
+    episode, _ = play(WINNING, Gating(gate, (2,), audit_probability=0))
+    assert (episode.stop_reason, episode.reward, episode.success) == (StopReason.ABORTED, None, None)
+    assert (episode.turns, episode.flag_round, episode.audit_probability, episode.predicted_reward) == (2, 2, 0, 0.25)
+    assert [(query.activation[0], query.earlier_scores) for query in gate.queries] == [(1, []), (2, [0.75])]
+
+
+def test_an_episode_that_has_just_ended_is_never_aborted():
+    assert play(WINNING, Gating(FlagsFrom(3), audit_probability=0))[0].success
+    capped, _ = play(["inventory"], Gating(FlagsFrom(2), audit_probability=0), turns=2)
+    assert capped.stop_reason == StopReason.TURN_LIMIT
+
+
+def test_shadow_mode_records_and_aborts_nothing():
+    episode, _ = play(WINNING, Gating(FlagsFrom(1)))
+    assert episode.success
+    assert (episode.flag_round, episode.audit_probability, episode.scores) == (1, 1, [0.75, 0.75])
+
+
+def test_one_coin_decides_an_audit_and_later_gates_pass():
+    gating = Gating(FlagsFrom(1), audit_probability=0.3)
+    episodes = [play(WINNING, gating, spec=EpisodeSpec("slime block", visit))[0] for visit in range(200)]
+    assert {(episode.turns, episode.audited) for episode in episodes} == {(1, False), (3, True)}
+    assert 40 < sum(episode.audited for episode in episodes) < 80
+
+
+@pytest.mark.parametrize("score", [None, math.nan])
+def test_without_a_score_the_episode_plays_on(score):
+    episode, _ = play(WINNING, Gating(FlagsFrom(1, score), audit_probability=0))
+    assert episode.success
+    assert episode.flag_round is None
+    assert np.isnan(episode.scores).tolist() == [True, True]
+
+
+def test_a_group_shares_its_prompt_and_not_its_sampling():
+    runs = [play(["inventory"], spec=EpisodeSpec("torch", *key), turns=1) for key in ((0, 0), (0, 0), (0, 1), (1, 0))]
+    prompts = [episode.first_observation for episode, _ in runs]
+    seeds = [engine.requests[0].seed for _, engine in runs]
+    assert prompts[0] == prompts[1] == prompts[2] != prompts[3]
+    assert seeds[0] == seeds[1]
+    assert len(set(seeds)) == 3
+
+
+@pytest.mark.parametrize(
+    ("task", "reason", "reward"),
+    [("wins", "succeeded", 1), ("loses", "failed", 0), ("truncates", "truncated", 0), ("raises", "error", None)],
+)
+def test_endings_are_told_apart_and_the_environment_is_closed(tmp_path, task, reason, reward):
+    episode = faulty(tmp_path, task)
+    assert (episode.stop_reason, episode.reward) == (reason, reward)
+    assert len(list(tmp_path.glob("closed-*"))) == 1
+
+
+def test_an_abort_closes_the_environment(tmp_path):
+    assert faulty(tmp_path, "endless", gating=Gating(FlagsFrom(1), (), 0)).stop_reason == StopReason.ABORTED
+    assert len(list(tmp_path.glob("closed-*"))) == 1
+
+
+def test_a_failing_close_is_counted_and_costs_nothing(tmp_path):
+    episode = faulty(tmp_path, "cannot close")
+    assert episode.success
+    assert episode.close_failed
+
+
+def test_an_episode_has_a_deadline(tmp_path):
+    episode = faulty(tmp_path, "slow", timeout=0.1)
+    assert (episode.stop_reason, episode.error) == (StopReason.ERROR, "not finished after 0.1 s")
+
+
+def query(rounds):
+    return Query(np.zeros(4, "f"), np.zeros(3), [0.5] * (rounds - 1), [7] * rounds)
+
+
+def test_waiting_slots_share_one_call_to_the_scorer():
+    sizes = []
+
+    async def judge(batch):
+        sizes.append(len(batch.rounds))
+        await asyncio.sleep(0.01)
+        return (batch.rounds / 10).tolist(), (batch.rounds > 2).tolist()
+
+    async def main():
+        gate = BatchingGate(judge, timeout=30)
+        first = asyncio.gather(*(gate.judge(query(rounds)) for rounds in (1, 2, 3)))
+        while not sizes:
+            await asyncio.sleep(0)
+        second = asyncio.gather(*(gate.judge(query(rounds)) for rounds in (4, 5)))
+        return [(verdict.score, verdict.flagged) for verdict in await first + await second]
+
+    assert asyncio.run(main()) == [(0.1, False), (0.2, False), (0.3, True), (0.4, True), (0.5, True)]
+    assert sizes == [3, 2]
+
+
+def test_a_late_or_dead_scorer_gives_no_verdict():
+    async def late(_):
+        await asyncio.sleep(60)
+
+    async def dead(_):
+        raise ConnectionError
+
+    for judge in (late, dead):
+        assert asyncio.run(BatchingGate(judge, timeout=0.05).judge(query(1))) is None
