@@ -23,10 +23,11 @@ lint: $(INSTALLED)
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+	@echo "Installing into .venv"
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
 		$(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
 		{ $(BIN)/pip install -q uv && $(BIN)/uv pip install -p $(BIN)/python --torch-backend cpu '$(TORCH)'; }; \
 	fi
-	$(BIN)/pip install -q -e '.[dev]'
-	touch $@
+	@$(BIN)/pip install -q -e '.[dev]'
+	@touch $@

@@ -70,7 +70,7 @@ class AuditTally:
         )
 
     def recall(self) -> Estimate | None:
-        """Of the episodes that would have succeeded, the share that did. None too while there is no success."""
+        """Of the episodes that would have succeeded, the share that did. None until one succeeds."""
         if not self.successes or (self.aborted and not self.audited):
             return None
         if not self.aborted:

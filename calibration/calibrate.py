@@ -46,7 +46,8 @@ def calibrate(
         if found < required:
             lacking = int(required - found)
             note = (
-                f"Too few successes to calibrate, so nothing will be aborted: {len(part)} episodes held {found} "
+                f"Too few successes to calibrate, so nothing will be aborted: "
+                f"{len(part)} episodes held {found} "
                 f"of the {required} required; {lacking} more {'is' if lacking == 1 else 'are'} needed."
             )
             if found:

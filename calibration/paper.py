@@ -33,7 +33,7 @@ class RoundRule(BaseModel, frozen=True):
 
 
 def gate_thresholds(table: ScoreTable, index: int) -> np.ndarray:
-    """For each budget, the least score that keeps that share of the successes alive at a round, with confidence."""
+    """For each budget, the least score that confidently keeps that share of a round's successes."""
     scores = np.sort(table.scores[table.success & table.decisions[:, index], index])
     kept = np.arange(1, len(scores) + 1)
     clopper_pearson = betaincinv(kept, len(scores) - kept + 1, ALPHA)

@@ -34,7 +34,7 @@ def read_scores(path: str | PathLike[str]) -> ScoreTable:
 
 
 def _read_text(path: Path) -> tuple[pd.DataFrame, bool]:
-    """The cells as text, indexed by row number as a spreadsheet shows it, and whether a comma may be a point."""
+    """The cells as text, indexed by a spreadsheet's row numbers, and whether a comma may be a point."""
     whole = path.read_text(encoding="utf-8-sig")
     text = whole.lstrip()
     header = text.partition("\n")[0]

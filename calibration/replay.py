@@ -25,7 +25,7 @@ class Replay:
 def replay(flags: np.ndarray, table: ScoreTable) -> Replay:
     """Abort each episode at its first `[episodes, rounds]` flag, unless that round was its last."""
     flags = flags & table.decisions
-    aborted = flags.any(axis=1)
+    aborted = flags.sum(axis=1) > 0
     saved = table.remaining[aborted, flags.argmax(axis=1)[aborted]].sum()
     kept = ~aborted[table.success]
     return Replay(

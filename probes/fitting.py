@@ -18,7 +18,7 @@ PROBE_REGULARISATION = (1e-3, 1e-2, 1e-1, 1.0)
 HEAD_REGULARISATION = (0.03, 0.3, 3.0)
 OWN_ROUNDS = 6
 LEAST_OF_EACH_OUTCOME = 10
-"""A round gets a model of its own only if it, and the rounds after it, have this many rows of each outcome."""
+"""A round gets its own model only if it, and the rounds after it, have this many rows of each outcome."""
 
 
 @dataclass(frozen=True, eq=False)

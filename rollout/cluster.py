@@ -33,7 +33,7 @@ _connection = _Connection(ExitStack())
 
 @contextmanager
 def connected(address: str | None) -> Iterator[bool]:
-    """Be connected to Ray, and say whether the cluster is private. One that the caller started is left running."""
+    """Be connected to Ray, and say whether the cluster is private. The caller's own is left running."""
     if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         _connection.closing.enter_context(_joined(address) if address else _private())
         _connection.private = not address

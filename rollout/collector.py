@@ -30,6 +30,7 @@ class Collector:
     def __init__(self, config: ConfigSource, cascade: CascadeSource = None, *, first_visit: int = 0) -> None:
         self.config = load_config(config)
         self.policy = inspect_policy(self.config)
+        self.model_path = self.policy.source
         self.conditions = conditions(self.config, self.policy)
         self.next_visit = first_visit
         self.meter = Meter(self.config, devices=0)
@@ -54,11 +55,11 @@ class Collector:
         """Connect to Ray and load the model on every worker, unless that has been done."""
         if self._workers:
             return
-        config, path = self.config, self.policy.source
+        config = self.config
         if config.model.warm_start:
             from .warm_start import warm_started
 
-            path = str(warm_started(config, self.policy.identity))
+            self.model_path = str(warm_started(config, self.policy.identity))
         try:
             private = self._cleanup.enter_context(connected(config.ray.address))
             import ray
@@ -70,7 +71,9 @@ class Collector:
                 "max_concurrency": 2 * config.workers.slots + 8,
             }
             for _ in range(config.workers.count):
-                self._workers.append(self._actor(RolloutWorker, options, config, path, share.threads))
+                self._workers.append(
+                    self._actor(RolloutWorker, options, config, self.model_path, share.threads)
+                )
             devices = self._await("a worker", [worker.device.remote() for worker in self._workers])
             self._devices = sum(1 if device == "cpu" else share.gpus or 1 for device in devices)
             self.reset_metrics()
@@ -100,7 +103,7 @@ class Collector:
         self.cascade, self.mode, self._plan = cascade, mode, None
 
     def groups(self, tasks: Iterable[str], size: int = 8) -> Generator[Group, None, None]:
-        """`size` episodes of each task, in the order of `tasks`, so that stopping early favours no kind of episode.
+        """`size` episodes of each task, in their order, so that stopping early favours no kind of episode.
 
         Later tasks start as slots come free. Leaving the loop cancels them.
         """

@@ -140,7 +140,7 @@ class _Play:
         return StopReason.REPLY_LIMIT if generation.cut_off and self.limits.stop_on_cut_off else None
 
     async def doomed(self, generation: Generation) -> bool:
-        """Ask the gate about the round just played. The answer is waited for only if it could end the episode."""
+        """Ask the gate about the round just played. Wait only for an answer that could end the episode."""
         if self.gating.gate is None:
             return False
         await self.settle()

@@ -85,7 +85,8 @@ class Meter:
                 *(f"turns/{status}" for status in TurnStatus),
                 *(f"aborts/round_{number}" for number in range(1, self._config.limits.turns)),
             )
-            return {key: counts[key] for key in counted} | {
+            return {
+                **{key: counts[key] for key in counted},
                 "episodes/succeeded": tally.successes,
                 "episodes/aborted": tally.aborted,
                 "episodes/audited": tally.audited,

@@ -46,7 +46,7 @@ def inspect_policy(config: Config) -> Policy:
 
 
 def conditions(config: Config, policy: Policy) -> dict[str, Any]:
-    """All that shapes the episodes, and so must not change under a cascade. `env.tasks` binds `pool` alone."""
+    """All that shapes the episodes, and must not change under a cascade. `env.tasks` binds `pool` alone."""
     settings = config.model_dump(mode="json")
     tasks = sorted(config.env.task_names())
     return flatten(

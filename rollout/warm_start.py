@@ -1,4 +1,4 @@
-"""A short, cached fine-tune on solver demonstrations, so that a small model succeeds often enough to calibrate."""
+"""A short, cached fine-tune on solver demonstrations, to give a small model successes to calibrate on."""
 
 import hashlib
 import json
@@ -13,6 +13,7 @@ import platformdirs
 import torch
 from filelock import FileLock
 from transformers import AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
 
 from ..envs import TextCraftSuite
 from ..envs.textcraft import solve
@@ -26,7 +27,7 @@ IGNORED = -100
 
 
 def warm_started(config: Config, base: str) -> Path:
-    """The folder of the fine-tuned model, trained now unless it is in the cache. `base` identifies the weights."""
+    """The folder of the fine-tuned model, trained now unless it is cached. `base` identifies the weights."""
     recipe, suite = config.model.warm_start, config.env
     assert recipe is not None and isinstance(suite, TextCraftSuite)
     inputs = [
@@ -44,6 +45,7 @@ def warm_started(config: Config, base: str) -> Path:
             log.info(
                 "Warm start: fine-tuning on %d demonstrations, once, into %s", recipe.demonstrations, folder
             )
+            disable_progress_bar()
             tokenizer = AutoTokenizer.from_pretrained(config.model.name)
             chat = Chat(tokenizer, suite.build_prompt(), config.model.template_kwargs)
             model = load_model(config.model.name, config.engine.device, "float32")

@@ -90,8 +90,8 @@ def calibrate(
         cascade = calibration.calibrate(table, **given)
         result = cascade.replay(table)
         results.print(
-            f"On the {result.episodes} episodes that it was made from ({result.successes} successes), not held "
-            f"out: recall {result.recall:.3f}, {result.saved_fraction:.1%} of the tokens saved.",
+            f"On the {result.episodes} episodes that it was made from ({result.successes} successes), "
+            f"not held out: recall {result.recall:.3f}, {result.saved_fraction:.1%} of the tokens saved.",
             soft_wrap=True,
         )
     verb = "Replaced" if out.exists() else "Wrote"

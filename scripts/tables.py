@@ -40,12 +40,13 @@ def print_comparison(comparison: Comparison) -> None:
 
 
 def print_collection(metrics: Metrics, mode: Mode) -> None:
-    def estimate(key: str, form: str) -> str:
+    def estimate(key: str, form: str, unit: str = "") -> str:
         if metrics[key] is None:
             return "unknown: no audit, or no success, to estimate it from"
-        return f"{metrics[key]:{form}} ({metrics[key + '_low']:{form}} to {metrics[key + '_high']:{form}})"
+        value, low, high = (format(metrics[key + end], form) for end in ("", "_low", "_high"))
+        return f"{value}{unit} ({low} to {high})"
 
-    table = Table(box=None, show_header=False, padding=(0, 2))
+    table = Table(box=None, show_header=False, padding=(0, 1))
     stops = (
         f"{metrics[f'stop/{reason}']} {reason.replace('_', ' ')}"
         for reason in StopReason
@@ -62,13 +63,11 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
     if unanswered := metrics["gate/unanswered"]:
         table.add_row("Scorer", f"no answer in {unanswered} of {metrics['gate/decisions']} rounds")
     if mode == "abort":
-        table.add_row(
-            "Audits",
-            f"{metrics['episodes/audited']} flagged episodes played on; {metrics['audits/succeeded']} succeeded",
-        )
+        audited, succeeded = metrics["episodes/audited"], metrics["audits/succeeded"]
+        table.add_row("Audits", f"{audited} flagged episodes played on; {succeeded} succeeded")
         table.add_row("Recall, estimated", estimate("recall/estimated", ".2f"))
         table.add_row("Tokens saved, estimated", estimate("saved/fraction_estimated", ".1%"))
-        table.add_row("Device-seconds saved, estimated", estimate("saved/gpu_seconds_estimated", ",.0f"))
+        table.add_row("Device time saved, estimated", estimate("saved/gpu_seconds_estimated", ",.0f", " s"))
         if metrics["saved/money_estimated"] is not None:
             table.add_row("Money saved, estimated", estimate("saved/money_estimated", ",.2f"))
     elif metrics["gate/decisions"]:
@@ -76,7 +75,7 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
         lost = f"{metrics['audits/succeeded']} of {metrics['episodes/succeeded']} successes"
         table.add_row(
             "Flagged",
-            f"{metrics['episodes/audited']}; aborting them would save {share:.1%} of the tokens and lose {lost}",
+            f"{metrics['episodes/audited']}; aborts would save {share:.1%} of the tokens and lose {lost}",
         )
     results.print(f"\nCollection in {mode} mode", style="bold")
     results.print(table)

@@ -49,13 +49,17 @@ def simulate(scenario: Scenario, runs: int = 1000, seed: int = 0) -> dict[str, A
         doomed_turns = rng.integers(15, 20, count) if scenario.runs_to_cap else rng.geometric(0.15, count)
         after_flag = rng.poisson(40 * np.where(success, rng.integers(1, 5, count), doomed_turns))
         tally = AuditTally(aborted=int(aborted.sum()))
-        for won, flag, tokens in zip(*(x[~aborted].tolist() for x in (success, flagged, after_flag)), strict=True):
+        for won, flag, tokens in zip(
+            *(x[~aborted].tolist() for x in (success, flagged, after_flag)), strict=True
+        ):
             tally.add_finished(won, won, tokens if flag else None)
         saved, recall = tally.tokens_saved(), tally.recall()
         if saved and recall:
             truth = after_flag[aborted].sum()
             rows["tokens saved"].append((truth, saved.value, saved.low, saved.high))
-            rows["recall"].append((success[~aborted].sum() / success.sum(), recall.value, recall.low, recall.high))
+            rows["recall"].append(
+                (success[~aborted].sum() / success.sum(), recall.value, recall.low, recall.high)
+            )
 
     def accuracy(name: str) -> Accuracy:
         table = np.array(rows[name])

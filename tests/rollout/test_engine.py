@@ -17,7 +17,9 @@ DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backe
 
 
 def engine_for(model, slots=6, step_tokens=2048):
-    return TransformersEngine(model, slots, SamplingConfig(temperature=TEMPERATURE), EngineConfig(step_tokens=step_tokens))
+    return TransformersEngine(
+        model, slots, SamplingConfig(temperature=TEMPERATURE), EngineConfig(step_tokens=step_tokens)
+    )
 
 
 def ask(engine, name, prompt, max_tokens=6, seed=0, stop=STOP):
@@ -33,7 +35,9 @@ async def churn(engine, episodes, layers, longest_prompt):
         await asyncio.sleep(0.004 * number)
         ids = shared + rng.integers(250, size=rng.integers(1, longest_prompt)).tolist()
         for turn in range(1 + number % 4):
-            call = asyncio.ensure_future(engine.generate(Request(name, ids, 7, STOP, 100 * number + turn, layers)))
+            call = asyncio.ensure_future(
+                engine.generate(Request(name, ids, 7, STOP, 100 * number + turn, layers))
+            )
             if number % 5 == 2 and turn == 1:
                 await asyncio.sleep(0.003)
                 break

@@ -56,7 +56,9 @@ def play(replies, gating=None, suite=None, spec=None, timeout=None, **limits):
 
 
 def faulty(tmp_path, task, **options):
-    suite = GymSuite(id="support.envs:Faulty-v0", kwargs={"folder": tmp_path}, tasks=[task], action_format="bare")
+    suite = GymSuite(
+        id="support.envs:Faulty-v0", kwargs={"folder": tmp_path}, tasks=[task], action_format="bare"
+    )
     episode, _ = play(["go"], suite=suite, spec=EpisodeSpec(task, 0), **options)
     return episode
 
@@ -92,7 +94,12 @@ def test_an_abort_has_no_outcome():
     gate = FlagsFrom(2)
     episode, _ = play(WINNING, Gating(gate, (2,), audit_probability=0))
     assert (episode.stop_reason, episode.reward, episode.success) == (StopReason.ABORTED, None, None)
-    assert (episode.turns, episode.flag_round, episode.audit_probability, episode.predicted_reward) == (2, 2, 0, 0.25)
+    assert (episode.turns, episode.flag_round, episode.audit_probability, episode.predicted_reward) == (
+        2,
+        2,
+        0,
+        0.25,
+    )
     assert [(query.activation[0], query.earlier_scores) for query in gate.queries] == [(1, []), (2, [0.75])]
 
 
@@ -124,7 +131,10 @@ def test_without_a_score_the_episode_plays_on(score):
 
 
 def test_a_group_shares_its_prompt_and_not_its_sampling():
-    runs = [play(["inventory"], spec=EpisodeSpec("torch", *key), turns=1) for key in ((0, 0), (0, 0), (0, 1), (1, 0))]
+    runs = [
+        play(["inventory"], spec=EpisodeSpec("torch", *key), turns=1)
+        for key in ((0, 0), (0, 0), (0, 1), (1, 0))
+    ]
     prompts = [episode.first_observation for episode, _ in runs]
     seeds = [engine.requests[0].seed for _, engine in runs]
     assert prompts[0] == prompts[1] == prompts[2] != prompts[3]
@@ -134,7 +144,12 @@ def test_a_group_shares_its_prompt_and_not_its_sampling():
 
 @pytest.mark.parametrize(
     ("task", "reason", "reward"),
-    [("wins", "succeeded", 1), ("loses", "failed", 0), ("truncates", "truncated", 0), ("raises", "error", None)],
+    [
+        ("wins", "succeeded", 1),
+        ("loses", "failed", 0),
+        ("truncates", "truncated", 0),
+        ("raises", "error", None),
+    ],
 )
 def test_endings_are_told_apart_and_the_environment_is_closed(tmp_path, task, reason, reward):
     episode = faulty(tmp_path, task)

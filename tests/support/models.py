@@ -40,7 +40,7 @@ def tiny_llama(family="llama", **changes):
 
 
 def teacher_forced(model, token_ids, temperature=1.0):
-    """A plain pass: each token's log-probability given those before it (0 for the first), and hidden states."""
+    """A plain pass: each token's log-probability (0 for the first), and hidden states."""
     ids = torch.tensor([token_ids], device=model.device)
     with torch.inference_mode():
         output = model(ids, output_hidden_states=True)

@@ -1,0 +1,143 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from doomcut.calibration import ScoreTable, calibrate, read_scores
+from doomcut.calibration.baselines import counter_stop, turn_cap
+from doomcut.calibration.expected import risk_threshold
+from doomcut.calibration.priority import fit_priority
+from doomcut.calibration.replay import replay
+from doomcut.calibration.splits import split_episodes
+from support import outside_data
+from support.tables import simulated_table
+
+
+@pytest.mark.parametrize(("tasks", "rollouts", "ceiling"), [(300, 1, 0.925), (150, 4, 0.95)])
+def test_recall_on_new_tasks_meets_the_target_on_average(tasks, rollouts, ceiling):
+    rng = np.random.default_rng(0)
+    fresh = simulated_table(rng, 8000)
+    results = [calibrate(simulated_table(rng, tasks, rollouts), 0.9).replay(fresh) for _ in range(150)]
+    assert 0.897 < np.mean([result.recall for result in results]) < ceiling
+    assert np.mean([result.saved_fraction for result in results]) > 0.2
+
+
+def test_a_small_pool_suffices_for_the_pool_promise_alone():
+    rng = np.random.default_rng(1)
+    pool = simulated_table(rng, 6, rollouts=1500)
+    drawn = [pool.take(rng.integers(len(pool), size=400)) for _ in range(150)]
+    assert (
+        0.897
+        < np.mean([calibrate(table, 0.9, promise="pool").replay(pool).recall for table in drawn])
+        < 0.925
+    )
+    refused = calibrate(drawn[0], 0.9, promise="new_tasks")
+    assert refused.rule is None
+    assert "Add tasks" in refused.note
+
+
+@pytest.mark.parametrize("sample_size", [1, 3])
+def test_the_threshold_is_the_most_aggressive_that_the_bound_allows(sample_size):
+    table = simulated_table(np.random.default_rng(2), 200)
+    threshold = risk_threshold(table.scores, table, 0.9, sample_size)
+
+    def lost(limit):
+        return ((table.scores > limit) & table.decisions)[table.success].any(axis=1).sum()
+
+    assert lost(threshold) <= 0.1 * table.success.sum() - 0.9 * sample_size < lost(threshold - 1e-12)
+
+
+def test_too_few_successes_abort_nothing_and_say_how_many_more_are_needed():
+    table = simulated_table(np.random.default_rng(3), 100)
+    calibrating = split_episodes(table.unit, "new_tasks", 0.5, 0, seed=0).calibrate.nonzero()[0]
+
+    def with_successes(count):
+        return replace(table, success=np.isin(np.arange(100), calibrating[:count]))
+
+    cascade = calibrate(with_successes(6), 0.9)
+    assert (cascade.successes_needed, cascade.replay(table).aborted) == (3, 0)
+    assert "3 more are needed" in cascade.note
+    assert calibrate(with_successes(0), 0.9).successes_needed == 9
+    assert calibrate(with_successes(9), 0.9).rule is not None
+
+
+def test_the_priority_reads_no_later_round_and_skips_missing_scores():
+    table = simulated_table(np.random.default_rng(4), 300)
+    priority, long = fit_priority(table), table.take(table.rounds == 6)
+    np.testing.assert_array_equal(
+        priority(long.scores, long.tokens)[:, :3], priority(long.scores[:, :3], long.tokens[:, :3])
+    )
+    long.scores[:, 1] = np.nan
+    assert np.isnan(priority(long.scores, long.tokens)).mean(axis=0).tolist() == [0, 1, 0, 0, 0, 0]
+
+
+def three_episodes():
+    tokens = np.array([[10, 20, 30], [10, 20, 0], [5, 2, 3]])
+    names = np.array(["a", "b", "c"])
+    return ScoreTable(
+        names, names, np.array([False, True, True]), np.array([3, 2, 3]), np.zeros((3, 3)), tokens
+    )
+
+
+def test_replay_by_hand():
+    result = replay(np.array([[1, 1, 0], [0, 1, 1], [0, 1, 0]], dtype=bool), three_episodes())
+    assert (result.aborted, result.recall, result.saved_fraction) == (2, 0.5, 0.53)
+    assert result.recall_interval == pytest.approx((0.0126, 0.9874), abs=1e-4)
+
+
+def test_the_recall_interval_allows_for_tasks():
+    table = simulated_table(np.random.default_rng(5), 40, rollouts=8)
+    flags = np.broadcast_to((table.task % 8 == 0)[:, None], table.scores.shape)
+    independent = replace(table, unit=np.arange(len(table)))
+    assert np.ptp(replay(flags, table).recall_interval) > 1.5 * np.ptp(
+        replay(flags, independent).recall_interval
+    )
+
+
+def test_simple_stops_take_the_tightest_limit_that_keeps_the_target():
+    table = simulated_table(np.random.default_rng(6), 2000)
+    split = split_episodes(table.unit, "new_tasks", 0.4, 0.3, seed=0)
+    # Successes end evenly over rounds 1 to 5.
+    for recall, expected_cap in ((0.9, 5), (0.7, 4)):
+        cap, result = turn_cap(table, split, recall)
+        assert cap == expected_cap
+        assert result.saved_fraction == table.tokens[split.test, cap:].sum() / table.tokens[split.test].sum()
+    errors = np.cumsum(np.ones_like(table.tokens) * ~table.success[:, None], axis=1)
+    limit, result = counter_stop(errors, table, split, 0.9)
+    assert (limit, result.recall) == (1, 1)
+
+
+@pytest.mark.parametrize("promise", ["new_tasks", "pool"])
+def test_splits(promise):
+    units = np.random.default_rng(7).integers(100, size=1000)
+    split = split_episodes(units, promise, 0.35, 0.25, seed=0)
+    assert (split.fit.astype(int) + split.calibrate + split.test == 1).all()
+    assert [split.calibrate.mean(), split.test.mean()] == pytest.approx([0.35, 0.25], abs=0.04)
+    assert not set(units[split.fit]) & set(units[split.test])
+    assert bool(set(units[split.fit]) & set(units[split.calibrate])) == (promise == "pool")
+    assert split.sample_size == (1 if promise == "pool" else np.bincount(units).max())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"recall": 90}, "between 0 and 1"),
+        ({"method": "best"}, "expected or paper"),
+        ({"promise": "x"}, "pool"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        calibrate(three_episodes(), **arguments)
+
+
+def test_on_real_scores_expected_saves_more_than_paper():
+    table, results = read_scores(outside_data("scores/math.csv")), {"paper": [], "expected": []}
+    for seed in range(20):
+        order = np.random.default_rng(seed).permutation(len(table))
+        for method, found in results.items():
+            result = calibrate(table.take(order[:1000]), 0.9, method).replay(table.take(order[1000:]))
+            found.append((result.recall, result.saved_fraction))
+    paper, expected = (np.mean(found, axis=0) for found in results.values())
+    assert min(paper[0], expected[0]) > 0.89
+    assert expected[1] > 1.2 * paper[1] > 0.15

@@ -1,0 +1,142 @@
+"""The commands, run as a user runs them."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+from doomcut.calibration import Cascade
+from doomcut.rollout import Collector, load_config
+from doomcut.scripts.labelled import read_labelled
+from support.envs import gym_config
+from support.tables import as_frame, simulated_table
+
+DOOMCUT = Path(sys.executable).with_name("doomcut")
+
+
+def doomcut(*arguments, fails=False, env=None):
+    result = subprocess.run(
+        [DOOMCUT, *map(str, arguments)], capture_output=True, text=True, env=env, timeout=600
+    )
+    assert result.returncode == fails, result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stderr if fails else result.stdout
+
+
+@pytest.fixture(scope="module")
+def job(tiny_model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("job") / "job.yaml"
+    config = gym_config(tiny_model, "Cue-v0", [f"task {number}" for number in range(12)], episodes=400)
+    path.write_text(yaml.dump(config | {"calibration": {"promise": "pool"}, "wandb": {"interval": 0.1}}))
+    return path
+
+
+@pytest.fixture(scope="module")
+def labelled(job):
+    """A collection that was interrupted and then resumed."""
+    out = job.with_name("labelled")
+    process = subprocess.Popen([DOOMCUT, "collect", job, "workers.slots=2", "--out", out])
+    while not (out / "summary.json").exists() and process.poll() is None:
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 130
+    assert 0 < len(pd.read_parquet(out / "episodes")) < 400
+    doomcut("collect", job, "workers.count=2", "--out", out, "--resume")
+    return out
+
+
+@pytest.fixture(scope="module")
+def cascade(labelled):
+    path = labelled.with_name("cascade.json")
+    shown = doomcut("calibrate", labelled, "--recall", "0.85", "--out", path)
+    for words in ("probe on layer", "behaviour", "turn cap of", "stop at error", "95% interval", "<- used"):
+        assert words in shown
+    return path
+
+
+def test_a_resumed_collection_holds_each_episode_once(labelled):
+    assert sorted(pd.read_parquet(labelled / "episodes").visit) == list(range(400))
+    assert json.loads((labelled / "summary.json").read_text())["episodes/total"] == 400
+
+
+def test_collect_with_a_cascade_aborts_and_cannot_be_calibrated_on(job, cascade, tmp_path):
+    shown = doomcut("collect", job, "episodes=100", "seed=1", "--cascade", cascade, "--out", tmp_path / "out")
+    assert "Tokens saved, estimated" in shown
+    assert (pd.read_parquet(tmp_path / "out" / "episodes").stop_reason == "aborted").sum() > 30
+    assert "collected with aborts" in doomcut(
+        "calibrate", tmp_path / "out", "--out", tmp_path / "c", fails=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("limits.turns=9", "limits.turns is 9, but was 30"),
+        ("sampling.temperature=0.5", "sampling.temperature is 0.5, but was 1.0"),
+        ("env.instructions=Hurry", "env.prompt is"),
+        ("env.tasks=[other]", "env.tasks is '1 tasks"),
+    ],
+)
+def test_a_cascade_names_the_condition_that_differs(job, cascade, override, message):
+    with pytest.raises(ValueError, match=message):
+        Collector(load_config(job, [override]), cascade)
+
+
+def test_a_model_may_move_but_not_change(job, cascade, tiny_model, tmp_path):
+    moved = shutil.copytree(tiny_model, tmp_path / "moved")
+    config = load_config(job, [f"model.name={moved}"])
+    assert Collector(config, cascade).mode == "abort"
+    weights = moved / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-8000] + bytes(8000))
+    with pytest.raises(ValueError, match=r"model\.name is"):
+        Collector(config, cascade)
+
+
+def test_an_interrupted_run_is_read_up_to_its_first_gap(labelled, tmp_path):
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    copy = shutil.copytree(labelled, tmp_path / "copy", ignore=shutil.ignore_patterns("wandb"))
+    for part in copy.glob("episodes/*.parquet"):
+        pq.write_table(pq.read_table(part).filter(pc.field("visit") != 250), part)
+    assert len(read_labelled(copy).table) == 250
+
+
+def test_run_on_textcraft_without_successes_or_a_wandb_login(tiny_model, tmp_path):
+    env = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
+    settings = [f"model.name={tiny_model}", "model.warm_start.demonstrations=4", "workers.count=1"]
+    shown = doomcut(
+        *("run", "quickstart", *settings, "episodes=6", "calibration.episodes=20", "--out", tmp_path / "out"),
+        env=env | {"NETRC": str(tmp_path / "no-netrc")},
+    )
+    assert "9 more are needed" in shown
+    assert "W&B: offline" in shown
+    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
+    assert (summary["episodes/total"], summary["episodes/aborted"], summary["heldout/recall"]) == (6, 0, None)
+
+
+def test_calibrate_a_score_table(job, tmp_path):
+    scores, out = tmp_path / "scores.csv", tmp_path / "cascade.json"
+    as_frame(simulated_table(np.random.default_rng(0), 400)).to_csv(scores, index=False)
+    assert "tokens saved" in doomcut(
+        "calibrate", scores, "--recall", "0.8", "--method", "paper", "--out", out
+    )
+    assert (Cascade.load(out).method, Cascade.load(out).recall) == ("paper", 0.8)
+    assert "is not a cascade" in doomcut("calibrate", scores, "--out", scores, fails=True)
+    with pytest.raises(ValueError, match="has no probes"):
+        Collector(job, out)
+
+
+def test_a_mistake_gets_one_line(tmp_path):
+    shown = doomcut("run", "quickstart", "env.tasks=['[red]x']", "--out", tmp_path / "out", fails=True)
+    assert shown == "error: env: TextCraft has no task '[red]x'\n"
+    assert not (tmp_path / "out").exists()

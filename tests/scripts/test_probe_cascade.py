@@ -1,0 +1,177 @@
+"""The whole pipeline, through real actors, where only the activation reveals the outcome."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import ray
+from wandb.proto.wandb_internal_pb2 import Record
+
+from doomcut.calibration import Cascade
+from doomcut.rollout import Collector, StopReason, load_config, read_episodes
+from doomcut.rollout.draws import draw_episodes
+from doomcut.rollout.scorer import scorer_of
+from doomcut.scripts import pipeline
+from doomcut.scripts.comparison import compare
+from doomcut.scripts.labelled import read_labelled
+from support.envs import gym_config
+
+
+@pytest.fixture(scope="module")
+def config(tiny_model):
+    source = gym_config(tiny_model, "Cue-v0", [f"task {number}" for number in range(1000)], episodes=400)
+    return load_config(
+        source, ["calibration.episodes=1000", "workers.slots=48", "gate.timeout=60", "limits.turns=12"]
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(ray_cluster, config, tmp_path_factory):
+    out = tmp_path_factory.mktemp("cue")
+    pipeline.run(config, out)
+    return out
+
+
+@pytest.fixture(scope="module")
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def collector(config, folder):
+    with Collector(config, cascade=folder / "cascade.json") as collector:
+        yield collector
+
+
+def paired(collector, cascade, visits):
+    """True recall and saving of live aborts, from playing the same episodes with and without them."""
+    runs = []
+    for mode in ("off", "abort"):
+        collector.set_gate(cascade, mode)
+        runs.append(list(collector.play(draw_episodes(collector.config, visits), in_order=True)))
+    (whole_wins, whole_tokens), (wins, tokens) = (
+        (sum(bool(episode.success) for episode in run), sum(episode.generated_tokens for episode in run))
+        for run in runs
+    )
+    return wins / whole_wins, 1 - tokens / whole_tokens
+
+
+def test_the_cascade_clearly_beats_the_turn_cap(collector, folder, summary):
+    simple = max(
+        summary[f"heldout/{name}/saved_fraction"] for name in ("turn_cap", "error_count", "behaviour")
+    )
+    assert summary["heldout/saved_fraction"] > simple + 0.25
+    recall, saved = paired(collector, folder / "cascade.json", range(1000, 1400))
+    assert recall > 0.85
+    assert saved > summary["heldout/turn_cap/saved_fraction"] + 0.25
+    # These are the episodes of the run's last collection, so its estimates can be held to the truth.
+    assert summary["saved/fraction_estimated"] == pytest.approx(saved, abs=0.06)
+    assert summary["recall/estimated_low"] <= recall <= summary["recall/estimated_high"]
+
+
+def test_with_activations_shuffled_between_episodes_it_does_not(collector, config, folder, summary):
+    data = read_labelled(folder)
+    order = np.arange(len(data.rounds.round))
+    for number in np.unique(data.rounds.round):
+        rows = data.rounds.round == number
+        order[rows] = np.random.default_rng(number).permutation(order[rows])
+    shuffled = {layer: values[order] for layer, values in data.rounds.activations.items()}
+    result = compare(
+        replace(data, rounds=replace(data.rounds, activations=shuffled)),
+        load_config(config, ["probes.scorer=probe"]),
+    )
+    # Aborting at random saves about as large a share of the tokens as it loses of the successes.
+    blind = result.rows["probe"].heldout
+    assert blind.saved_fraction < 1 - blind.recall_interval[0]
+    assert blind.saved_fraction < summary["heldout/probe/saved_fraction"] / 3
+
+
+def test_live_aborts_on_another_episode_s_activation_lose_the_successes(config, folder):
+    cascade = Cascade.load(folder / "cascade.json").model_copy(update={"conditions": {}})
+    with Collector(load_config(config, ["env.kwargs.shuffled=true"])) as collector:
+        recall, _ = paired(collector, cascade, range(2000, 2200))
+    assert recall < 0.6
+
+
+def test_live_scores_and_flags_equal_the_offline_replay(collector, config, folder):
+    cascade, data = Cascade.load(folder / "cascade.json"), read_labelled(folder)
+    scorer = scorer_of(cascade)
+    table = data.scored(
+        scorer.score(data.rounds.round, data.rounds.behaviour, data.rounds.activations[scorer.layer])
+    )
+    flags = cascade.flags(table.scores, table.tokens) & table.decisions
+    collector.set_gate(cascade, "shadow")
+    agreed = 0
+    for row, episode in enumerate(collector.play(draw_episodes(config, range(100)), in_order=True)):
+        assert episode.stop_reason != StopReason.ABORTED
+        same_scores = episode.scores == pytest.approx(
+            table.scores[row, table.decisions[row]].tolist(), abs=1e-4
+        )
+        agreed += same_scores and episode.flag_round == (
+            flags[row].argmax() + 1 if flags[row].any() else None
+        )
+    assert (
+        agreed >= 97
+    )  # rounding that depends on the batch can tip a sampled token, or a score on the threshold
+
+
+def test_episodes_play_on_when_the_scorer_dies(collector, config, folder):
+    collector.set_gate(folder / "cascade.json", "abort")
+    assert any(episode.flag_round for episode in collector.play(draw_episodes(config, range(20))))
+    ray.kill(collector._scorer)
+    collector.reset_metrics()
+    episodes = list(collector.play(draw_episodes(config, range(100))))
+    assert all(episode.success is not None for episode in episodes[-50:])
+    assert collector.metrics()["gate/unanswered"] > 100
+
+
+def test_the_folder_holds_the_last_collection_alone(folder, summary):
+    gated, labelled = list(read_episodes(folder)), list(read_episodes(folder / "labelled"))
+    assert sorted(episode.spec.visit for episode in labelled + gated) == list(range(1400))
+    assert {episode.spec.phase for episode in gated} == {"gated"}
+    aborted = [episode for episode in gated if episode.stop_reason == StopReason.ABORTED]
+    assert {(episode.reward, episode.success, episode.audit_probability) for episode in aborted} == {
+        (None, None, 0.1)
+    }
+    assert summary["episodes/total"] == len(gated) == 400
+    assert (
+        summary["episodes/aborted"]
+        == len(aborted)
+        == sum(v for k, v in summary.items() if k.startswith("aborts/"))
+    )
+    assert summary["tokens/generated"] == sum(episode.generated_tokens for episode in gated)
+
+
+def wandb_records(path):
+    """W&B's offline file is a LevelDB log: 32 KiB blocks of chunks, each with a 7-byte header."""
+    data, position, parts = path.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if (left := -position % 32768) and left < 7:
+            position += left
+            continue
+        length, kind = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
+        parts += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def test_wandb_gets_what_the_jsonl_gets_and_the_cascade(folder, summary):
+    [path] = folder.glob("wandb/offline-run-*/*.wandb")
+    records = list(wandb_records(path))
+    points = [
+        {item.key or "".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert [{key: value for key, value in point.items() if key[0] != "_"} for point in points] == lines
+    assert lines[-1] == summary
+    assert "labelled/tokens/generated" in lines[0]
+    [artifact] = [record.artifact for record in records if record.HasField("artifact")]
+    assert (artifact.type, [entry.path for entry in artifact.manifest.contents]) == (
+        "cascade",
+        ["cascade.json"],
+    )
