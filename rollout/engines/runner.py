@@ -10,6 +10,7 @@ from torch import Tensor
 from ..config import SamplingConfig
 from .attention import ATTENTION, KVCache, PackedBatch
 from .base import Request
+from .packed_linear import pack_linears
 from .sampler import sample
 from .scheduler import Scheduler, Sequence, Step
 
@@ -36,8 +37,6 @@ class ModelRunner:
         self._decoder = model.get_decoder()
         if not hasattr(self._decoder, "layers") or not model.is_backend_compatible():
             raise _unsupported(model, "it does not use transformers' attention interface")
-        if model.device.type == "cpu":
-            _transpose_weights(model)
         self._adopt()
 
     @torch.inference_mode()
@@ -101,7 +100,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def _adopt(self) -> None:
-        """Switch to our attention, and refuse a model that then computes something else."""
+        """Switch to our attention and layers, and refuse a model that then computes something else."""
         config = self._model.config.get_text_config()
         for feature in ("attn_logit_softcapping", "attention_chunk_size"):
             if getattr(config, feature, None):
@@ -109,6 +108,7 @@ class ModelRunner:
         prompt = list(range(3, 15))
         expected = self._model(torch.tensor([prompt], device=self._model.device)).logits[0, -1].float()
         self._model.set_attn_implementation(ATTENTION)
+        pack_linears(self._model)
         scheduler = Scheduler(rows=1, step_tokens=len(prompt) - 1)
         scheduler.add(Request("check", prompt, 1, frozenset(), 0))
         prefill = scheduler.plan()
@@ -122,10 +122,3 @@ class ModelRunner:
 
 def _unsupported(model: Any, reason: str) -> ValueError:
     return ValueError(f"the transformers engine cannot run {type(model).__name__}: {reason}")
-
-
-def _transpose_weights(model: torch.nn.Module) -> None:
-    """Store matrices column by column: CPU BLAS multiplies a few dozen rows up to twice as fast that way."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.data = module.weight.data.T.contiguous().T
