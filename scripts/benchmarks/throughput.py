@@ -1,32 +1,34 @@
 """Side by side in one run: the gain over `model.generate`, the cost of the tap, and the gain of aborts.
 
-Each repeat plays the same seeded episodes in every mode. The order of the modes is reversed in every other
-repeat, so that a machine that drifts favours none of them.
+Each repeat plays the same seeded episodes in every mode, on workers started afresh, so that no mode finds
+another's prompts in a cache and `off` has no tap at all. Every other repeat reverses the order of the modes,
+so that a machine that drifts favours none of them.
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+import torch
 import typer
 from rich import box
 from rich.table import Table
 
 from ...calibration import Cascade
-from ...rollout import Collector, Episode, EpisodeSpec, load_config
+from ...rollout import Collector, Config, Episode, EpisodeSpec, load_config
+from ...rollout.cluster import connected
 from ...rollout.draws import draw_episodes
 from ...rollout.engines.transformers_engine import load_model
 from ...rollout.store import read_manifest
-from ...rollout.types import Mode
 from ...rollout.worker import load_chat
 from ..console import messages, results, show_logs
 from .baselines import LockstepEngine, continuous_engine, generation_config, play_batch
 
+MODES = ("off", "shadow", "abort")
 FIRST_VISIT = 10**7
 """Past any that the run used, so that the cascade has seen none of these episodes."""
 
@@ -41,58 +43,61 @@ class Timing:
     busy: float | None = None
 
 
-def timed(play: Callable[[], Iterable[Episode]], busy: Callable[[], float | None] = lambda: None) -> Timing:
+def timed(label: str, play: Callable[[], Iterable[Episode]]) -> Timing:
     started = time.perf_counter()
     episodes = list(play())
     seconds = time.perf_counter() - started
     if errors := [episode.error for episode in episodes if episode.error]:
         raise RuntimeError(f"{len(errors)} episodes failed; the first: {errors[0]}")
+    messages.print(f"{label}: {len(episodes)} episodes in {seconds:.1f} s")
     return Timing(
         len(episodes),
         sum(bool(episode.success) for episode in episodes),
         sum(episode.generated_tokens for episode in episodes),
         sum(episode.prefilled_tokens for episode in episodes),
         seconds,
-        busy(),
     )
 
 
-def time_mode(collector: Collector, cascade: Cascade, mode: Mode, specs: list[EpisodeSpec]) -> Timing:
-    collector.set_gate(cascade, mode)
-    list(collector.play([]))  # starts the scorer, which a job does once
-    collector.reset_metrics()
-    return timed(partial(collector.play, specs), lambda: collector.metrics()["slots/busy_fraction"])
+def unseen(config: Config, count: int, repeat: int = 0) -> list[EpisodeSpec]:
+    return list(
+        draw_episodes(config, range(FIRST_VISIT + repeat * count, FIRST_VISIT + (repeat + 1) * count))
+    )
 
 
-def measure(
-    collector: Collector, cascade: Cascade, episodes: int, repeats: int, batch: int, continuous: bool
+def time_modes(
+    config: Config, cascade: Cascade, episodes: int, repeats: int
+) -> tuple[dict[str, list[Timing]], str]:
+    """The timings by mode, and where the model is."""
+    timings: dict[str, list[Timing]] = {mode: [] for mode in MODES}
+    model_path = config.model.name
+    with connected(config.ray.address):
+        for repeat in range(repeats):
+            for mode in MODES[:: -1 if repeat % 2 else 1]:
+                with Collector(load_config(config, [f"gate.mode={mode}"]), cascade) as collector:
+                    list(collector.play([]))  # starts the scorer
+                    timing = timed(mode, partial(collector.play, unseen(config, episodes, repeat)))
+                    timings[mode].append(replace(timing, busy=collector.metrics()["slots/busy_fraction"]))
+                    model_path = collector.model_path
+    return timings, model_path
+
+
+def time_baselines(
+    config: Config, model_path: str, lockstep: int, continuous: int
 ) -> dict[str, list[Timing]]:
-    config, timings = collector.config, defaultdict(list)
-    cases: dict[str, Callable[[list[EpisodeSpec]], Timing]] = {
-        mode: partial(time_mode, collector, cascade, mode) for mode in ("off", "shadow", "abort")
-    }
-    if batch:
-        model = load_model(collector.model_path, config.engine.device, config.model.dtype)
-        chat = load_chat(config, collector.model_path, model)
-
-        def lockstep(specs: list[EpisodeSpec]) -> Timing:
-            engine = LockstepEngine(model, generation_config(config, chat), len(specs[:batch]))
-            return timed(partial(play_batch, specs[:batch], config, chat, engine))
-
-        def continuous_batching(specs: list[EpisodeSpec]) -> Timing:
-            with continuous_engine(model, config, chat) as engine:
-                return timed(partial(play_batch, specs[:batch], config, chat, engine))
-
-        cases |= {"lockstep": lockstep} | ({"continuous": continuous_batching} if continuous else {})
-
-    slots = config.workers.count * config.workers.slots
-    cases["off"](list(draw_episodes(config, range(FIRST_VISIT - slots, FIRST_VISIT))))  # grows the caches
-    for repeat in range(repeats):
-        first = FIRST_VISIT + repeat * episodes
-        specs = list(draw_episodes(config, range(first, first + episodes)))
-        for name in list(cases)[:: -1 if repeat % 2 else 1]:
-            timings[name].append(cases[name](specs))
-            messages.print(f"Repeat {repeat + 1}, {name}: {timings[name][-1]}", soft_wrap=True)
+    """One batch of each, in this process, with all of the machine's threads."""
+    model = load_model(model_path, config.engine.device, config.model.dtype)
+    chat, timings = load_chat(config, model_path, model), {}
+    messages.print(f"Baselines on {model.device}, with {torch.get_num_threads()} threads")
+    if lockstep:
+        engine = LockstepEngine(model, generation_config(config, chat), lockstep)
+        timings["lockstep"] = [
+            timed("lockstep", partial(play_batch, unseen(config, lockstep), config, chat, engine))
+        ]
+    if continuous:
+        with continuous_engine(model, config, chat) as engine:
+            play = partial(play_batch, unseen(config, continuous), config, chat, engine)
+            timings["continuous"] = [timed("continuous", play)]
     return timings
 
 
@@ -100,36 +105,39 @@ def report(timings: dict[str, list[Timing]]) -> None:
     def values(name: str, *fields: str) -> np.ndarray:
         return np.array([sum(getattr(timing, field) for field in fields) for timing in timings[name]])
 
+    def rate(name: str, field: str) -> float:
+        return values(name, field).sum() / values(name, "seconds").sum()
+
+    def share(label: str, part: np.ndarray, whole: np.ndarray) -> None:
+        each = ", ".join(f"{value:.1%}" for value in part / whole)
+        results.print(f"{label}: {part.sum() / whole.sum():.1%} (by repeat: {each})", soft_wrap=True)
+
     table = Table(
         "", "Episodes", "Solved", "Generated", "Prefilled", "Episodes/s", "Busy", box=box.SIMPLE_HEAD
     )
     for name, rows in timings.items():
-        counts = [values(name, field).sum() for field in ("episodes", "successes", "generated", "prefilled")]
+        counts = [
+            f"{values(name, field).sum():,}" for field in ("episodes", "successes", "generated", "prefilled")
+        ]
         busy = [timing.busy for timing in rows if timing.busy is not None]
-        rate = counts[0] / values(name, "seconds").sum()
-        table.add_row(
-            name, *(f"{count:,}" for count in counts), f"{rate:.3f}", f"{min(busy):.1%}" if busy else ""
-        )
+        table.add_row(name, *counts, f"{rate(name, 'episodes'):.3f}", f"{min(busy):.1%}" if busy else "")
     results.print(table)
+    for name in list(timings)[len(MODES) :]:
+        episodes, tokens = (rate("off", field) / rate(name, field) for field in ("episodes", "generated"))
+        results.print(
+            f"off over {name}: {episodes:.1f} x the episodes/s, {tokens:.1f} x the generated tokens/s"
+        )
 
-    def show(label: str, form: str, part: np.ndarray, whole: np.ndarray) -> None:
-        each = part / whole
-        spread = f"{each.min():{form}} to {each.max():{form}} in single repeats"
-        results.print(f"{label}: {part.sum() / whole.sum():{form}} ({spread})", soft_wrap=True)
-
-    off, shadow, abort = (values(mode, "seconds") for mode in ("off", "shadow", "abort"))
-    for name in [name for name in ("lockstep", "continuous") if name in timings]:
-        each = values(name, "seconds") / values(name, "episodes")
-        show(f"Episodes a second, off over {name}", ".2f", each, off / values("off", "episodes"))
-    show("Throughput lost to the tap and the scorer", ".1%", shadow - off, shadow)
-    show("Wall-clock time saved by aborts", ".1%", off - abort, off)
+    off, shadow, abort = (values(mode, "seconds") for mode in MODES)
+    share("Throughput lost to the tap and the scorer", shadow - off, shadow)
+    share("Wall-clock time saved by aborts", off - abort, off)
     for label, fields in (
         ("Generated", ["generated"]),
         ("Generated and prefilled", ["generated", "prefilled"]),
     ):
         tokens = values("off", *fields)
-        show(f"{label} tokens saved", ".1%", tokens - values("abort", *fields), tokens)
-    show("Successes kept", ".1%", values("abort", "successes"), values("off", "successes").clip(1))
+        share(f"{label} tokens saved", tokens - values("abort", *fields), tokens)
+    share("Successes kept", values("abort", "successes"), values("off", "successes").clip(1))
 
 
 def main(
@@ -137,13 +145,17 @@ def main(
     overrides: Annotated[list[str] | None, typer.Argument(help="Settings as key=value.")] = None,
     episodes: Annotated[int, typer.Option(min=1, help="In each mode of each repeat.")] = 192,
     repeats: Annotated[int, typer.Option(min=1)] = 4,
-    batch: Annotated[int, typer.Option(min=0, help="Episodes in the lockstep batch; 0 leaves it out.")] = 48,
-    continuous: Annotated[bool, typer.Option(help="Time transformers' continuous batching too.")] = False,
+    lockstep: Annotated[int, typer.Option(min=0, help="Episodes for a batched `model.generate` loop.")] = 0,
+    continuous: Annotated[
+        int, typer.Option(min=0, help="Episodes for transformers' continuous batching.")
+    ] = 0,
 ) -> None:
     show_logs()
-    cascade = Cascade.load(run / "cascade.json")
-    with Collector(load_config(read_manifest(run).config, overrides or ()), cascade) as collector:
-        report(measure(collector, cascade, episodes, repeats, batch, continuous))
+    config = load_config(read_manifest(run).config, overrides or ())
+    timings, model_path = time_modes(config, Cascade.load(run / "cascade.json"), episodes, repeats)
+    if lockstep or continuous:
+        timings |= time_baselines(config, model_path, lockstep, continuous)
+    report(timings)
 
 
 if __name__ == "__main__":
