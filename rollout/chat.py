@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from ..envs import Prompt
+from .config import Config
 
 _FIRST, _REPLY, _NEXT = "@@doomcut-first@@", "@@doomcut-reply@@", "@@doomcut-next@@"
 
@@ -82,3 +83,15 @@ class Chat:
 
     def _encode(self, text: str, as_text: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=as_text)["input_ids"]
+
+
+def load_chat(config: Config, model_path: str) -> Chat:
+    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+    try:
+        eos: Any = GenerationConfig.from_pretrained(model_path).eos_token_id
+    except OSError:  # the file is optional
+        eos = GenerationConfig.from_model_config(AutoConfig.from_pretrained(model_path)).eos_token_id
+    enders = frozenset([eos] if isinstance(eos, int) else eos or ())
+    tokenizer = AutoTokenizer.from_pretrained(model_path)
+    return Chat(tokenizer, config.env.build_prompt(), config.model.template_kwargs, enders)

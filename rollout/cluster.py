@@ -6,7 +6,6 @@ this package imports it at the top.
 """
 
 import logging
-import math
 import os
 import secrets
 import sys
@@ -15,8 +14,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-from .config import Config
 
 
 @dataclass
@@ -102,21 +99,3 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
         for name in values:
             os.environ.pop(name, None)
         os.environ.update(before)
-
-
-@dataclass(frozen=True)
-class WorkerResources:
-    threads: int
-    cpus: float
-    gpus: float
-
-
-def worker_resources(config: Config, cluster: dict[str, float], private: bool) -> WorkerResources:
-    """Each worker's share of a cluster's resources. Workers share GPUs when they outnumber them."""
-    count, cpus, gpus = config.workers.count, cluster.get("CPU", 0), cluster.get("GPU", 0)
-    if config.engine.device == "cuda" and not gpus:
-        raise ValueError("engine.device is cuda, but the Ray cluster has no GPU")
-    share = 1 / math.ceil(count / gpus) if gpus and config.engine.device != "cpu" else 0
-    threads = config.workers.threads or (max(1, int(cpus // count)) if private else 1)
-    # Nobody else uses a private cluster, so reserving its CPUs could only make our own workers wait.
-    return WorkerResources(threads, 0 if private else threads, share)

@@ -1,21 +1,32 @@
 """The Python entry point: start the actors, and collect episodes or groups from them."""
 
 import itertools
-import uuid
+import logging
+import time
 from collections.abc import Generator, Iterable, Iterator, Sized
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from os import PathLike
-from typing import Any, Self, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, get_args
 
 from ..calibration import Cascade
-from .cluster import connected, worker_resources
+from .cluster import connected
 from .config_files import ConfigSource, load_config
-from .dispatcher import Dispatcher, last_line
+from .dispatcher import Dispatcher
+from .fleet import Fleet
 from .metrics import Meter, Metrics
+from .plan import GatePlan, Plan
 from .policy import conditions, inspect_policy
-from .scorer import ProbeScorer, scorer_of
+from .scorer import scorer_of
 from .types import Episode, EpisodeSpec, Group, Mode
-from .worker import GatePlan, RolloutWorker
+from .worker import WorkerInfo
+
+if TYPE_CHECKING:
+    from .weight_sources import WeightSource
+    from .weight_updater import WeightUpdater
+
+log = logging.getLogger(__name__)
 
 CascadeSource = Cascade | str | PathLike[str] | None
 
@@ -34,14 +45,16 @@ class Collector:
         self.conditions = conditions(self.config, self.policy)
         self.next_visit = first_visit
         self.meter = Meter(self.config, devices=0)
-        self._devices: float = 0
-        self._cleanup = ExitStack()
-        self._workers: list[Any] = []
-        self._scorer: Any = None
-        self._plan: GatePlan | None = None
-        self._dispatcher: Dispatcher | None = None
         self.cascade: Cascade | None = None
         self.mode: Mode = "off"
+        self.asleep = False
+        self._cleanup = ExitStack()
+        self._fleet: Fleet | None = None
+        self._plan = Plan(self.model_path, ())
+        self._gate_started = False
+        self._dispatcher: Dispatcher | None = None
+        self._updater: WeightUpdater | None = None
+        self._update_seconds: float | None = None
         self.set_gate(cascade)
 
     def __enter__(self) -> Self:
@@ -51,31 +64,37 @@ class Collector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        """Where each worker runs, and on what."""
+        return list(self._running().info)
+
+    @property
+    def policy_version(self) -> int:
+        """How many times the weights have been updated."""
+        return self._plan.weights.version
+
+    @property
+    def guarantee_expired(self) -> bool:
+        """Whether the cascade was calibrated for other weights than those that now play."""
+        return self.cascade is not None and self.policy_version > 0
+
     def start(self) -> None:
         """Connect to Ray and load the model on every worker, unless that has been done."""
-        if self._workers:
+        if self._fleet:
             return
-        config = self.config
-        if config.model.warm_start:
-            from .warm_start import warm_started
-
-            self.model_path = str(warm_started(config, self.policy.identity))
         try:
-            private = self._cleanup.enter_context(connected(config.ray.address))
-            import ray
+            private = self._cleanup.enter_context(connected(self.config.ray.address))
+            fleet = Fleet(self.config, private, self._cleanup)
+            if self.config.model.warm_start:
+                from .warm_start import warm_started
 
-            share = worker_resources(config, ray.cluster_resources(), private)
-            options = {
-                "num_cpus": share.cpus,
-                "num_gpus": share.gpus,
-                "max_concurrency": 2 * config.workers.slots + 8,
-            }
-            for _ in range(config.workers.count):
-                self._workers.append(
-                    self._actor(RolloutWorker, options, config, self.model_path, share.threads)
-                )
-            devices = self._await("a worker", [worker.device.remote() for worker in self._workers])
-            self._devices = sum(1 if device == "cpu" else share.gpus or 1 for device in devices)
+                self.model_path = str(warm_started(self.config, self.policy.identity))
+            path = Path(self.model_path)
+            tapped = () if self.mode == "off" else sorted({*self.policy.layers, *self._layers()})
+            self._plan = Plan(fleet.deliver(path) if path.is_dir() else self.model_path, tuple(tapped))
+            fleet.start(self._plan)
+            self._fleet = fleet
             self.reset_metrics()
         except BaseException:
             self.close()
@@ -85,7 +104,7 @@ class Collector:
         """Cancel what is playing, end the actors, and shut Ray down if this collector started it."""
         with self._cleanup:
             self._stop_playing()
-            self._workers, self._scorer, self._plan = [], None, None
+            self._fleet, self._updater, self._gate_started, self.asleep = None, None, False, False
 
     def set_gate(self, cascade: CascadeSource, mode: Mode | None = None) -> None:
         """Use another cascade, or none, from the next collection on. `mode` overrides `gate.mode`."""
@@ -100,7 +119,7 @@ class Collector:
         elif mode == "abort":
             raise ValueError("gate.mode=abort needs a cascade; make one with `doomcut calibrate`")
         self._stop_playing()
-        self.cascade, self.mode, self._plan = cascade, mode, None
+        self.cascade, self.mode, self._gate_started = cascade, mode, False
 
     def groups(self, tasks: Iterable[str], size: int = 8) -> Generator[Group, None, None]:
         """`size` episodes of each task, in their order, so that stopping early favours no kind of episode.
@@ -127,66 +146,100 @@ class Collector:
 
     def play(self, specs: Iterable[EpisodeSpec], in_order: bool = False) -> Generator[Episode, None, None]:
         """Play exactly these episodes. Unless `in_order`, they come as they finish: the short ones first."""
-        if not self._workers:
-            raise RuntimeError("the collector is not running; use it in a `with` block")
+        fleet = self._running()
+        if self.asleep:
+            raise RuntimeError("the collector is asleep; call wake() first")
         self._stop_playing()
-        self._plan = self._plan or self._start_gate()
+        if not self._gate_started:
+            self._start_gate(fleet)
         self._dispatcher = dispatcher = Dispatcher(
-            self._workers, self.config.workers, self._plan, specs, self.meter
+            fleet.workers, self.config.workers, self._plan, specs, self.meter
         )
         try:
             yield from dispatcher.episodes(in_order)
         finally:
             dispatcher.stop()
 
+    def update_weights(self, weights: "WeightSource") -> int:
+        """Play on with a model's weights, its state dict, a checkpoint folder, or a LoRA adapter alone.
+
+        An adapter, as a PEFT model or its saved folder, is added to the starting model. Inside a loop over
+        episodes, those in progress finish first, so each has one `policy_version`. Returns the new version.
+        """
+        from .weight_updater import WeightUpdater
+
+        fleet, dispatcher = self._running(), self._dispatcher
+        if not self._updater:
+            self._updater = WeightUpdater(self.config, fleet, self.model_path)
+            self._cleanup.callback(self._updater.close)
+        with dispatcher.paused() if dispatcher else nullcontext():
+            started = time.monotonic()
+            self._plan = self._updater.update(weights, self._plan, self.asleep)
+            if dispatcher:
+                dispatcher.plan = self._plan
+        self._update_seconds = time.monotonic() - started
+        log.info("Weights updated to version %d in %.1f s", self.policy_version, self._update_seconds)
+        if self.guarantee_expired and self.policy_version == 1:
+            log.warning("The cascade's guarantee has expired with the new weights; watch recall/estimated")
+        return self.policy_version
+
+    def sleep(self) -> None:
+        """Cancel what is playing, and give the GPUs' memory back until `wake`."""
+        fleet = self._running()
+        self._stop_playing()
+        if not self.asleep:
+            fleet.call("going to sleep", "sleep")
+            self.asleep = True
+
+    def wake(self) -> None:
+        """Take the GPUs again, and load any weights that came meanwhile."""
+        if self.asleep:
+            self._running().call("waking", "wake")
+            self.asleep = False
+            self._running().call("loading the weights", "prepare", self._plan)
+
     def metrics(self) -> Metrics:
         """Totals since the start or `reset_metrics`, ready for `wandb.log`."""
-        return self.meter.snapshot()
+        return {
+            **self.meter.snapshot(),
+            "gate/guarantee_expired": int(self.guarantee_expired),
+            "weights/version": self.policy_version,
+            "weights/update_seconds": self._update_seconds,
+        }
 
     def reset_metrics(self) -> None:
-        self.meter = Meter(self.config, self._devices)
+        self.meter = Meter(self.config, self._fleet.devices if self._fleet else 0)
+
+    def _running(self) -> Fleet:
+        if not self._fleet:
+            raise RuntimeError("the collector is not running; use it in a `with` block")
+        return self._fleet
 
     def _stop_playing(self) -> None:
         if self._dispatcher:
             self._dispatcher.stop()
             self._dispatcher = None
 
-    def _start_gate(self) -> GatePlan:
-        import ray
-
-        if self._scorer:
-            ray.kill(self._scorer)
-            self._scorer = None
+    def _layers(self) -> tuple[int, ...]:
+        """Those that the gate reads, or that a labelled collection records."""
         if self.mode == "off":
-            return GatePlan()
+            return ()
         if self.cascade is None:
-            return GatePlan(layers=self.policy.layers)
-        name, layer = f"doomcut-scorer-{uuid.uuid4().hex}", scorer_of(self.cascade).layer
-        self._scorer = self._actor(ProbeScorer, {"name": name, "num_cpus": 0}, self.cascade)
-        self._await("the scorer", [self._scorer.ready.remote()])
+            return self.policy.layers
+        layer = scorer_of(self.cascade).layer
+        return () if layer is None else (layer,)
+
+    def _start_gate(self, fleet: Fleet) -> None:
+        compiled = self.config.engine.activations == "tap" and any(
+            info.engine == "vllm" for info in fleet.info
+        )
+        if compiled and (untapped := set(self._layers()) - set(self._plan.tapped)):
+            raise ValueError(
+                f"vLLM was started without a tap on layer {min(untapped)}; start the collector with this "
+                "cascade, or with that layer in probes.layers, and not in the mode off"
+            )
+        scorers = fleet.start_scorers(None if self.mode == "off" else self.cascade)
         audit_probability = self.config.gate.audit_probability if self.mode == "abort" else 1.0
-        return GatePlan(name, () if layer is None else (layer,), audit_probability)
-
-    def _actor(self, kind: type, options: dict[str, Any], *arguments: Any) -> Any:
-        import ray
-
-        actor: Any = ray.remote(kind).options(max_restarts=-1, **options).remote(*arguments)
-        self._cleanup.callback(ray.kill, actor)
-        return actor
-
-    def _await(self, what: str, calls: list[Any]) -> list[Any]:
-        import ray
-        from ray.exceptions import GetTimeoutError, RayError
-
-        seconds = self.config.workers.start_timeout
-        try:
-            return ray.get(calls, timeout=seconds)
-        except GetTimeoutError:
-            free = {
-                name: amount for name, amount in ray.available_resources().items() if name in ("CPU", "GPU")
-            }
-            raise RuntimeError(
-                f"{what} did not start in {seconds:g} s; the cluster has free: {free}"
-            ) from None
-        except RayError as error:
-            raise RuntimeError(f"{what} failed to start: {last_line(error)}") from error
+        self._plan = replace(self._plan, gate=GatePlan(scorers, self._layers(), audit_probability))
+        fleet.call("starting the gate", "prepare", self._plan)
+        self._gate_started = True

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from ..calibration.types import Method, Promise
 from ..envs import GymSuite, TextCraftSuite
@@ -39,9 +47,42 @@ class ModelConfig(Section):
 
 
 class EngineConfig(Section):
-    type: Literal["auto", "transformers"] = Field(default="auto", description="`auto` takes `transformers`.")
+    type: Literal["auto", "transformers", "vllm", "custom"] = Field(
+        default="auto",
+        description="`transformers`, `vllm` or `custom`; `auto` takes vLLM where a worker has it and a GPU.",
+    )
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(default="auto", description="`auto` prefers a GPU.")
-    step_tokens: int = Field(default=2048, ge=1, description="The most prompt tokens in one forward pass.")
+    activations: Literal["tap", "observer"] = Field(
+        default="tap",
+        description="`tap` reads the generating pass; `observer` runs a frozen copy of the model.",
+    )
+    step_tokens: int = Field(
+        default=2048, ge=1, description="transformers: the most prompt tokens in one pass."
+    )
+    gpu_memory: float = Field(
+        default=0.9,
+        gt=0,
+        le=1,
+        description="vLLM: the part of a GPU's memory that its workers take together.",
+    )
+    weight_transfer: Literal["nccl", "ipc"] | None = Field(
+        default=None, description="vLLM: send weights from GPU to GPU, by `nccl` or `ipc`, and not as files."
+    )
+    options: dict[str, Any] = Field(
+        default={},
+        description="Further arguments for vLLM's `AsyncEngineArgs`, or for a custom engine to read.",
+    )
+    factory: str | None = Field(
+        default=None,
+        pattern=r"^[\w.]+:[\w.]+$",
+        description="For `custom`: a `module:callable` of the config and the model's path.",
+    )
+
+    @model_validator(mode="after")
+    def _custom_has_a_factory(self) -> Self:
+        if (self.type == "custom") != (self.factory is not None):
+            raise ValueError("type=custom and factory go together")
+        return self
 
 
 class SamplingConfig(Section):
@@ -73,13 +114,43 @@ class WorkersConfig(Section):
         ge=1,
         description="CPU threads each; by default an equal share of a private cluster, else 1.",
     )
+    cpus: float | None = Field(
+        default=None, gt=0, description="CPUs that each needs; by default its threads."
+    )
+    gpus: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="The part of a GPU that each needs; by default as much as there is.",
+    )
+    tensor_parallel: int = Field(
+        default=1, ge=1, description="vLLM: GPUs of one node that each model is split over."
+    )
+    placement: Literal["spread", "pack"] = Field(
+        default="spread", description="`spread` over the nodes, or `pack` into as few as possible."
+    )
+    devices: list[NonNegativeInt] | None = Field(
+        default=None,
+        min_length=1,
+        description="The driver's own GPUs to run on, without reserving them from Ray.",
+    )
     retries: int = Field(default=2, ge=0, description="Further attempts at an episode that hits an error.")
     episode_timeout: float = Field(
         default=3600, gt=0, description="Seconds before an attempt counts as an error."
     )
     start_timeout: float = Field(
-        default=1800, gt=0, description="Seconds to be scheduled and load the model."
+        default=1800, gt=0, description="Seconds to be scheduled, or to load the model or new weights."
     )
+
+    @model_validator(mode="after")
+    def _gpus_add_up(self) -> Self:
+        if self.gpus and (self.tensor_parallel > 1 or self.devices):
+            raise ValueError("gpus cannot be set with tensor_parallel or devices, which decide it")
+        if self.devices and (
+            len(set(self.devices)) < len(self.devices) or len(self.devices) % self.tensor_parallel
+        ):
+            raise ValueError("devices must all differ, and their number be a multiple of tensor_parallel")
+        return self
 
 
 class GateConfig(Section):
@@ -91,6 +162,9 @@ class GateConfig(Section):
         default=0.1, ge=0, le=1, description="The chance a flagged episode plays on."
     )
     timeout: float = Field(default=5.0, gt=0, description="Seconds to wait for the scorer before playing on.")
+    replicas: int = Field(
+        default=1, ge=1, description="Scorer actors, among which the workers are shared out."
+    )
 
     @field_validator("mode", mode="before")
     @classmethod
@@ -132,6 +206,9 @@ class RayConfig(Section):
     address: str | None = Field(
         default=None, description="A cluster to join; by default a private one is started."
     )
+    autoscaling: bool = Field(
+        default=False, description="Wait for nodes that the cluster lacks, rather than fail."
+    )
 
 
 class WandbConfig(Section):
@@ -148,7 +225,7 @@ class WandbConfig(Section):
 
 class PriceConfig(Section):
     gpu_hour: float | None = Field(
-        default=None, ge=0, description="The price of one worker's device for an hour."
+        default=None, ge=0, description="The price of a GPU, or of a worker on a CPU, for an hour."
     )
     million_tokens: float | None = Field(
         default=None, ge=0, description="The price of a million generated tokens; used without `gpu_hour`."
@@ -186,4 +263,13 @@ class Config(Section):
             raise ValueError("limits.reply_tokens must be less than limits.context_tokens")
         if self.model.warm_start and not isinstance(self.env, TextCraftSuite):
             raise ValueError("model.warm_start needs TextCraft, whose solver writes the demonstrations")
+        engine, workers = self.engine, self.workers
+        if engine.type not in ("auto", "vllm") and (workers.tensor_parallel > 1 or engine.weight_transfer):
+            raise ValueError("workers.tensor_parallel and engine.weight_transfer need engine.type=vllm")
+        if engine.weight_transfer == "ipc" and len(workers.devices or ()) != 1:
+            raise ValueError("engine.weight_transfer=ipc needs workers.devices to be the trainer's one GPU")
+        if engine.device in ("cpu", "mps") and (workers.gpus or workers.devices):
+            raise ValueError(f"workers.gpus and workers.devices contradict engine.device={engine.device}")
+        if self.gate.replicas > workers.count:
+            raise ValueError("gate.replicas cannot exceed workers.count, since a worker uses one replica")
         return self

@@ -2,6 +2,7 @@
 
 Invariants:
 - A slot is one coroutine, and plays one episode at a time. It takes the next the moment the last returns.
+- An episode stays on one worker, where its prefix is cached. The driver hears of it once, at its end.
 - Every episode that is started is delivered exactly once, whether it finished, failed or was cancelled.
 - Slots run on a thread of their own, so they refill while the caller is busy, up to `LEAD` episodes a slot
   ahead of it. That bounds memory.
@@ -12,16 +13,20 @@ import queue
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from .config import WorkersConfig
 from .metrics import Meter
+from .plan import Plan
 from .types import Episode, EpisodeSpec, StopReason
-from .worker import GatePlan
 
 LEAD = 16
 ERRORS_IN_A_ROW = 20
+RESTARTS = 2
+"""How often a worker may die again while it reloads."""
 GRACE_SECONDS = 30.0
 """Added to a worker's own deadlines, for its answer to arrive."""
 
@@ -31,17 +36,19 @@ class Dispatcher:
         self,
         workers: list[Any],
         config: WorkersConfig,
-        plan: GatePlan,
+        plan: Plan,
         specs: Iterable[EpisodeSpec],
         meter: Meter,
     ) -> None:
-        self._workers, self._config, self._plan, self._meter = workers, config, plan, meter
+        self._workers, self._config, self.plan, self._meter = workers, config, plan, meter
         self._specs = enumerate(specs)
         self._delivered: queue.SimpleQueue[tuple[int, Episode] | None] = queue.SimpleQueue()
         self._lead = asyncio.Semaphore(LEAD * config.slots * len(workers))
         self._stopping = asyncio.Event()
         self._failure: BaseException | None = None
-        self._errors = 0
+        self._errors = self._playing = 0
+        self._idle = threading.Condition()
+        self._pause: Future[None] | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._main, name="doomcut-dispatcher", daemon=True)
         self._thread.start()
@@ -60,6 +67,20 @@ class Dispatcher:
                 self._loop.call_soon_threadsafe(self._lead.release)
         if self._failure:
             raise self._failure
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let the episodes in progress finish, and start no other meanwhile. `plan` may then be changed."""
+        pause: Future[None] = Future()
+        pause.set_running_or_notify_cancel()  # so that a slot that is cancelled cannot cancel it
+        try:
+            with self._idle:
+                self._pause = pause
+                self._idle.wait_for(lambda: not self._playing)
+            yield
+        finally:
+            self._pause = None
+            pause.set_result(None)
 
     def stop(self) -> None:
         """Cancel what is still playing, and wait for the slots to be free."""
@@ -104,7 +125,7 @@ class Dispatcher:
                     self._lead.release()
                     return
                 self._meter.start_episode()
-                episode = await self._play(worker, item[1])
+                episode = await self._play_unpaused(worker, item[1])
                 now = time.monotonic()
                 self._meter.add(episode, offered_seconds=now - since)
                 since = now
@@ -116,6 +137,20 @@ class Dispatcher:
                     )
         except Exception as error:
             self._fail(error)
+
+    async def _play_unpaused(self, worker: Any, spec: EpisodeSpec) -> Episode:
+        while True:
+            with self._idle:
+                if not (pause := self._pause):
+                    self._playing += 1
+                    break
+            await asyncio.wrap_future(pause)
+        try:
+            return await self._play(worker, spec)
+        finally:
+            with self._idle:
+                self._playing -= 1
+                self._idle.notify()
 
     async def _play(self, worker: Any, spec: EpisodeSpec) -> Episode:
         attempts = 0
@@ -136,7 +171,7 @@ class Dispatcher:
         from ray.exceptions import RayActorError, RayError
 
         try:
-            call = worker.play.remote(spec, self._plan)
+            call = worker.play.remote(spec, self.plan)
             return await asyncio.wait_for(call, self._config.episode_timeout + GRACE_SECONDS)
         except (RayError, TimeoutError) as error:
             if isinstance(error, RayActorError):
@@ -146,7 +181,8 @@ class Dispatcher:
     async def _await_restart(self, worker: Any) -> None:
         try:
             await asyncio.wait_for(
-                worker.device.options(max_task_retries=-1).remote(), self._config.start_timeout
+                worker.prepare.options(max_task_retries=RESTARTS).remote(self.plan),
+                self._config.start_timeout,
             )
         except Exception as error:
             self._fail(RuntimeError(f"a worker died and did not come back: {last_line(error)}"))

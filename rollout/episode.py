@@ -79,6 +79,8 @@ class _Play:
         self.activations: list[np.ndarray] = []
         self.behaviour = Behaviour()
         self.scores: list[float] = []
+        self.gate_seconds: list[float] = []
+        self.observer_tokens, self.observer_seconds = 0, 0.0
         self.flag: tuple[int, Verdict] | None = None
         self.pending: asyncio.Task[Verdict | None] | None = None
 
@@ -105,6 +107,8 @@ class _Play:
                 )
             )
             self.token_ids = prompt + generation.token_ids
+            self.observer_tokens += generation.observer_tokens
+            self.observer_seconds += generation.observer_seconds
             if reason := await self.act(generation, len(prompt)):
                 return reason
             if len(self.steps) == self.limits.turns:
@@ -150,11 +154,16 @@ class _Play:
             earlier_scores=list(self.scores),
             tokens=[turn.tokens for turn in self.steps],
         )
-        self.pending = asyncio.create_task(self.gating.gate.judge(query))
+        self.pending = asyncio.create_task(self.ask(self.gating.gate, query, time.monotonic()))
         if self.flag or self.gating.audit_probability == 1:
             return False
         await self.settle()
         return bool(self.flag) and self.spec.stream("audit").random() >= self.gating.audit_probability
+
+    async def ask(self, gate: Gate, query: Query, since: float) -> Verdict | None:
+        verdict = await gate.judge(query)
+        self.gate_seconds.append(time.monotonic() - since)
+        return verdict
 
     async def settle(self) -> None:
         """Take in the gate's outstanding answer, if there is one."""
@@ -192,6 +201,9 @@ class _Play:
             flag_round=self.flag[0] if self.flag else None,
             audit_probability=self.gating.audit_probability if self.flag else None,
             predicted_reward=self.flag[1].predicted_reward if self.flag else None,
+            gate_seconds=self.gate_seconds[: len(self.scores)],
+            observer_tokens=self.observer_tokens,
+            observer_seconds=self.observer_seconds,
             close_failed=not closed,
             error=error,
             seconds=seconds,

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..calibration.audits import AuditTally, Estimate
@@ -15,6 +15,9 @@ from .config import Config
 from .types import Episode, StopReason, TurnStatus
 
 Metrics = dict[str, float | None]
+
+_BUCKET = 1.02
+"""Latencies are counted in buckets that each span this ratio, so their memory is bounded."""
 
 
 class Meter:
@@ -28,7 +31,8 @@ class Meter:
         self._timing_since: float | None = None
         self._tally = AuditTally()
         self._counts: Counter[str] = Counter()
-        self._held_seconds = self._offered_seconds = 0.0
+        self._held_seconds = self._offered_seconds = self._observer_seconds = 0.0
+        self._latencies: Counter[int] = Counter()
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -59,6 +63,9 @@ class Meter:
             counts["tokens/prefilled"] += episode.prefilled_tokens
             counts["gate/decisions"] += len(episode.scores)
             counts["gate/unanswered"] += sum(map(math.isnan, episode.scores))
+            counts["observer/tokens"] += episode.observer_tokens
+            self._observer_seconds += episode.observer_seconds
+            self._latencies.update(round(math.log(max(s, 1e-6), _BUCKET)) for s in episode.gate_seconds)
             for turn in episode.steps:
                 counts["tokens/generated"] += turn.tokens
                 counts["tokens/malformed"] += turn.tokens * (turn.status == TurnStatus.MALFORMED)
@@ -80,7 +87,7 @@ class Meter:
             counted = (
                 *("episodes/total", "episodes/retried", "episodes/close_failed"),
                 *("tokens/generated", "tokens/prefilled", "tokens/malformed"),
-                *("gate/decisions", "gate/unanswered", "slots/active"),
+                *("gate/decisions", "gate/unanswered", "slots/active", "observer/tokens"),
                 *(f"stop/{reason}" for reason in StopReason),
                 *(f"turns/{status}" for status in TurnStatus),
                 *(f"aborts/round_{number}" for number in range(1, self._config.limits.turns)),
@@ -96,6 +103,8 @@ class Meter:
                 **_with_interval("recall/estimated", tally.recall()),
                 "success/rate_estimated": tally.success_rate(),
                 "reward/mean_estimated": tally.mean_reward(),
+                **{f"gate/latency_p{percent}_seconds": self._latency(percent) for percent in (50, 90, 99)},
+                "observer/gpu_seconds": self._observer_gpu_seconds,
                 "slots/busy_fraction": _ratio(self._held_seconds, self._offered_seconds),
                 "throughput/episodes_per_second": _ratio(counts["episodes/total"], seconds),
                 "throughput/tokens_per_second": _ratio(counts["tokens/generated"], seconds),
@@ -103,25 +112,40 @@ class Meter:
                 "time/gpu_seconds": seconds * self._devices,
             }
 
+    @property
+    def _observer_gpu_seconds(self) -> float:
+        """An observer runs on the first of its worker's GPUs, and the others wait for it."""
+        return self._observer_seconds * self._devices / self._config.workers.count
+
+    def _latency(self, percent: int) -> float | None:
+        left = self._latencies.total() * percent / 100
+        for bucket in sorted(self._latencies):
+            if (left := left - self._latencies[bucket]) <= 0:
+                return _BUCKET**bucket
+        return None
+
     def _savings(self, seconds: float) -> Metrics:
-        saved, price = self._tally.tokens_saved(), self._config.price
-        generated = max(1, self._counts["tokens/generated"])
-        gpu_seconds = seconds * self._devices / generated
+        """The tokens, and their fraction, are as they are; the other figures are net of the observer."""
+        price, generated = self._config.price, max(1, self._counts["tokens/generated"])
+        gpu_seconds = seconds * self._devices
+        # The observer overlaps with generation, so on a saturated device its time could be nearly all.
+        per_token = max(gpu_seconds - self._observer_gpu_seconds, gpu_seconds / 100) / generated
+        observer = self._observer_gpu_seconds / per_token if per_token else 0
         money = None if price.million_tokens is None else price.million_tokens / 1e6
         if price.gpu_hour is not None:
-            money = gpu_seconds * price.gpu_hour / 3600
-        tokens = _with_interval("", saved)
-        metrics: Metrics = {}
-        for name, rate in (("tokens", 1), ("gpu_seconds", gpu_seconds), ("money", money)):
-            for suffix, value in tokens.items():
-                metrics[f"saved/{name}_estimated{suffix}"] = (
-                    None if value is None or rate is None else value * rate
-                )
-        for suffix, value in tokens.items():
-            metrics[f"saved/fraction_estimated{suffix}"] = (
-                None if value is None else value / (value + generated)
-            )
-        return metrics
+            money = per_token * price.gpu_hour / 3600
+        figures: dict[str, Callable[[float], float | None]] = {
+            "tokens": lambda saved: saved,
+            "fraction": lambda saved: saved / (saved + generated),
+            "net_fraction": lambda saved: (saved - observer) / (saved + generated),
+            "gpu_seconds": lambda saved: (saved - observer) * per_token,
+            "money": lambda saved: None if money is None else (saved - observer) * money,
+        }
+        return {
+            f"saved/{name}_estimated{suffix}": None if saved is None else figure(saved)
+            for name, figure in figures.items()
+            for suffix, saved in _with_interval("", self._tally.tokens_saved()).items()
+        }
 
 
 def _with_interval(key: str, estimate: Estimate | None) -> Metrics:

@@ -8,8 +8,7 @@ from typing import Any
 
 from .config import Config
 from .config_files import flatten
-
-_BLOCKS, _BLOCK_BYTES = 256, 4096
+from .folders import sampled_digest
 
 
 @dataclass(frozen=True)
@@ -67,15 +66,7 @@ def digest(content: Any) -> str:
 
 
 def _weights_digest(folder: Path) -> str:
-    """From blocks spread evenly through each file, since a checkpoint may be hundreds of GB."""
     paths = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
     if not paths:
         raise ValueError(f"model.name: the folder {folder} holds no weights")
-    hashed = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
-                file.seek(offset)
-                hashed.update(file.read(_BLOCK_BYTES))
-    return hashed.hexdigest()[:12]
+    return sampled_digest(paths)

@@ -17,7 +17,10 @@ from .types import Episode, Mode
 PART_BYTES = 32 * 2**20
 PART_SECONDS = 30.0
 
-_FREE_ON_RESUME = ("episodes", "engine.step_tokens", "gate.timeout", "workers.", "ray.", "wandb.", "price.")
+_FREE_ON_RESUME = (
+    *("episodes", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
+    *("workers.", "ray.", "wandb.", "price."),
+)
 
 
 class Manifest(BaseModel, frozen=True):

@@ -127,6 +127,13 @@ class Episode:
     """The chance that a flagged episode had of playing on: 1 in shadow mode."""
     predicted_reward: float | None = None
     """The gate's prediction at the flag."""
+    gate_seconds: list[float] = field(default_factory=list)
+    """How long each of the `scores` took to come."""
+    policy_version: int = 0
+    """How many weight updates came before it."""
+    worker: int | None = None
+    observer_tokens: int = 0
+    observer_seconds: float = 0.0
     close_failed: bool = False
     error: str | None = None
     attempts: int = 1

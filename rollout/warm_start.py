@@ -3,15 +3,11 @@
 import hashlib
 import json
 import logging
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import torch
-from filelock import FileLock
 from transformers import AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
@@ -20,6 +16,7 @@ from ..envs.textcraft import solve
 from .chat import Chat
 from .config import Config, WarmStartConfig
 from .engines.transformers_engine import load_model
+from .folders import cache_folder, drafting
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +34,9 @@ def warm_started(config: Config, base: str) -> Path:
         repr(suite.build_prompt()),
         config.model.template_kwargs,
     ]
-    cache = Path(os.environ.get("DOOMCUT_CACHE") or platformdirs.user_cache_path("doomcut")).resolve()
-    folder = cache / f"warm-start-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]}"
-    cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
+    folder = cache_folder() / f"warm-start-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]}"
+    with drafting(folder) as draft:
+        if draft:
             log.info(
                 "Warm start: fine-tuning on %d demonstrations, once, into %s", recipe.demonstrations, folder
             )
@@ -50,11 +45,8 @@ def warm_started(config: Config, base: str) -> Path:
             chat = Chat(tokenizer, suite.build_prompt(), config.model.template_kwargs)
             model = load_model(config.model.name, config.engine.device, "float32")
             _train(model, demonstrations(suite, chat, recipe), recipe)
-            with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                draft = Path(scratch, "model")
-                model.save_pretrained(draft)
-                tokenizer.save_pretrained(draft)
-                draft.rename(folder)
+            model.save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
             del model
             torch.cuda.empty_cache()
     return folder

@@ -1,85 +1,172 @@
-"""A rollout worker: one engine, and many episodes at once. It runs as an async Ray actor."""
+"""A rollout worker: one engine, and many episodes at once. It runs as an async Ray actor.
+
+torch is imported only inside methods, because the driver imports this module and has no use for it.
+"""
 
 import asyncio
-from dataclasses import dataclass
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from .batching_gate import BatchingGate
-from .chat import Chat
+from .chat import load_chat
 from .config import Config
 from .episode import Gating, play_episode
+from .folders import Folder, cache_folder
+from .placement import Seat
+from .plan import GatePlan, Plan, Weights
 from .types import Episode, EpisodeSpec
 
 
 @dataclass(frozen=True)
-class GatePlan:
-    """Travels with each episode, so that a restarted worker has nothing to be told again."""
-
-    scorer_name: str | None = None
-    layers: tuple[int, ...] = ()
-    audit_probability: float = 1.0
-
-
-def load_chat(config: Config, model_path: str, model: Any) -> Chat:
-    from transformers import AutoTokenizer
-
-    eos = model.generation_config.eos_token_id
-    enders = frozenset([eos] if isinstance(eos, int) else eos or ())
-    tokenizer = AutoTokenizer.from_pretrained(model_path)
-    return Chat(tokenizer, config.env.build_prompt(), config.model.template_kwargs, enders)
+class WorkerInfo:
+    node: str
+    """Ray's id for it."""
+    engine: str
+    device: str
+    gpus: tuple[str, ...]
+    """As in its CUDA_VISIBLE_DEVICES."""
 
 
 class RolloutWorker:
-    def __init__(self, config: Config, model_path: str, threads: int) -> None:
-        # Imported here, because the driver imports this module and has no use for torch.
-        import torch
-        from transformers.utils.logging import disable_progress_bar
-
-        from .engines.transformers_engine import TransformersEngine, load_model
-
-        torch.set_num_threads(threads)
-        disable_progress_bar()
-        model = load_model(model_path, config.engine.device, config.model.dtype)
-        self._config = config
-        self._device: str = model.device.type
-        self._chat = load_chat(config, model_path, model)
-        self._engine = TransformersEngine(model, config.workers.slots, config.sampling, config.engine)
-        self._gating = GatePlan(), Gating()
+    def __init__(self, config: Config, seat: Seat) -> None:
+        if seat.devices:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.devices)
+        self._config, self._seat = config, seat
+        self._preparing = asyncio.Lock()
+        self._plan: Plan | None = None
+        self._engine: Any = None
+        self._weights: str | None = Weights().key
+        """None while an update is half done."""
+        self._observer: Any = None
+        self._gate: GatePlan | None = None
         self._playing: set[asyncio.Task[Any]] = set()
 
-    async def device(self) -> str:
-        return self._device
+    async def sees(self, folder: Folder) -> bool:
+        return await asyncio.to_thread(folder.is_here)
 
-    async def play(self, spec: EpisodeSpec, plan: GatePlan) -> Episode:
+    async def prepare(self, plan: Plan) -> WorkerInfo:
+        """Do whatever is still to be done: load the model, its latest weights, and the gate."""
+        async with self._preparing:
+            if plan != self._plan:
+                self._plan = None
+                if self._engine is None:
+                    await self._start(plan)
+                if plan.weights.key != self._weights:
+                    await self._load(plan.weights)
+                if plan.gate != self._gate:
+                    await self._follow(plan.gate)
+                self._plan = plan
+        return self._info
+
+    async def play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
+        await self.prepare(plan)
         config, task = self._config, asyncio.current_task()
         assert task is not None
-        gating = self._follow(plan)
         self._playing.add(task)
         try:
-            return await play_episode(
+            episode = await play_episode(
                 spec,
                 config.env,
                 self._chat,
-                self._engine,
+                self._player,
                 config.limits,
-                gating,
+                self._gating,
                 config.workers.episode_timeout,
             )
         finally:
             self._playing.discard(task)
+        return replace(episode, policy_version=plan.weights.version, worker=self._seat.index)
 
     async def cancel(self) -> None:
         """End every episode in progress; each still returns its record."""
         while self._playing:
             self._playing.pop().cancel()
 
-    def _follow(self, plan: GatePlan) -> Gating:
-        if plan != self._gating[0]:
-            import ray
+    async def sleep(self) -> None:
+        for engine in filter(None, (self._engine, self._observer)):
+            await self._method(engine, "sleep")()
 
-            gate = None
-            if plan.scorer_name:
-                scorer: Any = ray.get_actor(plan.scorer_name)
-                gate = BatchingGate(scorer.judge.remote, self._config.gate.timeout)
-            self._gating = plan, Gating(gate, plan.layers, plan.audit_probability)
-        return self._gating[1]
+    async def wake(self) -> None:
+        for engine in filter(None, (self._engine, self._observer)):
+            await self._method(engine, "wake")()
+
+    async def begin_transfer(self, plan: Plan) -> bool:
+        """Whether it has just restarted, and so has left the transfer's group."""
+        restarted = self._weights == Weights().key and plan.weights.version > 0
+        if self._engine is None:
+            await self.prepare(replace(plan, weights=Weights()))
+        self._plan = self._weights = None
+        await self._engine.pause()
+        return restarted
+
+    async def transfer(self, method: str, arguments: dict[str, Any]) -> None:
+        await self._engine.llm.collective_rpc(method, kwargs=arguments)
+
+    async def end_transfer(self, key: str) -> None:
+        await self._engine.resume()
+        self._weights = key
+
+    async def close(self) -> None:
+        if close := getattr(self._engine, "close", None):
+            close()
+
+    async def _start(self, plan: Plan) -> None:
+        import ray
+        import torch
+        from transformers.utils.logging import disable_progress_bar
+
+        from .engines.choice import start_engine
+
+        torch.set_num_threads(self._seat.threads)
+        disable_progress_bar()
+        model = plan.model
+        self._path = model if isinstance(model, str) else await asyncio.to_thread(model.fetch, cache_folder())
+        self._chat = load_chat(self._config, self._path)
+        self._engine, kind, device = await start_engine(
+            self._config, self._path, plan.tapped, self._seat.share
+        )
+        gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        self._info = WorkerInfo(ray.get_runtime_context().get_node_id(), kind, device, gpus)
+
+    async def _load(self, weights: Weights) -> None:
+        from .weights import WeightFiles
+
+        if weights.transferred:
+            raise RuntimeError(f"a worker has lost version {weights.version} of the weights; send them again")
+        load = self._method(self._engine, "load_weights")
+        with tempfile.TemporaryDirectory(prefix="doomcut-") as scratch:
+            files = WeightFiles(self._path)
+            if weights.folder:
+                path = await asyncio.to_thread(weights.folder.fetch, Path(scratch))
+                files = WeightFiles(self._path, path) if weights.is_adapter else WeightFiles(path)
+            self._weights = None
+            await load(files)
+        self._weights = weights.key
+
+    async def _follow(self, plan: GatePlan) -> None:
+        import ray
+
+        from .engines.observer import ObservedEngine, load_observer
+
+        self._gate, self._player, gate = None, self._engine, None
+        if self._observer:
+            self._observer.close()
+            self._observer = None
+        if plan.layers and self._config.engine.activations == "observer":
+            self._observer = await asyncio.to_thread(
+                load_observer, self._config, self._path, max(plan.layers)
+            )
+            self._player = ObservedEngine(self._engine, self._observer)
+        if plan.scorers:
+            name = plan.scorers[self._seat.index % len(plan.scorers)]
+            scorer: Any = await asyncio.to_thread(ray.get_actor, name)
+            gate = BatchingGate(scorer.judge.remote, self._config.gate.timeout)
+        self._gate, self._gating = plan, Gating(gate, plan.layers, plan.audit_probability)
+
+    def _method(self, engine: Any, name: str) -> Any:
+        if not hasattr(engine, name):
+            raise ValueError(f"the engine made by {self._config.engine.factory} has no method {name}")
+        return getattr(engine, name)

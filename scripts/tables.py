@@ -62,11 +62,17 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
     )
     if unanswered := metrics["gate/unanswered"]:
         table.add_row("Scorer", f"no answer in {unanswered} of {metrics['gate/decisions']} rounds")
+    if observed := metrics["observer/tokens"]:
+        table.add_row(
+            "Observer", f"{observed:,} tokens, {metrics['observer/gpu_seconds']:,.0f} s of device time"
+        )
     if mode == "abort":
         audited, succeeded = metrics["episodes/audited"], metrics["audits/succeeded"]
         table.add_row("Audits", f"{audited} flagged episodes played on; {succeeded} succeeded")
         table.add_row("Recall, estimated", estimate("recall/estimated", ".2f"))
         table.add_row("Tokens saved, estimated", estimate("saved/fraction_estimated", ".1%"))
+        if observed:
+            table.add_row("Net of the observer", estimate("saved/net_fraction_estimated", ".1%"))
         table.add_row("Device time saved, estimated", estimate("saved/gpu_seconds_estimated", ",.0f", " s"))
         if metrics["saved/money_estimated"] is not None:
             table.add_row("Money saved, estimated", estimate("saved/money_estimated", ",.2f"))

@@ -29,9 +29,16 @@ class Generation:
     prefilled_tokens: int
     activations: np.ndarray | None
     """float32 `[layers, width]`, at the position that produced the last token."""
+    observer_tokens: int = 0
+    observer_seconds: float = 0.0
+    """What the activations cost, if an observer gave them."""
 
 
 class Engine(Protocol):
+    """A collector's `update_weights`, `sleep` and `wake` also need `async load_weights(WeightFiles)`,
+    `async sleep()` and `async wake()`. They are called only while there are no requests.
+    """
+
     async def generate(self, request: Request) -> Generation: ...
 
     def release(self, episode_id: str) -> None:

@@ -1,5 +1,7 @@
 """One forward pass of a transformers model over a scheduled step, with the tap."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import Tensor
 from ..config import SamplingConfig
 from .attention import ATTENTION, KVCache, PackedBatch
 from .base import Request
-from .packed_linear import pack_linears
+from .packed_linear import PackedLinear, pack_linears
 from .sampler import sample
 from .scheduler import Scheduler, Sequence, Step
 
@@ -37,7 +39,28 @@ class ModelRunner:
         self._decoder = model.get_decoder()
         if not hasattr(self._decoder, "layers") or not model.is_backend_compatible():
             raise _unsupported(model, "it does not use transformers' attention interface")
+        self._device = model.device
+        self._places = _places(model)
         self._adopt()
+
+    @torch.inference_mode()
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in weights:
+            for place in self._places.get(name, ()):
+                path, _, attribute = place.rpartition(".")
+                module = self._model.get_submodule(path)
+                if isinstance(module, PackedLinear) and attribute == "weight":
+                    module.pack(tensor)
+                else:
+                    getattr(module, attribute).copy_(tensor)
+
+    def sleep(self) -> None:
+        self.kv.clear()
+        self._model.to("cpu")
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self._model.to(self._device)
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[Sampled]:
@@ -118,6 +141,14 @@ class ModelRunner:
         error = float((actual - expected).norm() / expected.norm())
         if not error < (1e-3 if self._model.dtype == torch.float32 else 0.2):
             raise _unsupported(self._model, f"its cached and plain passes differ by {error:.2g}")
+
+
+def _places(model: torch.nn.Module) -> dict[str, list[str]]:
+    """Every name that each tensor goes by, under the first: tied weights have several."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names[id(tensor)].append(name)
+    return {tied[0]: tied for tied in names.values()}
 
 
 def _unsupported(model: Any, reason: str) -> ValueError:

@@ -6,6 +6,8 @@ gates are served meanwhile.
 
 import asyncio
 import math
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,20 +15,31 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ..config import EngineConfig, SamplingConfig
+from ..weights import WeightFiles, read_weights
 from .base import Generation, Request
 from .runner import ModelRunner, Sampled
-from .scheduler import Scheduler
+from .scheduler import Scheduler, Step
 
 
-def load_model(path: str, device: str = "auto", dtype: str = "auto") -> Any:
+def find_device(device: str) -> str:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if device == "auto":
         device = next(name for name, present in available.items() if present)
     if not available[device]:
         raise ValueError(f"engine.device is {device}, which this build of torch cannot find")
+    return device
+
+
+def load_model(
+    path: str, device: str = "auto", dtype: str = "auto", edit: Callable[[Any], None] | None = None
+) -> Any:
+    """`edit` changes the model before it takes any room on the device."""
+    device = find_device(device)
     if dtype == "auto" and device != "cuda":
         dtype = "float32"
     model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+    if edit:
+        edit(model)
     return model.to(device)
 
 
@@ -38,6 +51,7 @@ class TransformersEngine:
         )
         self.runner = self._thread.submit(ModelRunner, model, slots, sampling).result()
         self.scheduler = Scheduler(slots, config.step_tokens)
+        self.busy_seconds = 0.0
         self._futures: dict[str, asyncio.Future[Generation]] = {}
         self._loop: asyncio.Task[None] | None = None
 
@@ -46,7 +60,7 @@ class TransformersEngine:
             raise ValueError(f"episode {request.episode_id} already has a request")
         future = self._futures[request.episode_id] = asyncio.get_running_loop().create_future()
         self.scheduler.add(request)
-        self._wake()
+        self._kick()
         return await future
 
     def release(self, episode_id: str) -> None:
@@ -54,16 +68,42 @@ class TransformersEngine:
         if future := self._futures.pop(episode_id, None):
             future.cancel()
         if self.scheduler.sequences:
-            self._wake()
+            self._kick()
 
-    def _wake(self) -> None:
+    async def load_weights(self, files: WeightFiles) -> None:
+        await self._without_cache(self.runner.load, read_weights(files))
+
+    async def sleep(self) -> None:
+        await self._without_cache(self.runner.sleep)
+
+    async def wake(self) -> None:
+        await self._without_cache(self.runner.wake)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    async def _without_cache(self, action: Callable[..., None], *arguments: Any) -> None:
+        if self._futures:
+            raise RuntimeError("the engine still has requests")
+        if self._loop and not self._loop.done():
+            await self._loop  # the pass of a released request would mark its row as cached again
+        self.scheduler.forget()
+        await asyncio.wrap_future(self._thread.submit(action, *arguments))
+
+    def _timed(self, step: Step) -> list[Sampled]:
+        started = time.perf_counter()
+        results = self.runner.run(step)
+        self.busy_seconds += time.perf_counter() - started
+        return results
+
+    def _kick(self) -> None:
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         while (step := self.scheduler.plan()).chunks:
             try:
-                results = await asyncio.wrap_future(self._thread.submit(self.runner.run, step))
+                results = await asyncio.wrap_future(self._thread.submit(self._timed, step))
                 if not all(math.isfinite(result.logprob) for result in results):
                     raise FloatingPointError("the model's logits are not finite; try model.dtype=float32")
             except Exception as error:

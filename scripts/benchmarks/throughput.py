@@ -20,11 +20,11 @@ from rich.table import Table
 
 from ...calibration import Cascade
 from ...rollout import Collector, Config, Episode, EpisodeSpec, load_config
+from ...rollout.chat import load_chat
 from ...rollout.cluster import connected
 from ...rollout.draws import draw_episodes
 from ...rollout.engines.transformers_engine import load_model
 from ...rollout.store import read_manifest
-from ...rollout.worker import load_chat
 from ..console import messages, results, show_logs
 from .baselines import LockstepEngine, continuous_engine, generation_config, play_batch
 
@@ -87,7 +87,7 @@ def time_baselines(
 ) -> dict[str, list[Timing]]:
     """One batch of each, in this process, with all of the machine's threads."""
     model = load_model(model_path, config.engine.device, config.model.dtype)
-    chat, timings = load_chat(config, model_path, model), {}
+    chat, timings = load_chat(config, model_path), {}
     messages.print(f"Baselines on {model.device}, with {torch.get_num_threads()} threads")
     if lockstep:
         engine = LockstepEngine(model, generation_config(config, chat), lockstep)

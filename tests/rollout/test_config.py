@@ -3,7 +3,6 @@ from collections import Counter
 import pytest
 
 from doomcut.rollout import Collector, load_config
-from doomcut.rollout.cluster import WorkerResources, worker_resources
 from doomcut.rollout.config_files import config_fields, shipped_configs
 from doomcut.rollout.draws import draw_episodes
 from support import REPOSITORY
@@ -97,15 +96,3 @@ def test_tasks_are_drawn_as_the_promise_needs():
     assert set(Counter(draws("new_tasks", range(300))).values()) == {2, 3}
     assert 75 < len(set(draws("pool", range(141)))) < 105  # 89 are expected of independent draws
     assert draws("pool", range(300))[200:] == draws("pool", range(200, 300))
-
-
-def test_workers_share_out_the_cluster():
-    def share(cluster, *overrides, private=True):
-        return worker_resources(load_config("quickstart", overrides), cluster, private)
-
-    assert share({"CPU": 8}) == WorkerResources(threads=4, cpus=0, gpus=0)
-    assert share({"CPU": 8, "GPU": 4}, private=False) == WorkerResources(threads=1, cpus=1, gpus=1)
-    assert share({"CPU": 8, "GPU": 2}, "workers.count=3").gpus == 0.5
-    assert share({"CPU": 8, "GPU": 2}, "engine.device=cpu").gpus == 0
-    with pytest.raises(ValueError, match="no GPU"):
-        share({"CPU": 8}, "engine.device=cuda")

@@ -1,3 +1,5 @@
+"""What is particular to the transformers engine. test_contract.py has what every engine must do."""
+
 import asyncio
 
 import numpy as np
@@ -6,13 +8,11 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from doomcut.rollout.config import EngineConfig, SamplingConfig
-from doomcut.rollout.engines import Request
 from doomcut.rollout.engines.sampler import log_distribution, sample
 from doomcut.rollout.engines.transformers_engine import TransformersEngine, load_model
-from support.models import SMOLLM, teacher_forced, tiny_llama
+from support.engines import TEMPERATURE, ask, assert_matches_plain_pass, churn
+from support.models import SMOLLM, tiny_llama
 
-TEMPERATURE = 0.7
-STOP = frozenset(range(0, 50_000, 7))
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
 
 
@@ -20,43 +20,6 @@ def engine_for(model, slots=6, step_tokens=2048):
     return TransformersEngine(
         model, slots, SamplingConfig(temperature=TEMPERATURE), EngineConfig(step_tokens=step_tokens)
     )
-
-
-def ask(engine, name, prompt, max_tokens=6, seed=0, stop=STOP):
-    return engine.generate(Request(name, list(prompt), max_tokens, stop, seed))
-
-
-async def churn(engine, episodes, layers, longest_prompt):
-    """Episodes that share prefixes, join late, leave early, and are aborted between turns or within one."""
-    turns, shared = [], np.random.default_rng(0).integers(250, size=30).tolist()
-
-    async def episode(number):
-        rng, name = np.random.default_rng(number // 2), f"e{number}"  # pairs share their whole first prompt
-        await asyncio.sleep(0.004 * number)
-        ids = shared + rng.integers(250, size=rng.integers(1, longest_prompt)).tolist()
-        for turn in range(1 + number % 4):
-            call = asyncio.ensure_future(
-                engine.generate(Request(name, ids, 7, STOP, 100 * number + turn, layers))
-            )
-            if number % 5 == 2 and turn == 1:
-                await asyncio.sleep(0.003)
-                break
-            generation = await call
-            turns.append((ids, generation))
-            ids = ids + generation.token_ids + rng.integers(250, size=rng.integers(0, 9)).tolist()
-        engine.release(name)
-
-    await asyncio.gather(*map(episode, range(episodes)))
-    return turns
-
-
-def assert_matches_plain_pass(reference, turns, layers):
-    for prompt, generation in turns:
-        logprobs, states = teacher_forced(reference, prompt + generation.token_ids, TEMPERATURE)
-        assert generation.logprobs == pytest.approx(logprobs[len(prompt) :], abs=1e-4)
-        expected = states[list(layers), -2]
-        error = np.linalg.norm(generation.activations - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        assert error.max() < 1e-4
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -119,7 +119,7 @@ def test_live_scores_and_flags_equal_the_offline_replay(collector, config, folde
 def test_episodes_play_on_when_the_scorer_dies(collector, config, folder):
     collector.set_gate(folder / "cascade.json", "abort")
     assert any(episode.flag_round for episode in collector.play(draw_episodes(config, range(20))))
-    ray.kill(collector._scorer)
+    ray.kill(ray.get_actor(collector._plan.gate.scorers[0]))
     collector.reset_metrics()
     episodes = list(collector.play(draw_episodes(config, range(100))))
     assert all(episode.success is not None for episode in episodes[-50:])
@@ -175,3 +175,23 @@ def test_wandb_gets_what_the_jsonl_gets_and_the_cascade(folder, summary):
         "cascade",
         ["cascade.json"],
     )
+
+
+def test_an_observer_aborts_as_the_tap_does_and_its_cost_is_taken_off(collector, config, folder):
+    collector.set_gate(folder / "cascade.json", "abort")
+    tapped = list(collector.play(draw_episodes(config, range(200)), in_order=True))
+    with Collector(
+        load_config(config, ["engine.activations=observer"]), folder / "cascade.json"
+    ) as observing:
+        observed = list(observing.play(draw_episodes(config, range(200)), in_order=True))
+        metrics = observing.metrics()
+        observing.update_weights(config.model.name)
+        assert (metrics["gate/guarantee_expired"], observing.metrics()["gate/guarantee_expired"]) == (0, 1)
+    assert sum(a.flag_round == b.flag_round for a, b in zip(tapped, observed, strict=True)) >= 195
+    assert metrics["observer/tokens"] > metrics["tokens/generated"]
+    spent, observer = metrics["time/gpu_seconds"], metrics["observer/gpu_seconds"]
+    assert 0 < observer < spent
+    gross = metrics["saved/tokens_estimated"] * (spent - observer) / metrics["tokens/generated"]
+    assert metrics["saved/gpu_seconds_estimated"] == pytest.approx(gross - observer)
+    assert metrics["saved/net_fraction_estimated"] < metrics["saved/fraction_estimated"]
+    assert 0 < metrics["gate/latency_p50_seconds"] <= metrics["gate/latency_p99_seconds"]

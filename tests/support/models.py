@@ -1,8 +1,9 @@
 """A tiny random Llama, and a tokenizer with one token a byte."""
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TopKLogitsWarper
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
@@ -21,8 +22,8 @@ def tiny_tokenizer(template=CHATML):
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=template)
 
 
-def tiny_llama(family="llama", **changes):
-    torch.manual_seed(0)
+def tiny_llama(family="llama", seed=0, **changes):
+    torch.manual_seed(seed)
     shape = {
         "vocab_size": 258 + len(ENDERS),
         "hidden_size": 48,
@@ -39,10 +40,29 @@ def tiny_llama(family="llama", **changes):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes)).eval()
 
 
-def teacher_forced(model, token_ids, temperature=1.0):
+def with_lora(model, **changes):
+    """A PEFT model whose adapter, unlike a new one, changes the outputs."""
+    from peft import LoraConfig, get_peft_model
+
+    settings = {"r": 4, "lora_alpha": 3, "target_modules": "all-linear", "init_lora_weights": False}
+    return get_peft_model(model, LoraConfig(**settings | changes)).eval()
+
+
+def assert_played_by(model, episodes):
+    for episode in episodes:
+        assert episode.steps, episode.error
+        logprobs, _ = teacher_forced(model, episode.token_ids)
+        for turn in episode.steps:
+            assert turn.logprobs == pytest.approx(logprobs[turn.start : turn.start + turn.tokens], abs=1e-4)
+
+
+def teacher_forced(model, token_ids, temperature=1.0, top_k=None):
     """A plain pass: each token's log-probability (0 for the first), and hidden states."""
     ids = torch.tensor([token_ids], device=model.device)
     with torch.inference_mode():
         output = model(ids, output_hidden_states=True)
-    logprobs = (output.logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    logits = output.logits[0, :-1] / temperature
+    if top_k:
+        logits = TopKLogitsWarper(top_k)(None, logits)
+    logprobs = logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
     return [0.0, *logprobs.tolist()], torch.stack(output.hidden_states)[:, 0].cpu().numpy()

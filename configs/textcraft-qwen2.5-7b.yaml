@@ -1,0 +1,13 @@
+# Qwen2.5-7B on TextCraft, as in Ruan et al.: ReAct, temperature 1 and 20 turns. One GPU; add workers for more.
+episodes: 2000
+
+model:
+  name: Qwen/Qwen2.5-7B-Instruct
+
+env: {type: textcraft, prompt: react}
+limits: {turns: 20, reply_tokens: 256, context_tokens: 8192}
+workers: {count: 1, slots: 128}
+
+# The paper probes layer 20.
+probes: {layers: [7, 14, 20, 28]}
+calibration: {recall: 0.9, promise: pool, episodes: 2000}

@@ -1,0 +1,46 @@
+"""Which engine a worker runs. Decided on the worker, since the driver's machine may have no GPU."""
+
+import asyncio
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from ..config import Config
+from .transformers_engine import TransformersEngine, find_device, load_model
+
+
+def engine_type(config: Config, device: str, has_vllm: bool) -> str:
+    kind = config.engine.type
+    if kind == "auto":
+        kind = "vllm" if device == "cuda" and has_vllm else "transformers"
+    if kind != "vllm" and (config.workers.tensor_parallel > 1 or config.engine.weight_transfer):
+        lacking = "no GPU" if has_vllm else "no vLLM"
+        raise ValueError(
+            f"workers.tensor_parallel and engine.weight_transfer need vLLM, but a worker has {lacking}"
+        )
+    return kind
+
+
+async def start_engine(
+    config: Config, model_path: str, layers: tuple[int, ...], share: float
+) -> tuple[Any, str, str]:
+    """The engine, its type and its device. `layers` are those that it may be asked for."""
+    device = find_device(config.engine.device)
+    kind = engine_type(config, device, find_spec("vllm") is not None)
+    if kind == "custom":
+        assert config.engine.factory is not None
+        return resolve_name(config.engine.factory)(config, model_path), kind, device
+    if kind == "vllm":
+        from .vllm_engine import VllmEngine
+
+        engine = VllmEngine(config, model_path, layers if config.engine.activations == "tap" else (), share)
+        try:
+            await engine.check()
+        except BaseException:
+            engine.close()
+            raise
+        return engine, kind, "cuda" if torch.cuda.is_available() else "cpu"
+    model = await asyncio.to_thread(load_model, model_path, device, config.model.dtype)
+    return TransformersEngine(model, config.workers.slots, config.sampling, config.engine), kind, device

@@ -1,0 +1,36 @@
+"""What the driver wants of a worker. It travels with each episode, so a restarted worker catches up."""
+
+from dataclasses import dataclass
+
+from .folders import Folder
+
+
+@dataclass(frozen=True)
+class Weights:
+    """By default, those of the starting model."""
+
+    version: int = 0
+    key: str = ""
+    """Tells apart two attempts at one version."""
+    folder: Folder | None = None
+    is_adapter: bool = False
+    transferred: bool = False
+    """Sent from GPU to GPU, so that no copy is kept."""
+
+
+@dataclass(frozen=True)
+class GatePlan:
+    scorers: tuple[str, ...] = ()
+    """The names of the scorer's replicas."""
+    layers: tuple[int, ...] = ()
+    audit_probability: float = 1.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str | Folder
+    """A model id, or a folder on the driver."""
+    tapped: tuple[int, ...]
+    """Every layer that a gate may ask for. vLLM compiles them into its graph."""
+    weights: Weights = Weights()
+    gate: GatePlan = GatePlan()

@@ -1,0 +1,201 @@
+"""What every engine must do. The vLLM half runs on the real engine, from `make test-vllm`."""
+
+import asyncio
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from doomcut.rollout import Config, load_config
+from doomcut.rollout.engines.choice import start_engine
+from doomcut.rollout.engines.observer import ObservedEngine, load_observer
+from doomcut.rollout.weights import WeightFiles
+from support.engines import ON_CPU, STOP, TEMPERATURE, ask, assert_matches_plain_pass, churn
+from support.models import tiny_llama, with_lora
+
+LAYERS, TOP_K, NEVER = (1, 2, 3), 40, frozenset()
+PROMPT = list(range(40))
+
+
+@dataclass
+class Subject:
+    config: Config
+    engine: object
+    run: object
+
+    def held(self):
+        """How many requests anything is still kept for."""
+
+        async def count():
+            await asyncio.sleep(0.5)
+            engine = self.engine
+            if self.config.engine.type == "transformers":
+                return engine.scheduler.rows_in_use + len(engine.scheduler.sequences) + len(engine._futures)
+            in_tap = (await engine.llm.collective_rpc("doomcut_held"))[0]
+            return (
+                in_tap
+                + engine.llm.get_num_unfinished_requests()
+                + len(engine._running)
+                + len(engine._fetcher._open)
+            )
+
+        return self.run(count())
+
+    def turn(self, prompt=PROMPT, **options):
+        async def once():
+            generation = await ask(self.engine, "single", prompt, **{"layers": LAYERS} | options)
+            self.engine.release("single")
+            return generation
+
+        return self.run(once())
+
+    def assert_is(self, model):
+        generation = self.turn()
+        assert_matches_plain_pass(model, [(PROMPT, generation)], LAYERS, TOP_K)
+        return generation
+
+
+@pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def subject(request, tiny_model):
+    # So few blocks that vLLM has to preempt, and so few tokens a pass that prompts are split.
+    cramped = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 48, "disable_log_stats": False}
+    config = load_config(
+        {
+            "model": {"name": tiny_model},
+            "engine": {
+                "type": request.param,
+                "device": "cpu",
+                "step_tokens": 48,
+                "options": ON_CPU | cramped,
+            },
+            "sampling": {"temperature": TEMPERATURE, "top_k": TOP_K},
+            "limits": {"context_tokens": 192, "reply_tokens": 8},
+            "workers": {"slots": 6},
+        }
+    )
+    with asyncio.Runner() as runner:
+        engine, _, _ = runner.run(start_engine(config, tiny_model, LAYERS, 1.0))
+        yield Subject(config, engine, runner.run)
+        engine.close()
+
+
+def test_activations_and_logprobs_match_a_plain_pass_under_prefix_hits_and_churn(subject):
+    turns = subject.run(churn(subject.engine, 16, LAYERS, longest_prompt=50))
+    assert len(turns) > 30
+    assert sum(generation.prefilled_tokens < len(prompt) - 15 for prompt, generation in turns) > 15
+    assert_matches_plain_pass(tiny_llama(), turns, LAYERS, TOP_K)
+    assert subject.held() == 0
+
+
+def preemptions():
+    from vllm.v1.metrics.reader import get_metrics_snapshot
+
+    return sum(metric.value for metric in get_metrics_snapshot() if metric.name == "vllm:num_preemptions")
+
+
+def test_they_match_when_there_is_not_room_for_every_request(subject):
+    prompts = np.random.default_rng(1).integers(250, size=(8, 28)).tolist()
+
+    async def one(number, prompt):
+        generation = await ask(subject.engine, f"e{number}", prompt, 22 + number, number, NEVER, LAYERS)
+        subject.engine.release(f"e{number}")
+        return prompt, generation
+
+    async def crowd():
+        return await asyncio.gather(*(one(*pair) for pair in enumerate(prompts)))
+
+    on_vllm = subject.config.engine.type == "vllm"
+    before = on_vllm and preemptions()
+    assert_matches_plain_pass(tiny_llama(), subject.run(crowd()), LAYERS, TOP_K)
+    assert not on_vllm or preemptions() > before
+
+
+def test_a_reply_follows_its_seed_and_ends_at_a_stop_token_or_the_limit(subject):
+    whole = subject.turn(stop=NEVER, seed=5)
+    assert (len(whole.token_ids), whole.cut_off) == (6, True)
+    assert subject.turn(stop=NEVER, seed=6).token_ids != whole.token_ids
+    for length in (1, 3, 6):
+        stopped = subject.turn(stop=frozenset(whole.token_ids[length - 1 : length]), seed=5)
+        assert (stopped.token_ids, stopped.cut_off) == (whole.token_ids[:length], False)
+        assert_matches_plain_pass(tiny_llama(), [(PROMPT, stopped)], LAYERS, TOP_K)
+
+
+def test_a_request_gets_the_layers_that_it_names(subject):
+    assert subject.turn(layers=()).activations is None
+    assert_matches_plain_pass(tiny_llama(), [(PROMPT, subject.turn(layers=(3, 1)))], (3, 1), TOP_K)
+
+
+def test_an_abort_ends_its_request_and_no_other(subject):
+    async def play():
+        doomed = asyncio.ensure_future(ask(subject.engine, "doomed", [1, 2], 180, stop=NEVER, layers=LAYERS))
+        await ask(subject.engine, "other", [3, 4], 2, stop=NEVER)
+        other = asyncio.ensure_future(ask(subject.engine, "other", PROMPT, layers=LAYERS))
+        with pytest.raises(ValueError, match="already has a request"):
+            await ask(subject.engine, "doomed", [1])
+        subject.engine.release("doomed")
+        with pytest.raises(asyncio.CancelledError):
+            await doomed
+        generation = await other
+        subject.engine.release("other")
+        return generation
+
+    assert_matches_plain_pass(tiny_llama(), [(PROMPT, subject.run(play()))], LAYERS, TOP_K)
+    assert subject.held() == 0
+
+
+def test_nothing_leaks_over_many_turns(subject):
+    async def slot(number):
+        for turn in range(40):
+            name = f"e{number}-{turn // 4}"
+            call = asyncio.ensure_future(ask(subject.engine, name, [number, turn], 2, turn, STOP, LAYERS))
+            await asyncio.wait([call], timeout=0.01 * number if turn % 8 == 7 else None)
+            if turn % 4 == 3:
+                subject.engine.release(name)
+
+    async def play():
+        await asyncio.gather(*map(slot, range(6)))
+
+    subject.run(play())
+    assert subject.held() == 0
+
+
+def test_new_weights_replace_the_old_and_their_cache(subject, tiny_model, tmp_path):
+    subject.assert_is(tiny_llama())
+    tiny_llama(seed=1).save_pretrained(tmp_path / "whole", max_shard_size="100KB")
+    subject.run(subject.engine.load_weights(WeightFiles(str(tmp_path / "whole"))))
+    assert subject.assert_is(tiny_llama(seed=1)).prefilled_tokens == len(PROMPT)
+
+    adapted = with_lora(tiny_llama())
+    adapted.save_pretrained(tmp_path / "adapter")
+    subject.run(subject.engine.load_weights(WeightFiles(tiny_model, str(tmp_path / "adapter"))))
+    subject.assert_is(adapted)
+    subject.run(subject.engine.load_weights(WeightFiles(tiny_model)))
+    subject.assert_is(tiny_llama())
+
+
+def test_it_plays_the_same_after_a_sleep(subject):
+    subject.turn()
+    subject.run(subject.engine.sleep())
+    subject.run(subject.engine.wake())
+    assert subject.assert_is(tiny_llama()).prefilled_tokens == len(PROMPT)
+
+
+@pytest.mark.parametrize("layers", [(1, 2), (3,)])
+def test_an_observer_gives_what_the_tap_gives_and_reads_each_token_once(subject, tiny_model, layers):
+    observer = load_observer(subject.config, tiny_model, max(layers))
+    observed = ObservedEngine(subject.engine, observer)
+
+    async def play():
+        first = await ask(observed, "e", PROMPT, layers=layers)
+        prompt = [*PROMPT, *first.token_ids, 5, 6]
+        second = await ask(observed, "e", prompt, layers=layers)
+        observed.release("e")
+        return [(PROMPT, first), (prompt, second)]
+
+    turns = subject.run(play())
+    assert_matches_plain_pass(tiny_llama(), turns, layers, TOP_K)
+    prompt, last = turns[-1]
+    assert sum(generation.observer_tokens for _, generation in turns) == len(prompt) + len(last.token_ids) - 1
+    assert sum(generation.observer_seconds for _, generation in turns) == pytest.approx(observer.busy_seconds)
+    assert len(observer.runner.kv._layers) == max(layers)
+    assert observer.scheduler.rows_in_use == 0

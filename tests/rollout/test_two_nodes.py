@@ -1,0 +1,155 @@
+"""Two Ray nodes on loopback. The second has logical GPUs, and cannot see the driver's folder."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import yaml
+
+from support.envs import gym_config
+from support.models import tiny_llama, tiny_tokenizer
+
+BIN = Path(sys.executable).parent
+
+HEAD = """
+import json, os, sys
+from doomcut.rollout.cluster import connected
+
+with connected(None):
+    import ray
+
+    print(json.dumps([ray.get_runtime_context().gcs_address, dict(os.environ)]), flush=True)
+    sys.stdin.readline()
+    while len([node for node in ray.nodes() if node["Alive"]]) < 2:
+        pass
+    print("two nodes", flush=True)
+    sys.stdin.read()
+"""
+
+DRIVER = """
+import ray
+from doomcut.rollout import Collector, load_config
+from doomcut.rollout.cluster import connected
+from doomcut.rollout.draws import draw_episodes
+from support.models import assert_played_by, tiny_llama
+
+def collector(*overrides):
+    return Collector(load_config("job.yaml", overrides))
+
+with connected(load_config("job.yaml").ray.address):
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    work, other = tmp_path_factory.mktemp("driver"), tmp_path_factory.mktemp("second-node")
+    hidden = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', work]
+    if sys.platform != "linux" or subprocess.run([*hidden, "true"]).returncode:
+        pytest.skip("hiding a folder from a node needs mount namespaces")
+    tiny_llama().save_pretrained(work / "model")
+    tiny_tokenizer().save_pretrained(work / "model")
+    (other / "ray_bootstrap_config.yaml").write_text("{}")
+    with ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        no_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        head = stack.enter_context(subprocess.Popen([sys.executable, "-c", HEAD], env=no_gpus, **pipes))
+        address, env = json.loads(head.stdout.readline())  # with the settings that keep Ray on loopback
+        del env["CUDA_VISIBLE_DEVICES"]
+        start = [BIN / "ray", "start", "--block", f"--address={address}", "--num-cpus=4", "--num-gpus=2"]
+        own = {"HOME": str(other), "DOOMCUT_CACHE": str(other / "cache")}
+        second = psutil.Popen([*hidden, *start], env=env | own, cwd=other, stdout=subprocess.DEVNULL)
+        stack.callback(second.wait, 60)
+        stack.callback(second.terminate)
+        print(file=head.stdin, flush=True)
+        while not any(child.name() == "raylet" for child in second.children()):
+            assert second.poll() is None
+            time.sleep(0.2)
+        assert head.stdout.readline() == "two nodes\n"
+        config = gym_config("model", "Cue-v0", list("abcdef"), ray={"address": address}, episodes=60)
+        (work / "job.yaml").write_text(yaml.dump(config))
+
+        def run(*command):
+            return subprocess.run(command, cwd=work, env=env, capture_output=True, text=True, timeout=600)
+
+        yield run, work, other, second
+
+
+def drive(cluster, program):
+    result = cluster[0](sys.executable, "-c", DRIVER + program)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_run_uses_both_nodes_and_both_scorers(cluster):
+    run, work, other, second = cluster
+    settings = "workers.count=2", "engine.device=cpu", "gate.replicas=2", "calibration.episodes=240"
+    result = run(BIN / "doomcut", "run", "job.yaml", *settings, "calibration.promise=pool", "--out", "out")
+    assert result.returncode == 0, result.stderr
+    episodes = pd.read_parquet(work / "out" / "episodes")
+    assert set(episodes[episodes.stop_reason == "aborted"].worker) == {0, 1}
+    assert len(list(other.glob("cache/copy-*/model.safetensors"))) == 1
+    ends = {
+        end.ip
+        for p in second.children(True)
+        for c in p.net_connections()
+        for end in (c.laddr, c.raddr)
+        if end
+    }
+    assert {ip.removeprefix("::ffff:") for ip in ends} == {"127.0.0.1"}
+
+
+def test_new_weights_reach_both_nodes(cluster):
+    drive(
+        cluster,
+        """
+    tiny_llama(seed=1).save_pretrained("checkpoint")
+    with collector("workers.count=2", "engine.device=cpu") as running:
+        assert len({worker.node for worker in running.workers}) == 2
+        running.update_weights("checkpoint")
+        episodes = list(running.play(draw_episodes(running.config, range(4))))
+    assert {episode.worker for episode in episodes} == {0, 1}
+    assert_played_by(tiny_llama(seed=1), episodes)
+""",
+    )
+
+
+def test_workers_get_their_part_of_the_gpus_and_give_it_back(cluster):
+    drive(
+        cluster,
+        """
+    with collector("workers.count=3") as running:
+        assert {worker.gpus for worker in running.workers} == {("0",), ("1",)}
+        assert ray.available_resources()["GPU"] == 0.5
+        try:
+            collector("workers.gpus=1", "workers.start_timeout=2").start()
+        except RuntimeError as error:
+            assert "did not offer" in str(error) and "1 GPU (0.5 free)" in str(error), error
+        else:
+            assert False
+        with collector("workers.devices=[3]") as shared:
+            assert shared.workers[0].gpus == ("3",)
+            assert shared.workers[0].node == ray.get_runtime_context().get_node_id()
+
+    from contextlib import ExitStack
+    from doomcut.rollout.fleet import Fleet
+
+    with ExitStack() as cleanup:
+        config = load_config("job.yaml", ["workers.tensor_parallel=2", "workers.start_timeout=60"])
+        [worker] = Fleet(config, False, cleanup).workers
+        assert sorted(map(int, ray.get(worker.__ray_call__.remote(lambda _: ray.get_gpu_ids())))) == [0, 1]
+""",
+    )
+
+
+def test_asking_for_more_than_the_cluster_has_fails_at_once(cluster):
+    result = cluster[0](
+        BIN / "doomcut", "collect", "job.yaml", "workers.count=3", "workers.gpus=1", "--out", "more"
+    )
+    assert result.returncode == 1
+    assert result.stderr.endswith("need 3, and the Ray cluster has 2: 1 GPU missing\n")

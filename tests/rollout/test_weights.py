@@ -1,0 +1,139 @@
+"""Weight updates, through real actors."""
+
+import itertools
+import json
+
+import pytest
+import ray
+import torch
+
+from doomcut.rollout import Collector, load_config
+from doomcut.rollout.draws import draw_episodes
+from doomcut.rollout.weight_sources import WeightChecker
+from doomcut.rollout.weights import WeightFiles, read_weights
+from support.envs import gym_config
+from support.models import assert_played_by, tiny_llama, tiny_tokenizer, with_lora
+
+
+def tied(seed=0):
+    return tiny_llama("qwen2", seed, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tied")
+    tied().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def collector(ray_cluster, base):
+    config = load_config(gym_config(base, "Cue-v0", ["a"]), ["workers.count=2", "workers.slots=2"])
+    with Collector(config) as collector:
+        yield collector
+
+
+def assert_plays(collector, model):
+    episodes = list(collector.play(draw_episodes(collector.config, range(4))))
+    assert {(e.worker, e.policy_version) for e in episodes} == {(n, collector.policy_version) for n in (0, 1)}
+    assert_played_by(model, episodes)
+
+
+def test_every_kind_of_source(collector, tmp_path):
+    assert_plays(collector, tied())
+    assert collector.update_weights(tied(1).state_dict()) == 1
+    assert_plays(collector, tied(1))
+    collector.update_weights(
+        {f"module._orig_mod.{name}": value for name, value in tied(2).named_parameters()}
+    )
+    assert_plays(collector, tied(2))
+    collector.update_weights(tied(3).bfloat16())
+    assert_plays(collector, tied(3).bfloat16().float())
+    tied(4).save_pretrained(tmp_path / "whole", max_shard_size="100KB")
+    collector.update_weights(tmp_path / "whole")
+    assert_plays(collector, tied(4))
+    for rank in (2, 4):  # each is added to the starting model, and not to the one before
+        adapted = with_lora(tied(), r=rank)
+        adapted.save_pretrained(tmp_path / "adapter")
+        collector.update_weights(adapted if rank == 2 else str(tmp_path / "adapter"))
+        assert_plays(collector, adapted)
+    metrics = collector.metrics()
+    assert metrics["weights/version"] == 6
+    assert metrics["weights/update_seconds"] > 0
+
+
+def test_an_update_inside_the_loop_gives_each_episode_one_version(collector):
+    first = collector.update_weights(tied(1))
+    episodes = collector.play(draw_episodes(collector.config, range(100)))
+    played = list(itertools.islice(episodes, 3))
+    collector.update_weights(tied(2))
+    played += episodes
+    assert sorted(episode.spec.visit for episode in played) == list(range(100))
+    for seed in (1, 2):
+        of_version = [episode for episode in played if episode.policy_version == first + seed - 1]
+        assert of_version
+        assert_played_by(tied(seed), of_version)
+
+
+def test_a_restarted_worker_plays_the_latest_weights(collector):
+    collector.update_weights(tied(5))
+    ray.kill(collector._fleet.workers[0], no_restart=False)
+    assert_plays(collector, tied(5))
+
+
+def test_weights_that_come_during_sleep_are_loaded_on_waking(collector):
+    collector.sleep()
+    collector.update_weights(tied(6))
+    with pytest.raises(RuntimeError, match="asleep"):
+        assert_plays(collector, tied(6))
+    collector.wake()
+    assert_plays(collector, tied(6))
+
+
+def test_weights_that_do_not_fit_are_refused_and_the_old_play_on(collector, tmp_path):
+    version, state = collector.update_weights(tied(7)), tied().state_dict()
+    tied().save_pretrained(tmp_path / "cut")
+    (tmp_path / "cut" / "model.safetensors").write_bytes(b"half")
+    with_lora(tied(), use_dora=True).save_pretrained(tmp_path / "dora")
+    for source, message in [
+        (
+            state | {"value_head.weight": torch.zeros(1)},
+            "1 tensors are not the model's, such as value_head.weight",
+        ),
+        (
+            {name: state[name] for name in state if name != "model.norm.weight"},
+            "missing, such as model.norm.weight",
+        ),
+        (state | {"model.norm.weight": torch.zeros(3)}, r"has the shape \(3,\), and the model's has \(48,\)"),
+        (with_lora(tied()).state_dict(), "pass the PEFT model"),
+        (with_lora(tiny_llama(hidden_size=24)), "has the shape"),
+        (tmp_path / "dora", "uses use_dora"),
+        (tmp_path / "cut", "is damaged"),
+        (tmp_path / "none", "is not a folder"),
+        (tmp_path, "holds neither"),
+        ([1], "not this list"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            collector.update_weights(source)
+    assert collector.policy_version == version
+    assert_plays(collector, tied(7))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_rslora": True},
+        {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 9, "v_proj": 1}},
+        {"target_modules": ["k_proj"], "modules_to_save": ["model.norm"]},
+    ],
+)
+def test_an_adapter_is_merged_as_peft_merges_it(base, settings, tmp_path):
+    adapted = with_lora(tied(), **settings)
+    for name, parameter in adapted.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data += 1
+    folder, is_adapter = WeightChecker(base).folder(adapted, tmp_path)
+    assert is_adapter and json.loads((folder / "adapter_config.json").read_text())["r"] == 4
+    merged = dict(read_weights(WeightFiles(base, str(folder))))
+    torch.testing.assert_close(merged, dict(adapted.merge_and_unload().named_parameters()))

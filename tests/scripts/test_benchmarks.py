@@ -1,0 +1,24 @@
+"""The benchmarks run, at a toy size. Their figures are not asserted here."""
+
+import re
+
+from doomcut.rollout import load_config
+from doomcut.scripts import pipeline
+from doomcut.scripts.benchmarks import scale, throughput
+from support.envs import gym_config
+
+
+def test_throughput(ray_cluster, tiny_model, tmp_path, capsys):
+    config = gym_config(tiny_model, "Cue-v0", list("abc"), episodes=1, wandb={"mode": "disabled"})
+    pipeline.run(load_config(config, ["calibration.episodes=8"]), tmp_path)
+    throughput.main(tmp_path, episodes=6, repeats=1, lockstep=4)
+    shown = capsys.readouterr().out
+    rows = dict(re.findall(r"^ +(off|shadow|abort|lockstep) +(\d+ +\d+ +\d+)", shown, re.MULTILINE))
+    assert rows["off"] == rows["shadow"] == rows["abort"]  # the same episodes, and too few to calibrate on
+    assert rows["lockstep"].startswith("4")
+    assert "Generated tokens saved: 0.0%" in shown
+
+
+def test_scale(ray_cluster, tiny_model, capsys):
+    scale.main([f"model.name={tiny_model}", "workers.count=1", "workers.slots=16"], seconds=[0.01])
+    assert re.search(r"SIMULATED.*0\.01 s +1\d +[\d,]+( +\d+ ms){3} +0", capsys.readouterr().out, re.DOTALL)

@@ -1,0 +1,64 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+
+import numpy as np
+import pytest
+import yaml
+
+from doomcut.rollout import Collector, load_config
+from doomcut.scripts import pipeline
+from support import REPOSITORY
+from support.models import tiny_llama
+from support.tables import as_frame, simulated_table
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_environment_examples(capsys):
+    exec(examples("environments.md")[0], {})
+    assert capsys.readouterr().out == "1.0\n"
+    config = yaml.safe_load(examples("environments.md", "yaml")[0]) | {"model": {"name": "any"}}
+    assert load_config(config).env.task_names() == ["small", "large"]
+
+
+def test_the_calibration_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["scores.csv", "other.csv"]):
+        as_frame(simulated_table(np.random.default_rng(seed), 600)).to_csv(name, index=False)
+    exec(examples("calibration.md")[0], {})
+    recall, saved = map(float, capsys.readouterr().out.split())
+    assert recall > 0.8
+    assert saved > 0.1
+
+
+def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    config = {
+        "model": {"name": tiny_model},
+        "env": {"prompt": "plain"},
+        "limits": {"turns": 2},
+        "episodes": 1,
+    }
+    pipeline.run(load_config(config, ["calibration.episodes=4", "wandb.mode=disabled"]), tmp_path)
+    (tmp_path / "job.yaml").write_text(yaml.dump(config))
+    exec(examples("how-it-works.md")[0], {})
+    assert "glowstone 8 ['turn_limit'," in capsys.readouterr().out
+
+    trained = []
+    names = {"Collector": Collector, "load_config": load_config, "model": tiny_llama(seed=1)}
+    for example in examples("engines.md"):
+        exec(example, names | {"batches": [["torch"]] * 2, "train": lambda _, groups: trained.extend(groups)})
+    assert capsys.readouterr().out == "1\n"
+    assert [group.episodes[0].policy_version for group in trained] == [0, 1]
