@@ -57,7 +57,9 @@ class Fleet:
             self.info += self.wait("starting a worker", [worker.prepare.remote(plan) for worker in batch])
         for seat, info in zip(self.seats, self.info, strict=True):
             if (seat.gpus or seat.devices) and info.device != "cuda":
-                log.warning("Worker %d runs on the CPU: torch cannot use GPU %s", seat.index, ",".join(info.gpus))
+                log.warning(
+                    "Worker %d runs on the CPU: torch cannot use GPU %s", seat.index, ",".join(info.gpus)
+                )
 
     def deliver(self, path: Path) -> Folder:
         """The folder goes through the object store only if some worker does not see it."""

@@ -1,5 +1,7 @@
 """Weights from the trainer's GPU straight into vLLM's, by vLLM's own NCCL or IPC transfer."""
 
+# pyright: reportMissingImports=false
+
 import base64
 import pickle
 from collections.abc import Iterator

@@ -96,7 +96,7 @@ class RolloutWorker:
     async def begin_transfer(self, plan: Plan) -> bool:
         """Whether it has just restarted, and so has left the transfer's group."""
         restarted = self._weights == Weights().key and plan.weights.version > 0
-        if self._engine is None:
+        if not self._engine:
             await self.prepare(replace(plan, weights=Weights()))
         self._plan = self._weights = None
         await self._engine.pause()

@@ -1,5 +1,7 @@
 """The vLLM engine: its async engine, with prefix caching, compilation and CUDA graphs on, and the tap."""
 
+# pyright: reportMissingImports=false
+
 import asyncio
 import math
 import os

@@ -6,6 +6,8 @@ sampled from are copied to the host without waiting. A request's tokens leave th
 fetch finds it complete, and never has to synchronise the device.
 """
 
+# pyright: reportMissingImports=false
+
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
