@@ -7,7 +7,7 @@ model:
   warm_start: {demonstrations: 48, batch_size: 2, depths: [1]}
 
 env: {type: textcraft, depths: [1], distractors: 3, prompt: plain}
-limits: {turns: 8, reply_tokens: 32}
+limits: {turns: 8, retries: 0, reply_tokens: 32}
 
 # On a CPU, two single-threaded workers are faster than one with two threads.
 workers: {count: 2, slots: 24}

@@ -5,7 +5,7 @@ model:
   name: Qwen/Qwen2.5-7B-Instruct
 
 env: {type: textcraft, prompt: react}
-limits: {turns: 20, reply_tokens: 256, context_tokens: 8192}
+limits: {turns: 20, retries: 0, reply_tokens: 256, context_tokens: 8192}
 workers: {count: 1, slots: 128}
 
 # The paper probes layer 20.

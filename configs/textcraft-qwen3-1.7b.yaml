@@ -7,7 +7,7 @@ model:
   template_kwargs: {enable_thinking: false}
 
 env: {type: textcraft, prompt: react}
-limits: {turns: 20, reply_tokens: 256, context_tokens: 8192}
+limits: {turns: 20, retries: 0, reply_tokens: 256, context_tokens: 8192}
 workers: {count: 1, slots: 128}
 
 # The paper probes layer 28.

@@ -2,11 +2,30 @@
 
 import gymnasium
 
+from .agentgym import AgentGymEnv, AgentGymSuite
+from .checker import Finding, check_suite
 from .gym_suite import GymSuite
-from .prompt import Prompt, parse_action
+from .prompt import ANY_TEXT, Prompt, parse_action
+from .spaces import AnyText
 from .suite import Suite
 from .textcraft import TextCraftEnv, TextCraftSuite
+from .webshop import WebShopSuite
 
 gymnasium.register("TextCraft-v0", entry_point=f"{__name__}:TextCraftEnv")
+gymnasium.register("WebShop-v0", entry_point=f"{__name__}.webshop.env:WebShopEnv")
 
-__all__ = ["GymSuite", "Prompt", "Suite", "TextCraftEnv", "TextCraftSuite", "parse_action"]
+__all__ = [
+    "ANY_TEXT",
+    "AgentGymEnv",
+    "AgentGymSuite",
+    "AnyText",
+    "Finding",
+    "GymSuite",
+    "Prompt",
+    "Suite",
+    "TextCraftEnv",
+    "TextCraftSuite",
+    "WebShopSuite",
+    "check_suite",
+    "parse_action",
+]

@@ -1,30 +1,39 @@
-"""A suite over any registered Gymnasium environment whose observations and actions are text."""
+"""A suite over any Gymnasium environment whose observations and actions are text."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import gymnasium
 from pydantic import Field
 
-from .prompt import ActionFormat, Prompt
-from .suite import Suite
+from . import user_code
+from .user_suite import Reference, UserSuite
 
 
-class GymSuite(Suite):
+class GymSuite(UserSuite):
     type: Literal["gym"] = "gym"
-    id: str = Field(description="What `gymnasium.make` takes, such as `my_package.envs:Maze-v0`.")
-    kwargs: dict[str, Any] = Field(default={}, description="Passed to `gymnasium.make`.")
-    tasks: list[str] = Field(min_length=1, description="Task names, passed to `reset` as `options['task']`.")
-    instructions: str = Field(default="", description="The system message.")
-    action_format: ActionFormat = Field(default="react", description="`react` or `bare`.")
+    id: Reference = Field(
+        description="`package.module:Class`, `file.py:Class`, or a registered id such as `package:Maze-v0`."
+    )
+    kwargs: dict[str, Any] = Field(default={}, description="Passed to the environment's constructor.")
 
     def make(self) -> gymnasium.Env[str, str]:
-        return gymnasium.make(self.id, disable_env_checker=True, **self.kwargs)
-
-    def task_names(self) -> list[str]:
-        return list(dict.fromkeys(self.tasks))
-
-    def build_prompt(self) -> Prompt:
-        return Prompt(self.instructions, self.action_format)
+        return self._maker()(**self.kwargs)
 
     def rules(self) -> dict[str, Any]:
-        return self.model_dump(include={"type", "id", "kwargs", "success_reward"})
+        kwargs = self.model_dump(mode="json", include={"kwargs"})
+        return super().rules() | kwargs | {"id": user_code.identity(self.id)}
+
+    def check_available(self) -> None:
+        super().check_available()
+        self._maker()
+
+    def _maker(self) -> Callable[..., Any]:
+        place, _, name = self.id.rpartition(":")
+        if place and hasattr(user_code.load_module(self.id), name.partition(".")[0]):
+            return user_code.load(self.id)
+        if not any(name in (spec.id, spec.name) for spec in list(gymnasium.registry.values())):
+            cause = f"{place} neither defines nor registers" if place else "nothing has registered"
+            raise ValueError(f"{cause} {name}; env.id is module:Class, file.py:Class or module:Name-v0")
+        return partial(gymnasium.make, name, disable_env_checker=True)

@@ -1,18 +1,33 @@
 """What the policy is told, and how its reply becomes an action."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-ActionFormat = Literal["react", "bare"]
+from pydantic import BaseModel, ValidationError
 
+ActionFormat = Literal["react", "bare", "json"]
+
+FORMAT = "{format}"
+"""In instructions, stands for the request to reply in the action format."""
+ANY_TEXT = "<any text>"
+"""In an action that an environment offers, stands for whatever the policy writes there."""
+
+_REQUESTS: dict[ActionFormat, str] = {
+    "react": "Reply in exactly this form:\nThought: your reasoning, in a sentence or two\nAction: one action",
+    "bare": "Reply with one action.",
+    "json": 'Reply with JSON alone: {"thought": "your reasoning, in a sentence", "action": "one action"}',
+}
 REMINDERS: dict[ActionFormat, str] = {
     "react": "Reply with 'Thought:' and your reasoning, then exactly one line that starts with 'Action:'.",
     "bare": "Reply with one action on one line.",
+    "json": 'Reply with one JSON object that has the keys "thought" and "action", and nothing else.',
 }
 CUT_OFF_NOTICE = "Your reply was too long, so nothing was done."
 
 _ACTION_LINE = re.compile(r"Action:\s*(.*)")
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -23,17 +38,34 @@ class Prompt:
     action_format: ActionFormat
     examples: tuple[tuple[str, str], ...] = ()
     """(observation, reply) pairs, shown as earlier turns."""
+    own_reminder: str | None = None
 
     @property
     def reminder(self) -> str:
         """The answer to a reply that does not parse."""
-        return REMINDERS[self.action_format]
+        return self.own_reminder or REMINDERS[self.action_format]
 
     def messages(self) -> list[dict[str, str]]:
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        instructions = self.instructions.replace(FORMAT, _REQUESTS[self.action_format])
+        messages = [{"role": "system", "content": instructions}] if instructions else []
         for observation, reply in self.examples:
             messages += [{"role": "user", "content": observation}, {"role": "assistant", "content": reply}]
         return messages
+
+    def in_format(self, action_format: ActionFormat | None) -> "Prompt":
+        """With its examples written in another format; None keeps its own."""
+        if action_format in (None, self.action_format):
+            return self
+        assert action_format is not None
+        examples = tuple(
+            (observation, write_reply(parse_action(reply, self.action_format) or "", action_format))
+            for observation, reply in self.examples
+        )
+        return Prompt(self.instructions, action_format, examples)
+
+
+class _JsonReply(BaseModel):
+    action: str
 
 
 def parse_action(reply: str, action_format: ActionFormat) -> str | None:
@@ -42,7 +74,21 @@ def parse_action(reply: str, action_format: ActionFormat) -> str | None:
     answer = reply.rpartition("</think>")[2].strip()
     if answer.startswith("<think>"):
         return None
+    if action_format == "json":
+        fenced = _FENCED.fullmatch(answer)
+        try:
+            return _JsonReply.model_validate_json(fenced[1] if fenced else answer).action.strip() or None
+        except ValidationError:
+            return None
     candidates = _ACTION_LINE.findall(answer) if action_format == "react" else answer.split("\n")[:1]
     if len(candidates) != 1:
         return None
     return candidates[0].strip() or None
+
+
+def write_reply(action: str, action_format: ActionFormat) -> str:
+    """For examples and demonstrations."""
+    thought = f"I should {action}."
+    if action_format == "json":
+        return json.dumps({"thought": thought, "action": action}, ensure_ascii=False)
+    return f"Thought: {thought}\nAction: {action}" if action_format == "react" else action

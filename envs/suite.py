@@ -1,19 +1,29 @@
 """What the rollout code needs to know about a family of tasks."""
 
+import zlib
 from abc import abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Literal
 
 import gymnasium
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from .prompt import Prompt, parse_action
+from .cache import digest
+from .prompt import ActionFormat, Prompt, parse_action
+
+Split = Literal["train", "test", "all"]
+
+
+def split_of(unit: str) -> Split:
+    """About one sampling unit in five is for testing, decided by its name alone."""
+    return "test" if zlib.crc32(unit.encode()) % 5 == 0 else "train"
 
 
 class Suite(BaseModel):
     """The `env` section of a config: small and picklable, and the maker of environments on a worker.
 
-    An environment takes its task as `reset(options={"task": name})`. It reports a well-formed action that
-    it could not carry out with `info["rejected"] = True`.
+    Its environments keep to `contract.py`.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -22,12 +32,15 @@ class Suite(BaseModel):
     """Whether steps take microseconds, and so need no thread of their own."""
 
     success_reward: float = Field(default=1.0, description="The least total reward that counts as a success.")
+    action_format: ActionFormat | None = Field(
+        default=None, description="`react`, `bare` or `json`; by default that of the prompt."
+    )
 
     @abstractmethod
     def make(self) -> gymnasium.Env[str, str]: ...
 
     @abstractmethod
-    def task_names(self) -> list[str]:
+    def task_names(self) -> Sequence[str]:
         """The pool that episodes are drawn from, in an order that is the same on every machine."""
 
     @abstractmethod
@@ -37,8 +50,27 @@ class Suite(BaseModel):
     def rules(self) -> dict[str, Any]:
         """Whatever changes how a task plays, a fingerprint of the data included; not the choice of tasks."""
 
-    def check_tasks(self, names: list[str]) -> None:
+    def unit_of(self, task: str) -> str:
+        """The sampling unit: tasks that share one are too alike to count as independent."""
+        return task
+
+    def task_units(self) -> np.ndarray:
+        """For each task of the pool, a number that those of one unit share."""
+        return np.arange(len(self.task_names()))
+
+    def task_digest(self) -> str:
+        """Of the pool, whatever its order."""
+        return digest(sorted(self.task_names()))
+
+    def check_tasks(self, names: Sequence[str]) -> None:
         """Raise ValueError for a task that the environment is known not to have."""
+
+    def check_available(self) -> None:
+        """Raise an error if this machine lacks the code or the server that the environment needs."""
 
     def parse(self, reply: str, prompt: Prompt) -> str | None:
         return parse_action(reply, prompt.action_format)
+
+    def demonstrations(self, depths: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
+        """Train tasks, each with actions that solve it: for a warm start."""
+        return iter(())

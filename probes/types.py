@@ -14,6 +14,7 @@ class Rounds:
     """One row for each round of each episode that went on after it: the moments at which a gate decides."""
 
     task: np.ndarray
+    """Or its sampling unit. Cross-validation keeps the rows of each together."""
     round: np.ndarray
     """From 1."""
     failed: np.ndarray

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import gymnasium
 
 from ..envs import Suite
+from ..envs.contract import Answer, read_reset, read_step
 
 log = logging.getLogger(__name__)
 
@@ -26,24 +26,21 @@ class AsyncEnv:
         self._thread = None if suite.instant else ThreadPoolExecutor(1, "doomcut-env")
         self._env: gymnasium.Env[str, str] | None = None
 
-    async def reset(self, task: str, seed: int) -> str:
-        def make_and_reset() -> str:
+    async def reset(self, task: str, seed: int) -> Answer:
+        def make_and_reset() -> Answer:
             self._env = self._suite.make()
-            return _text(self._env.reset(seed=seed, options={"task": task})[0])
+            return read_reset(self._env.reset(seed=seed, options={"task": task}))
 
         return await self._call(make_and_reset)
 
-    async def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    async def step(self, action: str) -> Answer:
         env = self._env
         assert env is not None
-        observation, reward, terminated, truncated, info = await self._call(lambda: env.step(action))
-        if not math.isfinite(reward):
-            raise ValueError(f"a reward must be finite, not {reward}")
-        return _text(observation), float(reward), terminated, truncated, info
+        return read_step(await self._call(lambda: env.step(action)))
 
     async def close(self) -> bool:
         """Whether it closed cleanly and in time. A failure is logged, never raised."""
-        closing = asyncio.ensure_future(self._call(lambda: self._env and self._env.close()))
+        closing = asyncio.ensure_future(self._call(lambda: self._env is None or self._env.close()))
         try:
             # Shielded, so that an environment still busy with a step is closed once that step returns.
             await asyncio.wait_for(asyncio.shield(closing), CLOSE_SECONDS)
@@ -59,10 +56,3 @@ class AsyncEnv:
 
     async def _call(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(function)) if self._thread else function()
-
-
-def _text(observation: object) -> str:
-    if not isinstance(observation, str):
-        raise TypeError(f"an observation must be text, not {type(observation).__name__}")
-    observation.encode()  # raises for a lone surrogate, which could be neither tokenised nor stored
-    return observation

@@ -45,8 +45,8 @@ class Chat:
         self.end_of_turn: int | None = next(
             (t for t in self._encode(self._before_next) if t in special), None
         )
-        self._enders = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_tokens} - {None})
-        self.stop_tokens: frozenset[int] = self._enders
+        self.enders = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_tokens} - {None})
+        self.stop_tokens: frozenset[int] = self.enders
         # A line break cannot end a reply that the template has begun with a thinking block.
         thinking = "<think>" in self._after_first.rpartition("</think>")[2]
         if prompt.action_format == "bare" and not thinking:
@@ -66,7 +66,7 @@ class Chat:
 
     def read(self, reply: list[int]) -> str:
         """A reply's text, for the action parser alone."""
-        return self._tokenizer.decode(reply[:-1] if reply[-1] in self._enders else reply)
+        return self._tokenizer.decode(reply[:-1] if reply[-1] in self.enders else reply)
 
     def write(self, text: str) -> list[int]:
         """The ids of a reply as the model should give it: for demonstrations."""

@@ -92,7 +92,8 @@ class Collector:
                 self.model_path = str(warm_started(self.config, self.policy.identity))
             path = Path(self.model_path)
             tapped = () if self.mode == "off" else sorted({*self.policy.layers, *self._layers()})
-            self._plan = Plan(fleet.deliver(path) if path.is_dir() else self.model_path, tuple(tapped))
+            model = fleet.deliver(path) if path.is_dir() else self.model_path
+            self._plan = Plan(model, tuple(tapped), rules=self.config.env.rules())
             fleet.start(self._plan)
             self._fleet = fleet
             self.reset_metrics()

@@ -13,7 +13,9 @@ from pydantic import (
 )
 
 from ..calibration.types import Method, Promise
-from ..envs import GymSuite, TextCraftSuite
+from ..envs import AgentGymSuite, GymSuite, TextCraftSuite, WebShopSuite
+from ..envs.grammar import Constraint
+from ..envs.user_suite import UserSuite
 from ..probes.types import ScorerKind
 from .types import Mode
 
@@ -29,7 +31,7 @@ class WarmStartConfig(Section):
     batch_size: int = Field(default=4, ge=1, description="Demonstrations in each AdamW step.")
     learning_rate: float = Field(default=3e-4, gt=0, description="The peak rate, which then falls to zero.")
     depths: list[Literal[1, 2, 3, 4]] = Field(
-        default=[1, 2], min_length=1, description="Depths of their goals."
+        default=[1, 2], min_length=1, description="TextCraft: depths of their goals."
     )
 
 
@@ -42,7 +44,7 @@ class ModelConfig(Section):
         default={}, description="Passed to the chat template, such as `enable_thinking: false`."
     )
     warm_start: WarmStartConfig | None = Field(
-        default=None, description="Fine-tune on TextCraft demonstrations first; the result is cached."
+        default=None, description="Fine-tune on a solver's episodes first; the result is cached."
     )
 
 
@@ -93,10 +95,16 @@ class SamplingConfig(Section):
         default=1.0, gt=0, le=1, description="Keep the likeliest tokens with this total mass."
     )
     top_k: int | None = Field(default=None, ge=1, description="Keep this many of the likeliest tokens.")
+    constrain: Constraint = Field(
+        default="none", description="Hold replies to the action `format`, or to the `actions` on offer."
+    )
 
 
 class LimitsConfig(Section):
     turns: int = Field(default=20, ge=1, description="The turn cap.")
+    retries: int = Field(
+        default=2, ge=0, description="Further calls in a turn whose reply is malformed or cut off."
+    )
     reply_tokens: int = Field(default=256, ge=1, description="The most tokens in one reply.")
     context_tokens: int = Field(
         default=8192, ge=2, description="The most tokens in an episode, prompt included."
@@ -104,6 +112,11 @@ class LimitsConfig(Section):
     stop_on_cut_off: bool = Field(
         default=False, description="End the episode at a reply that is too long, rather than tell the policy."
     )
+
+    @property
+    def rounds(self) -> int:
+        """The most calls in an episode."""
+        return self.turns * (1 + self.retries)
 
 
 class WorkersConfig(Section):
@@ -238,8 +251,8 @@ class Config(Section):
         default=256, ge=1, description="How many `collect` starts, as does the last part of `run`."
     )
     seed: int = Field(default=0, ge=0, description="Fixes the tasks drawn, sampling, audits and splits.")
-    env: Annotated[TextCraftSuite | GymSuite, Field(discriminator="type")] = Field(
-        default_factory=TextCraftSuite
+    env: Annotated[TextCraftSuite | WebShopSuite | GymSuite | AgentGymSuite, Field(discriminator="type")] = (
+        Field(default_factory=TextCraftSuite)
     )
     engine: EngineConfig = EngineConfig()
     sampling: SamplingConfig = SamplingConfig()
@@ -261,8 +274,13 @@ class Config(Section):
     def _consistent(self) -> Self:
         if self.limits.reply_tokens >= self.limits.context_tokens:
             raise ValueError("limits.reply_tokens must be less than limits.context_tokens")
-        if self.model.warm_start and not isinstance(self.env, TextCraftSuite):
-            raise ValueError("model.warm_start needs TextCraft, whose solver writes the demonstrations")
+        if self.model.warm_start and isinstance(self.env, UserSuite):
+            raise ValueError("model.warm_start needs TextCraft or WebShop, whose solvers it learns from")
+        own_format = isinstance(self.env, UserSuite) and self.env.parser and not self.env.action_format
+        if own_format and self.sampling.constrain != "none":
+            raise ValueError(
+                "sampling.constrain needs env.action_format, since it cannot see into env.parser"
+            )
         engine, workers = self.engine, self.workers
         if engine.type not in ("auto", "vllm") and (workers.tensor_parallel > 1 or engine.weight_transfer):
             raise ValueError("workers.tensor_parallel and engine.weight_transfer need engine.type=vllm")

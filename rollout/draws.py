@@ -10,16 +10,20 @@ from .types import EpisodeSpec
 
 
 def draw_episodes(config: Config, visits: range, phase: str = "collect") -> Iterator[EpisodeSpec]:
-    """For `pool`, each task is an independent draw from the whole pool. For `new_tasks`, the pool is played
-    through in shuffled passes, which keeps the most episodes of any one task as low as it can be.
+    """For `pool`, each task is an independent draw from the whole pool. For `new_tasks`, its sampling units
+    are played through in shuffled passes, one task of each, which keeps a unit's episodes as few as can be.
     """
-    tasks = config.env.task_names()
+    tasks, pool = config.env.task_names(), config.calibration.promise == "pool"
+    units = np.arange(len(tasks)) if pool else config.env.task_units()
+    by_unit = np.argsort(units, kind="stable")
+    _, starts, sizes = np.unique(units[by_unit], return_index=True, return_counts=True)
 
     @lru_cache(maxsize=1)
     def one_pass(number: int) -> np.ndarray:
         rng = np.random.default_rng([config.seed, number])
-        return rng.choice(len(tasks), size=len(tasks), replace=config.calibration.promise == "pool")
+        drawn = rng.choice(len(sizes), size=len(sizes), replace=pool)
+        return by_unit[starts[drawn] + rng.integers(sizes[drawn])]
 
     for visit in visits:
-        number, place = divmod(visit, len(tasks))
+        number, place = divmod(visit, len(sizes))
         yield EpisodeSpec(tasks[one_pass(number)[place]], visit, seed=config.seed, phase=phase)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..envs import Suite
+from ..envs.contract import Answer
+from ..envs.grammar import Constraint, reply_grammar
 from ..envs.prompt import CUT_OFF_NOTICE
 from ..probes.features import Behaviour
 from .async_env import AsyncEnv
@@ -37,10 +39,11 @@ async def play_episode(
     limits: LimitsConfig,
     gating: Gating | None = None,
     timeout: float | None = None,
+    constrain: Constraint = "none",
 ) -> Episode:
     """Always returns a record: errors, a timeout and cancellation become its stop reason."""
     started, error = time.monotonic(), None
-    play = _Play(spec, suite, chat, engine, limits, gating or Gating())
+    play = _Play(spec, suite, chat, engine, limits, gating or Gating(), constrain)
     deadline = asyncio.timeout(timeout)
     try:
         async with deadline:
@@ -69,11 +72,14 @@ class _Play:
         engine: Engine,
         limits: LimitsConfig,
         gating: Gating,
+        constrain: Constraint,
     ) -> None:
-        self.spec, self.suite, self.chat = spec, suite, chat
+        self.spec, self.suite, self.chat, self.constrain = spec, suite, chat, constrain
         self.engine, self.limits, self.gating = engine, limits, gating
         self.env = AsyncEnv(suite)
+        self.unit: str | None = None
         self.first_observation = ""
+        self.actions: tuple[str, ...] | None = None
         self.token_ids: list[int] = []
         self.steps: list[Turn] = []
         self.activations: list[np.ndarray] = []
@@ -86,32 +92,27 @@ class _Play:
 
     async def run(self) -> StopReason:
         sampling = self.spec.stream("sampling")
-        self.first_observation = await self.env.reset(self.spec.task, self.spec.env_seed)
+        first = await self.env.reset(self.spec.task, self.spec.env_seed)
+        self.first_observation, self.actions = first.observation, first.actions
+        self.unit = self.suite.unit_of(self.spec.task)
         context = self.chat.begin(self.first_observation)
         if not self.fits(context):
             raise ValueError(
                 f"the first prompt has {len(context)} tokens, which leaves no room for a reply "
                 f"in limits.context_tokens={self.limits.context_tokens}"
             )
+        turns = retries = 0
         while True:
-            prompt = self.token_ids + context
-            seed = int(sampling.integers(2**63))
-            generation = await self.engine.generate(
-                Request(
-                    self.spec.episode_id,
-                    prompt,
-                    self.limits.reply_tokens,
-                    self.chat.stop_tokens,
-                    seed,
-                    self.gating.layers,
-                )
-            )
+            prompt, asked = self.token_ids + context, time.monotonic()
+            generation = await self.engine.generate(self.request(prompt, int(sampling.integers(2**63))))
             self.token_ids = prompt + generation.token_ids
             self.observer_tokens += generation.observer_tokens
             self.observer_seconds += generation.observer_seconds
-            if reason := await self.act(generation, len(prompt)):
+            if reason := await self.act(generation, len(prompt), retries > 0, time.monotonic() - asked):
                 return reason
-            if len(self.steps) == self.limits.turns:
+            retries = retries + 1 if self.steps[-1].wasted and retries < self.limits.retries else 0
+            turns += not retries
+            if turns == self.limits.turns:
                 return StopReason.TURN_LIMIT
             context = self.chat.follow(generation.token_ids, self.steps[-1].observation)
             if not self.fits(context):
@@ -119,27 +120,42 @@ class _Play:
             if await self.doomed(generation):
                 return StopReason.ABORTED
 
+    def request(self, prompt: list[int], seed: int) -> Request:
+        grammar, action_format = None, self.chat.prompt.action_format
+        if self.constrain == "format":
+            grammar = reply_grammar(action_format)
+        elif self.constrain == "actions":
+            if not self.actions:
+                raise ValueError(
+                    "sampling.constrain=actions needs a list of texts in the env's info['actions']"
+                )
+            grammar = reply_grammar(action_format, self.actions)
+        stop_tokens = self.chat.enders if grammar else self.chat.stop_tokens
+        name, layers = self.spec.episode_id, self.gating.layers
+        return Request(name, prompt, self.limits.reply_tokens, stop_tokens, seed, layers, grammar)
+
     def fits(self, context: list[int]) -> bool:
         return len(self.token_ids) + len(context) + self.limits.reply_tokens <= self.limits.context_tokens
 
-    async def act(self, generation: Generation, start: int) -> StopReason | None:
-        """Carry out a reply, record the turn, and say whether it ended the episode."""
-        action, reward, terminated, truncated = None, 0.0, False, False
+    async def act(self, generation: Generation, start: int, retry: bool, seconds: float) -> StopReason | None:
+        """Carry out a reply, record the round, and say whether it ended the episode."""
+        action = None
         if generation.cut_off:
-            status, observation = TurnStatus.CUT_OFF, CUT_OFF_NOTICE
+            status, answer = TurnStatus.CUT_OFF, Answer(CUT_OFF_NOTICE, None)
         elif (action := self.suite.parse(self.chat.read(generation.token_ids), self.chat.prompt)) is None:
-            status, observation = TurnStatus.MALFORMED, self.chat.prompt.reminder
+            status, answer = TurnStatus.MALFORMED, Answer(self.chat.prompt.reminder, None)
         else:
-            observation, reward, terminated, truncated, info = await self.env.step(action)
-            status = TurnStatus.REJECTED if info.get("rejected") else TurnStatus.OK
-        self.steps.append(
-            Turn(start, generation.logprobs, generation.prefilled_tokens, action, observation, status, reward)
-        )
+            answer = await self.env.step(action)
+            status = TurnStatus.REJECTED if answer.rejected else TurnStatus.OK
+        if answer.actions is not None:
+            self.actions = answer.actions
+        call = start, generation.logprobs, generation.prefilled_tokens
+        self.steps.append(Turn(*call, action, answer.observation, status, answer.reward, retry, seconds))
         if generation.activations is not None and self.gating.gate is None:
             self.activations.append(generation.activations)
-        if terminated:
+        if answer.terminated:
             return StopReason.SUCCEEDED if self.succeeded else StopReason.FAILED
-        if truncated:
+        if answer.truncated:
             return StopReason.TRUNCATED
         return StopReason.REPLY_LIMIT if generation.cut_off and self.limits.stop_on_cut_off else None
 
@@ -207,9 +223,11 @@ class _Play:
             close_failed=not closed,
             error=error,
             seconds=seconds,
+            unit=self.unit,
         )
 
 
 def observe(behaviour: Behaviour, turn: Turn) -> np.ndarray:
-    """An episode's behaviour features after its next turn."""
-    return behaviour.after(turn.logprobs, turn.start + turn.tokens, turn.action, turn.status != TurnStatus.OK)
+    """An episode's behaviour features after its next round."""
+    error = turn.status != TurnStatus.OK
+    return behaviour.after(turn.logprobs, turn.start + turn.tokens, turn.action, error, turn.wasted)

@@ -136,9 +136,16 @@ class Fleet:
 
 
 def _actor(kind: type, options: dict[str, Any], *arguments: Any) -> Any:
+    """The arguments travel inside the class, which Ray keeps. Large ones would go to the object store, and be
+    gone by the time the actor restarts.
+    """
     import ray
 
-    return ray.remote(kind).options(max_restarts=-1, **options).remote(*arguments)
+    def start(self: Any) -> None:
+        kind.__init__(self, *arguments)
+
+    bound = type(kind.__name__, (kind,), {"__init__": start, "__module__": __name__})
+    return ray.remote(bound).options(max_restarts=-1, **options).remote()
 
 
 def _on_node(node: str, soft: bool) -> Any:

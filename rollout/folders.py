@@ -1,16 +1,12 @@
 """A model's folder on the driver, brought to workers that may not share its file system."""
 
 import hashlib
-import os
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import platformdirs
-from filelock import FileLock
+from ..envs.cache import drafting
 
 PIECE_BYTES = 256 * 2**20
 _BLOCKS, _BLOCK_BYTES = 256, 4096
@@ -28,24 +24,6 @@ def sampled_digest(paths: Iterable[Path]) -> str:
                 file.seek(offset)
                 hashed.update(file.read(_BLOCK_BYTES))
     return hashed.hexdigest()[:12]
-
-
-def cache_folder() -> Path:
-    folder = Path(os.environ.get("DOOMCUT_CACHE") or platformdirs.user_cache_path("doomcut")).resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-@contextmanager
-def drafting(folder: Path) -> Iterator[Path | None]:
-    """A place to fill, which then becomes `folder` at once; None if that exists. One process drafts it."""
-    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        draft = None if folder.exists() else Path(scratch, "draft")
-        if draft:
-            draft.mkdir()
-        yield draft
-        if draft:
-            draft.rename(folder)
 
 
 @dataclass(frozen=True)

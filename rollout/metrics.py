@@ -1,6 +1,7 @@
 """Running totals of a collection, as flat slash-named metrics. Every key is there at every tick.
 
-A name with `estimated` in it rests on audits. Its value is None while there are aborts but no audit.
+A name with `estimated` in it rests on audits, or on the mean cost of a token. One that needs audits is None
+while there are aborts but no audit.
 """
 
 import math
@@ -12,12 +13,11 @@ from contextlib import contextmanager
 
 from ..calibration.audits import AuditTally, Estimate
 from .config import Config
+from .latencies import Latencies
+from .tax import TaxTally, ratio
 from .types import Episode, StopReason, TurnStatus
 
 Metrics = dict[str, float | None]
-
-_BUCKET = 1.02
-"""Latencies are counted in buckets that each span this ratio, so their memory is bounded."""
 
 
 class Meter:
@@ -32,7 +32,8 @@ class Meter:
         self._tally = AuditTally()
         self._counts: Counter[str] = Counter()
         self._held_seconds = self._offered_seconds = self._observer_seconds = 0.0
-        self._latencies: Counter[int] = Counter()
+        self._latencies = Latencies()
+        self._tax = TaxTally()
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -65,7 +66,8 @@ class Meter:
             counts["gate/unanswered"] += sum(map(math.isnan, episode.scores))
             counts["observer/tokens"] += episode.observer_tokens
             self._observer_seconds += episode.observer_seconds
-            self._latencies.update(round(math.log(max(s, 1e-6), _BUCKET)) for s in episode.gate_seconds)
+            self._latencies.add(episode.gate_seconds)
+            self._tax.add(episode)
             for turn in episode.steps:
                 counts["tokens/generated"] += turn.tokens
                 counts["tokens/malformed"] += turn.tokens * (turn.status == TurnStatus.MALFORMED)
@@ -90,7 +92,7 @@ class Meter:
                 *("gate/decisions", "gate/unanswered", "slots/active", "observer/tokens"),
                 *(f"stop/{reason}" for reason in StopReason),
                 *(f"turns/{status}" for status in TurnStatus),
-                *(f"aborts/round_{number}" for number in range(1, self._config.limits.turns)),
+                *(f"aborts/round_{number}" for number in range(1, self._config.limits.rounds)),
             )
             return {
                 **{key: counts[key] for key in counted},
@@ -103,11 +105,13 @@ class Meter:
                 **_with_interval("recall/estimated", tally.recall()),
                 "success/rate_estimated": tally.success_rate(),
                 "reward/mean_estimated": tally.mean_reward(),
-                **{f"gate/latency_p{percent}_seconds": self._latency(percent) for percent in (50, 90, 99)},
+                **self._tax.metrics(tally.success_rate()),
+                **self._costs(seconds),
+                **{f"gate/latency_p{at}_seconds": self._latencies.percentile(at) for at in (50, 90, 99)},
                 "observer/gpu_seconds": self._observer_gpu_seconds,
-                "slots/busy_fraction": _ratio(self._held_seconds, self._offered_seconds),
-                "throughput/episodes_per_second": _ratio(counts["episodes/total"], seconds),
-                "throughput/tokens_per_second": _ratio(counts["tokens/generated"], seconds),
+                "slots/busy_fraction": ratio(self._held_seconds, self._offered_seconds),
+                "throughput/episodes_per_second": ratio(counts["episodes/total"], seconds),
+                "throughput/tokens_per_second": ratio(counts["tokens/generated"], seconds),
                 "time/wall_seconds": seconds,
                 "time/gpu_seconds": seconds * self._devices,
             }
@@ -117,12 +121,22 @@ class Meter:
         """An observer runs on the first of its worker's GPUs, and the others wait for it."""
         return self._observer_seconds * self._devices / self._config.workers.count
 
-    def _latency(self, percent: int) -> float | None:
-        left = self._latencies.total() * percent / 100
-        for bucket in sorted(self._latencies):
-            if (left := left - self._latencies[bucket]) <= 0:
-                return _BUCKET**bucket
-        return None
+    def _costs(self, seconds: float) -> Metrics:
+        """All that was spent, on aborted episodes too, over the successes that were delivered."""
+        price, generated = self._config.price, self._counts["tokens/generated"]
+        gpu_seconds, successes = seconds * self._devices, self._tally.successes
+        money = None if price.million_tokens is None else generated * price.million_tokens / 1e6
+        if price.gpu_hour is not None:
+            money = gpu_seconds * price.gpu_hour / 3600
+        wasted = self._tax.wasted["generated"] / max(1, generated)
+        return {
+            "cost/money": money,
+            "cost/tokens_per_success": ratio(generated, successes),
+            "cost/gpu_seconds_per_success": ratio(gpu_seconds, successes),
+            "cost/money_per_success": None if money is None else ratio(money, successes),
+            "tax/gpu_seconds_estimated": wasted * gpu_seconds,
+            "tax/money_estimated": None if money is None else wasted * money,
+        }
 
     def _savings(self, seconds: float) -> Metrics:
         """The tokens, and their fraction, are as they are; the other figures are net of the observer."""
@@ -151,7 +165,3 @@ class Meter:
 def _with_interval(key: str, estimate: Estimate | None) -> Metrics:
     values = (estimate.value, estimate.low, estimate.high) if estimate else (None, None, None)
     return dict(zip((key, f"{key}_low", f"{key}_high"), values, strict=True))
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None

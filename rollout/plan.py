@@ -1,6 +1,7 @@
 """What the driver wants of a worker. It travels with each episode, so a restarted worker catches up."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from .folders import Folder
 
@@ -34,3 +35,5 @@ class Plan:
     """Every layer that a gate may ask for. vLLM compiles them into its graph."""
     weights: Weights = Weights()
     gate: GatePlan = GatePlan()
+    rules: dict[str, Any] | None = None
+    """Those of the environment on the driver. A worker with other data or code must not play."""

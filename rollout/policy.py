@@ -1,11 +1,11 @@
 """What can be known and checked about the model before its weights are loaded."""
 
-import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..envs.cache import digest
 from .config import Config
 from .config_files import flatten
 from .folders import sampled_digest
@@ -47,22 +47,19 @@ def inspect_policy(config: Config) -> Policy:
 def conditions(config: Config, policy: Policy) -> dict[str, Any]:
     """All that shapes the episodes, and must not change under a cascade. `env.tasks` binds `pool` alone."""
     settings = config.model_dump(mode="json")
-    tasks = sorted(config.env.task_names())
+    env, prompt = config.env, config.env.build_prompt()
     return flatten(
         {
             "model": {"name": policy.identity, "warm_start": json.dumps(settings["model"]["warm_start"])},
-            "env": config.env.rules() | {"tasks": f"{len(tasks)} tasks, digest {digest(tasks)}"},
+            "env": env.rules() | {"tasks": f"{len(env.task_names())} tasks, digest {env.task_digest()}"},
             "sampling": settings["sampling"],
             "limits": settings["limits"],
         }
     ) | {
-        "env.prompt": f"text with digest {digest(asdict(config.env.build_prompt()))}",
+        "env.prompt": f"text with digest {digest([prompt.messages(), prompt.reminder])}",
+        "env.action_format": prompt.action_format,
         "model.template_kwargs": settings["model"]["template_kwargs"],
     }
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _weights_digest(folder: Path) -> str:

@@ -23,12 +23,15 @@ _TURN = pa.struct(
         "observation": pa.string(),
         "status": pa.string(),
         "reward": pa.float64(),
+        "retry": pa.bool_(),
+        "seconds": pa.float64(),
     }
 )
 SCHEMA = pa.schema(
     {
         "episode_id": pa.string(),
         "task": pa.string(),
+        "unit": pa.string(),
         "visit": pa.int64(),
         "sample": pa.int32(),
         "seed": pa.int64(),
@@ -37,6 +40,7 @@ SCHEMA = pa.schema(
         "reward": pa.float64(),
         "success": pa.bool_(),
         "turns": pa.int32(),
+        "calls": pa.int32(),
         "generated_tokens": pa.int64(),
         "prefilled_tokens": pa.int64(),
         "flag_round": pa.int32(),
@@ -88,7 +92,7 @@ def from_parquet(path: Path) -> Iterator[Episode]:
             f"{path} has format version {version}, and this doomcut reads up to {FORMAT_VERSION}"
         )
     for row, flat in zip(table.drop_columns("activations").to_pylist(), table["activations"], strict=True):
-        shape = row["turns"], len(row["layers"]), -1
+        shape = row["calls"], len(row["layers"]), -1
         row |= {
             "spec": _build(EpisodeSpec, row),
             "stop_reason": StopReason(row["stop_reason"]),

@@ -46,6 +46,10 @@ class TurnStatus(StrEnum):
     """The reply reached `limits.reply_tokens`, and was not read."""
 
 
+WASTED = frozenset({TurnStatus.MALFORMED, TurnStatus.CUT_OFF})
+"""Calls that gave no action: the execution tax."""
+
+
 @dataclass(frozen=True)
 class EpisodeSpec:
     """Which episode to play. With the config, it fixes all of the episode's randomness."""
@@ -75,7 +79,7 @@ def _hashed(*parts: str | int) -> int:
 
 @dataclass(frozen=True)
 class Turn:
-    """One reply of the policy, and the environment's answer."""
+    """A round: one call to the policy, and the answer to its reply. A turn with retries has several."""
 
     start: int
     """Where the reply begins in the episode's `token_ids`."""
@@ -87,10 +91,18 @@ class Turn:
     observation: str
     status: TurnStatus
     reward: float
+    retry: bool = False
+    """Whether it repeats the turn of the wasted call before it."""
+    seconds: float = 0.0
+    """From the request to the reply, waiting included."""
 
     @property
     def tokens(self) -> int:
         return len(self.logprobs)
+
+    @property
+    def wasted(self) -> bool:
+        return self.status in WASTED
 
 
 @dataclass(frozen=True)
@@ -118,7 +130,7 @@ class Episode:
     steps: list[Turn] = field(default_factory=list)
     layers: tuple[int, ...] = ()
     activations: np.ndarray | None = None
-    """`[turns, layers, width]`; kept by a labelled collection."""
+    """`[calls, layers, width]`; kept by a labelled collection."""
     scores: list[float] = field(default_factory=list)
     """One for each round that the gate was asked about; NaN where it did not answer."""
     flag_round: int | None = None
@@ -139,10 +151,17 @@ class Episode:
     attempts: int = 1
     seconds: float = 0.0
     """How long the episode held its slot."""
+    unit: str | None = None
+    """The task's sampling unit, such as its WebShop product; None if it never began."""
+
+    @property
+    def calls(self) -> int:
+        return len(self.steps)
 
     @property
     def turns(self) -> int:
-        return len(self.steps)
+        """Those that count towards `limits.turns`, which retries do not."""
+        return sum(not turn.retry for turn in self.steps)
 
     @property
     def generated_tokens(self) -> int:

@@ -1,22 +1,20 @@
 """A short, cached fine-tune on solver demonstrations, to give a small model successes to calibrate on."""
 
-import hashlib
-import json
+import itertools
 import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from ..envs import TextCraftSuite
-from ..envs.textcraft import solve
+from ..envs import Suite
+from ..envs.cache import cache_folder, digest, drafting
+from ..envs.prompt import write_reply
 from .chat import Chat
 from .config import Config, WarmStartConfig
 from .engines.transformers_engine import load_model
-from .folders import cache_folder, drafting
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +24,7 @@ IGNORED = -100
 def warm_started(config: Config, base: str) -> Path:
     """The folder of the fine-tuned model, trained now unless it is cached. `base` identifies the weights."""
     recipe, suite = config.model.warm_start, config.env
-    assert recipe is not None and isinstance(suite, TextCraftSuite)
+    assert recipe is not None
     inputs = [
         base,
         recipe.model_dump(),
@@ -34,7 +32,7 @@ def warm_started(config: Config, base: str) -> Path:
         repr(suite.build_prompt()),
         config.model.template_kwargs,
     ]
-    folder = cache_folder() / f"warm-start-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]}"
+    folder = cache_folder() / f"warm-start-{digest(inputs)}"
     with drafting(folder) as draft:
         if draft:
             log.info(
@@ -52,27 +50,22 @@ def warm_started(config: Config, base: str) -> Path:
     return folder
 
 
-def demonstrations(
-    suite: TextCraftSuite, chat: Chat, recipe: WarmStartConfig
-) -> list[tuple[list[int], list[int]]]:
+def demonstrations(suite: Suite, chat: Chat, recipe: WarmStartConfig) -> list[tuple[list[int], list[int]]]:
     """(token ids, labels) of solver episodes on train goals; only the replies are labelled."""
-    rng = np.random.default_rng(0)
-    pools = [TextCraftSuite(depths=[depth], split="train").task_names() for depth in recipe.depths]
-    pools = [rng.permutation(pool).tolist() for pool in pools]
+    plans = itertools.islice(itertools.cycle(suite.demonstrations(recipe.depths)), recipe.demonstrations)
     env, episodes = suite.make(), []
-    for index in range(recipe.demonstrations):
-        pool = pools[index % len(pools)]
-        task = pool[index // len(pools) % len(pool)]
+    for index, (task, actions) in enumerate(plans):
         context = chat.begin(env.reset(seed=index, options={"task": task})[0])
         ids: list[int] = []
         labels: list[int] = []
-        for action in solve(task):
-            react = chat.prompt.action_format == "react"
-            reply = chat.write(f"Thought: I should {action}.\nAction: {action}" if react else action)
+        for action in actions:
+            reply = chat.write(write_reply(action, chat.prompt.action_format))
             ids += context + reply
             labels += [IGNORED] * len(context) + reply
             context = chat.follow(reply, env.step(action)[0])
         episodes.append((ids, labels))
+    if not episodes:
+        raise ValueError("model.warm_start: this environment has no train task that its solver can solve")
     return episodes
 
 

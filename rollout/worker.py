@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..envs.cache import cache_folder
 from .batching_gate import BatchingGate
 from .chat import load_chat
 from .config import Config
 from .episode import Gating, play_episode
-from .folders import Folder, cache_folder
+from .folders import Folder
 from .placement import Seat
 from .plan import GatePlan, Plan, Weights
 from .types import Episode, EpisodeSpec
@@ -75,6 +76,7 @@ class RolloutWorker:
                 config.limits,
                 self._gating,
                 config.workers.episode_timeout,
+                config.sampling.constrain,
             )
         finally:
             self._playing.discard(task)
@@ -120,6 +122,7 @@ class RolloutWorker:
 
         from .engines.choice import start_engine
 
+        await asyncio.to_thread(self._check_environment, plan)
         torch.set_num_threads(self._seat.threads)
         disable_progress_bar()
         model = plan.model
@@ -130,6 +133,13 @@ class RolloutWorker:
         )
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         self._info = WorkerInfo(ray.get_runtime_context().get_node_id(), kind, device, gpus)
+
+    def _check_environment(self, plan: Plan) -> None:
+        self._config.env.check_available()
+        rules = self._config.env.rules()
+        for key, value in (plan.rules or {}).items():
+            if rules[key] != value:
+                raise ValueError(f"env.{key} is {rules[key]!r} on a worker, but {value!r} on the driver")
 
     async def _load(self, weights: Weights) -> None:
         from .weights import WeightFiles

@@ -19,6 +19,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+prepare = typer.Typer(help="Make an environment's data ready.", no_args_is_help=True)
+app.add_typer(prepare, name="prepare")
 
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as `quickstart`.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Settings as key=value.", show_default=False)]
@@ -103,6 +105,56 @@ def calibrate(
     )
 
 
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Folders written by `run` or `collect`.")],
+    out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
+) -> None:
+    """Set runs side by side: success, execution tax, cost per success and savings."""
+    from .report import write_report
+    from .scorecard import scorecard
+    from .tables import print_scorecard
+
+    card = scorecard(runs)
+    write_report(card, out)
+    print_scorecard(card)
+    results.print(f"Wrote {out}", soft_wrap=True)
+
+
+@app.command()
+def check(config: ConfigName, overrides: Overrides = None) -> None:
+    """Play a few steps of a config's environment without a model, and explain what is wrong with it."""
+    from ..envs import check_suite
+    from ..rollout import load_config
+
+    settings = load_config(config, ["model.name=unused", *(overrides or ())])
+    findings = check_suite(settings.env, needs_actions=settings.sampling.constrain == "actions")
+    for finding in findings:
+        label, style = ("problem", "red") if finding.fatal else ("advice", "yellow")
+        results.print(f"{label}: {finding.message}", style=style, soft_wrap=True)
+    if any(finding.fatal for finding in findings):
+        raise typer.Exit(1)
+    results.print("The environment is ready to play.")
+
+
+@prepare.command()
+def webshop(
+    source: Annotated[
+        Path | None, typer.Argument(help="A folder with the original files; by default they are downloaded.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder; by default one in DOOMCUT_CACHE.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="All 1.18M products, and not the 1,000.")] = False,
+) -> None:
+    """Write WebShop's memory-mapped catalogue and search index."""
+    from ..envs.webshop import catalogue
+
+    made = catalogue.prepare(source, out, full)
+    goals = f"{made.goal_count('synthetic'):,} synthetic and {made.goal_count('human'):,} human goals"
+    results.print(f"Wrote {made.folder}: {len(made):,} products, {goals}.", soft_wrap=True)
+    if out:
+        results.print(f"To use it, set env.data_dir={made.folder}", soft_wrap=True)
+
+
 def _close(outcome: "Outcome", out: Path) -> None:
     from .tables import print_collection, print_comparison
 
@@ -118,10 +170,11 @@ def _close(outcome: "Outcome", out: Path) -> None:
 
 def main() -> None:
     show_logs()
+    sys.path.append(os.getcwd())  # a config may name a module that lies beside it
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
-    except (ValueError, OSError, RuntimeError) as error:
+    except (ValueError, OSError, RuntimeError, ModuleNotFoundError) as error:
         if os.environ.get("DOOMCUT_DEBUG"):
             raise
         messages.print(f"error: {error}", style="red", soft_wrap=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..calibration import Cascade, Replay, calibrate
-from ..calibration.baselines import counter_stop, turn_cap
+from ..calibration.baselines import counter_stop
 from ..calibration.splits import split_episodes
 from ..probes.fitting import fit_scorers
 from ..rollout import Config
@@ -88,8 +88,9 @@ def compare(data: Labelled, config: Config) -> Comparison:
         ]
         rows[kind] = Row(label, cascade.replay(table.take(split.test)))
 
-    turns, result = turn_cap(data.table, split, settings.recall)
-    rows["turn_cap"] = Row(f"turn cap of {turns}" if turns else "turn cap (too few successes)", result)
+    turns, result = counter_stop(data.turns, data.table, split, settings.recall)
+    label = "turn cap (too few successes)" if turns is None else f"turn cap of {turns}"
+    rows["turn_cap"] = Row(label, result)
     errors, result = counter_stop(data.errors, data.table, split, settings.recall)
     label = "error count (too few successes)" if errors is None else f"stop at error {errors}"
     rows["error_count"] = Row(label, result)

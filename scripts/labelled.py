@@ -25,7 +25,9 @@ class Labelled:
     table: ScoreTable
     """With no scores yet."""
     errors: np.ndarray
-    """`[episodes, rounds]`: the turns so far that were rejected, malformed or cut off."""
+    """`[episodes, rounds]`: the replies so far that were rejected, malformed or cut off."""
+    turns: np.ndarray
+    """`[episodes, rounds]`: the turns completed so far."""
     rounds: Rounds
     """In the order of `table.decisions.nonzero()`."""
 
@@ -68,17 +70,19 @@ def read_labelled(folder: Path) -> Labelled:
 
 
 def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelled:
-    lengths = np.array([episode.turns for episode in episodes])
-    tokens, errors = np.zeros((2, len(episodes), lengths.max()), dtype=np.int64)
+    lengths = np.array([episode.calls for episode in episodes])
+    tokens, errors, ends = np.zeros((3, len(episodes), lengths.max()), dtype=np.int64)
     features = []
     for row, episode in enumerate(episodes):
-        tokens[row, : episode.turns] = [turn.tokens for turn in episode.steps]
-        errors[row, : episode.turns] = [turn.status != TurnStatus.OK for turn in episode.steps]
+        tokens[row, : episode.calls] = [turn.tokens for turn in episode.steps]
+        errors[row, : episode.calls] = [turn.status != TurnStatus.OK for turn in episode.steps]
+        ends[row, : episode.calls] = [*(not turn.retry for turn in episode.steps[1:]), True]
         behaviour = Behaviour()
         features += [observe(behaviour, turn) for turn in episode.steps[:-1]]
     tasks = np.array([episode.spec.task for episode in episodes], dtype=object)
+    units = np.array([episode.unit for episode in episodes], dtype=object)
     success = np.array([episode.success for episode in episodes])
-    table = ScoreTable(tasks, tasks, success, lengths, np.full(tokens.shape, np.nan), tokens)
+    table = ScoreTable(tasks, units, success, lengths, np.full(tokens.shape, np.nan), tokens)
     tapped = [episode.activations[:-1] for episode in episodes if episode.activations is not None]
     activations = {
         layer: np.concatenate([turns[:, index] for turns in tapped])
@@ -91,5 +95,6 @@ def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelle
         visits,
         table,
         errors.cumsum(axis=1),
-        Rounds(tasks[owner], column + 1, ~success[owner], rows, activations),
+        ends.cumsum(axis=1),
+        Rounds(units[owner], column + 1, ~success[owner], rows, activations),
     )

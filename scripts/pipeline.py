@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..calibration.files import write_json
+from ..envs.cache import digest
 from ..rollout import Collector, Config, StopReason, read_episodes
 from ..rollout.draws import draw_episodes
 from ..rollout.metrics import Metrics
-from ..rollout.policy import digest
 from ..rollout.store import Manifest, RunStore
 from ..rollout.tracking import Tracker
 from ..rollout.types import Mode

@@ -7,6 +7,7 @@ from ..rollout.metrics import Metrics
 from ..rollout.types import Mode, StopReason
 from .comparison import Comparison
 from .console import results
+from .scorecard import FOOTNOTE, Scorecard
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -56,6 +57,18 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
     table.add_row(
         "Tokens", f"{metrics['tokens/generated']:,} generated, {metrics['tokens/prefilled']:,} prefilled"
     )
+    if calls := metrics["calls/total"]:
+        wasted = f"{calls - (metrics['calls/productive'] or 0):,} of {calls:,} calls wasted"
+        tax = "" if metrics["tax/execution"] is None else f"{metrics['tax/execution']:.1%}: "
+        table.add_row(
+            "Execution tax", f"{tax}{wasted}, with {metrics['tax/tokens_fraction']:.1%} of the tokens"
+        )
+    if tokens := metrics["cost/tokens_per_success"]:
+        money = metrics["cost/money_per_success"]
+        cost = (
+            f"{tokens:,.0f} generated tokens, {metrics['cost/gpu_seconds_per_success']:,.2f} s of device time"
+        )
+        table.add_row("Cost per success", cost if money is None else f"{cost}, {money:.3g} in money")
     busy = metrics["slots/busy_fraction"]
     table.add_row(
         "Time", f"{metrics['time/wall_seconds']:,.0f} s" + (f", slots {busy:.1%} busy" if busy else "")
@@ -84,4 +97,16 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
             f"{metrics['episodes/audited']}; aborts would save {share:.1%} of the tokens and lose {lost}",
         )
     results.print(f"\nCollection in {mode} mode", style="bold")
+    results.print(table)
+
+
+def print_scorecard(card: Scorecard) -> None:
+    table = Table("", box=box.SIMPLE_HEAD, caption=FOOTNOTE, caption_justify="left")
+    for run in card.runs:
+        table.add_column(run, justify="right", overflow="fold")
+    for title, rows in card.sections.items():
+        table.add_row(title, style="bold")
+        for label, cells in rows:
+            table.add_row(label, *cells)
+        table.add_section()
     results.print(table)

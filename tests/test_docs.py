@@ -3,13 +3,17 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
+from doomcut.envs.webshop.catalogue import prepare
 from doomcut.rollout import Collector, load_config
 from doomcut.scripts import pipeline
 from support import REPOSITORY
+from support.commands import doomcut
 from support.models import tiny_llama
+from support.shop import write_shop
 from support.tables import as_frame, simulated_table
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -26,11 +30,32 @@ def test_links(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_environment_examples(capsys):
+def test_the_environment_examples(tmp_path, monkeypatch, capsys):
     exec(examples("environments.md")[0], {})
     assert capsys.readouterr().out == "1.0\n"
-    config = yaml.safe_load(examples("environments.md", "yaml")[0]) | {"model": {"name": "any"}}
-    assert load_config(config).env.task_names() == ["small", "large"]
+    prepare(write_shop(tmp_path / "files"), tmp_path / "catalogue")
+    monkeypatch.chdir(tmp_path)
+    exec(examples("environments.md")[1], {})
+    assert capsys.readouterr().out == "click[back to search]\n"
+
+
+def test_a_new_environment_takes_under_30_lines(tiny_model, tmp_path):
+    page = "own-environments.md"
+    [code], (config, agentgym) = examples(page), examples(page, "yaml")
+    assert len((code + config).splitlines()) < 30
+    assert load_config(yaml.safe_load(agentgym) | {"model": {"name": "any"}}).env.type == "agentgym"
+    (tmp_path / "guess.py").write_text(code)
+    (tmp_path / "guess.yaml").write_text(config)
+    for command in examples(page, "sh")[0].splitlines():
+        shown = doomcut(*command.split()[1:], f"model.name={tiny_model}", "episodes=40", cwd=tmp_path)
+        assert "advice" not in shown
+    episodes = pd.read_parquet(tmp_path / "runs" / "guess" / "episodes")
+    assert set(episodes.stop_reason) == {"succeeded", "turn_limit"}
+
+    by_module = "collect", "guess.yaml", "env.id=guess:Guess", f"model.name={tiny_model}", "episodes=2"
+    doomcut(*by_module, "--out", "again", cwd=tmp_path)
+    (tmp_path / "guess.py").write_text(code.replace("False, {", "{"))
+    assert "problem: step(" in doomcut("check", "guess.yaml", cwd=tmp_path, fails=True)
 
 
 def test_the_calibration_example(tmp_path, monkeypatch, capsys):

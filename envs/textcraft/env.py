@@ -4,10 +4,12 @@ import difflib
 import re
 import string
 from collections import Counter
+from functools import cache
 from typing import Any
 
 import gymnasium
 
+from ..prompt import ANY_TEXT
 from .recipes import Recipe, recipe_book, spoken
 
 MAX_ACTION_LENGTH = 2_000
@@ -51,9 +53,10 @@ class TextCraftEnv(gymnasium.Env[str, str]):
         check_goal(task)
         self._goal = _name(task)
         self._inventory.clear()
-        commands = "\n".join(self._commands(self._goal))
-        info = {"task": task, "depth": self._book.goals[task]}
-        return f"Crafting commands:\n{commands}\n\nGoal: craft {task}.", info
+        commands = self._commands(self._goal)
+        actions = ["inventory", f"get {ANY_TEXT}", *map(_with_generics_open, commands)]
+        info = {"task": task, "depth": self._book.goals[task], "actions": actions}
+        return "\n".join(["Crafting commands:", *commands, "", f"Goal: craft {task}."]), info
 
     def _commands(self, goal: str) -> list[str]:
         tree = list(self._book.tree(goal))
@@ -133,6 +136,17 @@ class TextCraftEnv(gymnasium.Env[str, str]):
                 return False
             left.remove(taken)
         return not left
+
+
+@cache
+def _with_generics_open(command: str) -> str:
+    """The policy has to name a specific item in place of a generic one."""
+    output, _, inputs = command.partition(" using ")
+    parts = (part.split(" ", 1) for part in inputs.split(", "))
+    opened = (
+        f"{count} {ANY_TEXT if _name(name) in recipe_book().generic else name}" for count, name in parts
+    )
+    return f"{output} using {', '.join(opened)}"
 
 
 def _name(text: str) -> str:

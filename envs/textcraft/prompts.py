@@ -22,11 +22,9 @@ Some ingredients are generic, such as "planks" or "wool". You cannot fetch or us
 one specific kind and name that. For "craft 4 stick using 2 planks", craft oak planks and then say \
 "craft 4 stick using 2 oak planks". Some of the listed commands are not needed.
 
-Reply in exactly this form:
-Thought: your reasoning, in a sentence or two
-Action: one action"""
+{format}"""
 
-_PLAIN = "Get the ingredients, then craft the goal. Reply with one action."
+_PLAIN = "Get the ingredients, then craft the goal. {format}"
 
 _EXAMPLES = (
     (

@@ -1,25 +1,21 @@
 """Choosing TextCraft tasks, and reading a reply as AgentGym does."""
 
+import itertools
 import re
-import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from ..prompt import Prompt
-from ..suite import Suite
+from ..suite import Split, Suite, split_of
 from .env import TextCraftEnv, check_goal
 from .prompts import PROMPTS, PromptName
 from .recipes import recipe_book
-
-Split = Literal["train", "test", "all"]
+from .solver import solve
 
 _NOISE = re.compile(r"[^A-Za-z0-9, ]+")
-
-
-def split_of(task: str) -> Split:
-    """About one goal in five is a test goal, decided by its name alone."""
-    return "test" if zlib.crc32(task.encode()) % 5 == 0 else "train"
 
 
 class TextCraftSuite(Suite):
@@ -55,15 +51,22 @@ class TextCraftSuite(Suite):
         ]
 
     def build_prompt(self) -> Prompt:
-        return PROMPTS[self.prompt]
+        return PROMPTS[self.prompt].in_format(self.action_format)
 
     def rules(self) -> dict[str, Any]:
         settings = self.model_dump(include={"type", "distractors", "success_reward"})
         return settings | {"data": recipe_book().fingerprint}
 
-    def check_tasks(self, names: list[str]) -> None:
+    def check_tasks(self, names: Sequence[str]) -> None:
         for name in names:
             check_goal(name)
 
     def parse(self, reply: str, prompt: Prompt) -> str | None:
         return " ".join(_NOISE.sub("", super().parse(reply, prompt) or "").split()) or None
+
+    def demonstrations(self, depths: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
+        """The depths take turns."""
+        rng, goals = np.random.default_rng(0), TextCraftSuite(split="train").task_names()
+        pools = [[task for task in goals if recipe_book().goals[task] == depth] for depth in depths]
+        for tasks in zip(*[itertools.cycle(rng.permutation(pool).tolist()) for pool in pools], strict=True):
+            yield from ((task, solve(task)) for task in tasks)

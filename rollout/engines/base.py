@@ -16,6 +16,8 @@ class Request:
     seed: int
     layers: tuple[int, ...] = ()
     """Indices into transformers' `hidden_states`."""
+    grammar: str | None = None
+    """EBNF that the reply must match. A stop token may then come only at its end."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Generation:
     token_ids: list[int]
     """The stop token included."""
     logprobs: list[float]
-    """Under the distribution sampled from: after temperature, top-k and top-p."""
+    """Under the distribution sampled from: after the grammar, temperature, top-k and top-p."""
     cut_off: bool
     """Whether `max_tokens` came before a stop token."""
     prefilled_tokens: int

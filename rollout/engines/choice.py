@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
+from transformers import AutoTokenizer
 
 from ..config import Config
 from .transformers_engine import TransformersEngine, find_device, load_model
@@ -43,4 +44,6 @@ async def start_engine(
             raise
         return engine, kind, "cuda" if torch.cuda.is_available() else "cpu"
     model = await asyncio.to_thread(load_model, model_path, device, config.model.dtype)
-    return TransformersEngine(model, config.workers.slots, config.sampling, config.engine), kind, device
+    tokenizer = None if config.sampling.constrain == "none" else AutoTokenizer.from_pretrained(model_path)
+    engine = TransformersEngine(model, config.workers.slots, config.sampling, config.engine, tokenizer)
+    return engine, kind, device

@@ -37,7 +37,7 @@ class ObservedEngine:
         if not request.layers:
             return generation
         context = request.token_ids + generation.token_ids[:-1]
-        seen = await self._observer.generate(replace(request, token_ids=context, max_tokens=1))
+        seen = await self._observer.generate(replace(request, token_ids=context, max_tokens=1, grammar=None))
         # A pass serves many episodes, and the first to return is charged for it. The total is exact.
         charged, self._charged_seconds = self._charged_seconds, self._observer.busy_seconds
         return replace(

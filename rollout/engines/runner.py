@@ -67,10 +67,16 @@ class ModelRunner:
         sequences, logits, states = self._forward(step)
         if not sequences:
             return []
+        if any(matchers := [sequence.matcher for sequence in sequences]):
+            from .constraints import mask
+
+            logits = mask(logits, matchers)
         tokens, logprobs = sample(logits, [sequence.rng.random() for sequence in sequences], self._sampling)
         results = []
         for index, sequence in enumerate(sequences):
             request, activations = sequence.request, None
+            if sequence.matcher:
+                sequence.matcher.accept_token(tokens[index])
             final = tokens[index] in request.stop_tokens or len(sequence.logprobs) + 1 >= request.max_tokens
             if final and request.layers:
                 tapped = torch.stack([states[layer][index] for layer in request.layers])

@@ -6,6 +6,7 @@ its contents until it is reused, so any row, free or not, can lend a prefix to a
 
 import heapq
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,8 @@ class Sequence:
     request: Request
     token_ids: list[int]
     rng: np.random.Generator
+    matcher: Any = None
+    """Follows the reply through the request's grammar, if it has one."""
     logprobs: list[float] = field(default_factory=list)
     prefilled_tokens: int = 0
     row: int | None = None
@@ -59,9 +62,9 @@ class Scheduler:
     def rows_in_use(self) -> int:
         return len(self._row_of)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, matcher: Any = None) -> None:
         rng = np.random.default_rng(request.seed)
-        self.sequences[request.episode_id] = Sequence(request, list(request.token_ids), rng)
+        self.sequences[request.episode_id] = Sequence(request, list(request.token_ids), rng, matcher)
 
     def release(self, episode_id: str) -> None:
         self.sequences.pop(episode_id, None)

@@ -44,7 +44,15 @@ def load_model(
 
 
 class TransformersEngine:
-    def __init__(self, model: Any, slots: int, sampling: SamplingConfig, config: EngineConfig) -> None:
+    def __init__(
+        self, model: Any, slots: int, sampling: SamplingConfig, config: EngineConfig, tokenizer: Any = None
+    ) -> None:
+        """Only requests with a grammar need the tokenizer."""
+        self._constraints = None
+        if tokenizer is not None:
+            from .constraints import Constraints
+
+            self._constraints = Constraints(tokenizer, model.config.get_text_config().vocab_size)
         # One thread does all the torch work: each further thread would bring its own OpenMP pool.
         self._thread = ThreadPoolExecutor(
             1, "doomcut-engine", initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
@@ -58,9 +66,15 @@ class TransformersEngine:
     async def generate(self, request: Request) -> Generation:
         if request.episode_id in self._futures:
             raise ValueError(f"episode {request.episode_id} already has a request")
+        if request.grammar and not self._constraints:
+            raise ValueError("a request has a grammar, but the engine was started without sampling.constrain")
         future = self._futures[request.episode_id] = asyncio.get_running_loop().create_future()
-        self.scheduler.add(request)
-        self._kick()
+        matcher = None
+        if request.grammar and self._constraints:
+            matcher = await asyncio.to_thread(self._constraints.matcher, request.grammar, request.stop_tokens)
+        if not future.done():  # it may have been released meanwhile
+            self.scheduler.add(request, matcher)
+            self._kick()
         return await future
 
     def release(self, episode_id: str) -> None:

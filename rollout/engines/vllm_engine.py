@@ -49,7 +49,8 @@ def engine_arguments(
         "pipeline_parallel_size": 1,
         "data_parallel_size": 1,
         "speculative_config": None,
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": config.sampling.constrain == "none",
+        "structured_outputs_config": {"backend": "xgrammar"},
         "generation_config": "vllm",  # not the checkpoint's sampling defaults
         "logprobs_mode": "processed_logprobs",  # after temperature, top-k and top-p, as in the other engine
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
@@ -167,7 +168,7 @@ class VllmEngine:
 
     async def _complete(self, request: Request, name: str) -> Any:
         from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         sampling = self._config.sampling
         parameters = SamplingParams(
@@ -177,6 +178,7 @@ class VllmEngine:
             seed=request.seed,
             max_tokens=request.max_tokens,
             stop_token_ids=list(request.stop_tokens),
+            structured_outputs=StructuredOutputsParams(grammar=request.grammar) if request.grammar else None,
             ignore_eos=True,
             logprobs=0,
             detokenize=False,

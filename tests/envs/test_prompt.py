@@ -17,10 +17,25 @@ from doomcut.envs import TextCraftSuite, parse_action
         (" get 4 sand \nGot 4 sand", "bare", "get 4 sand"),
         ("hm</think>\ninventory", "bare", "inventory"),
         ("\n", "bare", None),
+        ('{"thought": "a", "action": " say \\"hi\\" "}', "json", 'say "hi"'),
+        ('<think>{}</think>```json\n{"action": "inventory"}\n```', "json", "inventory"),
+        ('{"action": "a"} {"action": "b"}', "json", None),
+        ('{"action": ["a"]}', "json", None),
+        ('{"action": "\\ud800"}', "json", None),
+        ('{"thought": "a"}', "json", None),
+        ("[" * 9999, "json", None),
     ],
 )
 def test_parse_action(reply, action_format, action):
     assert parse_action(reply, action_format) == action
+
+
+@pytest.mark.parametrize("action_format", ["react", "bare", "json"])
+def test_a_prompt_asks_for_its_format_and_shows_examples_in_it(action_format):
+    prompt = TextCraftSuite(prompt="examples", action_format=action_format).build_prompt()
+    system, _, reply = (message["content"] for message in prompt.messages()[:3])
+    assert {"react": "Action:", "bare": "one action.", "json": '"action"'}[action_format] in system
+    assert parse_action(reply, action_format) == "get 4 glowstone dust"
 
 
 def test_textcraft_keeps_letters_digits_commas_and_spaces():

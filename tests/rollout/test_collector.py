@@ -6,6 +6,9 @@ import time
 import pytest
 
 from doomcut.rollout import Collector, EpisodeSpec, StopReason, load_config
+from doomcut.rollout.plan import Plan
+from doomcut.rollout.worker import RolloutWorker
+from doomcut.scripts.benchmarks.scale import simulated_cascade
 from support.envs import gym_config
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -112,3 +115,24 @@ def test_misuse_is_refused(tiny_model):
         collector.groups("torch")
     with pytest.raises(RuntimeError, match="not running"):
         next(collector.groups(["torch"]))
+
+
+def test_a_scorer_with_a_7b_model_s_probes_restarts(collector):
+    import ray
+
+    fleet = collector._fleet
+    scorer = ray.get_actor(fleet.start_scorers(simulated_cascade())[0])
+    ray.kill(scorer, no_restart=False)
+    time.sleep(1)
+    restarted = scorer.__ray_call__.options(max_task_retries=5).remote(
+        lambda _: ray.get_runtime_context().was_current_actor_reconstructed
+    )
+    assert ray.get(restarted, timeout=120)
+    fleet.start_scorers(None)
+
+
+def test_a_worker_with_other_environment_data_refuses_to_play(collector):
+    with pytest.raises(ValueError, match=r"env\.id is .* on a worker, but 'other' on the driver"):
+        RolloutWorker(collector.config, collector._fleet.seats[0])._check_environment(
+            Plan("model", (), rules=collector.config.env.rules() | {"id": "other"})
+        )

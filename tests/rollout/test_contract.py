@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 
+from doomcut.envs.grammar import reply_grammar
 from doomcut.rollout import Config, load_config
+from doomcut.rollout.engines import Request
 from doomcut.rollout.engines.choice import start_engine
 from doomcut.rollout.engines.observer import ObservedEngine, load_observer
 from doomcut.rollout.weights import WeightFiles
 from support.engines import ON_CPU, STOP, TEMPERATURE, ask, assert_matches_plain_pass, churn
-from support.models import tiny_llama, with_lora
+from support.models import tiny_llama, tiny_tokenizer, with_lora
 
 LAYERS, TOP_K, NEVER = (1, 2, 3), 40, frozenset()
 PROMPT = list(range(40))
@@ -68,7 +71,7 @@ def subject(request, tiny_model):
                 "step_tokens": 48,
                 "options": ON_CPU | cramped,
             },
-            "sampling": {"temperature": TEMPERATURE, "top_k": TOP_K},
+            "sampling": {"temperature": TEMPERATURE, "top_k": TOP_K, "constrain": "format"},
             "limits": {"context_tokens": 192, "reply_tokens": 8},
             "workers": {"slots": 6},
         }
@@ -199,3 +202,31 @@ def test_an_observer_gives_what_the_tap_gives_and_reads_each_token_once(subject,
     assert sum(generation.observer_seconds for _, generation in turns) == pytest.approx(observer.busy_seconds)
     assert len(observer.runner.kv._layers) == max(layers)
     assert observer.scheduler.rows_in_use == 0
+
+
+def test_a_grammar_holds_its_own_reply_and_its_logprobs_are_those_sampled_from(subject):
+    tokenizer, actions = tiny_tokenizer(), ["go north", "go south", "get é", "quit"]
+    end, grammar = frozenset({tokenizer.eos_token_id}), reply_grammar("bare", actions)
+
+    async def one(number):
+        request = Request(f"e{number}", PROMPT, 12, end, number, LAYERS, grammar if number else None)
+        generation = await subject.engine.generate(request)
+        subject.engine.release(request.episode_id)
+        return generation
+
+    async def crowd():
+        return await asyncio.gather(*map(one, range(10)))
+
+    free, *held = subject.run(crowd())
+    assert_matches_plain_pass(tiny_llama(), [(PROMPT, free)], LAYERS, TOP_K)
+    replies = [[*tokenizer.encode(space + action), *end] for action in actions for space in ("", " ")]
+    assert len({tuple(generation.token_ids) for generation in held}) > 2
+    for generation in held:
+        reply = generation.token_ids
+        assert reply in replies
+        logits = tiny_llama()(torch.tensor([PROMPT + reply])).logits[0, len(PROMPT) - 1 :] / TEMPERATURE
+        for place, token in enumerate(reply):
+            allowed = list({other[place] for other in replies if other[:place] == reply[:place]})
+            expected = logits[place, token] - logits[place, allowed].logsumexp(0)
+            assert generation.logprobs[place] == pytest.approx(expected.item(), abs=1e-4)
+    assert subject.held() == 0

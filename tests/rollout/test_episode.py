@@ -2,11 +2,14 @@
 
 import asyncio
 import math
+import threading
 
 import numpy as np
 import pytest
 
-from doomcut.envs import GymSuite, TextCraftSuite
+from doomcut.envs import GymSuite, TextCraftEnv, TextCraftSuite, WebShopSuite
+from doomcut.envs.grammar import reply_grammar
+from doomcut.probes import BEHAVIOUR_FEATURES
 from doomcut.rollout import EpisodeSpec, StopReason, TurnStatus
 from doomcut.rollout.batching_gate import BatchingGate
 from doomcut.rollout.chat import Chat
@@ -16,6 +19,7 @@ from doomcut.rollout.episode import Gating, play_episode
 from doomcut.rollout.gate import Query
 from doomcut.rollout.types import Verdict
 from support.models import tiny_tokenizer
+from support.shop import write_shop
 
 TOKENIZER = tiny_tokenizer()
 WINNING = ["inventory", "get 9 slime ball", "craft 1 slime block using 9 slime ball"]
@@ -46,11 +50,12 @@ class FlagsFrom:
         return self.score and Verdict(self.score, len(query.tokens) >= self.first_round, 0.25)
 
 
-def play(replies, gating=None, suite=None, spec=None, timeout=None, **limits):
+def play(replies, gating=None, suite=None, spec=None, timeout=None, constrain="none", **limits):
     suite = suite or TextCraftSuite(prompt="plain")
     chat = Chat(TOKENIZER, suite.build_prompt())
     engine, spec = Scripted(chat, replies), spec or EpisodeSpec("slime block", 0)
-    episode = asyncio.run(play_episode(spec, suite, chat, engine, LimitsConfig(**limits), gating, timeout))
+    limits = LimitsConfig(**limits)
+    episode = asyncio.run(play_episode(spec, suite, chat, engine, limits, gating, timeout, constrain))
     assert engine.released == [spec.episode_id]
     return episode, engine
 
@@ -73,10 +78,63 @@ def test_the_sampled_ids_are_the_ids_stored_and_prompted_with():
 
 
 def test_a_length_stop_is_not_a_parse_error_nor_a_rejection():
-    episode, _ = play(["get 9 slime ball" + " " * 40, "???", "dance", "inventory"], turns=4, reply_tokens=20)
+    episode, _ = play(["get 9 slime ball" + " " * 40, "???", "dance", "inventory"], turns=2, reply_tokens=20)
     assert [turn.status for turn in episode.steps] == ["cut_off", "malformed", "rejected", "ok"]
     assert "not carrying anything" in episode.steps[3].observation
     assert (episode.stop_reason, episode.reward, episode.success) == (StopReason.TURN_LIMIT, 0, False)
+
+
+@pytest.mark.parametrize(
+    ("retries", "calls", "success"), [(0, "..", False), (1, ".r.r", False), (3, ".rrr.", True)]
+)
+def test_a_reply_that_does_not_parse_is_retried_without_using_a_turn(retries, calls, success):
+    gate = FlagsFrom(99)
+    episode, engine = play(["?", "?", "?", *WINNING[1:]], Gating(gate), turns=2, retries=retries)
+    assert "".join("r" if turn.retry else "." for turn in episode.steps) == calls
+    assert (episode.turns, episode.calls, episode.success) == (2, len(calls), success)
+    assert "?<|end|>\n<|start|>u\nReply with one action on one line." in TOKENIZER.decode(
+        engine.requests[1].token_ids
+    )
+    assert all(turn.seconds > 0 for turn in episode.steps)
+    seen = [query.behaviour[BEHAVIOUR_FEATURES.index("retries")] for query in gate.queries]
+    assert np.expm1(seen) == pytest.approx([1, 2, 3, 3][: len(calls) - 1])
+
+
+def test_the_grammar_follows_what_the_environment_offers(tmp_path):
+    shop = WebShopSuite(data_dir=write_shop(tmp_path), prompt="plain")
+    replies, spec = ["search[kettle]", "", "click[b0kettle]"], EpisodeSpec("webshop_0", 0)
+    episode, engine = play(replies, suite=shop, spec=spec, constrain="actions", turns=2)
+    assert ["b0kettle" in request.grammar for request in engine.requests] == [False, True, True]
+    assert engine.requests[0].stop_tokens == {TOKENIZER.eos_token_id}
+    assert episode.unit == shop.unit_of("webshop_0") != "webshop_0"
+    assert play(WINNING, constrain="format")[1].requests[0].grammar == reply_grammar("bare")
+    assert "info['actions']" in faulty(tmp_path, "wins", constrain="actions").error
+
+
+def test_environments_that_block_hold_up_no_other():
+    barrier = threading.Barrier(100)  # more than any default pool of threads
+
+    class Waits(TextCraftEnv):
+        def step(self, action):
+            barrier.wait(60)
+            return super().step(action)
+
+    class Slow(TextCraftSuite):
+        instant = False
+
+        def make(self):
+            return Waits()
+
+    suite = Slow(prompt="plain")
+    chat = Chat(TOKENIZER, suite.build_prompt())
+
+    async def crowd():
+        specs = [EpisodeSpec("slime block", visit) for visit in range(barrier.parties)]
+        return await asyncio.gather(
+            *(play_episode(spec, suite, chat, Scripted(chat, WINNING), LimitsConfig()) for spec in specs)
+        )
+
+    assert all(episode.success for episode in asyncio.run(crowd()))
 
 
 def test_each_limit_has_its_own_stop_reason():

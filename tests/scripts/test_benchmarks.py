@@ -4,8 +4,9 @@ import re
 
 from doomcut.rollout import load_config
 from doomcut.scripts import pipeline
-from doomcut.scripts.benchmarks import scale, throughput
+from doomcut.scripts.benchmarks import scale, throughput, webshop
 from support.envs import gym_config
+from support.shop import write_shop
 
 
 def test_throughput(ray_cluster, tiny_model, tmp_path, capsys):
@@ -17,6 +18,14 @@ def test_throughput(ray_cluster, tiny_model, tmp_path, capsys):
     assert rows["off"] == rows["shadow"] == rows["abort"]  # the same episodes, and too few to calibrate on
     assert rows["lockstep"].startswith("4")
     assert "Generated tokens saved: 0.0%" in shown
+
+
+def test_webshop(tmp_path, capsys):
+    webshop.steps(write_shop(tmp_path), episodes=20)
+    webshop.full(products=200, searches=5)
+    assert re.search(
+        r"Mean step: .*200 of them.*INVENTED.*Search: median", capsys.readouterr().out, re.DOTALL
+    )
 
 
 def test_scale(ray_cluster, tiny_model, capsys):

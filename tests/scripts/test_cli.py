@@ -2,12 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,19 +16,10 @@ import yaml
 from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, load_config
 from doomcut.scripts.labelled import read_labelled
+from support.commands import DOOMCUT, doomcut
 from support.envs import gym_config
+from support.shop import write_shop
 from support.tables import as_frame, simulated_table
-
-DOOMCUT = Path(sys.executable).with_name("doomcut")
-
-
-def doomcut(*arguments, fails=False, env=None):
-    result = subprocess.run(
-        [DOOMCUT, *map(str, arguments)], capture_output=True, text=True, env=env, timeout=600
-    )
-    assert result.returncode == fails, result.stderr
-    assert "Traceback" not in result.stderr
-    return result.stderr if fails else result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +112,38 @@ def test_run_on_textcraft_without_successes_or_a_wandb_login(tiny_model, tmp_pat
     assert "W&B: offline" in shown
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
     assert (summary["episodes/total"], summary["episodes/aborted"], summary["heldout/recall"]) == (6, 0, None)
+
+
+def test_prepare_webshop_and_run_on_it_with_constrained_actions(tiny_model, tmp_path):
+    env, out = os.environ | {"DOOMCUT_CACHE": str(tmp_path / "cache")}, tmp_path / "out"
+    small = f"model.name={tiny_model}", "model.warm_start.demonstrations=2", "workers.count=1"
+    command = "run", "webshop-small", *small, "episodes=4", "calibration.episodes=14", "--out", out
+    assert "run `doomcut prepare webshop`" in doomcut(*command, env=env, fails=True)
+    shown = doomcut("prepare", "webshop", write_shop(tmp_path / "files"), env=env)
+    assert "15 products, 17 synthetic and 1 human goals" in shown
+    assert "Execution tax" in doomcut(*command, "limits.reply_tokens=400", env=env)
+    labelled = read_labelled(out)
+    assert len(set(labelled.table.unit)) == 14
+    assert "B0KETTLE" in labelled.rounds.task
+    assert not json.loads((out / "summary.json").read_text())["turns/malformed"]
+
+
+def test_report_sets_runs_side_by_side_and_keeps_text_as_text(labelled, tmp_path):
+    other = shutil.copytree(labelled, tmp_path / "[red]<b>", ignore=shutil.ignore_patterns("wandb"))
+    for name, old, new in (
+        ("run.json", '"instructions": ""', '"instructions": "<script>"'),
+        ("summary.json", '"episodes/total": 400', '"episodes/total": 1234'),
+    ):
+        (other / name).write_text((other / name).read_text().replace(old, new))
+    shown = doomcut("report", labelled, other, cwd=tmp_path)
+    assert re.search(
+        r"labelled +\[red\]<b>.*<script>.*Episodes +400 +1,234.*Retry rate +\d", shown, re.DOTALL
+    )
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;script&gt;" in page and "<script>" not in page and "<b>" not in page
+    doomcut("report", other, cwd=tmp_path)
+    assert "is not a doomcut report" in doomcut("report", other, "--out", other / "run.json", fails=True)
+    assert "is not a doomcut run" in doomcut("report", tmp_path, cwd=tmp_path, fails=True)
 
 
 def test_calibrate_a_score_table(job, tmp_path):

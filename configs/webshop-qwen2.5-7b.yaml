@@ -1,0 +1,14 @@
+# Qwen2.5-7B on WebShop: ReAct, temperature 1 and AgentGym's 10 turns. One GPU; add workers for more.
+# Run `doomcut prepare webshop` first, or set env.data_dir.
+episodes: 2000
+
+model:
+  name: Qwen/Qwen2.5-7B-Instruct
+
+env: {type: webshop, prompt: react}
+limits: {turns: 10, retries: 0, reply_tokens: 256, context_tokens: 16384}
+workers: {count: 1, slots: 128}
+
+# The paper probes layer 20.
+probes: {layers: [7, 14, 20, 28]}
+calibration: {recall: 0.9, promise: pool, episodes: 2000}

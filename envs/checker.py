@@ -1,0 +1,134 @@
+"""Plays a few steps of an environment without a model, and explains what is wrong with it."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+from .contract import Answer, read_reset, read_step
+from .prompt import ANY_TEXT
+from .suite import Suite
+
+STEPS = 6
+NONSENSE = ("xyzzy", 'é ] " {0} \\ 99999999999999999999', "-1")
+"""A policy will say anything."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    fatal: bool
+    """Whether episodes would fail or mislead. If not, it is advice."""
+    message: str
+
+
+class _BrokenError(Exception):
+    """Ends the check, since the rest depends on what failed."""
+
+
+def check_suite(suite: Suite, needs_actions: bool = False) -> list[Finding]:
+    """`needs_actions` is for decoding that is held to the actions on offer."""
+    findings: list[Finding] = []
+    try:
+        with _doing("loading it"):
+            suite.check_available()
+            suite.rules()
+            tasks = list(suite.task_names()[:3])
+        for finding in _check_play(suite, tasks, needs_actions):
+            findings.append(finding)
+        findings += _check_prompt(suite)
+    except _BrokenError as error:
+        findings.append(Finding(True, str(error)))
+    return findings
+
+
+def _check_play(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator[Finding]:
+    [alone] = _play(suite, tasks[:1], follow_offers=True)
+    if _play(suite, tasks[:1], follow_offers=True) != [alone]:
+        yield Finding(
+            True,
+            "the same seed, task and actions played differently twice, so a group would not share its task: "
+            "call super().reset(seed=seed), draw from self.np_random, and keep no state between instances",
+        )
+    elif _play(suite, [tasks[0], tasks[-1], tasks[0]], follow_offers=True)[0] != alone:
+        yield Finding(
+            True,
+            "an episode played differently beside others, and a worker plays many at once: "
+            "keep state and randomness in the instance, not in the class or the module",
+        )
+    if alone[0].actions is None:
+        yield Finding(
+            needs_actions, "reset lists no texts in info['actions'], which sampling.constrain=actions needs"
+        )
+    nonsense = _play(suite, tasks, follow_offers=False)
+    if not any(answer.rejected for answers in nonsense for answer in answers):
+        yield Finding(
+            False, "no nonsense action set info['rejected'], so the gate cannot see the policy's mistakes"
+        )
+    if len(tasks) > 1 and all(answers == nonsense[0] for answers in nonsense):
+        yield Finding(
+            False, f"the tasks {tasks} played alike; if the seed does not pick the task, read options['task']"
+        )
+
+
+def _play(suite: Suite, tasks: list[str], follow_offers: bool) -> list[list[Answer]]:
+    """An instance for each task, all with one seed, taking turns."""
+    with ExitStack() as cleanup:
+        envs = []
+        for _ in tasks:
+            with _doing("making it"):
+                envs.append(suite.make())
+            cleanup.push(lambda failed, *_, env=envs[-1]: _close(env, quietly=bool(failed)))
+        played: list[list[Answer]] = []
+        for env, task in zip(envs, tasks, strict=True):
+            with _doing(f"reset(seed=1, options={{'task': {task!r}}})"):
+                played.append([read_reset(env.reset(seed=1, options={"task": task}))])
+        for number, action in enumerate(islice(cycle(NONSENSE), STEPS)):
+            for env, answers in zip(envs, played, strict=True):
+                if answers[-1].terminated or answers[-1].truncated:
+                    continue
+                offers = [sorted(answer.actions) for answer in answers if answer.actions and follow_offers]
+                chosen = offers[-1][-number % len(offers[-1])].replace(ANY_TEXT, "a") if offers else action
+                with _doing(f"step({chosen!r})"):
+                    answers.append(read_step(env.step(chosen)))
+        return played
+
+
+def _close(env: Any, quietly: bool) -> None:
+    try:
+        with _doing("close()"):
+            env.close()
+    except _BrokenError:
+        if not quietly:
+            raise
+
+
+def _check_prompt(suite: Suite) -> list[Finding]:
+    prompt, findings = suite.build_prompt(), []
+    for reply in ("", *NONSENSE):
+        with _doing(f"parsing the reply {reply!r}, for which None would do,"):
+            suite.parse(reply, prompt)
+    for _, reply in prompt.examples:
+        with _doing(f"parsing the example {reply!r}"):
+            if suite.parse(reply, prompt) is None:
+                findings.append(Finding(True, f"the example reply {reply!r} does not parse"))
+    keyword = {"react": "Action:", "json": "action", "bare": ""}[prompt.action_format]
+    shown = " ".join(message["content"] for message in prompt.messages())
+    if keyword not in shown and not getattr(suite, "parser", None):
+        advice = (
+            f"the prompt never asks for the {prompt.action_format} format; put {{format}} in env.instructions"
+        )
+        findings.append(Finding(False, advice))
+    return findings
+
+
+@contextmanager
+def _doing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        ours = frame.filename.startswith(__file__.removesuffix("checker.py"))
+        cause = error if ours else f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+        raise _BrokenError(f"{what} failed: {cause}") from error

@@ -1,0 +1,65 @@
+"""What an environment must return. The episode loop and the checker both read its answers here.
+
+It takes its task as `reset(seed=..., options={"task": name})`. Two keys of `info` are read, and both are
+optional: `rejected` is true for a well-formed action that it could not carry out, and `actions` lists
+what may be done from now on.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Answer:
+    observation: str
+    actions: tuple[str, ...] | None
+    """None leaves the last offer standing."""
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    rejected: bool = False
+
+
+def read_reset(result: Any) -> Answer:
+    observation, info = _parts(result, "reset", ("observation", "info"))
+    return Answer(_text(observation), _actions(info))
+
+
+def read_step(result: Any) -> Answer:
+    names = "observation", "reward", "terminated", "truncated", "info"
+    observation, reward, terminated, truncated, info = _parts(result, "step", names)
+    if not hasattr(reward, "__float__") or not math.isfinite(reward):
+        raise ValueError(f"a reward must be a finite number, not {reward!r}")
+    for name, flag in (("terminated", terminated), ("truncated", truncated)):
+        if not isinstance(flag, int | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    ended = bool(terminated), bool(truncated)
+    return Answer(_text(observation), _actions(info), float(reward), *ended, bool(info.get("rejected")))
+
+
+def _parts(result: Any, method: str, names: tuple[str, ...]) -> Any:
+    sequence = isinstance(result, tuple | list)
+    if not sequence or len(result) != len(names):
+        found = f"{len(result)} values" if sequence else type(result).__name__
+        raise TypeError(f"{method} must return ({', '.join(names)}), not {found}")
+    if not isinstance(result[-1], dict):
+        raise TypeError(f"the info of {method} must be a dict, not {type(result[-1]).__name__}")
+    return result
+
+
+def _text(observation: object) -> str:
+    if not isinstance(observation, str):
+        raise TypeError(f"an observation must be text, not {type(observation).__name__}")
+    observation.encode()  # raises for a lone surrogate, which could be neither tokenised nor stored
+    return observation
+
+
+def _actions(info: dict[str, Any]) -> tuple[str, ...] | None:
+    """Anything but a list of texts is the environment's own use of so common a key."""
+    actions = info.get("actions")
+    if isinstance(actions, list | tuple | set | frozenset) and all(isinstance(one, str) for one in actions):
+        return tuple(actions)
+    return None

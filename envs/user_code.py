@@ -1,0 +1,67 @@
+"""A user's class or function, named in a config as `package.module:name` or `path/file.py:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import threading
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_loading = threading.RLock()
+
+
+def anchored(reference: str) -> str:
+    """With a file's path made absolute, since workers have another working directory."""
+    place, _, name = reference.rpartition(":")
+    if reference.endswith(".py"):
+        raise ValueError(f"{reference} names a file but nothing in it; write {reference}:NAME")
+    return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else reference
+
+
+def identity(reference: str) -> str:
+    """Stays the same when a file is moved, and changes with its text."""
+    place, _, name = reference.rpartition(":")
+    return f"{name} in a file with digest {_digest(Path(place))}" if place.endswith(".py") else reference
+
+
+def load_module(reference: str) -> ModuleType:
+    place = reference.rpartition(":")[0]
+    try:
+        return _load_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        raise ValueError(f"cannot import {place}: {type(error).__name__}: {error}") from error
+
+
+def load(reference: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    module = load_module(reference)
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise ValueError(f"{place} has no {name}") from None
+
+
+def _digest(path: Path) -> str:
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    return hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()[:12]
+
+
+def _load_file(path: Path) -> ModuleType:
+    name = f"doomcut_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    with _loading:
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec and spec.loader
+            if str(path.parent) not in sys.path:
+                sys.path.append(str(path.parent))  # so that it can import the files beside it
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(module)
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
