@@ -14,25 +14,28 @@ Judge = Callable[[QueryBatch], Awaitable[tuple[list[float], list[bool]]]]
 
 
 class BatchingGate:
-    """One call is in flight at a time; queries that arrive meanwhile go together in the next."""
+    """One call is in flight at a time; queries that arrive meanwhile go together in the next.
+
+    A call has the deadline of its oldest query, so none waits longer than `timeout`.
+    """
 
     def __init__(self, judge: Judge, timeout: float) -> None:
         self._judge = judge
         self._timeout = timeout
         self._waiting: list[tuple[Query, asyncio.Future[Verdict | None]]] = []
         self._sender: asyncio.Task[None] | None = None
+        self._deadline = 0.0
         self._failing = False
 
     async def judge(self, query: Query) -> Verdict | None:
-        answer = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            self._deadline = loop.time() + self._timeout
+        answer = loop.create_future()
         self._waiting.append((query, answer))
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send())
-        try:
-            async with asyncio.timeout(self._timeout):
-                return await answer
-        except TimeoutError:
-            return None
+        return await answer
 
     async def _send(self) -> None:
         while waiting := [(query, answer) for query, answer in self._waiting if not answer.done()]:
@@ -40,10 +43,12 @@ class BatchingGate:
             for (_, answer), verdict in zip(waiting, await self._call([q for q, _ in waiting]), strict=True):
                 if not answer.done():
                     answer.set_result(verdict)
+        self._waiting = []
 
     async def _call(self, queries: list[Query]) -> list[Verdict | None]:
         try:
-            scores, flags = await asyncio.wait_for(self._judge(QueryBatch.of(queries)), self._timeout)
+            async with asyncio.timeout_at(self._deadline):
+                scores, flags = await self._judge(QueryBatch.of(queries))
         except Exception as error:
             if not self._failing:
                 log.warning("The scorer is not answering, so episodes play on: %r", error)

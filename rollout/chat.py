@@ -25,6 +25,8 @@ class Chat:
             raise ValueError(f"{tokenizer.name_or_path} has no chat template; use an instruction-tuned model")
         self.prompt = prompt
         self._tokenizer = tokenizer
+        self._shared_ids = list(range(max(tokenizer.get_vocab().values()) + 1))
+        """One int object for each token, which makes thousands of open episodes small and quick to copy."""
         special = {
             index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
         }
@@ -82,7 +84,8 @@ class Chat:
         return self._encode(before) + self._encode(observation, as_text=True) + self._encode(after)
 
     def _encode(self, text: str, as_text: bool = False) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=as_text)["input_ids"]
+        ids = self._tokenizer(text, add_special_tokens=False, split_special_tokens=as_text)["input_ids"]
+        return [self._shared_ids[token] for token in ids]
 
 
 def load_chat(config: Config, model_path: str) -> Chat:

@@ -105,7 +105,7 @@ class _Play:
         while True:
             prompt, asked = self.token_ids + context, time.monotonic()
             generation = await self.engine.generate(self.request(prompt, int(sampling.integers(2**63))))
-            self.token_ids = prompt + generation.token_ids
+            self.token_ids += context + generation.token_ids
             self.observer_tokens += generation.observer_tokens
             self.observer_seconds += generation.observer_seconds
             if reason := await self.act(generation, len(prompt), retries > 0, time.monotonic() - asked):
@@ -170,10 +170,11 @@ class _Play:
             earlier_scores=list(self.scores),
             tokens=[turn.tokens for turn in self.steps],
         )
-        self.pending = asyncio.create_task(self.ask(self.gating.gate, query, time.monotonic()))
+        asking = self.ask(self.gating.gate, query, time.monotonic())
         if self.flag or self.gating.audit_probability == 1:
+            self.pending = asyncio.create_task(asking)
             return False
-        await self.settle()
+        self.take(await asking)
         return bool(self.flag) and self.spec.stream("audit").random() >= self.gating.audit_probability
 
     async def ask(self, gate: Gate, query: Query, since: float) -> Verdict | None:
@@ -183,9 +184,11 @@ class _Play:
 
     async def settle(self) -> None:
         """Take in the gate's outstanding answer, if there is one."""
-        if self.pending is None:
-            return
-        verdict, self.pending = await self.pending, None
+        if self.pending is not None:
+            self.take(await self.pending)
+            self.pending = None
+
+    def take(self, verdict: Verdict | None) -> None:
         if verdict is None or math.isnan(verdict.score):
             self.scores.append(math.nan)
             return

@@ -67,7 +67,7 @@ class TaxTally:
         return {f"tax/{name}": wasted, f"tax/{name}_fraction": ratio(wasted, spent)}
 
     def _success_gap(self) -> float | None:
-        """The gate favours episodes without retries, so each audit also stands for its share of the aborts."""
+        """The gate favours episodes without retries, so each audit stands for its share of the aborts."""
         audits = sum(count for (_, _, audited), count in self._outcomes.items() if audited)
         if self._aborted and not audits:
             return None

@@ -16,6 +16,7 @@ from .chat import load_chat
 from .config import Config
 from .episode import Gating, play_episode
 from .folders import Folder
+from .garbage import collect_garbage_seldom
 from .placement import Seat
 from .plan import GatePlan, Plan, Weights
 from .types import Episode, EpisodeSpec
@@ -133,6 +134,7 @@ class RolloutWorker:
         )
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         self._info = WorkerInfo(ray.get_runtime_context().get_node_id(), kind, device, gpus)
+        collect_garbage_seldom()
 
     def _check_environment(self, plan: Plan) -> None:
         self._config.env.check_available()

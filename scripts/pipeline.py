@@ -11,6 +11,7 @@ from ..calibration.files import write_json
 from ..envs.cache import digest
 from ..rollout import Collector, Config, StopReason, read_episodes
 from ..rollout.draws import draw_episodes
+from ..rollout.garbage import collect_garbage_seldom
 from ..rollout.metrics import Metrics
 from ..rollout.store import Manifest, RunStore
 from ..rollout.tracking import Tracker
@@ -98,6 +99,7 @@ def _collect_into(
     """Play the visits that the store lacks, and keep its summary current."""
     config, summary_path = collector.config, store.folder / "summary.json"
     collector.reset_metrics()
+    collect_garbage_seldom()
     stored = set()
     for episode in read_episodes(store.folder):
         stored.add(episode.spec.visit)

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import string
 from collections import Counter
 from functools import cache
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import gymnasium
 
 from ..prompt import ANY_TEXT
+from ..spaces import AnyText
 from .recipes import Recipe, recipe_book, spoken
 
 MAX_ACTION_LENGTH = 2_000
@@ -36,8 +36,7 @@ class TextCraftEnv(gymnasium.Env[str, str]):
     """`reset(options={"task": "slime block"})` picks the goal; without it, the seed does."""
 
     def __init__(self, distractors: int = 10) -> None:
-        self.observation_space = gymnasium.spaces.Text(100_000, charset=string.printable)
-        self.action_space = gymnasium.spaces.Text(MAX_ACTION_LENGTH, charset=string.printable)
+        self.observation_space = self.action_space = AnyText()
         self._book = recipe_book()
         self._distractors = distractors
         self._goal: str | None = None
@@ -59,12 +58,9 @@ class TextCraftEnv(gymnasium.Env[str, str]):
         return "\n".join(["Crafting commands:", *commands, "", f"Goal: craft {task}."]), info
 
     def _commands(self, goal: str) -> list[str]:
-        tree = list(self._book.tree(goal))
-        needed = {recipe.command for recipe in tree}
-        ingredients = {name for recipe in tree for name, _ in recipe.inputs}
-        others = sorted({recipe.command for name in ingredients for recipe in self._book.uses[name]} - needed)
+        needed, others = map(list, _commands_around(goal))
         self.np_random.shuffle(others)
-        commands = sorted(needed) + others[: self._distractors]
+        commands = needed + others[: self._distractors]
         self.np_random.shuffle(commands)
         return commands
 
@@ -136,6 +132,17 @@ class TextCraftEnv(gymnasium.Env[str, str]):
                 return False
             left.remove(taken)
         return not left
+
+
+@cache
+def _commands_around(goal: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those of the goal's tree, and the others that use the same ingredients."""
+    book = recipe_book()
+    tree = list(book.tree(goal))
+    needed = {recipe.command for recipe in tree}
+    ingredients = {name for recipe in tree for name, _ in recipe.inputs}
+    others = {recipe.command for name in ingredients for recipe in book.uses[name]} - needed
+    return tuple(sorted(needed)), tuple(sorted(others))
 
 
 @cache

@@ -16,8 +16,8 @@ search[WORDS]
 click[NAME]
     Clicks something on the page: a product's code, an option such as a size or a colour, or a button.
 
-Click every option that the instruction asks for before you click[Buy Now]; the page does not change when you \
-do. Buying ends the task, and you get nothing unless you buy."""
+Click every option that the instruction asks for before you click[Buy Now]; the page does not change when \
+you do. Buying ends the task, and you get nothing unless you buy."""
 
 PROMPTS: dict[PromptName, Prompt] = {
     "react": Prompt(f"{_RULES}\n\n{FORMAT}", "react"),

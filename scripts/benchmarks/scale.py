@@ -24,6 +24,7 @@ from ...rollout.chat import load_chat
 from ...rollout.cluster import connected
 from ...rollout.draws import draw_episodes
 from ...rollout.engines import Generation, Request
+from ...rollout.garbage import collect_garbage_seldom
 from ..console import results
 
 WIDTH = 3584
@@ -71,6 +72,7 @@ def measure(config: Config) -> list[str]:
     latencies: list[float] = []
     marks: list[float] = []
     with Collector(config, simulated_cascade()) as collector:
+        collect_garbage_seldom()  # as the `doomcut` command does
         for count, episode in enumerate(collector.play(draw_episodes(config, range(2 * WAVES * slots)))):
             if episode.error:
                 raise RuntimeError(episode.error)
