@@ -4,6 +4,7 @@ Chat templates are not append-only, and decoding then encoding a reply can chang
 rendered once, around placeholders, to learn the text between turns; replies are never rendered.
 """
 
+import copy
 import re
 from typing import Any
 
@@ -23,8 +24,14 @@ class Chat:
     ) -> None:
         if not tokenizer.chat_template:
             raise ValueError(f"{tokenizer.name_or_path} has no chat template; use an instruction-tuned model")
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"{tokenizer.name_or_path} needs a tokenizer from the `tokenizers` library")
         self.prompt = prompt
-        self._tokenizer = tokenizer
+        self._eos: int = tokenizer.eos_token_id
+        # Three times as fast as through transformers. A copy, since transformers changes its settings.
+        self._tokenizer = copy.deepcopy(tokenizer.backend_tokenizer)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
         self._shared_ids = list(range(max(tokenizer.get_vocab().values()) + 1))
         """One int object for each token, which makes thousands of open episodes small and quick to copy."""
         special = {
@@ -39,6 +46,11 @@ class Chat:
             )
 
         self._before_first, _, self._after_first = render(("user", _FIRST)).partition(_FIRST)
+        self._opening: list[int] = []
+        if controls := list(self._special.finditer(self._before_first)):
+            # No token spans a control token, so what comes before the last one is encoded once and for all.
+            self._opening = self._encode(self._before_first[: controls[-1].end()])[:-1]
+            self._before_first = self._before_first[controls[-1].start() :]
         after_reply = render(("user", _FIRST), ("assistant", _REPLY), ("user", _NEXT)).partition(_REPLY)[2]
         self._before_next, found, self._after_next = after_reply.partition(_NEXT)
         if not found:
@@ -57,7 +69,7 @@ class Chat:
 
     def begin(self, observation: str) -> list[int]:
         """The ids of the first turn's prompt."""
-        return self._wrap(self._before_first, observation, self._after_first)
+        return self._opening + self._wrap(self._before_first, observation, self._after_first)
 
     def follow(self, reply: list[int], observation: str) -> list[int]:
         """The ids that close a reply, show an observation and open the next reply."""
@@ -68,14 +80,12 @@ class Chat:
 
     def read(self, reply: list[int]) -> str:
         """A reply's text, for the action parser alone."""
-        return self._tokenizer.decode(reply[:-1] if reply[-1] in self.enders else reply)
+        words = reply[:-1] if reply[-1] in self.enders else reply
+        return self._tokenizer.decode(words, skip_special_tokens=False)
 
     def write(self, text: str) -> list[int]:
         """The ids of a reply as the model should give it: for demonstrations."""
-        return [
-            *self._encode(text),
-            self.end_of_turn if self.end_of_turn is not None else self._tokenizer.eos_token_id,
-        ]
+        return [*self._encode(text), self._eos if self.end_of_turn is None else self.end_of_turn]
 
     def _wrap(self, before: str, observation: str, after: str) -> list[int]:
         if not self._special.search(observation):
@@ -84,8 +94,9 @@ class Chat:
         return self._encode(before) + self._encode(observation, as_text=True) + self._encode(after)
 
     def _encode(self, text: str, as_text: bool = False) -> list[int]:
-        ids = self._tokenizer(text, add_special_tokens=False, split_special_tokens=as_text)["input_ids"]
-        return [self._shared_ids[token] for token in ids]
+        self._tokenizer.encode_special_tokens = as_text
+        [encoded] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return [self._shared_ids[token] for token in encoded.ids]
 
 
 def load_chat(config: Config, model_path: str) -> Chat:

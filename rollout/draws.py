@@ -26,4 +26,4 @@ def draw_episodes(config: Config, visits: range, phase: str = "collect") -> Iter
 
     for visit in visits:
         number, place = divmod(visit, len(sizes))
-        yield EpisodeSpec(tasks[one_pass(number)[place]], visit, seed=config.seed, phase=phase)
+        yield EpisodeSpec(tasks[int(one_pass(number)[place])], visit, seed=config.seed, phase=phase)

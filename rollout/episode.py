@@ -82,6 +82,7 @@ class _Play:
         self.actions: tuple[str, ...] | None = None
         self.token_ids: list[int] = []
         self.steps: list[Turn] = []
+        self.tokens: list[int] = []
         self.activations: list[np.ndarray] = []
         self.behaviour = Behaviour()
         self.scores: list[float] = []
@@ -151,6 +152,7 @@ class _Play:
             self.actions = answer.actions
         call = start, generation.logprobs, generation.prefilled_tokens
         self.steps.append(Turn(*call, action, answer.observation, status, answer.reward, retry, seconds))
+        self.tokens.append(len(generation.token_ids))
         if generation.activations is not None and self.gating.gate is None:
             self.activations.append(generation.activations)
         if answer.terminated:
@@ -168,7 +170,7 @@ class _Play:
             activation=None if generation.activations is None else generation.activations[0],
             behaviour=observe(self.behaviour, self.steps[-1]),
             earlier_scores=list(self.scores),
-            tokens=[turn.tokens for turn in self.steps],
+            tokens=list(self.tokens),
         )
         asking = self.ask(self.gating.gate, query, time.monotonic())
         if self.flag or self.gating.audit_probability == 1:

@@ -24,14 +24,13 @@ class QueryBatch:
     @classmethod
     def of(cls, queries: list[Query]) -> Self:
         rounds = np.array([len(query.tokens) for query in queries])
-        scores = np.full((len(queries), rounds.max()), np.nan)
-        tokens = np.zeros(scores.shape, dtype=np.int32)
-        for row, query in enumerate(queries):
-            scores[row, : len(query.earlier_scores)] = query.earlier_scores
-            tokens[row, : len(query.tokens)] = query.tokens
+        ahead = rounds[:, None] - np.arange(rounds.max())
+        scores, tokens = np.full(ahead.shape, np.nan), np.zeros(ahead.shape, dtype=np.int32)
+        scores[ahead > 1] = [score for query in queries for score in query.earlier_scores]
+        tokens[ahead > 0] = [count for query in queries for count in query.tokens]
         activations = [query.activation for query in queries if query.activation is not None]
-        behaviour = np.stack([query.behaviour for query in queries])
-        return cls(rounds, np.stack(activations) if activations else None, behaviour, scores, tokens)
+        behaviour = np.array([query.behaviour for query in queries])
+        return cls(rounds, np.array(activations) if activations else None, behaviour, scores, tokens)
 
 
 def scorer_of(cascade: Cascade) -> Scorer:

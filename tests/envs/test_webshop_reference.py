@@ -49,7 +49,7 @@ def test_every_search(catalogue):
     queries = list(map(tabs, lines("lucene_top50.tsv")))
     assert len(queries) == 940
     for query, hits in queries:
-        found = [catalogue.asins[row].decode() for row in catalogue.search(json.loads(query))]
+        found = [catalogue.asins[row].decode() for row in catalogue.search(query)]
         expected = [hit.partition(":")[0] for hit in hits.split()]
         assert (found[:10], len(found)) == (expected[:10], len(expected)), query
 

@@ -68,11 +68,12 @@ def test_an_overflowed_activation_gives_no_score():
 
 def test_behaviour_features_by_hand():
     behaviour = Behaviour()
-    behaviour.after([-1.0, -3.0], 50, "look", error=True)
+    behaviour.after([-1.0, -3.0], 50, "look", error=True, retry=True)
     features = dict(
         zip(BEHAVIOUR_FEATURES, behaviour.after([-0.5, -1.5, -1.0], 70, "look", False), strict=True)
     )
     plain = {"logprob": -1, "earlier_logprob": -2, "least_logprob": -1.5, "error": 0, "error_share": 0.5}
+    plain["retry"] = 0
     logged = {
         "reply_tokens": 3,
         "generated_tokens": 5,
@@ -80,5 +81,6 @@ def test_behaviour_features_by_hand():
         "round": 2,
         "errors": 2,
         "repeats": 2,
+        "retries": 2,
     }
     assert features == pytest.approx(plain | {name: np.log(value) for name, value in logged.items()})

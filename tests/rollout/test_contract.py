@@ -117,8 +117,9 @@ def test_a_reply_follows_its_seed_and_ends_at_a_stop_token_or_the_limit(subject)
     whole = subject.turn(stop=NEVER, seed=5)
     assert (len(whole.token_ids), whole.cut_off) == (6, True)
     assert subject.turn(stop=NEVER, seed=6).token_ids != whole.token_ids
-    for length in (1, 3, 6):
-        stopped = subject.turn(stop=frozenset(whole.token_ids[length - 1 : length]), seed=5)
+    for token in {*whole.token_ids}:
+        length = whole.token_ids.index(token) + 1
+        stopped = subject.turn(stop=frozenset({token}), seed=5, max_tokens=max(length, 3))
         assert (stopped.token_ids, stopped.cut_off) == (whole.token_ids[:length], False)
         assert_matches_plain_pass(tiny_llama(), [(PROMPT, stopped)], LAYERS, TOP_K)
 

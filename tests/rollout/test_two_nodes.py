@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -26,11 +25,20 @@ with connected(None):
     import ray
 
     print(json.dumps([ray.get_runtime_context().gcs_address, dict(os.environ)]), flush=True)
-    sys.stdin.readline()
-    while len([node for node in ray.nodes() if node["Alive"]]) < 2:
-        pass
-    print("two nodes", flush=True)
     sys.stdin.read()
+"""
+
+# `ray start` adds no node under the setting that keeps Ray on loopback. This returns once the node has joined.
+SECOND = """
+import sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+size = {"num_cpus": 4, "num_gpus": 2, "object_store_memory": 2**28}
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": None}
+node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **size, **ports), head=False)
+print("joined", flush=True)
+sys.stdin.read()
 """
 
 DRIVER = """
@@ -62,16 +70,10 @@ def cluster(tmp_path_factory):
         head = stack.enter_context(subprocess.Popen([sys.executable, "-c", HEAD], env=no_gpus, **pipes))
         address, env = json.loads(head.stdout.readline())  # with the settings that keep Ray on loopback
         del env["CUDA_VISIBLE_DEVICES"]
-        start = [BIN / "ray", "start", "--block", f"--address={address}", "--num-cpus=4", "--num-gpus=2"]
+        start = [*hidden, sys.executable, "-c", SECOND, address]
         own = {"HOME": str(other), "DOOMCUT_CACHE": str(other / "cache")}
-        second = psutil.Popen([*hidden, *start], env=env | own, cwd=other, stdout=subprocess.DEVNULL)
-        stack.callback(second.wait, 60)
-        stack.callback(second.terminate)
-        print(file=head.stdin, flush=True)
-        while not any(child.name() == "raylet" for child in second.children()):
-            assert second.poll() is None
-            time.sleep(0.2)
-        assert head.stdout.readline() == "two nodes\n"
+        second = stack.enter_context(psutil.Popen(start, env=env | own, cwd=other, **pipes))
+        assert second.stdout.readline() == "joined\n"
         config = gym_config("model", "Cue-v0", list("abcdef"), ray={"address": address}, episodes=60)
         (work / "job.yaml").write_text(yaml.dump(config))
 
