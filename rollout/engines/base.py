@@ -17,7 +17,8 @@ class Request:
     layers: tuple[int, ...] = ()
     """Indices into transformers' `hidden_states`."""
     grammar: str | None = None
-    """EBNF that the reply must match. A stop token may then come only at its end."""
+    """EBNF that the reply must match. A stop token may then come only at its end. vLLM also allows the
+    checkpoint's end tokens there, so `stop_tokens` must include them."""
 
 
 @dataclass(frozen=True)

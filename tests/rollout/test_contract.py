@@ -207,7 +207,7 @@ def test_an_observer_gives_what_the_tap_gives_and_reads_each_token_once(subject,
 
 def test_a_grammar_holds_its_own_reply_and_its_logprobs_are_those_sampled_from(subject):
     tokenizer, actions = tiny_tokenizer(), ["go north", "go south", "get é", "quit"]
-    end, grammar = frozenset({tokenizer.eos_token_id}), reply_grammar("bare", actions)
+    end, grammar = frozenset(tiny_llama().config.eos_token_id), reply_grammar("bare", actions)
 
     async def one(number):
         request = Request(f"e{number}", PROMPT, 12, end, number, LAYERS, grammar if number else None)
@@ -220,11 +220,12 @@ def test_a_grammar_holds_its_own_reply_and_its_logprobs_are_those_sampled_from(s
 
     free, *held = subject.run(crowd())
     assert_matches_plain_pass(tiny_llama(), [(PROMPT, free)], LAYERS, TOP_K)
-    replies = [[*tokenizer.encode(space + action), *end] for action in actions for space in ("", " ")]
+    replies = [tokenizer.encode(space + action) for action in actions for space in ("", " ")]
     assert len({tuple(generation.token_ids) for generation in held}) > 2
     for generation in held:
-        reply = generation.token_ids
+        *reply, last = generation.token_ids
         assert reply in replies
+        assert last in end
         logits = tiny_llama()(torch.tensor([PROMPT + reply])).logits[0, len(PROMPT) - 1 :] / TEMPERATURE
         for place, token in enumerate(reply):
             allowed = list({other[place] for other in replies if other[:place] == reply[:place]})

@@ -48,9 +48,8 @@ def test_the_fast_paths_stay_on_and_workers_share_a_gpu_s_memory():
 
 @pytest.mark.vllm
 def test_a_model_that_cannot_be_tapped_is_refused_at_start_up(tmp_path):
-    shape = AutoConfig.for_model(
-        "gpt2", n_embd=64, n_head=2, n_layer=2, vocab_size=300, eos_token_id=1, bos_token_id=1
-    )
+    size = {"n_embd": 64, "n_head": 2, "n_layer": 2, "vocab_size": 300}
+    shape = AutoConfig.for_model("gpt2", **size, activation_function="relu", eos_token_id=1, bos_token_id=1)
     AutoModelForCausalLM.from_config(shape).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"GPT2LMHeadModel does not give out its hidden states.*observer"):
         asyncio.run(start_engine(vllm_config(str(tmp_path)), str(tmp_path), (1,), 1.0))

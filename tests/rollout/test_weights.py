@@ -49,7 +49,9 @@ def test_every_kind_of_source(collector, tmp_path):
     )
     assert_plays(collector, tied(2))
     collector.update_weights(tied(3).bfloat16())
-    assert_plays(collector, tied(3).bfloat16().float())
+    rounded = tied()  # its rotary frequencies, which are not weights, stay exact
+    rounded.load_state_dict(tied(3).bfloat16().state_dict())
+    assert_plays(collector, rounded)
     tied(4).save_pretrained(tmp_path / "whole", max_shard_size="100KB")
     collector.update_weights(tmp_path / "whole")
     assert_plays(collector, tied(4))

@@ -34,6 +34,8 @@ def job(tiny_model, tmp_path_factory):
 def labelled(job):
     """A collection that was interrupted and then resumed."""
     out = job.with_name("labelled")
+    # A shell that runs the tests in the background has set Ctrl-C to be ignored, and children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([DOOMCUT, "collect", job, "workers.slots=2", "--out", out])
     while not (out / "summary.json").exists() and process.poll() is None:
         time.sleep(0.05)
