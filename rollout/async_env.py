@@ -40,10 +40,10 @@ class AsyncEnv:
 
     async def close(self) -> bool:
         """Whether it closed cleanly and in time. A failure is logged, never raised."""
-        closing = asyncio.ensure_future(self._call(lambda: self._env is None or self._env.close()))
+        closing = self._call(lambda: self._env is None or self._env.close())
         try:
             # Shielded, so that an environment still busy with a step is closed once that step returns.
-            await asyncio.wait_for(asyncio.shield(closing), CLOSE_SECONDS)
+            await (asyncio.wait_for(asyncio.shield(closing), CLOSE_SECONDS) if self._thread else closing)
         except asyncio.CancelledError:
             pass  # the episode is already over, and the closing goes on
         except Exception as error:

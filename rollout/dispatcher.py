@@ -19,6 +19,7 @@ from dataclasses import replace
 from typing import Any
 
 from .config import WorkersConfig
+from .link import Link
 from .metrics import Meter
 from .plan import Plan
 from .types import Episode, EpisodeSpec, StopReason
@@ -99,8 +100,9 @@ class Dispatcher:
             self._delivered.put(None)
 
     async def _run(self) -> None:
+        links = [Link(worker) for worker in self._workers]
         # Interleaved, so that a few episodes spread over all the workers.
-        slots = [asyncio.create_task(self._slot(w)) for _ in range(self._config.slots) for w in self._workers]
+        slots = [asyncio.create_task(self._slot(link)) for _ in range(self._config.slots) for link in links]
         done = asyncio.create_task(asyncio.wait(slots))
         stopping = asyncio.create_task(self._stopping.wait())
         await asyncio.wait([done, stopping], return_when=asyncio.FIRST_COMPLETED)
@@ -108,7 +110,7 @@ class Dispatcher:
         for _ in slots:
             self._lead.release()
         deadline = time.monotonic() + GRACE_SECONDS
-        # Repeated, since a call to play may reach a worker after the call to cancel.
+        # Repeated, since an episode may reach a worker after the call to cancel.
         while not done.done() and time.monotonic() < deadline:
             for worker in self._workers:
                 worker.cancel.remote()
@@ -116,8 +118,9 @@ class Dispatcher:
         for slot in slots:
             slot.cancel()
         await asyncio.wait([done, stopping])
+        await asyncio.gather(*(link.close() for link in links))
 
-    async def _slot(self, worker: Any) -> None:
+    async def _slot(self, link: Link) -> None:
         since = time.monotonic()
         try:
             while await self._lead.acquire() and not self._stopping.is_set():
@@ -125,7 +128,7 @@ class Dispatcher:
                     self._lead.release()
                     return
                 self._meter.start_episode()
-                episode = await self._play_unpaused(worker, item[1])
+                episode = await self._play_unpaused(link, item[1])
                 now = time.monotonic()
                 self._meter.add(episode, offered_seconds=now - since)
                 since = now
@@ -138,7 +141,7 @@ class Dispatcher:
         except Exception as error:
             self._fail(error)
 
-    async def _play_unpaused(self, worker: Any, spec: EpisodeSpec) -> Episode:
+    async def _play_unpaused(self, link: Link, spec: EpisodeSpec) -> Episode:
         while True:
             with self._idle:
                 if not (pause := self._pause):
@@ -146,18 +149,18 @@ class Dispatcher:
                     break
             await asyncio.wrap_future(pause)
         try:
-            return await self._play(worker, spec)
+            return await self._play(link, spec)
         finally:
             with self._idle:
                 self._playing -= 1
                 self._idle.notify()
 
-    async def _play(self, worker: Any, spec: EpisodeSpec) -> Episode:
+    async def _play(self, link: Link, spec: EpisodeSpec) -> Episode:
         attempts = 0
         while True:
             attempts += 1
             try:
-                episode = await self._attempt(worker, spec)
+                episode = await self._attempt(link, spec)
             except asyncio.CancelledError:
                 episode = Episode(spec, StopReason.CANCELLED)
             if (
@@ -167,15 +170,15 @@ class Dispatcher:
             ):
                 return replace(episode, attempts=attempts)
 
-    async def _attempt(self, worker: Any, spec: EpisodeSpec) -> Episode:
+    async def _attempt(self, link: Link, spec: EpisodeSpec) -> Episode:
         from ray.exceptions import RayActorError, RayError
 
         try:
-            call = worker.play.remote(spec, self.plan)
-            return await asyncio.wait_for(call, self._config.episode_timeout + GRACE_SECONDS)
+            async with asyncio.timeout(self._config.episode_timeout + GRACE_SECONDS):
+                return await link.play(spec, self.plan)
         except (RayError, TimeoutError) as error:
             if isinstance(error, RayActorError):
-                await self._await_restart(worker)
+                await self._await_restart(link.worker)
             return Episode(spec, StopReason.ERROR, error=f"worker: {last_line(error)}")
 
     async def _await_restart(self, worker: Any) -> None:

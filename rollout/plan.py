@@ -1,4 +1,4 @@
-"""What the driver wants of a worker. It travels with each episode, so a restarted worker catches up."""
+"""What the driver wants of a worker. It travels with the episodes, so a restarted worker catches up."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -17,6 +17,7 @@ from .config import Config
 from .episode import Gating, play_episode
 from .folders import Folder
 from .garbage import collect_garbage_seldom
+from .link import Orders, Tray
 from .placement import Seat
 from .plan import GatePlan, Plan, Weights
 from .types import Episode, EpisodeSpec
@@ -44,7 +45,7 @@ class RolloutWorker:
         """None while an update is half done."""
         self._observer: Any = None
         self._gate: GatePlan | None = None
-        self._playing: set[asyncio.Task[Any]] = set()
+        self._tray = Tray()
 
     async def sees(self, folder: Folder) -> bool:
         return await asyncio.to_thread(folder.is_here)
@@ -63,30 +64,21 @@ class RolloutWorker:
                 self._plan = plan
         return self._info
 
-    async def play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
-        await self.prepare(plan)
-        config, task = self._config, asyncio.current_task()
-        assert task is not None
-        self._playing.add(task)
-        try:
-            episode = await play_episode(
-                spec,
-                config.env,
-                self._chat,
-                self._player,
-                config.limits,
-                self._gating,
-                config.workers.episode_timeout,
-                config.sampling.constrain,
-            )
-        finally:
-            self._playing.discard(task)
-        return replace(episode, policy_version=plan.weights.version, worker=self._seat.index)
+    async def exchange(self, orders: Orders) -> dict[int, Episode]:
+        """Start these episodes, and return those that have finished as soon as there is one."""
+        self._tray.follow(orders)
+        await self.prepare(orders.plan)
+        for ticket, spec in orders.specs.items():
+            self._tray.start(ticket, spec, self._play(spec, orders.plan))
+        return await self._tray.fetch()
+
+    async def hurry(self) -> None:
+        """Make `exchange` return now, because the driver has more to start."""
+        self._tray.hurry()
 
     async def cancel(self) -> None:
         """End every episode in progress; each still returns its record."""
-        while self._playing:
-            self._playing.pop().cancel()
+        self._tray.cancel()
 
     async def sleep(self) -> None:
         for engine in filter(None, (self._engine, self._observer)):
@@ -115,6 +107,20 @@ class RolloutWorker:
     async def close(self) -> None:
         if close := getattr(self._engine, "close", None):
             close()
+
+    async def _play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
+        config = self._config
+        episode = await play_episode(
+            spec,
+            config.env,
+            self._chat,
+            self._player,
+            config.limits,
+            self._gating,
+            config.workers.episode_timeout,
+            config.sampling.constrain,
+        )
+        return replace(episode, policy_version=plan.weights.version, worker=self._seat.index)
 
     async def _start(self, plan: Plan) -> None:
         import ray
