@@ -28,7 +28,7 @@ with connected(None):
     sys.stdin.read()
 """
 
-# `ray start` adds no node under the setting that keeps Ray on loopback. This returns once the node has joined.
+# `ray start` adds no node under the setting that keeps Ray on loopback. This returns once it has joined.
 SECOND = """
 import sys
 from ray._private.node import Node
