@@ -2,8 +2,10 @@
 
 from .calibrate import calibrate
 from .cascade import Cascade
+from .certified import Certificate
+from .planning import tasks_needed
 from .reading import read_scores
 from .replay import Replay
 from .table import ScoreTable
 
-__all__ = ["Cascade", "Replay", "ScoreTable", "calibrate", "read_scores"]
+__all__ = ["Cascade", "Certificate", "Replay", "ScoreTable", "calibrate", "read_scores", "tasks_needed"]

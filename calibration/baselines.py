@@ -13,15 +13,18 @@ from .table import ScoreTable
 def counter_stop(
     counts: np.ndarray, table: ScoreTable, split: Split, recall: float
 ) -> tuple[int | None, Replay]:
-    """Stop once an `[episodes, rounds]` count reaches a limit: that limit, if any, and its held-out result.
-
-    A count needs no fitting, so its limit is set on the fit part and the calibration part together.
-    """
-    known = ~split.test
-    threshold = risk_threshold(counts[known], table.take(known), recall, split.sample_size)
+    """Stop once an `[episodes, rounds]` count reaches a limit: the limit, if any, and its held-out result."""
+    threshold = count_threshold(counts, table, split, recall)
     limit = None if threshold == math.inf else int(max(threshold + 1, counts.min()))
     return limit, replay(counts[split.test] > threshold, table.take(split.test))
 
 
-def turn_cap(table: ScoreTable, split: Split, recall: float) -> tuple[int | None, Replay]:
-    return counter_stop(np.indices(table.tokens.shape)[1] + 1, table, split, recall)
+def count_threshold(counts: np.ndarray, table: ScoreTable, split: Split, recall: float) -> float:
+    """A count needs no fitting, so its threshold is set on the fit part and the calibration part together."""
+    known = ~split.test
+    return risk_threshold(counts[known], table.take(known), recall, split.sample_size)
+
+
+def round_numbers(table: ScoreTable) -> np.ndarray:
+    """The count that a turn cap reads, where every round is a turn."""
+    return np.indices(table.tokens.shape)[1] + 1

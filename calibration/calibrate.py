@@ -1,14 +1,11 @@
 """From a score table to a cascade."""
 
-from typing import get_args
-
-import numpy as np
-
-from . import expected, paper
+from . import certified, expected, paper
 from .cascade import Cascade
+from .priority import Priority, fit_priority
 from .splits import Split, split_episodes
 from .table import ScoreTable
-from .types import Method, Promise
+from .types import Cost, Method, Promise, check_settings
 
 
 def calibrate(
@@ -17,58 +14,64 @@ def calibrate(
     method: Method = "expected",
     promise: Promise = "new_tasks",
     *,
+    delta: float = 0.05,
+    cost: Cost = "generated",
     seed: int = 0,
     split: Split | None = None,
+    priority: Priority | None = None,
 ) -> Cascade:
     """Learn on one half of the table and calibrate on the other, or on the parts of a given `split`.
 
     The promise `pool` needs episodes whose tasks were each drawn independently from the whole pool.
     With too few successes, the cascade aborts nothing, and its `note` says how many more are needed.
+    A `priority` spares the fitting. It must have seen nothing of the calibration part.
     """
-    if not 0 < recall < 1:
-        raise ValueError(f"recall must be between 0 and 1, such as 0.9, not {recall}")
-    for name, value, choices in (("method", method, Method), ("promise", promise, Promise)):
-        if value not in get_args(choices):
-            raise ValueError(f"{name} must be {' or '.join(get_args(choices))}, not {value!r}")
-    if not np.isfinite(table.scores[table.decisions]).all():
-        raise ValueError("every round but an episode's last needs a finite score")
+    check_settings(recall, method, delta, promise, cost)
+    table.check_scores()
+    table.costs(cost)
     split = split or split_episodes(table.unit, promise, calibrate_share=0.5, test_share=0, seed=seed)
-    fit, calibration = table.take(split.fit), table.take(split.calibrate)
+    fit, calibration, size = table.take(split.fit), table.take(split.calibrate), split.sample_size
+    risk = delta if method == "certified" else None
+    idle = Cascade(method=method, promise=promise, recall=recall, delta=risk, cost=cost, rule=None)
 
-    if method == "expected":
+    found = calibration.success.sum()
+    if method == "paper":
         needs = [
-            (expected.successes_required(recall, split.sample_size), calibration.success.sum(), calibration)
+            (paper.SUCCESSES_REQUIRED, (fit.success & (fit.rounds > 1)).sum(), fit),
+            (1, found, calibration),
         ]
+    elif method == "expected":
+        needs = [(expected.successes_required(recall, size), found, calibration)]
     else:
-        alive = (fit.success & (fit.rounds > 1)).sum()
-        needs = [(paper.SUCCESSES_REQUIRED, alive, fit), (1, calibration.success.sum(), calibration)]
-    for required, found, part in needs:
-        if found < required:
-            lacking = int(required - found)
-            note = (
-                f"Too few successes to calibrate, so nothing will be aborted: "
-                f"{len(part)} episodes held {found} "
-                f"of the {required} required; {lacking} more {'is' if lacking == 1 else 'are'} needed."
-            )
-            if found:
-                note += (
-                    f" At this success rate, collect about {round(len(table) * required / found)} episodes."
-                )
-            if split.sample_size > 1 and method == "expected":
-                note += (
-                    f" Add tasks, not rollouts: the need grows with the {split.sample_size} episodes a task."
-                )
-            return Cascade(
-                method=method, promise=promise, recall=recall, rule=None, note=note, successes_needed=lacking
-            )
+        needs = [(certified.successes_required(calibration, recall, size, delta), found, calibration)]
+    for required, held, part in needs:
+        if held < required:
+            note = _shortage(required, held, len(part), len(table), 1 if method == "paper" else size)
+            return idle.model_copy(update={"note": note, "successes_needed": int(required - held)})
 
+    if method == "paper":
+        if rule := paper.fit_paper(fit, calibration, recall, cost):
+            return idle.model_copy(update={"rule": rule})
+        note = f"No budgets save tokens at a recall of {recall + paper.MARGIN:g}; nothing will be aborted."
+        return idle.model_copy(update={"note": note})
+
+    priority = priority or fit_priority(fit, cost)
+    values = priority(calibration.scores, calibration.tokens)
     if method == "expected":
-        rule = expected.fit_expected(fit, calibration, recall, split.sample_size)
+        threshold = expected.risk_threshold(values, calibration, recall, size)
     else:
-        rule = paper.fit_paper(fit, calibration, recall)
+        threshold = certified.certified_threshold(values, calibration, recall, size, delta)
+    return idle.model_copy(update={"rule": expected.ThresholdRule(priority=priority, threshold=threshold)})
+
+
+def _shortage(required: int, held: int, part: int, episodes: int, sample_size: int) -> str:
+    lacking = required - held
     note = (
-        ""
-        if rule
-        else f"No budgets save tokens at a recall of {recall + paper.MARGIN:g}; nothing will be aborted."
+        f"Too few successes to calibrate, so nothing will be aborted: {part} episodes held {held} "
+        f"of the {required} required; {lacking} more {'is' if lacking == 1 else 'are'} needed."
     )
-    return Cascade(method=method, promise=promise, recall=recall, rule=rule, note=note)
+    if held:
+        note += f" At this success rate, collect about {round(episodes * required / held)} episodes."
+    if sample_size > 1:
+        note += f" Add tasks, not rollouts: the need grows with the {sample_size} episodes a task."
+    return note

@@ -7,12 +7,15 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, Field
 
+from .certified import Certificate, certificate
 from .expected import ThresholdRule
 from .files import read_versioned, write_json
 from .paper import RoundRule
 from .replay import Replay, replay
+from .splits import sample_size
 from .table import ScoreTable
-from .types import Method, Promise
+from .types import Cost, Method, Promise, check_settings
+from .watch import Watch
 
 
 class Cascade(BaseModel, frozen=True):
@@ -21,6 +24,10 @@ class Cascade(BaseModel, frozen=True):
     promise: Promise
     recall: float
     """The target."""
+    delta: float | None = None
+    """For `certified`: the chance that the true recall is under the target."""
+    cost: Cost = "generated"
+    """The tokens that it was made to save."""
     rule: Annotated[ThresholdRule | RoundRule, Field(discriminator="type")] | None
     """None aborts nothing, and `note` says why."""
     note: str = ""
@@ -39,6 +46,17 @@ class Cascade(BaseModel, frozen=True):
 
     def replay(self, table: ScoreTable) -> Replay:
         return replay(self.flags(table.scores, table.tokens), table)
+
+    def watch(self) -> Watch:
+        """Follow one episode in a loop of your own."""
+        return Watch(self.flags)
+
+    def certify(self, table: ScoreTable, delta: float = 0.05) -> Certificate:
+        """Bound the recall from episodes that had no part in making the cascade."""
+        check_settings(self.recall, delta=delta)
+        table.check_scores()
+        size = sample_size(table.unit, self.promise)
+        return certificate(self.flags(table.scores, table.tokens), table, size, delta)
 
     def check_conditions(self, current: dict[str, Any]) -> None:
         differences = [

@@ -6,13 +6,12 @@ Then E[lost] <= (1 - recall) * E[successes] on a new sample.
 """
 
 import math
-import sys
 from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, FiniteFloat
 
-from .priority import Priority, fit_priority
+from .priority import Priority
 from .table import ScoreTable
 
 _ROUNDING = 1e-9
@@ -37,13 +36,4 @@ def risk_threshold(values: np.ndarray, table: ScoreTable, recall: float, sample_
     allowed = math.floor((1 - recall) * table.success.sum() - recall * sample_size + _ROUNDING)
     if allowed < 0:
         return math.inf
-    peaks = np.where(table.decisions, values, -sys.float_info.max)[table.success].max(axis=1)
-    return float(np.sort(peaks)[-1 - allowed])
-
-
-def fit_expected(fit: ScoreTable, calibration: ScoreTable, recall: float, sample_size: int) -> ThresholdRule:
-    priority = fit_priority(fit)
-    values = priority(calibration.scores, calibration.tokens)
-    return ThresholdRule(
-        priority=priority, threshold=risk_threshold(values, calibration, recall, sample_size)
-    )
+    return float(np.sort(table.peaks(values))[-1 - allowed])

@@ -12,6 +12,7 @@ from pydantic import BaseModel, FiniteFloat
 from scipy.special import betaincinv
 
 from .table import ScoreTable
+from .types import Cost
 
 ROUNDS = 6
 BUDGETS = (0.85, 0.90, 0.95, 0.98, 0.99, 1.0)
@@ -20,6 +21,9 @@ MARGIN = 0.02
 
 SUCCESSES_REQUIRED = math.ceil(math.log(ALPHA) / math.log(BUDGETS[0]))
 """With fewer alive at a round, not even the loosest budget can be shown to hold."""
+
+Search = Literal["any", "single_gate", "uniform"]
+"""The vectors of budgets to try: all, or the paper's baselines of one gate and of one budget for all."""
 
 
 class RoundRule(BaseModel, frozen=True):
@@ -40,7 +44,9 @@ def gate_thresholds(table: ScoreTable, index: int) -> np.ndarray:
     return np.append(scores, np.inf)[np.searchsorted(clopper_pearson, BUDGETS)]
 
 
-def fit_paper(gates: ScoreTable, validation: ScoreTable, recall: float) -> RoundRule | None:
+def fit_paper(
+    gates: ScoreTable, validation: ScoreTable, recall: float, cost: Cost = "generated", search: Search = "any"
+) -> RoundRule | None:
     """None when no vector of budgets both meets the target and saves anything."""
     rounds = min(ROUNDS, gates.scores.shape[1], validation.scores.shape[1])
     thresholds = [gate_thresholds(gates, index) for index in range(rounds)]
@@ -58,9 +64,14 @@ def fit_paper(gates: ScoreTable, validation: ScoreTable, recall: float) -> Round
             totals = totals.cumsum(axis)
         return totals
 
-    remaining = validation.remaining
+    remaining = validation.cost_after(cost)
     saved = sum(surviving(remaining[:, r], r) - surviving(remaining[:, r], r + 1) for r in range(rounds))
     feasible = surviving(validation.success, rounds) >= (recall + MARGIN) * validation.success.sum() - 1e-9
+    budgets = np.indices(feasible.shape)
+    if search == "single_gate":
+        feasible &= (budgets < len(BUDGETS) - 1).sum(axis=0) <= 1
+    elif search == "uniform":
+        feasible &= (budgets == budgets[0]).all(axis=0)
     saved = np.where(feasible, saved, 0)
     if not saved.any():
         return None

@@ -1,15 +1,42 @@
-"""How much an abort would gain for what it risks: g = log E[tokens to come] - log P(success)."""
+"""How much an abort would gain for what it risks: g = log E[tokens to come] - log P(success).
+
+Scores enter by their rank among the fitting scores, as a normal deviate. Their scale then makes no
+difference, be they probabilities, logits or losses.
+"""
 
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, FiniteFloat, model_validator
-from scipy.special import log_expit
+from scipy.special import log_expit, ndtri
 
 from .table import ScoreTable
+from .types import Cost
 
-Feature = Literal["score", "highest_score", "mean_score", "round", "log_round", "log_tokens"]
-FEATURES: tuple[Feature, ...] = ("score", "highest_score", "mean_score", "round", "log_round", "log_tokens")
+Feature = Literal[
+    "score",
+    "rank",
+    "rank_squared",
+    "mean_rank",
+    "highest_rank",
+    "first_rank",
+    "is_first",
+    "log_round",
+    "log_tokens",
+]
+FEATURES: tuple[Feature, ...] = (
+    "rank",
+    "rank_squared",
+    "mean_rank",
+    "highest_rank",
+    "first_rank",
+    "is_first",
+    "log_round",
+    "log_tokens",
+)
+KNOTS = 100
+
+Knots = tuple[tuple[FiniteFloat, FiniteFloat], ...]
 
 
 class Priority(BaseModel, frozen=True):
@@ -18,60 +45,80 @@ class Priority(BaseModel, frozen=True):
     features: tuple[Feature, ...]
     success_logit: tuple[FiniteFloat, ...]
     log_remaining: tuple[FiniteFloat, ...]
+    knots: Knots = ((0, 0), (1, 1))
+    """Pairs of a score and its rank, in rising order."""
 
     @model_validator(mode="after")
-    def _one_weight_each(self) -> Self:
+    def _whole(self) -> Self:
         if not len(self.success_logit) == len(self.log_remaining) == len(self.features) + 1:
             raise ValueError("the priority's weights do not match its features")
+        if not self.knots or sorted(self.knots) != list(self.knots):
+            raise ValueError("the priority's knots are missing or out of order")
         return self
 
     def __call__(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """g for `[episodes, rounds]` inputs. A round's value reads no later round; NaN where its score is."""
-        columns = _features(scores, tokens)
+        columns = _features(scores, tokens, self.knots)
 
         def linear(weights: tuple[float, ...]) -> np.ndarray:
             terms = (weight * columns[name] for name, weight in zip(self.features, weights, strict=False))
-            return sum(terms, np.full(scores.shape, weights[-1]))
+            return sum(terms, np.where(np.isnan(scores), np.nan, weights[-1]))
 
         return linear(self.log_remaining) - log_expit(linear(self.success_logit))
 
 
-def fit_priority(table: ScoreTable) -> Priority:
+def fit_priority(table: ScoreTable, cost: Cost = "generated") -> Priority:
     # Imported here, so that applying a cascade does not pay for scikit-learn's start-up.
     from sklearn.linear_model import LogisticRegression, PoissonRegressor
     from sklearn.preprocessing import StandardScaler
 
-    decisions, columns = table.decisions, _features(table.scores, table.tokens)
-    inputs = np.column_stack([columns[name][decisions] for name in FEATURES])
-    success, remaining = table.success[decisions.nonzero()[0]], table.remaining[decisions]
+    decisions = table.decisions
+    success, remaining = table.success[decisions.nonzero()[0]], table.cost_after(cost)[decisions]
     if success.all() or not success.any() or not remaining.any():
         # With nothing to learn from, the score itself is the priority. The guarantee holds for any.
         return Priority(features=("score",), success_logit=(-1, 0), log_remaining=(0, 0))
 
-    scaler = StandardScaler().fit(inputs)
-    scaled = scaler.transform(inputs)
+    knots = _knots(table.scores[decisions])
+    columns = _features(table.scores, table.tokens, knots)
+    scaler = StandardScaler()
+    scaled = scaler.fit_transform(np.column_stack([columns[name][decisions] for name in FEATURES]))
 
     def unscaled(weights: np.ndarray, intercept: np.ndarray) -> tuple[float, ...]:
         weights = np.ravel(weights) / scaler.scale_
         return (*weights.tolist(), float(np.ravel(intercept)[0] - weights @ np.asarray(scaler.mean_)))
 
-    outcome = LogisticRegression(max_iter=1000).fit(scaled, success)
-    length = PoissonRegressor(alpha=1 / len(inputs), max_iter=1000).fit(scaled, remaining / remaining.mean())
+    outcome = LogisticRegression(solver="newton-cholesky").fit(scaled, success)
+    length = PoissonRegressor(alpha=1 / len(scaled), solver="newton-cholesky")
+    length.fit(scaled, remaining / remaining.mean())
     return Priority(
         features=FEATURES,
         success_logit=unscaled(outcome.coef_, np.asarray(outcome.intercept_)),
         log_remaining=unscaled(length.coef_, length.intercept_ + np.log(remaining.mean())),
+        knots=knots,
     )
 
 
-def _features(scores: np.ndarray, tokens: np.ndarray) -> dict[Feature, np.ndarray]:
+def _knots(scores: np.ndarray) -> Knots:
+    """Equal scores share their middle rank."""
+    shares = (np.arange(KNOTS) + 0.5) / KNOTS
+    values, knot = np.unique(np.quantile(scores, shares), return_inverse=True)
+    ranks = ndtri(np.bincount(knot, shares) / np.bincount(knot))
+    return tuple(zip(values.tolist(), ranks.tolist(), strict=True))
+
+
+def _features(scores: np.ndarray, tokens: np.ndarray, knots: Knots) -> dict[Feature, np.ndarray]:
     """Rounds without a score are left out of the history."""
-    rounds = np.broadcast_to(np.arange(1.0, scores.shape[1] + 1), scores.shape)
-    return {
+    ranks = np.interp(scores, *np.transpose(knots))
+    rounds = np.arange(1.0, scores.shape[1] + 1)
+    columns: dict[Feature, np.ndarray] = {
         "score": scores,
-        "highest_score": np.fmax.accumulate(scores, axis=1),
-        "mean_score": np.nancumsum(scores, axis=1) / np.maximum(1, np.cumsum(~np.isnan(scores), axis=1)),
-        "round": rounds,
+        "rank": ranks,
+        "rank_squared": ranks**2,
+        "mean_rank": np.nancumsum(ranks, axis=1) / np.maximum(1, np.cumsum(~np.isnan(scores), axis=1)),
+        "highest_rank": np.fmax.accumulate(ranks, axis=1),
+        "first_rank": np.nan_to_num(ranks[:, :1]),
+        "is_first": rounds == 1,
         "log_round": np.log(rounds),
         "log_tokens": np.log1p(tokens.cumsum(axis=1)),
     }
+    return {name: np.broadcast_to(column, scores.shape) for name, column in columns.items()}

@@ -19,7 +19,8 @@ def read_scores(path: str | PathLike[str]) -> ScoreTable:
     """Read a table with a row for each round of each episode, in any order.
 
     Its columns are task, episode, round (from 1), score (high means doomed), tokens (that round's) and
-    success, and optionally unit. Raises ValueError, naming the row, for a table that cannot be right.
+    success, and optionally unit and prefilled. Raises ValueError, naming the row, for a table that cannot
+    be right.
     """
     path = Path(path)
     try:
@@ -59,7 +60,8 @@ def _table(cells: Any, decimal_comma: bool) -> ScoreTable:
     names = [str(name).strip().lower() for name in cells.columns]
     if missing := [name for name in COLUMNS if name not in names]:
         raise ValueError(f"no column named {', '.join(missing)}; the first row has {', '.join(names)}")
-    wanted = [name for name in (*COLUMNS, "unit") if name in names]
+    wanted = [name for name in (*COLUMNS, "unit", "prefilled") if name in names]
+    counts = [name for name in ("tokens", "prefilled") if name in wanted]
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise ValueError(f"two columns are named {twice[0]}")
     text: Any = pd.DataFrame({name: cells.iloc[:, names.index(name)].str.strip() for name in wanted})
@@ -76,19 +78,20 @@ def _table(cells: Any, decimal_comma: bool) -> ScoreTable:
     rows["success"] = rows["success"].str.lower().replace(_OUTCOMES)
     for name in {"task", "episode", "unit"}.intersection(wanted):
         refuse(rows[name] == "", name, "is empty")
-    for name in ("round", "tokens"):
+    for name in ("round", *counts):
         refuse(
             rows[name].str.fullmatch(r"[1-9]\d{0,2}[.,]000"),
             name,
             "is ambiguous; write it without separators",
         )
-    for name in ("round", "score", "tokens", "success"):
+    for name in ("round", "score", *counts, "success"):
         spelled = rows[name].str.replace(",", ".") if decimal_comma else rows[name]
         numbers: Any = pd.to_numeric(spelled, errors="coerce")
         rows[name] = numbers.astype(float)
         refuse(~np.isfinite(rows[name]), name, "is not a finite number")
     refuse((rows["round"] % 1 != 0) | (rows["round"] < 1), "round", "is not a whole number from 1")
-    refuse((rows["tokens"] % 1 != 0) | (rows["tokens"] < 0), "tokens", "is not a whole number from 0")
+    for name in counts:
+        refuse((rows[name] % 1 != 0) | (rows[name] < 0), name, "is not a whole number from 0")
     refuse(~rows["success"].isin([0, 1]), "success", "is not 0, 1, true or false")
 
     rows = rows.sort_values(["task", "episode", "round"], kind="stable")
@@ -101,7 +104,7 @@ def _table(cells: Any, decimal_comma: bool) -> ScoreTable:
 
     first, cell = rows[column == 0], (episodes.ngroup().to_numpy(), column.to_numpy())
     scores = np.full((len(first), column.max() + 1), np.nan)
-    tokens = np.zeros(scores.shape, dtype=np.int64)
-    scores[cell], tokens[cell] = rows["score"], rows["tokens"]
+    tokens = np.zeros((len(counts), *scores.shape), dtype=np.int64)
+    scores[cell], tokens[:, *cell] = rows["score"], rows[counts].to_numpy().T
     task, unit = (first[name].to_numpy(dtype=object) for name in ("task", "unit"))
-    return ScoreTable(task, unit, first["success"].to_numpy() == 1, np.bincount(cell[0]), scores, tokens)
+    return ScoreTable(task, unit, first["success"].to_numpy() == 1, np.bincount(cell[0]), scores, *tokens)

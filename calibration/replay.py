@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from .table import ScoreTable
+from .types import Cost
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,18 @@ class Replay:
     """95%."""
     saved_fraction: float
     """The share of all generated tokens that came after an abort."""
+    saved_total_fraction: float | None = None
+    """The same for generated and prefilled tokens together, where the latter are known."""
 
 
 def replay(flags: np.ndarray, table: ScoreTable) -> Replay:
     """Abort each episode at its first `[episodes, rounds]` flag, unless that round was its last."""
-    flags = flags & table.decisions
-    aborted = flags.sum(axis=1) > 0
-    saved = table.remaining[aborted, flags.argmax(axis=1)[aborted]].sum()
+    avoided = avoided_rounds(flags, table)
+    aborted = avoided.sum(axis=1) > 0
+
+    def saved(cost: Cost) -> float:
+        return float(table.costs(cost)[avoided].sum() / max(1, table.costs(cost).sum()))
+
     kept = ~aborted[table.success]
     return Replay(
         episodes=len(table),
@@ -34,8 +40,21 @@ def replay(flags: np.ndarray, table: ScoreTable) -> Replay:
         aborted=int(aborted.sum()),
         recall=float(kept.mean()) if len(kept) else math.nan,
         recall_interval=_clustered_interval(kept, table.unit[table.success]),
-        saved_fraction=float(saved / max(1, table.tokens.sum())),
+        saved_fraction=saved("generated"),
+        saved_total_fraction=None if table.prefilled is None else saved("total"),
     )
+
+
+def avoided_rounds(flags: np.ndarray, table: ScoreTable) -> np.ndarray:
+    """`[episodes, rounds]`: those that were played, and would not have been."""
+    avoided = np.zeros(flags.shape, dtype=bool)
+    avoided[:, 1:] = (np.logical_or.accumulate(flags, axis=1) & table.decisions)[:, :-1]
+    return avoided
+
+
+def overhead_share(flags: np.ndarray, spent: np.ndarray, table: ScoreTable) -> float:
+    """What a scorer `spent` on the rounds still played, over the policy's generated and prefilled tokens."""
+    return float(spent[~avoided_rounds(flags, table)].sum() / max(1, table.costs("total").sum()))
 
 
 def _clustered_interval(kept: np.ndarray, units: np.ndarray) -> tuple[float, float]:

@@ -27,12 +27,16 @@ def split_episodes(
     the episodes, whatever their unit, and so is itself an independent draw from the whole pool.
     """
     rng = np.random.default_rng(seed)
-    _, unit, counts = np.unique(units, return_inverse=True, return_counts=True)
-    place = (rng.permutation(len(counts))[unit] + 0.5) / len(counts)
+    names, unit = np.unique(units, return_inverse=True)
+    place = (rng.permutation(len(names))[unit] + 0.5) / len(names)
     if promise == "pool":
         calibrate = (rng.permutation(len(units)) + 0.5) / len(units) < calibrate_share
         test = ~calibrate & (place < test_share / (1 - calibrate_share))
     else:
         test = place < test_share
         calibrate = ~test & (place < test_share + calibrate_share)
-    return Split(~calibrate & ~test, calibrate, test, 1 if promise == "pool" else int(counts.max()))
+    return Split(~calibrate & ~test, calibrate, test, sample_size(unit, promise))
+
+
+def sample_size(units: np.ndarray, promise: Promise) -> int:
+    return 1 if promise == "pool" else int(np.unique(units, return_counts=True)[1].max())

@@ -1,9 +1,12 @@
 """Scores of finished episodes, round by round."""
 
-from dataclasses import dataclass, fields
+import sys
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+
+from .types import Cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,12 +23,14 @@ class ScoreTable:
     """`[episodes, rounds]`; high means doomed. Those of an episode's last round and beyond are never read."""
     tokens: np.ndarray
     """`[episodes, rounds]`, generated in each round; 0 past the episode's end."""
+    prefilled: np.ndarray | None = None
+    """`[episodes, rounds]`: the prompt tokens computed for each round, where they are known."""
 
     def __len__(self) -> int:
         return len(self.task)
 
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return replace(self, **{name: field[rows] for name, field in vars(self).items() if field is not None})
 
     @property
     def decisions(self) -> np.ndarray:
@@ -35,4 +40,24 @@ class ScoreTable:
     @property
     def remaining(self) -> np.ndarray:
         """`[episodes, rounds]`: the tokens generated after each round."""
-        return self.tokens.sum(axis=1, keepdims=True) - self.tokens.cumsum(axis=1)
+        return self.cost_after("generated")
+
+    def costs(self, cost: Cost) -> np.ndarray:
+        """`[episodes, rounds]`: the tokens of each round that count."""
+        if cost == "generated":
+            return self.tokens
+        if self.prefilled is None:
+            raise ValueError("the cost `total` needs a column `prefilled`, with each round's prompt tokens")
+        return self.tokens + self.prefilled
+
+    def cost_after(self, cost: Cost) -> np.ndarray:
+        costs = self.costs(cost)
+        return costs.sum(axis=1, keepdims=True) - costs.cumsum(axis=1)
+
+    def check_scores(self) -> None:
+        if not np.isfinite(self.scores[self.decisions]).all():
+            raise ValueError("every round but an episode's last needs a finite score")
+
+    def peaks(self, values: np.ndarray) -> np.ndarray:
+        """Each success's highest value at a decision: a threshold below it loses that success."""
+        return np.where(self.decisions, values, -sys.float_info.max)[self.success].max(axis=1)

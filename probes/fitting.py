@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, log_expit
@@ -40,6 +41,11 @@ class _Trial:
 
 def fit_scorers(rounds: Rounds, seed: int = 0) -> dict[ScorerKind, Fitted]:
     """The best scorer of each kind; without activations, only `behaviour`."""
+    return fit_all(rounds, seed)[0]
+
+
+def fit_all(rounds: Rounds, seed: int = 0) -> tuple[dict[ScorerKind, Fitted], dict[int, Fitted]]:
+    """The best scorer of each kind, and the best probe of each layer."""
     tasks, task = np.unique(rounds.task, return_inverse=True)
     fold = np.random.default_rng(seed).permutation(len(tasks))[task] % FOLDS
     model = np.minimum(rounds.round, _model_count(rounds)) - 1
@@ -62,21 +68,28 @@ def fit_scorers(rounds: Rounds, seed: int = 0) -> dict[ScorerKind, Fitted]:
     def final(chosen: _Trial) -> RoundModels:
         return train(chosen.inputs, chosen.regularisation, np.ones(len(model), dtype=bool))
 
+    def fitted(chosen: _Trial, **parts: Any) -> Fitted:
+        return Fitted(Scorer(**parts), expit(chosen.logits), chosen.loss)
+
     # Many small fits: BLAS threads cost more than they give, and one thread repeats to the bit.
     with threadpool_limits(1):
         behaviour = best(rounds.behaviour, HEAD_REGULARISATION)
-        found = [(Scorer(features=BEHAVIOUR_FEATURES, head=final(behaviour)), behaviour)]
-        if rounds.activations:
-            by_layer = {layer: best(rows, PROBE_REGULARISATION) for layer, rows in rounds.activations.items()}
-            layer = min(by_layer, key=lambda layer: by_layer[layer].loss)
-            probe = final(by_layer[layer])
+        found = [fitted(behaviour, features=BEHAVIOUR_FEATURES, head=final(behaviour))]
+        trials = {layer: best(rows, PROBE_REGULARISATION) for layer, rows in rounds.activations.items()}
+        by_layer = {layer: fitted(each, layer=layer, probe=final(each)) for layer, each in trials.items()}
+        if trials:
+            layer = min(trials, key=lambda layer: trials[layer].loss)
             # The probe's out-of-fold logit is stacked, since its raw inputs would drown the few features.
-            both = best(np.column_stack([rounds.behaviour, by_layer[layer].logits]), HEAD_REGULARISATION)
-            found.append((Scorer(layer=layer, probe=probe), by_layer[layer]))
+            both = best(np.column_stack([rounds.behaviour, trials[layer].logits]), HEAD_REGULARISATION)
+            probe = by_layer[layer].scorer.probe
+            found.append(by_layer[layer])
             found.append(
-                (Scorer(layer=layer, probe=probe, features=BEHAVIOUR_FEATURES, head=final(both)), both)
+                fitted(both, layer=layer, probe=probe, features=BEHAVIOUR_FEATURES, head=final(both))
             )
-    return {scorer.kind: Fitted(scorer, expit(chosen.logits), chosen.loss) for scorer, chosen in found}
+        if rounds.auditor:
+            auditor = best(rounds.auditor[1][:, np.newaxis], HEAD_REGULARISATION)
+            found.append(fitted(auditor, auditor=rounds.auditor[0], probe=final(auditor)))
+    return {fit.scorer.kind: fit for fit in found}, by_layer
 
 
 def _model_count(rounds: Rounds) -> int:

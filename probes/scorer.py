@@ -32,7 +32,8 @@ class RoundModels(BaseModel, frozen=True):
 class Scorer(BaseModel, frozen=True):
     layer: int | None = None
     probe: RoundModels | None = None
-    """Reads the activation at `layer`."""
+    """Reads the activation at `layer`, or the `auditor`'s logit as if that were an activation of width 1."""
+    auditor: str | None = None
     features: tuple[str, ...] = ()
     head: RoundModels | None = None
     """Reads `features`, and after them the probe's logit if there is a probe."""
@@ -41,7 +42,7 @@ class Scorer(BaseModel, frozen=True):
     def _whole(self) -> Self:
         if unknown := set(self.features) - set(BEHAVIOUR_FEATURES):
             raise ValueError(f"unknown behaviour features {sorted(unknown)}; upgrade doomcut")
-        if not (self.probe or self.head) or (self.probe is None) != (self.layer is None):
+        if not (self.probe or self.head) or (self.probe is None) != (self.layer is None and not self.auditor):
             raise ValueError("a scorer needs a probe with its layer, a head, or both")
         if self.probe and self.probe.matrix.ndim != 2:
             raise ValueError("the probe has no weights")
@@ -51,6 +52,8 @@ class Scorer(BaseModel, frozen=True):
 
     @property
     def kind(self) -> ScorerKind:
+        if self.auditor:
+            return "auditor"
         return "behaviour" if self.probe is None else "probe" if self.head is None else "both"
 
     def score(self, rounds: np.ndarray, behaviour: np.ndarray, activations: np.ndarray | None) -> np.ndarray:

@@ -5,8 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-ScorerKind = Literal["probe", "behaviour", "both"]
-"""A scorer reads the activation, the behaviour features, or the probe's score beside those features."""
+ScorerKind = Literal["probe", "behaviour", "both", "auditor"]
+"""A scorer reads the activation, the behaviour features, the probe's score beside those features, or what a
+second language model makes of the episode."""
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,5 @@ class Rounds:
     """`[rows, BEHAVIOUR_FEATURES]`."""
     activations: dict[int, np.ndarray]
     """Layer to `[rows, width]`."""
+    auditor: tuple[str, np.ndarray] | None = None
+    """A model's name, and its `[rows]` log-odds of failure."""

@@ -241,6 +241,7 @@ class Collector:
             )
         scorers = fleet.start_scorers(None if self.mode == "off" else self.cascade)
         audit_probability = self.config.gate.audit_probability if self.mode == "abort" else 1.0
-        self._plan = replace(self._plan, gate=GatePlan(scorers, self._layers(), audit_probability))
+        auditor = scorer_of(self.cascade).auditor if self.cascade and scorers else None
+        self._plan = replace(self._plan, gate=GatePlan(scorers, self._layers(), audit_probability, auditor))
         fleet.call("starting the gate", "prepare", self._plan)
         self._gate_started = True

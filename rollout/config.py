@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..calibration.types import Method, Promise
+from ..calibration.types import Cost, Method, Promise
 from ..envs import AgentGymSuite, GymSuite, TextCraftSuite, WebShopSuite
 from ..envs.grammar import Constraint
 from ..envs.user_suite import UserSuite
@@ -187,7 +187,11 @@ class GateConfig(Section):
 
 class ProbesConfig(Section):
     scorer: ScorerKind | Literal["auto"] = Field(
-        default="auto", description="`probe`, `behaviour` or `both`; `auto` chooses by cross-validation."
+        default="auto",
+        description="`probe`, `behaviour`, `both` or `auditor`; `auto` cross-validates the first three.",
+    )
+    auditor: str | None = Field(
+        default=None, description="The auditor's model: a Hugging Face id or a folder."
     )
     layers: list[PositiveInt] | None = Field(
         default=None,
@@ -195,10 +199,20 @@ class ProbesConfig(Section):
         description="Indices of `hidden_states` to try; by default four, evenly spaced.",
     )
 
+    @model_validator(mode="after")
+    def _has_its_auditor(self) -> Self:
+        if self.scorer == "auditor" and not self.auditor:
+            raise ValueError("the scorer `auditor` needs a model in probes.auditor")
+        return self
+
 
 class CalibrationConfig(Section):
     recall: float = Field(default=0.9, gt=0, lt=1, description="The share of successes to keep.")
-    method: Method = Field(default="expected", description="`expected` or `paper`.")
+    method: Method = Field(default="expected", description="`expected`, `certified` or `paper`.")
+    delta: float = Field(
+        default=0.05, gt=0, lt=1, description="`certified`: the chance of missing the target."
+    )
+    cost: Cost = Field(default="generated", description="Save `generated` tokens, or `total`: prefill too.")
     promise: Promise = Field(
         default="new_tasks", description="`new_tasks` or `pool`; it sets how tasks are drawn."
     )
@@ -207,6 +221,7 @@ class CalibrationConfig(Section):
         default=0.35, gt=0, description="The share of them that sets the threshold."
     )
     test_share: float = Field(default=0.25, ge=0, description="The share held out to measure the result.")
+    splits: int = Field(default=5, ge=1, description="Repeated splits in the report's evaluation.")
 
     @model_validator(mode="after")
     def _leaves_some_to_fit(self) -> Self:

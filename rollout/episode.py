@@ -1,9 +1,10 @@
 """The episode loop: one environment, an engine and a gate. It knows nothing of Ray."""
 
 import asyncio
+import logging
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from .async_env import AsyncEnv
 from .chat import Chat
 from .config import LimitsConfig
 from .engines import Engine, Generation, Request
-from .gate import Gate, Query
+from .gate import Gate, Query, Reader
 from .types import NO_OUTCOME, Episode, EpisodeSpec, StopReason, Turn, TurnStatus, Verdict
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Gating:
     """With a gate, its one layer, if it reads any. Without, the layers whose activations are kept."""
     audit_probability: float = 1.0
     """1 is shadow mode: every flagged episode plays on."""
+    auditor: Reader | None = None
 
 
 async def play_episode(
@@ -57,6 +61,10 @@ async def play_episode(
             f"not finished after {timeout:g} s" if deadline.expired() else f"{type(cause).__name__}: {cause}"
         )
     engine.release(spec.episode_id)
+    if play.pending:
+        play.pending.cancel()
+    if play.gating.auditor:
+        play.gating.auditor.release(spec.episode_id)
     closed = await play.env.close()
     return play.record(reason, error, closed, time.monotonic() - started)
 
@@ -180,9 +188,21 @@ class _Play:
         return bool(self.flag) and self.spec.stream("audit").random() >= self.gating.audit_probability
 
     async def ask(self, gate: Gate, query: Query, since: float) -> Verdict | None:
+        if auditor := self.gating.auditor:
+            query = replace(query, activation=np.array([await self.consult(auditor, len(query.tokens))]))
         verdict = await gate.judge(query)
         self.gate_seconds.append(time.monotonic() - since)
         return verdict
+
+    async def consult(self, auditor: Reader, rounds: int) -> float:
+        try:
+            reading = await auditor.read(self.spec.episode_id, self.first_observation, self.steps[:rounds])
+        except Exception as error:
+            log.warning("The auditor failed, so the episode plays on: %r", error)
+            return math.nan
+        self.observer_tokens += reading.tokens
+        self.observer_seconds += reading.seconds
+        return reading.logit
 
     async def settle(self) -> None:
         """Take in the gate's outstanding answer, if there is one."""

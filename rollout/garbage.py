@@ -1,5 +1,6 @@
 """Python's garbage collector, tuned for a process that holds thousands of episodes."""
 
+import atexit
 import gc
 
 YOUNG_OBJECTS = 200_000
@@ -12,4 +13,5 @@ def collect_garbage_seldom() -> None:
     episode's tokens again and again. Episodes make few cycles, so reference counts free nearly all of them.
     """
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or triton, if it is loaded, lists its frozen objects as leaks
     gc.set_threshold(YOUNG_OBJECTS)

@@ -1,11 +1,12 @@
 """The contract between the episode loop and whatever decides on aborts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from .types import Verdict
+from .types import Turn, Verdict
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,19 @@ class Gate(Protocol):
     async def judge(self, query: Query) -> Verdict | None:
         """Answer within a deadline. None means that there is no answer, and the episode plays on."""
         ...
+
+
+@dataclass(frozen=True)
+class Reading:
+    logit: float
+    """The log-odds of failure, before calibration."""
+    tokens: int
+    seconds: float
+
+
+class Reader(Protocol):
+    """An auditor. Its logit goes to the gate in place of an activation."""
+
+    async def read(self, episode_id: str, first_observation: str, steps: Sequence[Turn]) -> Reading: ...
+
+    def release(self, episode_id: str) -> None: ...

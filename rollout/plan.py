@@ -25,6 +25,7 @@ class GatePlan:
     """The names of the scorer's replicas."""
     layers: tuple[int, ...] = ()
     audit_probability: float = 1.0
+    auditor: str | None = None
 
 
 @dataclass(frozen=True)

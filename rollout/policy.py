@@ -23,17 +23,10 @@ class Policy:
 
 
 def inspect_policy(config: Config) -> Policy:
-    from transformers import AutoConfig  # slow to import, and not needed to read a config
-
-    source = identity = config.model.name
-    if (folder := Path(source).expanduser()).is_dir():
-        source, identity = str(folder.resolve()), f"a folder with weights {_weights_digest(folder)}"
-    try:
-        shape: Any = AutoConfig.from_pretrained(source).get_text_config()
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"model.name: cannot load {config.model.name}: {cause}") from None
-
+    source, identity = locate(config.model.name, "model.name")
+    shape = model_shape(source, "model.name")
+    if config.probes.auditor:
+        model_shape(locate(config.probes.auditor, "probes.auditor")[0], "probes.auditor")
     depth = shape.num_hidden_layers
     layers = config.probes.layers or [max(1, round(depth * quarter / 4)) for quarter in (1, 2, 3, 4)]
     if max(layers) > depth:
@@ -62,8 +55,21 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
     }
 
 
-def _weights_digest(folder: Path) -> str:
+def locate(name: str, key: str) -> tuple[str, str]:
+    """A model's `source` and `identity`, as in `Policy`. Errors name the setting `key`."""
+    if not (folder := Path(name).expanduser()).is_dir():
+        return name, name
     paths = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
     if not paths:
-        raise ValueError(f"model.name: the folder {folder} holds no weights")
-    return sampled_digest(paths)
+        raise ValueError(f"{key}: the folder {folder} holds no weights")
+    return str(folder.resolve()), f"a folder with weights {sampled_digest(paths)}"
+
+
+def model_shape(source: str, key: str) -> Any:
+    from transformers import AutoConfig  # slow to import, and not needed to read a config
+
+    try:
+        return AutoConfig.from_pretrained(source).get_text_config()
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{key}: cannot load {source}: {cause}") from None

@@ -19,7 +19,7 @@ PART_SECONDS = 30.0
 
 _FREE_ON_RESUME = (
     *("episodes", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
-    *("workers.", "ray.", "wandb.", "price."),
+    *("calibration.splits", "workers.", "ray.", "wandb.", "price."),
 )
 
 

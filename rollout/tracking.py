@@ -39,6 +39,15 @@ class Tracker:
         if self._run:
             self._run.log(metrics)
 
+    def log_report(self, page: Path, plots: dict[str, Path]) -> None:
+        if self._run:
+            import wandb
+
+            self._run.summary.update(
+                {f"plots/{name}": wandb.Image(str(path)) for name, path in plots.items()}
+            )
+            self._run.log_artifact(str(page), name="report", type="report")
+
     def log_cascade(self, path: Path) -> None:
         if self._run:
             self._run.log_artifact(str(path), name="cascade", type="cascade")

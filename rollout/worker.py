@@ -44,6 +44,7 @@ class RolloutWorker:
         self._weights: str | None = Weights().key
         """None while an update is half done."""
         self._observer: Any = None
+        """The engine of the observer, or of the auditor. A gate needs one of them at most."""
         self._gate: GatePlan | None = None
         self._tray = Tray()
 
@@ -178,11 +179,17 @@ class RolloutWorker:
                 load_observer, self._config, self._path, max(plan.layers)
             )
             self._player = ObservedEngine(self._engine, self._observer)
+        auditor = None
+        if plan.auditor:
+            from .auditor import Auditor
+
+            auditor = await asyncio.to_thread(Auditor, plan.auditor, self._config)
+            self._observer = auditor.engine
         if plan.scorers:
             name = plan.scorers[self._seat.index % len(plan.scorers)]
             scorer: Any = await asyncio.to_thread(ray.get_actor, name)
             gate = BatchingGate(scorer.judge.remote, self._config.gate.timeout)
-        self._gate, self._gating = plan, Gating(gate, plan.layers, plan.audit_probability)
+        self._gate, self._gating = plan, Gating(gate, plan.layers, plan.audit_probability, auditor)
 
     def _method(self, engine: Any, name: str) -> Any:
         if not hasattr(engine, name):

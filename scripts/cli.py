@@ -4,10 +4,11 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from . import analysis
 from .console import messages, results, show_logs
 
 if TYPE_CHECKING:
@@ -52,73 +53,8 @@ def collect(
     _close(pipeline.collect(load_config(config, overrides or ()), out, cascade, resume), out)
 
 
-@app.command()
-def calibrate(
-    source: Annotated[Path, typer.Argument(help="A run collected without aborts, or a table of scores.")],
-    out: Annotated[Path, typer.Option(help="The cascade file to write.")],
-    recall: Annotated[float | None, typer.Option(help="The share of successes to keep.")] = None,
-    method: Annotated[str | None, typer.Option(help="`expected` or `paper`.")] = None,
-    promise: Annotated[str | None, typer.Option(help="`new_tasks` or `pool`.")] = None,
-    scorer: Annotated[
-        str | None, typer.Option(help="For a run: `probe`, `behaviour`, `both` or `auto`.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Of the split.")] = None,
-) -> None:
-    """Make a cascade. Defaults are the run's own settings; for a table, 0.9, `expected` and `new_tasks`."""
-    from .. import calibration
-
-    if out.exists():
-        try:
-            calibration.Cascade.load(out)
-        except (ValueError, OSError):
-            raise ValueError(f"{out} exists and is not a cascade; choose another --out") from None
-    chosen = {"recall": recall, "method": method, "promise": promise, "seed": seed, "scorer": scorer}
-    given: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
-    if source.is_dir():
-        from ..rollout import load_config
-        from .comparison import compare
-        from .labelled import read_labelled
-        from .tables import print_comparison
-
-        data, keys = read_labelled(source), {"seed": "seed", "scorer": "probes.scorer"}
-        overrides = [f"{keys.get(name, f'calibration.{name}')}={value}" for name, value in given.items()]
-        comparison = compare(data, load_config(data.manifest.config, overrides))
-        print_comparison(comparison)
-        cascade = comparison.cascade
-    elif scorer:
-        raise ValueError("--scorer applies to a run; a table brings its own scores")
-    else:
-        table = calibration.read_scores(source)
-        cascade = calibration.calibrate(table, **given)
-        result = cascade.replay(table)
-        results.print(
-            f"On the {result.episodes} episodes that it was made from ({result.successes} successes), "
-            f"not held out: recall {result.recall:.3f}, {result.saved_fraction:.1%} of the tokens saved.",
-            soft_wrap=True,
-        )
-    verb = "Replaced" if out.exists() else "Wrote"
-    cascade.save(out)
-    if cascade.note:
-        results.print(cascade.note, style="yellow", soft_wrap=True)
-    results.print(
-        f"{verb} {out}: {cascade.method}, recall {cascade.recall:g}, {cascade.promise}.", soft_wrap=True
-    )
-
-
-@app.command()
-def report(
-    runs: Annotated[list[Path], typer.Argument(help="Folders written by `run` or `collect`.")],
-    out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
-) -> None:
-    """Set runs side by side: success, execution tax, cost per success and savings."""
-    from .report import write_report
-    from .scorecard import scorecard
-    from .tables import print_scorecard
-
-    card = scorecard(runs)
-    write_report(card, out)
-    print_scorecard(card)
-    results.print(f"Wrote {out}", soft_wrap=True)
+for command in (analysis.calibrate, analysis.evaluate, analysis.report, analysis.certify, analysis.plan):
+    app.command()(command)
 
 
 @app.command()
@@ -156,14 +92,18 @@ def webshop(
 
 
 def _close(outcome: "Outcome", out: Path) -> None:
-    from .tables import print_collection, print_comparison
+    from .tables import print_advice, print_collection, print_comparison
 
     if outcome.comparison:
         print_comparison(outcome.comparison)
     print_collection(outcome.summary, outcome.mode)
     if outcome.comparison and outcome.comparison.cascade.note:
         results.print(f"\n{outcome.comparison.cascade.note}", style="yellow", soft_wrap=True)
+    if outcome.advice:
+        print_advice(outcome.advice)
     results.print(f"\nFiles: {out}", soft_wrap=True)
+    if outcome.advice:
+        results.print(f"Report: {out / 'report.html'}", soft_wrap=True)
     if outcome.wandb_location:
         results.print(f"W&B: {outcome.wandb_location}", soft_wrap=True)
 

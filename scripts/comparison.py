@@ -5,17 +5,21 @@ from dataclasses import dataclass
 
 from ..calibration import Cascade, Replay, calibrate
 from ..calibration.baselines import counter_stop
+from ..calibration.evaluation import LABELS
+from ..calibration.replay import overhead_share
 from ..calibration.splits import split_episodes
-from ..probes.fitting import fit_scorers
 from ..rollout import Config
 from ..rollout.metrics import Metrics
 from .labelled import Labelled
+from .scoring import prepared, score_split
 
 
 @dataclass(frozen=True)
 class Row:
     label: str
     heldout: Replay
+    overhead: float = 0.0
+    """An auditor's compute, as an estimated share of the policy's."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Comparison:
     cascade: Cascade
     chosen: str
     rows: dict[str, Row]
-    """By scorer, then `turn_cap` and `error_count`."""
+    """By scorer, then `turn_cap`, `repeated_action` and `error_count`."""
     heldout_tasks: int
 
     def metrics(self) -> Metrics:
@@ -39,30 +43,20 @@ class Comparison:
             metrics[f"{prefix}/recall"] = None if math.isnan(result.recall) else result.recall
             metrics[f"{prefix}/recall_low"], metrics[f"{prefix}/recall_high"] = result.recall_interval
             metrics[f"{prefix}/saved_fraction"] = result.saved_fraction if result.episodes else None
+            metrics[f"{prefix}/saved_total_fraction"] = (
+                result.saved_total_fraction if result.episodes else None
+            )
+        if "auditor" in self.rows:
+            metrics["heldout/auditor/overhead_estimated"] = self.rows["auditor"].overhead
         return metrics
 
 
 def compare(data: Labelled, config: Config) -> Comparison:
-    """The scorer is chosen on the fit part alone, so the calibration and the held-out figures stay honest."""
-    settings, drawn = config.calibration, data.manifest.config["calibration"]["promise"]
-    if settings.promise == "pool" and drawn != "pool":
-        raise ValueError(
-            "the promise `pool` needs tasks drawn independently: collect with calibration.promise=pool"
-        )
-    if config.probes.scorer in ("probe", "both") and not data.rounds.activations:
-        raise ValueError(
-            f"the scorer `{config.probes.scorer}` needs activations: collect in shadow mode, with no cascade"
-        )
+    data, settings = prepared(data, config), config.calibration
     split = split_episodes(
         data.table.unit, settings.promise, settings.calibrate_share, settings.test_share, config.seed
     )
-    fit_rows, fit_rounds = data.rounds_of(split.fit)
-    fitted = fit_scorers(fit_rounds, config.seed)
-    chosen = (
-        min(fitted, key=lambda kind: fitted[kind].loss)
-        if config.probes.scorer == "auto"
-        else config.probes.scorer
-    )
+    scoring = score_split(data, split, config)
 
     conditions = dict(data.manifest.conditions)
     if settings.promise == "new_tasks":
@@ -73,25 +67,33 @@ def compare(data: Labelled, config: Config) -> Comparison:
     }
 
     cascades, rows = {}, {}
-    for kind, fit in sorted(fitted.items(), key=lambda item: ("probe", "behaviour", "both").index(item[0])):
-        layer = fit.scorer.layer
-        activations = None if layer is None else data.rounds.activations[layer]
-        scores = fit.scorer.score(data.rounds.round, data.rounds.behaviour, activations)
-        scores[fit_rows] = fit.out_of_fold
-        table = data.scored(scores)
-        cascade = calibrate(table, settings.recall, settings.method, settings.promise, split=split)
-        cascades[kind] = cascade.model_copy(
-            update=provenance | {"scorer": fit.scorer.model_dump(mode="json")}
+    for kind, table in scoring.tables.items():
+        scorer, test = scoring.scorers[kind], table.take(split.test)
+        cascade = calibrate(
+            table,
+            settings.recall,
+            settings.method,
+            settings.promise,
+            delta=settings.delta,
+            cost=settings.cost,
+            split=split,
         )
-        label = {"probe": f"probe on layer {layer}", "behaviour": "behaviour", "both": "probe and behaviour"}[
-            kind
-        ]
-        rows[kind] = Row(label, cascade.replay(table.take(split.test)))
+        cascades[kind] = cascade.model_copy(update=provenance | {"scorer": scorer.model_dump(mode="json")})
+        label = {"probe": f"probe on layer {scorer.layer}", "both": "probe and behaviour"}.get(kind, kind)
+        overhead = 0.0
+        if kind == "auditor" and data.auditor_tokens is not None:
+            overhead = overhead_share(
+                cascade.flags(test.scores, test.tokens), data.auditor_tokens[split.test], test
+            )
+        rows[kind] = Row(label, cascade.replay(test), overhead)
 
-    turns, result = counter_stop(data.turns, data.table, split, settings.recall)
-    label = "turn cap (too few successes)" if turns is None else f"turn cap of {turns}"
-    rows["turn_cap"] = Row(label, result)
-    errors, result = counter_stop(data.errors, data.table, split, settings.recall)
-    label = "error count (too few successes)" if errors is None else f"stop at error {errors}"
-    rows["error_count"] = Row(label, result)
-    return Comparison(cascades[chosen], chosen, rows, len(set(data.table.task[split.test])))
+    for name, counts, form in (
+        ("turn_cap", data.turns, "turn cap of {}"),
+        ("repeated_action", data.repeats, "stop at repeat {}"),
+        ("error_count", data.errors, "stop at error {}"),
+    ):
+        limit, result = counter_stop(counts, data.table, split, settings.recall)
+        rows[name] = Row(
+            f"{LABELS[name]} (too few successes)" if limit is None else form.format(limit), result
+        )
+    return Comparison(cascades[scoring.chosen], scoring.chosen, rows, len(set(data.table.task[split.test])))

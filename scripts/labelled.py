@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..calibration import ScoreTable
+from ..calibration import Cascade, ScoreTable
+from ..calibration.types import Promise
+from ..envs.cache import digest
 from ..probes import BEHAVIOUR_FEATURES, Behaviour, Rounds
 from ..rollout import Episode, TurnStatus, read_episodes
 from ..rollout.episode import observe
@@ -30,13 +32,26 @@ class Labelled:
     """`[episodes, rounds]`: the turns completed so far."""
     rounds: Rounds
     """In the order of `table.decisions.nonzero()`."""
+    repeats: np.ndarray
+    """`[episodes, rounds]`: the actions so far that had been tried before."""
+    episodes: list[Episode]
+    """Without their activations."""
+    auditor_tokens: np.ndarray | None = None
+    """`[episodes, rounds]`: what the auditor's readings cost, in the policy's tokens."""
+
+    def check_promise(self, promise: Promise) -> None:
+        if promise == "pool" and self.manifest.config["calibration"]["promise"] != "pool":
+            raise ValueError(
+                "the promise `pool` needs tasks drawn independently: collect with calibration.promise=pool"
+            )
 
     def rounds_of(self, episodes: np.ndarray) -> tuple[np.ndarray, Rounds]:
         """For a mask over the episodes: the mask over the rows of `rounds`, and those rows."""
         rows, all_ = episodes[self.table.decisions.nonzero()[0]], self.rounds
         activations = {layer: values[rows] for layer, values in all_.activations.items()}
+        auditor = all_.auditor and (all_.auditor[0], all_.auditor[1][rows])
         return rows, Rounds(
-            all_.task[rows], all_.round[rows], all_.failed[rows], all_.behaviour[rows], activations
+            all_.task[rows], all_.round[rows], all_.failed[rows], all_.behaviour[rows], activations, auditor
         )
 
     def scored(self, scores: np.ndarray) -> ScoreTable:
@@ -69,12 +84,27 @@ def read_labelled(folder: Path) -> Labelled:
     return _arrays(manifest, stored[-1].spec.visit + 1, episodes)
 
 
+def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
+    """The scores that this cascade's scorer gave, in a collection that it had no part in and left whole."""
+    manifest = read_manifest(folder)
+    if manifest.mode != "shadow" or manifest.cascade != digest(cascade.model_dump(mode="json")):
+        raise ValueError(f"{folder} must come from `collect gate.mode=shadow --cascade` with this cascade")
+    if manifest.config["seed"] == cascade.source.get("seed"):
+        raise ValueError(f"{folder} repeats the episodes that the cascade learnt from; set another seed")
+    data = read_labelled(folder)
+    data.check_promise(cascade.promise)
+    return data.scored(np.array([score for e in data.episodes for score in e.scores[: e.calls - 1]]))
+
+
 def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelled:
     lengths = np.array([episode.calls for episode in episodes])
-    tokens, errors, ends = np.zeros((3, len(episodes), lengths.max()), dtype=np.int64)
+    tokens, prefilled, errors, repeats, ends = np.zeros((5, len(episodes), lengths.max()), dtype=np.int64)
     features = []
     for row, episode in enumerate(episodes):
         tokens[row, : episode.calls] = [turn.tokens for turn in episode.steps]
+        prefilled[row, : episode.calls] = [turn.prefilled_tokens for turn in episode.steps]
+        actions = [turn.action for turn in episode.steps]
+        repeats[row, : episode.calls] = [action in actions[:index] for index, action in enumerate(actions)]
         errors[row, : episode.calls] = [turn.status != TurnStatus.OK for turn in episode.steps]
         ends[row, : episode.calls] = [*(not turn.retry for turn in episode.steps[1:]), True]
         behaviour = Behaviour()
@@ -82,7 +112,7 @@ def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelle
     tasks = np.array([episode.spec.task for episode in episodes], dtype=object)
     units = np.array([episode.unit for episode in episodes], dtype=object)
     success = np.array([episode.success for episode in episodes])
-    table = ScoreTable(tasks, units, success, lengths, np.full(tokens.shape, np.nan), tokens)
+    table = ScoreTable(tasks, units, success, lengths, np.full(tokens.shape, np.nan), tokens, prefilled)
     tapped = [episode.activations[:-1] for episode in episodes if episode.activations is not None]
     activations = {
         layer: np.concatenate([turns[:, index] for turns in tapped])
@@ -97,4 +127,6 @@ def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelle
         errors.cumsum(axis=1),
         ends.cumsum(axis=1),
         Rounds(units[owner], column + 1, ~success[owner], rows, activations),
+        repeats.cumsum(axis=1),
+        [replace(episode, activations=None) for episode in episodes],
     )

@@ -16,9 +16,14 @@ from ..rollout.metrics import Metrics
 from ..rollout.store import Manifest, RunStore
 from ..rollout.tracking import Tracker
 from ..rollout.types import Mode
+from . import evaluating
+from .advice import Advice
 from .comparison import Comparison, compare
-from .labelled import LABELLED, read_labelled
+from .labelled import LABELLED, Labelled, read_labelled
 from .progress import CollectionProgress
+from .report import read_subject, undecided, write_report
+from .scorecard import scorecard
+from .scoring import prepared
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +34,7 @@ class Outcome:
     summary: Metrics
     wandb_location: str | None
     comparison: Comparison | None = None
+    advice: Advice | None = None
 
 
 def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool = False) -> Outcome:
@@ -66,7 +72,8 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
     ):
         _collect_into(labelled_store, collector, range(labelled), tracker, prefix=f"{LABELLED}/")
         log.info("Fitting probes and calibrating")
-        comparison = compare(read_labelled(labelled_store.folder), config)
+        data = prepared(read_labelled(labelled_store.folder), config)
+        comparison = compare(data, config)
         comparison.cascade.save(out / "cascade.json")
         tracker.log_cascade(out / "cascade.json")
         if comparison.cascade.note:
@@ -74,7 +81,23 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
         collector.set_gate(comparison.cascade, mode)
         visits = range(labelled, labelled + config.episodes)
         summary = _collect_into(store, collector, visits, tracker, extra=comparison.metrics())
-        return Outcome(mode, summary, tracker.location, comparison)
+        collector.close()  # the report needs no GPU
+        return Outcome(mode, summary, tracker.location, comparison, _report(data, config, out, tracker))
+
+
+def _report(data: Labelled, config: Config, out: Path, tracker: Tracker) -> Advice:
+    log.info("Evaluating over %d splits, for the report", config.calibration.splits)
+    plots = {}
+    try:
+        evaluation = evaluating.evaluate_run(data, config, config.calibration.splits)
+    except ValueError as error:
+        subject = undecided(out, error)
+    else:
+        plots = evaluating.write_evaluation(evaluation, out / evaluating.FOLDER)
+        subject = read_subject(out)
+    write_report(scorecard([out]), out / "report.html", [subject])
+    tracker.log_report(out / "report.html", plots)
+    return subject.advice
 
 
 def _manifest(collector: Collector, phase: str, mode: Mode, cascade: str | None = None) -> Manifest:

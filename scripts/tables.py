@@ -5,8 +5,10 @@ from rich.table import Table
 
 from ..rollout.metrics import Metrics
 from ..rollout.types import Mode, StopReason
+from .advice import Advice
 from .comparison import Comparison
 from .console import results
+from .findings import Sheet
 from .scorecard import FOOTNOTE, Scorecard
 
 
@@ -22,8 +24,10 @@ def print_comparison(comparison: Comparison) -> None:
         f"{chosen.episodes} episodes ({chosen.successes} successes) on {comparison.heldout_tasks} tasks "
         f"that no scorer was fitted on.\nMethod: {cascade.method}. Promise: {cascade.promise}."
     )
-    table = Table("Stop rule", "Recall", "95% interval", "Tokens saved", "", box=box.SIMPLE_HEAD)
-    for column in table.columns[1:4]:
+    table = Table(
+        "Stop rule", "Recall", "95% interval", "Tokens saved", "With prefill", "", box=box.SIMPLE_HEAD
+    )
+    for column in table.columns[1:5]:
         column.justify = "right"
     for name, row in comparison.rows.items():
         result, used = row.heldout, name == comparison.chosen
@@ -34,10 +38,13 @@ def print_comparison(comparison: Comparison) -> None:
             f"{result.recall:.3f}" if result.successes else "unknown",
             "{:.2f} to {:.2f}".format(*result.recall_interval),
             f"{result.saved_fraction:.1%}",
+            f"{result.saved_total_fraction:.1%}",
             "<- used" if used else "",
             style="bold" if used else None,
         )
     results.print(table)
+    if auditor := comparison.rows.get("auditor"):
+        results.print(f"The auditor itself adds an estimated {auditor.overhead:.1%} of the policy's compute.")
 
 
 def print_collection(metrics: Metrics, mode: Mode) -> None:
@@ -77,7 +84,8 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
         table.add_row("Scorer", f"no answer in {unanswered} of {metrics['gate/decisions']} rounds")
     if observed := metrics["observer/tokens"]:
         table.add_row(
-            "Observer", f"{observed:,} tokens, {metrics['observer/gpu_seconds']:,.0f} s of device time"
+            "Observer or auditor",
+            f"{observed:,} tokens, {metrics['observer/gpu_seconds']:,.0f} s of device time",
         )
     if mode == "abort":
         audited, succeeded = metrics["episodes/audited"], metrics["audits/succeeded"]
@@ -85,7 +93,7 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
         table.add_row("Recall, estimated", estimate("recall/estimated", ".2f"))
         table.add_row("Tokens saved, estimated", estimate("saved/fraction_estimated", ".1%"))
         if observed:
-            table.add_row("Net of the observer", estimate("saved/net_fraction_estimated", ".1%"))
+            table.add_row("Net of that model", estimate("saved/net_fraction_estimated", ".1%"))
         table.add_row("Device time saved, estimated", estimate("saved/gpu_seconds_estimated", ",.0f", " s"))
         if metrics["saved/money_estimated"] is not None:
             table.add_row("Money saved, estimated", estimate("saved/money_estimated", ",.2f"))
@@ -98,6 +106,28 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
         )
     results.print(f"\nCollection in {mode} mode", style="bold")
     results.print(table)
+
+
+def print_sheet(sheet: Sheet) -> None:
+    table = Table(
+        *sheet.header,
+        box=box.HORIZONTALS,
+        collapse_padding=True,
+        pad_edge=False,
+        show_lines="\n" in sheet.rows[-1][-1],
+    )
+    for column in table.columns[1:]:
+        column.justify, column.overflow = "right", "fold"
+    for row in sheet.rows:
+        table.add_row(*row)
+    results.print(f"\n{sheet.title}", style="bold")
+    results.print(table, sheet.note)
+
+
+def print_advice(advice: Advice) -> None:
+    results.print(f"\n{advice.headline}", style="bold")
+    for reason in advice.reasons:
+        results.print(f"- {reason}")
 
 
 def print_scorecard(card: Scorecard) -> None:

@@ -10,11 +10,11 @@ import yaml
 from doomcut.envs.webshop.catalogue import prepare
 from doomcut.rollout import Collector, load_config
 from doomcut.scripts import pipeline
+from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from support import REPOSITORY
 from support.commands import doomcut
 from support.models import tiny_llama
 from support.shop import write_shop
-from support.tables import as_frame, simulated_table
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 

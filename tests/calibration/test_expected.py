@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from doomcut.calibration import ScoreTable, calibrate, read_scores
-from doomcut.calibration.baselines import counter_stop, turn_cap
+from doomcut.calibration.baselines import counter_stop, round_numbers
 from doomcut.calibration.expected import risk_threshold
 from doomcut.calibration.priority import fit_priority
 from doomcut.calibration.replay import replay
 from doomcut.calibration.splits import split_episodes
+from doomcut.scripts.benchmarks.invented_scores import simulated_table
 from support import outside_data
-from support.tables import simulated_table
 
 
 @pytest.mark.parametrize(("tasks", "rollouts", "ceiling"), [(300, 1, 0.925), (150, 4, 0.95)])
@@ -71,6 +71,24 @@ def test_the_priority_reads_no_later_round_and_skips_missing_scores():
     assert np.isnan(priority(long.scores, long.tokens)).mean(axis=0).tolist() == [0, 1, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize(
+    "rescale", [lambda s: np.log(s / (1 - s)), lambda s: np.exp(30 * s), lambda s: -1 / s]
+)
+def test_the_scale_of_the_scores_makes_no_difference(rescale):
+    table = simulated_table(np.random.default_rng(8), 2000)
+    rescaled = replace(table, scores=rescale(table.scores))
+    saved = calibrate(table).replay(table).saved_fraction
+    assert calibrate(rescaled).replay(rescaled).saved_fraction == pytest.approx(saved, abs=0.005)
+
+
+@pytest.mark.parametrize("coarsen", [np.round, np.zeros_like])
+def test_scores_may_be_all_ties(coarsen):
+    table = simulated_table(np.random.default_rng(9), 2000)
+    coarse = replace(table, scores=coarsen(table.scores))
+    result = calibrate(coarse).replay(coarse)
+    assert result.recall > 0.87 and result.saved_fraction > 0.05
+
+
 def three_episodes():
     tokens = np.array([[10, 20, 30], [10, 20, 0], [5, 2, 3]])
     names = np.array(["a", "b", "c"])
@@ -99,7 +117,7 @@ def test_simple_stops_take_the_tightest_limit_that_keeps_the_target():
     split = split_episodes(table.unit, "new_tasks", 0.4, 0.3, seed=0)
     # Successes end evenly over rounds 1 to 5.
     for recall, expected_cap in ((0.9, 5), (0.7, 4)):
-        cap, result = turn_cap(table, split, recall)
+        cap, result = counter_stop(round_numbers(table), table, split, recall)
         assert cap == expected_cap
         assert result.saved_fraction == table.tokens[split.test, cap:].sum() / table.tokens[split.test].sum()
     errors = np.cumsum(np.ones_like(table.tokens) * ~table.success[:, None], axis=1)
@@ -122,7 +140,7 @@ def test_splits(promise):
     ("arguments", "message"),
     [
         ({"recall": 90}, "between 0 and 1"),
-        ({"method": "best"}, "expected or paper"),
+        ({"method": "best"}, "expected, certified or paper"),
         ({"promise": "x"}, "pool"),
     ],
 )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from doomcut.calibration import Cascade, calibrate, read_scores
-from support.tables import as_frame, simulated_table
+from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 
 TABLE = simulated_table(np.random.default_rng(0), 150, rollouts=2)
 FRAME = as_frame(TABLE)
@@ -85,7 +85,7 @@ def test_a_saved_cascade_is_the_same_cascade(tmp_path, method):
     [
         (lambda text: text[:50], "is damaged"),
         (lambda text: "[]", "is not a cascade"),
-        (lambda text: text.replace('"round",', ""), "weights do not match"),
+        (lambda text: text.replace('"log_round",', ""), "weights do not match"),
         (lambda text: json.dumps(json.loads(text) | {"format_version": 2}), "format version 2"),
     ],
 )

@@ -8,7 +8,7 @@ from scipy.stats import beta
 from doomcut.calibration import calibrate
 from doomcut.calibration.paper import BUDGETS, fit_paper
 from doomcut.calibration.replay import replay
-from support.tables import simulated_table
+from doomcut.scripts.benchmarks.invented_scores import simulated_table
 
 
 def gate_by_definition(table, index, budget):
@@ -35,6 +35,20 @@ def test_the_search_equals_brute_force(seed, recall):
     found = replay(rule.flags(validation.scores, validation.tokens), validation)
     assert found.saved_fraction == best > 0
     assert found.recall >= recall + 0.02
+
+
+@pytest.mark.parametrize("search", ["single_gate", "uniform"])
+def test_its_baselines_equal_brute_force(search):
+    rng = np.random.default_rng(5)
+    gates, validation = (simulated_table(rng, tasks, rounds=4) for tasks in (900, 300))
+    vectors = [[budget] * 4 for budget in BUDGETS]
+    if search == "single_gate":
+        vectors = [np.where(np.arange(4) == index, budget, 1) for index in range(4) for budget in BUDGETS]
+    limits = ([gate_by_definition(gates, *gate) for gate in enumerate(vector)] for vector in vectors)
+    results = [replay(validation.scores > each, validation) for each in limits]
+    rule = fit_paper(gates, validation, 0.85, search=search)
+    found = replay(rule.flags(validation.scores, validation.tokens), validation)
+    assert found.saved_fraction == max(r.saved_fraction for r in results if r.recall >= 0.87) > 0
 
 
 def test_it_gates_the_first_six_rounds_alone():

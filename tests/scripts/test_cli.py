@@ -15,18 +15,20 @@ import yaml
 
 from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, load_config
+from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.scripts.labelled import read_labelled
 from support.commands import DOOMCUT, doomcut
 from support.envs import gym_config
 from support.shop import write_shop
-from support.tables import as_frame, simulated_table
 
 
 @pytest.fixture(scope="module")
 def job(tiny_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("job") / "job.yaml"
     config = gym_config(tiny_model, "Cue-v0", [f"task {number}" for number in range(12)], episodes=400)
-    path.write_text(yaml.dump(config | {"calibration": {"promise": "pool"}, "wandb": {"interval": 0.1}}))
+    path.write_text(
+        yaml.dump(config | {"calibration": {"promise": "pool", "splits": 1}, "wandb": {"interval": 0.1}})
+    )
     return path
 
 
@@ -67,6 +69,24 @@ def test_collect_with_a_cascade_aborts_and_cannot_be_calibrated_on(job, cascade,
     assert "collected with aborts" in doomcut(
         "calibrate", tmp_path / "out", "--out", tmp_path / "c", fails=True
     )
+
+
+def test_evaluate_a_run(labelled, tmp_path):
+    shown = doomcut("evaluate", labelled, "--splits", 2, "--cost", "total", "--out", tmp_path)
+    assert "repeated action" in shown and "total tokens" in shown
+    scorers = set(pd.read_csv(tmp_path / "results.csv").scorer.dropna())
+    assert scorers == {"default", "probe", "behaviour", "both"}
+    assert "layer 2" in set(pd.read_csv(tmp_path / "auc.csv").scorer)
+
+
+def test_certify_on_a_shadow_run(job, labelled, cascade, tmp_path):
+    shadow = "episodes=30", "seed=1", "gate.mode=shadow", "--cascade", cascade
+    doomcut("collect", job, *shadow, "--out", tmp_path)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    successes, lost = summary["episodes/succeeded"], summary["audits/succeeded"]
+    shown = doomcut("certify", cascade, tmp_path, fails=True)
+    assert f"keeps {successes - lost} of {successes} successes" in shown
+    assert "gate.mode=shadow" in doomcut("certify", cascade, labelled, fails=True)
 
 
 @pytest.mark.parametrize(

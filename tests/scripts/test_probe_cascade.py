@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import ray
 from wandb.proto.wandb_internal_pb2 import Record
@@ -15,6 +16,7 @@ from doomcut.rollout.scorer import scorer_of
 from doomcut.scripts import pipeline
 from doomcut.scripts.comparison import compare
 from doomcut.scripts.labelled import read_labelled
+from doomcut.scripts.scoring import prepared
 from support.envs import gym_config
 
 
@@ -22,7 +24,14 @@ from support.envs import gym_config
 def config(tiny_model):
     source = gym_config(tiny_model, "Cue-v0", [f"task {number}" for number in range(1000)], episodes=400)
     return load_config(
-        source, ["calibration.episodes=1000", "workers.slots=48", "gate.timeout=60", "limits.turns=12"]
+        source,
+        [
+            "calibration.episodes=1000",
+            "workers.slots=48",
+            "gate.timeout=60",
+            "limits.turns=12",
+            "calibration.splits=2",
+        ],
     )
 
 
@@ -170,11 +179,44 @@ def test_wandb_gets_what_the_jsonl_gets_and_the_cascade(folder, summary):
     assert [{key: value for key, value in point.items() if key[0] != "_"} for point in points] == lines
     assert lines[-1] == summary
     assert "labelled/tokens/generated" in lines[0]
-    [artifact] = [record.artifact for record in records if record.HasField("artifact")]
-    assert (artifact.type, [entry.path for entry in artifact.manifest.contents]) == (
-        "cascade",
-        ["cascade.json"],
+    artifacts = [record.artifact for record in records if record.HasField("artifact")]
+    files = {artifact.type: [entry.path for entry in artifact.manifest.contents] for artifact in artifacts}
+    assert files == {"cascade": ["cascade.json"], "report": ["report.html"]}
+    assert len(list(path.parent.glob("files/media/images/**/*.png"))) == 2
+
+
+def test_the_report_advises_aborts_and_shows_some(folder):
+    page = (folder / "report.html").read_text()
+    for words in ("Turn aborts on", "is ahead of the best simple stop", "Aborted episodes", "Retry rate"):
+        assert words in page
+    aucs = pd.read_csv(folder / "evaluation" / "auc.csv").set_index(["scorer", "round"]).pooled
+    assert aucs["probe"].max() > 0.9
+    assert aucs["behaviour", 1] < 0.7
+
+
+def test_a_live_auditor_scores_as_it_did_offline_and_is_charged_for(collector, config, tiny_model, tmp_path):
+    settings = ["probes.scorer=auditor", f"probes.auditor={tiny_model}", "calibration.recall=0.7"]
+    config = load_config(config, [*settings, "episodes=80", "wandb.mode=disabled"])
+    pipeline.collect(config, tmp_path)
+    data = prepared(read_labelled(tmp_path), config)
+    result = compare(data, config)
+    assert result.metrics()["heldout/auditor/overhead_estimated"] > 0.1
+    rounds = data.rounds
+    offline = data.scored(
+        scorer_of(result.cascade).score(rounds.round, rounds.behaviour, rounds.auditor[1][:, None])
     )
+
+    collector.set_gate(result.cascade, "shadow")
+    collector.reset_metrics()
+    episodes = collector.play(draw_episodes(config, range(40)), in_order=True)
+    agreed = [
+        episode.scores == pytest.approx(offline.scores[row, offline.decisions[row]].tolist(), abs=1e-4)
+        for row, episode in enumerate(episodes)
+    ]
+    assert sum(agreed) >= 38
+    metrics = collector.metrics()
+    assert metrics["observer/tokens"] > metrics["tokens/generated"]
+    assert metrics["observer/gpu_seconds"] > 0
 
 
 def test_an_observer_aborts_as_the_tap_does_and_its_cost_is_taken_off(collector, config, folder):

@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from doomcut.calibration import ScoreTable
+from ...calibration import ScoreTable
 
 
-def simulated_table(rng, tasks, rollouts=1, rounds=6, signal=0.8):
+def simulated_table(
+    rng: np.random.Generator, tasks: int, rollouts: int = 1, rounds: int = 6, signal: float = 0.8
+) -> ScoreTable:
     """Rollouts of one task share its difficulty, and a bias in their scores."""
     task = np.repeat(np.arange(tasks), rollouts)
     success = rng.random(len(task)) < rng.beta(1, 1, tasks)[task]
@@ -19,7 +21,7 @@ def simulated_table(rng, tasks, rollouts=1, rounds=6, signal=0.8):
     return ScoreTable(task, task, success, lengths, np.where(played, scores, np.nan), tokens)
 
 
-def as_frame(table):
+def as_frame(table: ScoreTable) -> pd.DataFrame:
     episode, column = (table.tokens > 0).nonzero()
     return pd.DataFrame(
         {

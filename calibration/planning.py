@@ -1,0 +1,49 @@
+"""How many tasks a recall target needs, before any is collected."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import expected
+from .certified import least, passes
+from .types import Method, check_settings
+
+
+@dataclass(frozen=True)
+class Need:
+    """Tasks in the calibration part alone. Fitting and testing take more."""
+
+    to_abort: int
+    """With fewer, nothing is aborted."""
+    to_use_most: int
+    """With these, the cascade may lose three quarters of the successes that the target allows."""
+
+
+def tasks_needed(
+    recall: float, success_rate: float, rollouts: int = 1, method: Method = "expected", delta: float = 0.05
+) -> Need:
+    """At exactly that success rate, and for the worst case: a task's rollouts all fare alike.
+
+    Under the promise `pool`, leave `rollouts` at 1 and read the tasks as episodes.
+    """
+    check_settings(recall, method, delta)
+    if method == "paper":
+        raise ValueError("`paper` makes no promise to plan for; its certificate needs as much as `certified`")
+    if not 0 < success_rate <= 1:
+        raise ValueError(f"the success rate must be above 0 and at most 1, such as 0.3, not {success_rate}")
+    if rollouts < 1:
+        raise ValueError(f"rollouts must be at least 1, not {rollouts}")
+
+    def tasks(used: float) -> int:
+        def certifies(solved: int) -> bool:
+            lost = np.arange(solved) < math.ceil(used * (1 - recall) * solved)
+            return passes(np.full(solved, rollouts), lost * rollouts, recall, rollouts, delta)
+
+        if method == "expected":
+            solved = math.ceil(expected.successes_required(recall, 1) / (1 - used))
+        else:
+            solved = least(certifies)
+        return math.ceil(round(solved / success_rate, 6))
+
+    return Need(tasks(0), tasks(0.75))
