@@ -31,6 +31,7 @@ def warm_started(config: Config, base: str) -> Path:
         suite.rules(),
         repr(suite.build_prompt()),
         config.model.template_kwargs,
+        half := config.model.dtype == "bfloat16",
     ]
     folder = cache_folder() / f"warm-start-{digest(inputs)}"
     with drafting(folder) as draft:
@@ -42,7 +43,7 @@ def warm_started(config: Config, base: str) -> Path:
             tokenizer = AutoTokenizer.from_pretrained(config.model.name)
             chat = Chat(tokenizer, suite.build_prompt(), config.model.template_kwargs)
             model = load_model(config.model.name, config.engine.device, "float32")
-            _train(model, demonstrations(suite, chat, recipe), recipe)
+            _train(model, demonstrations(suite, chat, recipe), recipe, half)
             model.save_pretrained(draft)
             tokenizer.save_pretrained(draft)
             del model
@@ -69,7 +70,10 @@ def demonstrations(suite: Suite, chat: Chat, recipe: WarmStartConfig) -> list[tu
     return episodes
 
 
-def _train(model: Any, episodes: list[tuple[list[int], list[int]]], recipe: WarmStartConfig) -> None:
+def _train(
+    model: Any, episodes: list[tuple[list[int], list[int]]], recipe: WarmStartConfig, half: bool
+) -> None:
+    """With `half`, the passes are in bfloat16, and the weights stay in float32."""
     for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):
         embeddings.requires_grad_(False)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -87,8 +91,9 @@ def _train(model: Any, episodes: list[tuple[list[int], list[int]]], recipe: Warm
             device=model.device,
         ).T
         keep = (targets != IGNORED).nonzero()[:, 0]
-        logits = model(ids[None], position_ids=positions[None], logits_to_keep=keep, use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits[0], targets[keep])
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=half):
+            output = model(ids[None], position_ids=positions[None], logits_to_keep=keep, use_cache=False)
+            loss = torch.nn.functional.cross_entropy(output.logits[0], targets[keep])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
