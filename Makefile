@@ -12,7 +12,10 @@ VLLM := .venv-vllm
 VLLM_ON_CPU := DOOMCUT_VLLM_CPU=1 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 \
 	VLLM_CPU_OMP_THREADS_BIND=nobind DO_NOT_TRACK=1 PYTHONDONTWRITEBYTECODE=
 
-.PHONY: quickstart test test-vllm lint install
+# So does verl.
+VERL := .venv-verl
+
+.PHONY: quickstart test test-vllm test-verl lint install
 
 quickstart: $(INSTALLED)
 	$(BIN)/doomcut run quickstart --out $(OUT)
@@ -23,6 +26,9 @@ test: $(INSTALLED)
 test-vllm: $(VLLM)/.installed
 	$(VLLM_ON_CPU) $(VLLM)/bin/pytest -m vllm tests/rollout
 
+test-verl: $(VERL)/.installed
+	$(VERL)/bin/pytest -m verl tests/trainers/test_verl.py
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,19 +36,21 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
-	@echo "Installing into .venv"
-	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(INSTALLED): EXTRAS := dev
+$(VERL)/.installed: EXTRAS := test,verl
+$(INSTALLED) $(VERL)/.installed: pyproject.toml
+	@echo "Installing into $(@D)"
+	@test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
-		$(BIN)/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
-		{ $(BIN)/pip install -q uv && $(BIN)/uv pip install -p $(BIN)/python --torch-backend cpu '$(TORCH)'; }; \
+		$(@D)/bin/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
+		{ $(@D)/bin/pip install -q uv && $(@D)/bin/uv pip install -p $(@D)/bin/python --torch-backend cpu '$(TORCH)'; }; \
 	fi
-	@$(BIN)/pip install -q -e '.[dev]'
+	@$(@D)/bin/pip install -q -e '.[$(EXTRAS)]'
 	@touch $@
 
 $(VLLM)/.installed: pyproject.toml tests/vllm_cpu/excludes.txt
 	@echo "Installing into $(VLLM)"
 	@test -x $(VLLM)/bin/uv || { $(PYTHON) -m venv $(VLLM) && $(VLLM)/bin/pip install -q uv; }
 	@$(VLLM)/bin/uv pip install -q --native-tls -p $(VLLM)/bin/python --excludes tests/vllm_cpu/excludes.txt \
-		-e '.[dev,vllm]' -e tests/vllm_cpu
+		-e '.[test,grammar,webshop,vllm]' -e tests/vllm_cpu
 	@touch $@

@@ -67,7 +67,8 @@ class Priority(BaseModel, frozen=True):
         return linear(self.log_remaining) - log_expit(linear(self.success_logit))
 
 
-def fit_priority(table: ScoreTable, cost: Cost = "generated") -> Priority:
+def fit_priority(table: ScoreTable, cost: Cost = "generated", weights: np.ndarray | None = None) -> Priority:
+    """`weights` say how many episodes each stands for, where aborts hid some outcomes."""
     # Imported here, so that applying a cascade does not pay for scikit-learn's start-up.
     from sklearn.linear_model import LogisticRegression, PoissonRegressor
     from sklearn.preprocessing import StandardScaler
@@ -87,9 +88,10 @@ def fit_priority(table: ScoreTable, cost: Cost = "generated") -> Priority:
         weights = np.ravel(weights) / scaler.scale_
         return (*weights.tolist(), float(np.ravel(intercept)[0] - weights @ np.asarray(scaler.mean_)))
 
-    outcome = LogisticRegression(solver="newton-cholesky").fit(scaled, success)
+    counts = None if weights is None else weights[decisions.nonzero()[0]]
+    outcome = LogisticRegression(solver="newton-cholesky").fit(scaled, success, counts)
     length = PoissonRegressor(alpha=1 / len(scaled), solver="newton-cholesky")
-    length.fit(scaled, remaining / remaining.mean())
+    length.fit(scaled, remaining / remaining.mean(), counts)
     return Priority(
         features=FEATURES,
         success_logit=unscaled(outcome.coef_, np.asarray(outcome.intercept_)),

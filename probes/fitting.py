@@ -49,17 +49,20 @@ def fit_all(rounds: Rounds, seed: int = 0) -> tuple[dict[ScorerKind, Fitted], di
     tasks, task = np.unique(rounds.task, return_inverse=True)
     fold = np.random.default_rng(seed).permutation(len(tasks))[task] % FOLDS
     model = np.minimum(rounds.round, _model_count(rounds)) - 1
+    weight = np.ones(len(model)) if rounds.weight is None else rounds.weight
 
     def train(inputs: np.ndarray, regularisation: float, rows: np.ndarray) -> RoundModels:
         parts = [rows & (model == index) for index in range(model.max(initial=0) + 1)]
-        weights = [_logistic(inputs[part], rounds.failed[part], regularisation) for part in parts]
+        weights = [
+            _logistic(inputs[part], rounds.failed[part], weight[part], regularisation) for part in parts
+        ]
         return RoundModels(weights=weights, regularisation=regularisation)
 
     def trial(inputs: np.ndarray, regularisation: float) -> _Trial:
         logits = np.zeros(len(inputs))
         for held in (fold == index for index in np.unique(fold)):
             logits[held] = train(inputs, regularisation, ~held).logits(rounds.round[held], inputs[held])
-        loss = -log_expit(np.where(rounds.failed, logits, -logits)).sum() / max(1, len(logits))
+        loss = -log_expit(np.where(rounds.failed, logits, -logits)) @ weight / max(1, weight.sum())
         return _Trial(inputs, regularisation, logits, float(loss))
 
     def best(inputs: np.ndarray, grid: tuple[float, ...]) -> _Trial:
@@ -102,12 +105,14 @@ def _model_count(rounds: Rounds) -> int:
     return count
 
 
-def _logistic(inputs: np.ndarray, failed: np.ndarray, regularisation: float) -> list[float]:
+def _logistic(
+    inputs: np.ndarray, failed: np.ndarray, weight: np.ndarray, regularisation: float
+) -> list[float]:
     """L2 logistic regression on standardised inputs, with the standardisation folded into the weights."""
     if failed.all() or not failed.any():
         return [0.0] * inputs.shape[1] + [math.log((failed.sum() + 0.5) / ((~failed).sum() + 0.5))]
     scaler = StandardScaler()
     scaled = scaler.fit_transform(inputs.astype(np.float64))
-    regression = LogisticRegression(C=regularisation, max_iter=2000).fit(scaled, failed)
+    regression = LogisticRegression(C=regularisation, max_iter=2000).fit(scaled, failed, weight)
     weights = regression.coef_[0] / scaler.scale_
     return [*weights.tolist(), float(np.ravel(regression.intercept_)[0] - weights @ scaler.mean_)]

@@ -26,3 +26,5 @@ class Rounds:
     """Layer to `[rows, width]`."""
     auditor: tuple[str, np.ndarray] | None = None
     """A model's name, and its `[rows]` log-odds of failure."""
+    weight: np.ndarray | None = None
+    """How many episodes each row stands for, where aborts hid some outcomes."""

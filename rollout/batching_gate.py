@@ -5,12 +5,12 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from .gate import Query
-from .scorer import QueryBatch
+from .scorer import QueryBatch, Verdicts
 from .types import Verdict
 
 log = logging.getLogger(__name__)
 
-Judge = Callable[[QueryBatch], Awaitable[tuple[list[float], list[bool]]]]
+Judge = Callable[[QueryBatch], Awaitable[Verdicts]]
 
 
 class BatchingGate:
@@ -48,11 +48,11 @@ class BatchingGate:
     async def _call(self, queries: list[Query]) -> list[Verdict | None]:
         try:
             async with asyncio.timeout_at(self._deadline):
-                scores, flags = await self._judge(QueryBatch.of(queries))
+                columns = await self._judge(QueryBatch.of(queries))
         except Exception as error:
             if not self._failing:
                 log.warning("The scorer is not answering, so episodes play on: %r", error)
             self._failing = True
             return [None] * len(queries)
         self._failing = False
-        return [Verdict(score, flag, 1 - score) for score, flag in zip(scores, flags, strict=True)]
+        return [Verdict(*row) for row in zip(*columns, strict=True)]

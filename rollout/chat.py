@@ -99,7 +99,7 @@ class Chat:
         return [self._shared_ids[token] for token in encoded.ids]
 
 
-def load_chat(config: Config, model_path: str) -> Chat:
+def load_chat(config: Config, model_path: str, tokenizer: Any = None) -> Chat:
     from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
     try:
@@ -107,5 +107,5 @@ def load_chat(config: Config, model_path: str) -> Chat:
     except OSError:  # the file is optional
         eos = GenerationConfig.from_model_config(AutoConfig.from_pretrained(model_path)).eos_token_id
     enders = frozenset([eos] if isinstance(eos, int) else eos or ())
-    tokenizer = AutoTokenizer.from_pretrained(model_path)
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(model_path)
     return Chat(tokenizer, config.env.build_prompt(), config.model.template_kwargs, enders)

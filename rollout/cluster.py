@@ -29,10 +29,13 @@ _connection = _Connection(ExitStack())
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[bool]:
-    """Be connected to Ray, and say whether the cluster is private. The caller's own is left running."""
+def connected(address: str | None, cpus: int | None = None) -> Iterator[bool]:
+    """Be connected to Ray, and say whether the cluster is private. The caller's own is left running.
+
+    `cpus` is how many a new private cluster offers; by default, the machine's.
+    """
     if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        _connection.closing.enter_context(_joined(address) if address else _private())
+        _connection.closing.enter_context(_joined(address) if address else _private(cpus))
         _connection.private = not address
     _connection.users += 1
     try:
@@ -58,7 +61,7 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private() -> Iterator[None]:
+def _private(cpus: int | None) -> Iterator[None]:
     settings = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -82,6 +85,7 @@ def _private() -> Iterator[None]:
         with _environment({"HOME": home}):
             ray.init(
                 address="local",
+                num_cpus=cpus,
                 include_dashboard=False,
                 runtime_env=runtime_env,
                 logging_level=logging.WARNING,

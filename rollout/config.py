@@ -12,12 +12,13 @@ from pydantic import (
     model_validator,
 )
 
+from ..calibration.online import Guarantee
 from ..calibration.types import Cost, Method, Promise
 from ..envs import AgentGymSuite, GymSuite, TextCraftSuite, WebShopSuite
 from ..envs.grammar import Constraint
 from ..envs.user_suite import UserSuite
 from ..probes.types import ScorerKind
-from .types import Mode
+from .types import Estimator, Mode
 
 
 class Section(BaseModel):
@@ -230,6 +231,29 @@ class CalibrationConfig(Section):
         return self
 
 
+class TrainingConfig(Section):
+    guarantee: Guarantee = Field(
+        default="anytime", description="`anytime` bounds the cumulative recall; `expected` only steers it."
+    )
+    estimator: Estimator = Field(
+        default="unbiased", description="`unbiased`, or for comparison the biased `drop` or `zero`."
+    )
+    max_staleness: int = Field(
+        default=0, ge=0, description="Batches that may start playing before the last has been trained on."
+    )
+    window: int = Field(
+        default=2048, ge=32, description="The latest episodes, which the scorer is fitted on."
+    )
+    refit_every: int = Field(default=512, ge=1, description="Episodes between fits; fewer early on.")
+    sleep: bool = Field(default=False, description="Free the workers' GPU memory while the trainer works.")
+
+    @model_validator(mode="after")
+    def _sleeps_or_plays_ahead(self) -> Self:
+        if self.sleep and self.max_staleness:
+            raise ValueError("workers cannot both sleep and play ahead; unset sleep or max_staleness")
+        return self
+
+
 class RayConfig(Section):
     address: str | None = Field(
         default=None, description="A cluster to join; by default a private one is started."
@@ -276,6 +300,7 @@ class Config(Section):
     gate: GateConfig = GateConfig()
     probes: ProbesConfig = ProbesConfig()
     calibration: CalibrationConfig = CalibrationConfig()
+    training: TrainingConfig = TrainingConfig()
     ray: RayConfig = RayConfig()
     wandb: WandbConfig = WandbConfig()
     price: PriceConfig = PriceConfig()

@@ -9,6 +9,7 @@ Invariants:
 """
 
 import asyncio
+import itertools
 import queue
 import threading
 import time
@@ -38,11 +39,14 @@ class Dispatcher:
         workers: list[Any],
         config: WorkersConfig,
         plan: Plan,
-        specs: Iterable[EpisodeSpec],
+        specs: Iterable[EpisodeSpec] | None,
         meter: Meter,
     ) -> None:
+        """Without `specs`, the slots wait for what `add` brings, until `stop`."""
         self._workers, self._config, self.plan, self._meter = workers, config, plan, meter
-        self._specs = enumerate(specs)
+        self._specs = None if specs is None else enumerate(specs)
+        self._added: asyncio.Queue[tuple[int, EpisodeSpec] | None] = asyncio.Queue()
+        self._numbers = itertools.count()
         self._delivered: queue.SimpleQueue[tuple[int, Episode] | None] = queue.SimpleQueue()
         self._lead = asyncio.Semaphore(LEAD * config.slots * len(workers))
         self._stopping = asyncio.Event()
@@ -69,6 +73,14 @@ class Dispatcher:
         if self._failure:
             raise self._failure
 
+    @property
+    def takes_more(self) -> bool:
+        return self._specs is None and not self._stopping.is_set()
+
+    def add(self, specs: Iterable[EpisodeSpec]) -> None:
+        items = [(next(self._numbers), spec) for spec in specs]
+        self._loop.call_soon_threadsafe(lambda: [self._added.put_nowait(item) for item in items])
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Let the episodes in progress finish, and start no other meanwhile. `plan` may then be changed."""
@@ -92,8 +104,7 @@ class Dispatcher:
 
     def _main(self) -> None:
         try:
-            with self._meter.timing():
-                self._loop.run_until_complete(self._run())
+            self._loop.run_until_complete(self._run())
         except BaseException as error:
             self._failure = error
         finally:
@@ -109,6 +120,7 @@ class Dispatcher:
         self._stopping.set()
         for _ in slots:
             self._lead.release()
+            self._added.put_nowait(None)
         deadline = time.monotonic() + GRACE_SECONDS
         # Repeated, since an episode may reach a worker after the call to cancel.
         while not done.done() and time.monotonic() < deadline:
@@ -124,7 +136,8 @@ class Dispatcher:
         since = time.monotonic()
         try:
             while await self._lead.acquire() and not self._stopping.is_set():
-                if (item := next(self._specs, None)) is None:
+                item = await self._added.get() if self._specs is None else next(self._specs, None)
+                if item is None:
                     self._lead.release()
                     return
                 self._meter.start_episode()

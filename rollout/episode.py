@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from .chat import Chat
 from .config import LimitsConfig
 from .engines import Engine, Generation, Request
 from .gate import Gate, Query, Reader
-from .types import NO_OUTCOME, Episode, EpisodeSpec, StopReason, Turn, TurnStatus, Verdict
+from .types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Turn, TurnStatus, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,13 @@ class Gating:
     audit_probability: float = 1.0
     """1 is shadow mode: every flagged episode plays on."""
     auditor: Reader | None = None
+    online: bool = False
+    """The gate judges only episodes that have a rule, and it reads and keeps all of the layers."""
+
+    def of(self, spec: EpisodeSpec) -> "Gating":
+        if spec.phase == VALIDATION:
+            return Gating()
+        return replace(self, gate=None) if self.online and spec.rule is None else self
 
 
 async def play_episode(
@@ -47,7 +55,7 @@ async def play_episode(
 ) -> Episode:
     """Always returns a record: errors, a timeout and cancellation become its stop reason."""
     started, error = time.monotonic(), None
-    play = _Play(spec, suite, chat, engine, limits, gating or Gating(), constrain)
+    play = _Play(spec, suite, chat, engine, limits, (gating or Gating()).of(spec), constrain)
     deadline = asyncio.timeout(timeout)
     try:
         async with deadline:
@@ -161,7 +169,7 @@ class _Play:
         call = start, generation.logprobs, generation.prefilled_tokens
         self.steps.append(Turn(*call, action, answer.observation, status, answer.reward, retry, seconds))
         self.tokens.append(len(generation.token_ids))
-        if generation.activations is not None and self.gating.gate is None:
+        if generation.activations is not None and (self.gating.online or self.gating.gate is None):
             self.activations.append(generation.activations)
         if answer.terminated:
             return StopReason.SUCCEEDED if self.succeeded else StopReason.FAILED
@@ -174,18 +182,29 @@ class _Play:
         if self.gating.gate is None:
             return False
         await self.settle()
+        states, online = generation.activations, self.gating.online
         query = Query(
-            activation=None if generation.activations is None else generation.activations[0],
+            activation=states if online or states is None else states[0],
             behaviour=observe(self.behaviour, self.steps[-1]),
             earlier_scores=list(self.scores),
             tokens=list(self.tokens),
+            rule=self.spec.rule,
+            coin=self.coin if online and not self.flag else None,
         )
         asking = self.ask(self.gating.gate, query, time.monotonic())
         if self.flag or self.gating.audit_probability == 1:
             self.pending = asyncio.create_task(asking)
             return False
         self.take(await asking)
-        return bool(self.flag) and self.spec.stream("audit").random() >= self.gating.audit_probability
+        return self.audit_probability is not None and self.coin >= self.audit_probability
+
+    @cached_property
+    def coin(self) -> float:
+        return self.spec.stream("audit").random()
+
+    @property
+    def audit_probability(self) -> float | None:
+        return self.flag and (self.flag[1].audit_probability or self.gating.audit_probability)
 
     async def ask(self, gate: Gate, query: Query, since: float) -> Verdict | None:
         if auditor := self.gating.auditor:
@@ -240,7 +259,7 @@ class _Play:
             activations=np.stack(self.activations) if self.activations else None,
             scores=self.scores,
             flag_round=self.flag[0] if self.flag else None,
-            audit_probability=self.gating.audit_probability if self.flag else None,
+            audit_probability=self.audit_probability,
             predicted_reward=self.flag[1].predicted_reward if self.flag else None,
             gate_seconds=self.gate_seconds[: len(self.scores)],
             observer_tokens=self.observer_tokens,

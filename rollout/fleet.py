@@ -28,7 +28,7 @@ class Fleet:
         import ray
 
         self._config = config
-        self._scorers: list[Any] = []
+        self.scorers: list[Any] = []
         self.workers: list[Any] = []
         self.info: list[WorkerInfo] = []
         self.seats = seat_workers(
@@ -40,7 +40,7 @@ class Fleet:
             concurrency = 2 * config.workers.slots + 8
             options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "max_concurrency": concurrency}
             self.workers.append(
-                _actor(RolloutWorker, options | {"scheduling_strategy": strategy}, config, seat)
+                start_actor(RolloutWorker, options | {"scheduling_strategy": strategy}, config, seat)
             )
 
     @property
@@ -67,18 +67,22 @@ class Fleet:
         return folder if all(self.call("finding a folder", "sees", folder)) else folder.packed()
 
     def start_scorers(self, cascade: Cascade | None) -> tuple[str, ...]:
-        """Replace the scorer's replicas, each on the node of the first worker that it serves."""
+        return self.replace_scorers(ProbeScorer if cascade else None, cascade)
+
+    def replace_scorers(self, kind: type | None, *arguments: Any) -> tuple[str, ...]:
+        """The names of the new replicas, each on the node of the first worker that it serves."""
         import ray
 
-        while self._scorers:
-            ray.kill(self._scorers.pop())
+        while self.scorers:
+            ray.kill(self.scorers.pop())
         names = tuple(
-            f"doomcut-scorer-{uuid.uuid4().hex}" for _ in range(self._config.gate.replicas if cascade else 0)
+            f"doomcut-scorer-{uuid.uuid4().hex}" for _ in range(self._config.gate.replicas if kind else 0)
         )
         for name, info in zip(names, self.info, strict=False):
             options = {"name": name, "num_cpus": 0, "scheduling_strategy": _on_node(info.node, soft=True)}
-            self._scorers.append(_actor(ProbeScorer, options, cascade))
-        self.wait("starting the scorer", [scorer.ready.remote() for scorer in self._scorers])
+            assert kind is not None
+            self.scorers.append(start_actor(kind, options, *arguments))
+        self.wait("starting the scorer", [scorer.ready.remote() for scorer in self.scorers])
         return names
 
     def call(self, what: str, method: str, *arguments: Any) -> list[Any]:
@@ -131,11 +135,11 @@ class Fleet:
             ray.wait(
                 closing, num_returns=len(closing), timeout=CLOSE_SECONDS
             )  # vLLM has processes of its own
-        for actor in self.workers + self._scorers:
+        for actor in self.workers + self.scorers:
             ray.kill(actor)
 
 
-def _actor(kind: type, options: dict[str, Any], *arguments: Any) -> Any:
+def start_actor(kind: type, options: dict[str, Any], *arguments: Any) -> Any:
     """The arguments travel inside the class, which Ray keeps. Large ones would go to the object store, and be
     gone by the time the actor restarts.
     """

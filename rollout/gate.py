@@ -20,6 +20,10 @@ class Query:
     earlier_scores: list[float]
     tokens: list[int]
     """Generated in each round, this one included."""
+    rule: int | None = None
+    """For an online gate, which gets the activation as `[layers, width]`."""
+    coin: float | None = None
+    """For an online gate, until the first flag: the episode is audited if this is under the chance given."""
 
 
 class Gate(Protocol):

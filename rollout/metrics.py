@@ -8,8 +8,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from ..calibration.audits import AuditTally, Estimate
 from .config import Config
@@ -35,18 +34,10 @@ class Meter:
         self._latencies = Latencies()
         self._tax = TaxTally()
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        self._timing_since = started = time.monotonic()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self.seconds += time.monotonic() - started
-                self._timing_since = None
-
     def start_episode(self) -> None:
+        """The clock runs while any episode is playing."""
         with self._lock:
+            self._timing_since = self._timing_since or time.monotonic()
             self._counts["slots/active"] += 1
 
     def add(self, episode: Episode, offered_seconds: float | None = None) -> None:
@@ -55,6 +46,8 @@ class Meter:
             counts = self._counts
             if offered_seconds is not None:
                 counts["slots/active"] -= 1
+                if not counts["slots/active"]:
+                    self.seconds, self._timing_since = self.elapsed, None
                 self._held_seconds += episode.seconds
                 self._offered_seconds += offered_seconds
             counts["episodes/total"] += 1
@@ -84,8 +77,7 @@ class Meter:
 
     def snapshot(self) -> Metrics:
         with self._lock:
-            seconds = self.seconds + (time.monotonic() - self._timing_since if self._timing_since else 0)
-            counts, tally = self._counts, self._tally
+            seconds, counts, tally = self.elapsed, self._counts, self._tally
             counted = (
                 *("episodes/total", "episodes/retried", "episodes/close_failed"),
                 *("tokens/generated", "tokens/prefilled", "tokens/malformed"),
@@ -115,6 +107,11 @@ class Meter:
                 "time/wall_seconds": seconds,
                 "time/gpu_seconds": seconds * self._devices,
             }
+
+    @property
+    def elapsed(self) -> float:
+        since = self._timing_since
+        return self.seconds + (time.monotonic() - since if since else 0)
 
     @property
     def _observer_gpu_seconds(self) -> float:

@@ -26,6 +26,7 @@ class GatePlan:
     layers: tuple[int, ...] = ()
     audit_probability: float = 1.0
     auditor: str | None = None
+    online: bool = False
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ SCHEMA = pa.schema(
         "sample": pa.int32(),
         "seed": pa.int64(),
         "phase": pa.string(),
+        "rule": pa.int64(),
         "stop_reason": pa.string(),
         "reward": pa.float64(),
         "success": pa.bool_(),
@@ -81,9 +82,10 @@ def _row(episode: Episode) -> dict[str, Any]:
     return row | {"steps": [vars(turn) for turn in episode.steps], "activations": flat}
 
 
-def from_parquet(path: Path) -> Iterator[Episode]:
+def from_parquet(source: Path | bytes) -> Iterator[Episode]:
+    path = source if isinstance(source, Path) else "an episode's record"
     try:
-        table = pq.read_table(path)
+        table = pq.read_table(source if isinstance(source, Path) else pa.BufferReader(source))
         version = int((table.schema.metadata or {})[_VERSION_KEY])
     except (pa.ArrowException, OSError, KeyError) as error:
         raise ValueError(f"{path} is damaged, or is not doomcut's: {error}") from None
@@ -104,4 +106,4 @@ def from_parquet(path: Path) -> Iterator[Episode]:
 
 
 def _build(kind: Any, row: dict[str, Any]) -> Any:
-    return kind(**{field.name: row[field.name] for field in fields(kind)})
+    return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row})

@@ -1,7 +1,7 @@
 """The scoring side of a gate: probes and a calibrated cascade, applied to a batch of episodes."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,6 +20,8 @@ class QueryBatch:
     scores: np.ndarray
     """`[episodes, rounds]`; NaN from each episode's current round on."""
     tokens: np.ndarray
+    rules: list[int | None]
+    coins: list[float | None]
 
     @classmethod
     def of(cls, queries: list[Query]) -> Self:
@@ -30,7 +32,13 @@ class QueryBatch:
         tokens[ahead > 0] = [count for query in queries for count in query.tokens]
         activations = [query.activation for query in queries if query.activation is not None]
         behaviour = np.array([query.behaviour for query in queries])
-        return cls(rounds, np.array(activations) if activations else None, behaviour, scores, tokens)
+        rules, coins = [query.rule for query in queries], [query.coin for query in queries]
+        states = np.array(activations) if activations else None
+        return cls(rounds, states, behaviour, scores, tokens, rules, coins)
+
+
+Verdicts = tuple[list[Any], ...]
+"""A list for each field of `Verdict`."""
 
 
 def scorer_of(cascade: Cascade) -> Scorer:
@@ -51,9 +59,10 @@ class ProbeScorer:
     def ready(self) -> None:
         pass
 
-    def judge(self, batch: QueryBatch) -> tuple[list[float], list[bool]]:
+    def judge(self, batch: QueryBatch) -> Verdicts:
         """Each episode's score, and whether the cascade flags it at its current round."""
         now = np.arange(len(batch.rounds)), batch.rounds - 1
         scores = batch.scores.copy()
         scores[now] = self._scorer.score(batch.rounds, batch.behaviour, batch.activations)
-        return scores[now].tolist(), self._cascade.flags(scores, batch.tokens)[now].tolist()
+        flags = self._cascade.flags(scores, batch.tokens)
+        return scores[now].tolist(), flags[now].tolist(), (1 - scores[now]).tolist()

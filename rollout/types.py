@@ -10,6 +10,12 @@ import numpy as np
 
 Mode = Literal["off", "shadow", "abort"]
 
+Estimator = Literal["unbiased", "drop", "zero"]
+"""What advantages make of an abort. To `drop` the episode or to score it `zero` biases the gradient."""
+
+VALIDATION = "validation"
+"""The phase of a trainer's validation episodes, which are never gated, fitted on or counted."""
+
 
 class StopReason(StrEnum):
     SUCCEEDED = "succeeded"
@@ -60,6 +66,8 @@ class EpisodeSpec:
     sample: int = 0
     seed: int = 0
     phase: str = "collect"
+    rule: int | None = None
+    """In training: the online gate's rule that judges it. Without one, it is not gated."""
 
     @property
     def episode_id(self) -> str:
@@ -113,6 +121,8 @@ class Verdict:
     """The predicted probability of failure."""
     flagged: bool
     predicted_reward: float
+    audit_probability: float | None = None
+    """From an online gate, which sets it for each flag."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +185,11 @@ class Episode:
     def audited(self) -> bool:
         """Flagged, and played to its end all the same."""
         return self.flag_round is not None and self.stop_reason not in NO_OUTCOME
+
+    @property
+    def audit_weight(self) -> float:
+        """How many episodes its outcome stands for: 1, more for an audit, and 0 if it has none."""
+        return 0.0 if self.stop_reason in NO_OUTCOME else 1 / (self.audit_probability or 1)
 
 
 @dataclass(frozen=True)

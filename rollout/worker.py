@@ -5,6 +5,7 @@ torch is imported only inside methods, because the driver imports this module an
 
 import asyncio
 import os
+import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,9 @@ from .placement import Seat
 from .plan import GatePlan, Plan, Weights
 from .types import Episode, EpisodeSpec
 
+_LAUNCHER = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|(MASTER|TORCHELASTIC|ACCELERATE|FSDP)_.*")
+"""What torchrun and accelerate set. With these, an engine would try to join the trainer's process group."""
+
 
 @dataclass(frozen=True)
 class WorkerInfo:
@@ -35,6 +39,8 @@ class WorkerInfo:
 
 class RolloutWorker:
     def __init__(self, config: Config, seat: Seat) -> None:
+        for name in filter(_LAUNCHER.fullmatch, list(os.environ)):
+            del os.environ[name]
         if seat.devices:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.devices)
         self._config, self._seat = config, seat
@@ -189,7 +195,8 @@ class RolloutWorker:
             name = plan.scorers[self._seat.index % len(plan.scorers)]
             scorer: Any = await asyncio.to_thread(ray.get_actor, name)
             gate = BatchingGate(scorer.judge.remote, self._config.gate.timeout)
-        self._gate, self._gating = plan, Gating(gate, plan.layers, plan.audit_probability, auditor)
+        self._gating = Gating(gate, plan.layers, plan.audit_probability, auditor, plan.online)
+        self._gate = plan
 
     def _method(self, engine: Any, name: str) -> Any:
         if not hasattr(engine, name):

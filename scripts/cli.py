@@ -91,6 +91,37 @@ def webshop(
         results.print(f"To use it, set env.data_dir={made.folder}", soft_wrap=True)
 
 
+@prepare.command()
+def tasks(
+    config: ConfigName,
+    out: Annotated[Path, typer.Option(help="The Parquet file to write.")],
+    overrides: Overrides = None,
+) -> None:
+    """Write a config's tasks as a data set for verl or TRL."""
+    import pandas as pd
+
+    from ..rollout import load_config
+
+    if out.exists():
+        raise ValueError(f"{out} exists; choose another --out")
+    env = load_config(config, ["model.name=unused", *(overrides or ())]).env
+    rows = [
+        {
+            "task": task,
+            "prompt": [
+                {"role": "user", "content": task}
+            ],  # trainers want one; the environment gives the real one
+            "data_source": env.type,
+            "reward_model": {"style": "rule", "ground_truth": ""},
+            "extra_info": {"index": index},
+        }
+        for index, task in enumerate(env.task_names())
+    ]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    pd.DataFrame(rows).to_parquet(out)
+    results.print(f"Wrote {out}: {len(rows):,} tasks.", soft_wrap=True)
+
+
 def _close(outcome: "Outcome", out: Path) -> None:
     from .tables import print_advice, print_collection, print_comparison
 

@@ -9,10 +9,10 @@ import numpy as np
 from ..calibration import Cascade, ScoreTable
 from ..calibration.types import Promise
 from ..envs.cache import digest
-from ..probes import BEHAVIOUR_FEATURES, Behaviour, Rounds
+from ..probes import Rounds
 from ..rollout import Episode, TurnStatus, read_episodes
-from ..rollout.episode import observe
 from ..rollout.store import Manifest, read_manifest
+from ..rollout.tabulate import tabulate
 
 log = logging.getLogger(__name__)
 
@@ -97,36 +97,20 @@ def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
 
 
 def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelled:
-    lengths = np.array([episode.calls for episode in episodes])
-    tokens, prefilled, errors, repeats, ends = np.zeros((5, len(episodes), lengths.max()), dtype=np.int64)
-    features = []
+    table, rounds = tabulate(episodes)
+    errors, repeats, ends = np.zeros((3, *table.tokens.shape), dtype=np.int64)
     for row, episode in enumerate(episodes):
-        tokens[row, : episode.calls] = [turn.tokens for turn in episode.steps]
-        prefilled[row, : episode.calls] = [turn.prefilled_tokens for turn in episode.steps]
         actions = [turn.action for turn in episode.steps]
         repeats[row, : episode.calls] = [action in actions[:index] for index, action in enumerate(actions)]
         errors[row, : episode.calls] = [turn.status != TurnStatus.OK for turn in episode.steps]
         ends[row, : episode.calls] = [*(not turn.retry for turn in episode.steps[1:]), True]
-        behaviour = Behaviour()
-        features += [observe(behaviour, turn) for turn in episode.steps[:-1]]
-    tasks = np.array([episode.spec.task for episode in episodes], dtype=object)
-    units = np.array([episode.unit for episode in episodes], dtype=object)
-    success = np.array([episode.success for episode in episodes])
-    table = ScoreTable(tasks, units, success, lengths, np.full(tokens.shape, np.nan), tokens, prefilled)
-    tapped = [episode.activations[:-1] for episode in episodes if episode.activations is not None]
-    activations = {
-        layer: np.concatenate([turns[:, index] for turns in tapped])
-        for index, layer in enumerate(episodes[0].layers)
-    }
-    owner, column = table.decisions.nonzero()
-    rows = np.reshape(features, (-1, len(BEHAVIOUR_FEATURES)))
     return Labelled(
         manifest,
         visits,
         table,
         errors.cumsum(axis=1),
         ends.cumsum(axis=1),
-        Rounds(units[owner], column + 1, ~success[owner], rows, activations),
+        rounds,
         repeats.cumsum(axis=1),
         [replace(episode, activations=None) for episode in episodes],
     )

@@ -25,21 +25,18 @@ def load_observer(config: Config, model_path: str, depth: int) -> TransformersEn
     return TransformersEngine(model, config.workers.slots, SamplingConfig(), config.engine)
 
 
-class ObservedEngine:
-    """The observer reads each reply teacher-forced. Its own KV cache spares it the earlier turns."""
+class Watcher:
+    """Reads each reply teacher-forced. Its own KV cache spares it the earlier turns."""
 
-    def __init__(self, engine: Engine, observer: TransformersEngine) -> None:
-        self._engine, self._observer = engine, observer
-        self._charged_seconds = observer.busy_seconds
+    def __init__(self, engine: TransformersEngine) -> None:
+        self.engine = engine
+        self._charged_seconds = engine.busy_seconds
 
-    async def generate(self, request: Request) -> Generation:
-        generation = await self._engine.generate(replace(request, layers=()))
-        if not request.layers:
-            return generation
+    async def observe(self, request: Request, generation: Generation) -> Generation:
         context = request.token_ids + generation.token_ids[:-1]
-        seen = await self._observer.generate(replace(request, token_ids=context, max_tokens=1, grammar=None))
+        seen = await self.engine.generate(replace(request, token_ids=context, max_tokens=1, grammar=None))
         # A pass serves many episodes, and the first to return is charged for it. The total is exact.
-        charged, self._charged_seconds = self._charged_seconds, self._observer.busy_seconds
+        charged, self._charged_seconds = self._charged_seconds, self.engine.busy_seconds
         return replace(
             generation,
             activations=seen.activations,
@@ -47,6 +44,15 @@ class ObservedEngine:
             observer_seconds=self._charged_seconds - charged,
         )
 
+
+class ObservedEngine:
+    def __init__(self, engine: Engine, observer: TransformersEngine) -> None:
+        self._engine, self._watcher = engine, Watcher(observer)
+
+    async def generate(self, request: Request) -> Generation:
+        generation = await self._engine.generate(replace(request, layers=()))
+        return await self._watcher.observe(request, generation) if request.layers else generation
+
     def release(self, episode_id: str) -> None:
         self._engine.release(episode_id)
-        self._observer.release(episode_id)
+        self._watcher.engine.release(episode_id)

@@ -241,7 +241,7 @@ def test_waiting_slots_share_one_call_to_the_scorer():
     async def judge(batch):
         sizes.append(len(batch.rounds))
         await asyncio.sleep(0.01)
-        return (batch.rounds / 10).tolist(), (batch.rounds > 2).tolist()
+        return (batch.rounds / 10).tolist(), (batch.rounds > 2).tolist(), [0.0] * len(batch.rounds)
 
     async def main():
         gate = BatchingGate(judge, timeout=30)

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import ray
-from wandb.proto.wandb_internal_pb2 import Record
 
 from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, StopReason, load_config, read_episodes
@@ -18,6 +17,7 @@ from doomcut.scripts.comparison import compare
 from doomcut.scripts.labelled import read_labelled
 from doomcut.scripts.scoring import prepared
 from support.envs import gym_config
+from support.tracking import wandb_points, wandb_records
 
 
 @pytest.fixture(scope="module")
@@ -152,29 +152,9 @@ def test_the_folder_holds_the_last_collection_alone(folder, summary):
     assert summary["tokens/generated"] == sum(episode.generated_tokens for episode in gated)
 
 
-def wandb_records(path):
-    """W&B's offline file is a LevelDB log: 32 KiB blocks of chunks, each with a 7-byte header."""
-    data, position, parts = path.read_bytes(), 7, b""
-    while position + 7 <= len(data):
-        if (left := -position % 32768) and left < 7:
-            position += left
-            continue
-        length, kind = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
-        parts += data[position + 7 : position + 7 + length]
-        position += 7 + length
-        if kind in (1, 4):
-            yield Record.FromString(parts)
-            parts = b""
-
-
 def test_wandb_gets_what_the_jsonl_gets_and_the_cascade(folder, summary):
     [path] = folder.glob("wandb/offline-run-*/*.wandb")
-    records = list(wandb_records(path))
-    points = [
-        {item.key or "".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
-        for record in records
-        if record.HasField("history")
-    ]
+    records, points = list(wandb_records(path)), wandb_points(folder)
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert [{key: value for key, value in point.items() if key[0] != "_"} for point in points] == lines
     assert lines[-1] == summary

@@ -2,6 +2,7 @@
 
 import os
 import time
+import zlib
 from pathlib import Path
 
 import gymnasium
@@ -33,6 +34,14 @@ class Cue(TextEnv):
         return self.cue, float(self.wins and not self.left), not self.left, False, {}
 
 
+class Coin(Cue):
+    """Adds up to 0.05 by the last action, so that the episodes of a group differ."""
+
+    def step(self, action):
+        cue, reward, done, *rest = super().step(action)
+        return cue, reward + done * (zlib.crc32(action.encode()) % 100) / 2000, done, *rest
+
+
 class Faulty(TextEnv):
     """Succeeds at its first step, unless the task names a fault. Leaves a trace of each call in `folder`."""
 
@@ -62,6 +71,7 @@ class Faulty(TextEnv):
 
 
 gymnasium.register("Cue-v0", Cue)
+gymnasium.register("Coin-v0", Coin)
 gymnasium.register("Faulty-v0", Faulty)
 
 
@@ -73,3 +83,21 @@ def gym_config(model, env_id, tasks, kwargs=None, **sections):
         "limits": {"turns": 30, "retries": 0, "reply_tokens": 16},
         "workers": {"slots": 8, "threads": 1},
     } | sections
+
+
+def cue_config(model):
+    """For training: a low target and one layer, so that aborts begin soon."""
+    return gym_config(
+        model,
+        "Coin-v0",
+        [f"task {number}" for number in range(1000)],
+        workers={"slots": 48, "threads": 1},
+        gate={"timeout": 60, "audit_probability": 0.2},
+        probes={"layers": [1, 3]},
+        calibration={"recall": 0.7},
+    )
+
+
+def cue_wins(episode):
+    """What the outcome was, or would have been."""
+    return episode.first_observation.startswith("l")

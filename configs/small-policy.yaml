@@ -1,0 +1,7 @@
+# For the model that `python -m doomcut.scripts.small_policy small-policy` makes: training on a CPU.
+model: {name: small-policy}
+
+env: {type: textcraft, depths: [1, 2, 3], split: train, distractors: 2, prompt: plain}
+limits: {turns: 20, retries: 0, reply_tokens: 32, context_tokens: 2048}
+workers: {count: 1, slots: 32, threads: 1}
+probes: {layers: [2, 3]}

@@ -1,0 +1,11 @@
+"""Training with aborts: batches, unbiased advantages, and a gate that keeps up with the policy.
+
+The modules `trl` and `verl` plug these into those trainers. Importing this package loads neither.
+"""
+
+from .advantages import gae, grpo_advantages
+from .batch import Batch, make_batch
+from .collector import TrainingCollector
+from .online_gate import OnlineGate
+
+__all__ = ["Batch", "OnlineGate", "TrainingCollector", "gae", "grpo_advantages", "make_batch"]

@@ -1,0 +1,77 @@
+"""Advantages whose expectation, over the audit coins, is what it would have been with no aborts.
+
+At its flag, an episode has a predicted reward v and an audit weight w, whose mean over the coin is 1. Where
+the tokens before the flag would have been credited with T, they get v + w (T - v), and those after it get w
+times their due. That is unbiased for any v, and the better v is, the smaller the variance.
+"""
+
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from ..types import Estimator, StopReason
+from .batch import Batch
+
+
+def grpo_advantages(batch: Batch, estimator: Estimator = "unbiased") -> np.ndarray:
+    """`[episodes, tokens]`, against the mean of each group's other members, and not scaled.
+
+    Sum the loss over tokens and divide by a constant: the realised count of tokens depends on the aborts.
+    """
+    batch = as_seen_by(batch, estimator)
+    predicted, flagged = batch.predicted_rewards, batch.flagged
+    baseline = _others_mean(np.where(flagged, predicted, batch.rewards), batch.groups, batch.usable)
+    before = batch.estimated_rewards - baseline
+    after = batch.estimated_rewards - predicted
+    return np.where(batch.loss_mask, np.where(batch.after_flag, after[:, None], before[:, None]), 0)
+
+
+def gae(
+    batch: Batch, values: np.ndarray, gamma: float = 1.0, lam: float = 1.0, estimator: Estimator = "unbiased"
+) -> tuple[np.ndarray, np.ndarray]:
+    """Advantages and value targets, all `[episodes, tokens]`. Weight the value loss by `token_weights`.
+
+    A token's value is that of the state from which it was sampled. Steps are the policy's tokens, and the
+    whole reward comes with the last.
+    """
+    if values.shape != batch.token_ids.shape:
+        raise ValueError(f"values have the shape {values.shape}, and the batch {batch.token_ids.shape}")
+    batch = as_seen_by(batch, estimator)
+    predicted, weights = np.nan_to_num(batch.predicted_rewards), batch.audit_weights
+    advantages, target = np.zeros(values.shape), np.nan_to_num(batch.rewards)
+    uncorrected = batch.flagged.copy()
+    for position in batch.loss_mask.any(axis=0).nonzero()[0][::-1]:
+        sampled, value = batch.loss_mask[:, position], values[:, position]
+        at_flag = uncorrected & sampled & ~batch.after_flag[:, position]
+        target = np.where(at_flag, predicted + weights * (target - predicted), target)
+        uncorrected &= ~at_flag
+        advantages[:, position] = np.where(sampled, target - value, 0)
+        target = np.where(sampled, gamma * (value + lam * advantages[:, position]), target)
+    return advantages * batch.token_weights, np.where(batch.loss_mask, advantages + values, 0)
+
+
+def as_seen_by(batch: Batch, estimator: Estimator) -> Batch:
+    """The biased estimators forget the flags, and mask the aborted episodes or give them no reward."""
+    if estimator not in get_args(Estimator):
+        raise ValueError(f"the estimator must be unbiased, drop or zero, not {estimator!r}")
+    if estimator == "unbiased":
+        return batch
+    aborted = np.array([reason == StopReason.ABORTED for reason in batch.stop_reasons], dtype=bool)
+    loss_mask = batch.loss_mask & ~aborted[:, None] if estimator == "drop" else batch.loss_mask
+    return replace(
+        batch,
+        loss_mask=loss_mask,
+        after_flag=np.zeros_like(loss_mask),
+        rewards=np.where(aborted & (estimator == "zero"), 0, batch.rewards),
+        predicted_rewards=np.full(len(batch), np.nan),
+        audit_weights=loss_mask.any(axis=1).astype(np.float64),
+    )
+
+
+def _others_mean(values: np.ndarray, groups: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """An episode that is alone in its group gets the mean of the rest of the batch, or else 0."""
+    group, values = np.unique(groups, return_inverse=True)[1], np.where(usable, values, 0)
+    total, count = np.bincount(group, values)[group] - values, np.bincount(group, usable)[group] - usable
+    rest = (values.sum() - values) / np.maximum(1, usable.sum() - usable)
+    return np.where(count > 0, total / np.maximum(1, count), rest)

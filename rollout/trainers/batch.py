@@ -1,0 +1,118 @@
+"""Episodes as padded arrays, for any trainer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..types import Episode, Group, StopReason
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Token arrays are `[episodes, tokens]` over the whole conversation, padded on the right. A token's entry
+    is at its own position, so it goes with the logits one position earlier. The others are `[episodes]`.
+    """
+
+    token_ids: np.ndarray
+    loss_mask: np.ndarray
+    """The tokens that the policy sampled; none in an episode that ended in an error."""
+    after_flag: np.ndarray
+    """Those of them that an abort would have spared."""
+    logprobs: np.ndarray
+    """Under the distribution that was sampled from; 0 outside the mask."""
+    lengths: np.ndarray
+    prompt_lengths: np.ndarray
+    rewards: np.ndarray
+    """NaN where the outcome is unknown."""
+    predicted_rewards: np.ndarray
+    """The gate's, at the flag; NaN without one."""
+    audit_weights: np.ndarray
+    """1 without a flag, 1 / its chance for an audit, and 0 for an abort or an error."""
+    groups: np.ndarray
+    stop_reasons: tuple[StopReason, ...]
+    policy_versions: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def usable(self) -> np.ndarray:
+        """False for errors, which give no gradient and stay out of every baseline."""
+        return self.loss_mask.any(axis=1)
+
+    @property
+    def flagged(self) -> np.ndarray:
+        return ~np.isnan(self.predicted_rewards)
+
+    @property
+    def token_weights(self) -> np.ndarray:
+        """What to multiply a KL, entropy or value term by. Advantages include it already."""
+        return np.where(self.after_flag, self.audit_weights[:, None], self.loss_mask).astype(np.float64)
+
+    @property
+    def estimated_rewards(self) -> np.ndarray:
+        """Their mean is unbiased for the mean reward without aborts; NaN for errors."""
+        predicted, known = np.nan_to_num(self.predicted_rewards), np.nan_to_num(self.rewards)
+        return np.where(self.usable, predicted + self.audit_weights * (known - predicted), np.nan)
+
+
+def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
+    """A row for each episode, in order. Those that share a visit are one group."""
+    episodes = [
+        one for member in members for one in (member.episodes if isinstance(member, Group) else [member])
+    ]
+    shape = len(episodes), max((len(episode.token_ids) for episode in episodes), default=0)
+    token_ids, logprobs = np.full(shape, pad_token, dtype=np.int64), np.zeros(shape, dtype=np.float32)
+    loss_mask, after_flag = np.zeros((2, *shape), dtype=bool)
+    for row, episode in enumerate(episodes):
+        token_ids[row, : len(episode.token_ids)] = episode.token_ids
+        if episode.stop_reason not in (StopReason.ERROR, StopReason.CANCELLED):
+            for index, turn in enumerate(episode.steps):
+                span = row, slice(turn.start, turn.start + turn.tokens)
+                loss_mask[span], logprobs[span] = True, turn.logprobs
+                after_flag[span] = episode.flag_round is not None and index >= episode.flag_round
+    return Batch(
+        token_ids,
+        loss_mask,
+        after_flag,
+        logprobs,
+        lengths=np.array([len(e.token_ids) for e in episodes], dtype=np.int64),
+        prompt_lengths=np.array(
+            [e.steps[0].start if e.steps else len(e.token_ids) for e in episodes], np.int64
+        ),
+        rewards=np.array([e.reward for e in episodes], dtype=np.float64),
+        predicted_rewards=np.array([e.predicted_reward for e in episodes], dtype=np.float64),
+        audit_weights=np.array([e.audit_weight for e in episodes], dtype=np.float64),
+        groups=np.array([e.spec.visit for e in episodes], dtype=np.int64),
+        stop_reasons=tuple(e.stop_reason for e in episodes),
+        policy_versions=np.array([e.policy_version for e in episodes], dtype=np.int64),
+    )
+
+
+def completion(batch: Batch, row: int, filler: int) -> tuple[list[int], list[int], list[int], list[float]]:
+    """A row's prompt, and the ids, mask and log-probabilities of the rest.
+
+    Trainers crash on an empty row, so an error becomes two `filler` tokens, masked out.
+    """
+    if not batch.loss_mask[row].any():
+        return [filler], [filler], [0], [0.0]
+    ids, rest = batch.token_ids[row], slice(batch.prompt_lengths[row], batch.lengths[row])
+    mask = batch.loss_mask[row, rest].astype(int)
+    return ids[: rest.start].tolist(), ids[rest].tolist(), mask.tolist(), batch.logprobs[row, rest].tolist()
+
+
+def completion_places(batch: Batch, width: int) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
+    """Indices of the policy's tokens: in the batch, and in `[episodes, width]` arrays without prompts."""
+    rows, columns = batch.loss_mask.nonzero()
+    shifted = columns - batch.prompt_lengths[rows]
+    assert not len(rows) or shifted.max() < width
+    return (rows, columns), (rows, shifted)
+
+
+def without_prompts(batch: Batch, values: np.ndarray, width: int) -> np.ndarray:
+    """`[episodes, tokens]` to `[episodes, width]`; 0 outside the loss mask."""
+    source, target = completion_places(batch, width)
+    shifted = np.zeros((len(batch), width), dtype=np.float32)
+    shifted[target] = values[source]
+    return shifted

@@ -1,0 +1,10 @@
+"""The entry point that verl loads in each of its processes. It registers the loop and the trainer."""
+
+import logging
+
+try:
+    from . import agent_loop, trainer  # noqa: F401
+except Exception:
+    # verl would say so only at the debug level, and fail much later on an unknown name.
+    logging.getLogger(__name__).exception("doomcut's plugin for verl did not load")
+    raise

@@ -1,0 +1,118 @@
+"""Clone TextCraft's solver into a very small Llama, for training experiments on a CPU.
+
+`python -m doomcut.scripts.small_policy FOLDER` saves it in the Hugging Face format.
+"""
+
+import itertools
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ..envs import Suite
+from ..rollout import load_config
+from ..rollout.chat import Chat
+from ..rollout.config import WarmStartConfig
+from ..rollout.warm_start import IGNORED, demonstrations
+from .console import show_logs
+
+log = logging.getLogger("doomcut.small_policy")
+
+TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+BATCH = 16
+RATE = 3e-3
+
+
+def make_tokenizer(suite: Suite) -> Any:
+    """About one token a word."""
+    env = suite.make()
+    texts = [env.reset(seed=0, options={"task": task})[0] for task in suite.task_names()]
+    texts += [message["content"] for message in suite.build_prompt().messages()] * 10
+    for task, actions in itertools.islice(suite.demonstrations([1, 2, 3]), 300):
+        env.reset(seed=0, options={"task": task})
+        texts += [text for action in actions for text in (action, *(env.step(action)[0] for _ in range(2)))]
+    core = Tokenizer(models.BPE())
+    words = pre_tokenizers.Split(Regex(r" ?[A-Za-z]+| ?\d+|\s|."), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    core.decoder = decoders.ByteLevel()
+    controls = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    core.train_from_iterator(
+        texts,
+        trainers.BpeTrainer(
+            vocab_size=2048, special_tokens=controls, initial_alphabet=alphabet, show_progress=False
+        ),
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", chat_template=TEMPLATE
+    )
+
+
+def make_model(tokenizer: Any) -> Any:
+    shape = AutoConfig.for_model(
+        "llama",
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=384,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        max_position_embeddings=2048,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return AutoModelForCausalLM.from_config(shape)
+
+
+def clone(model: Any, episodes: list[tuple[list[int], list[int]]]) -> None:
+    """One pass. Episodes of like length share a batch, so that little is padding."""
+    by_length = sorted(episodes, key=lambda episode: len(episode[0]))
+    batches = [by_length[start : start + BATCH] for start in range(0, len(episodes), BATCH)]
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.98), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 50, 2 * (1 - step / len(batches)), 1)
+    )
+    for step, index in enumerate(torch.randperm(len(batches)).tolist(), start=1):
+        ids, labels = (
+            pad_sequence([torch.tensor(episode[part]) for episode in batches[index]], True, padding)
+            for part, padding in enumerate((0, IGNORED))
+        )
+        keep = labels[:, 1:] != IGNORED
+        states = model.get_decoder()(ids[:, :-1], use_cache=False).last_hidden_state
+        loss = torch.nn.functional.cross_entropy(model.lm_head(states[keep]), labels[:, 1:][keep])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        if step % 100 == 0:
+            log.info("Step %d of %d, loss %.3f", step, len(batches), loss.item())
+
+
+def main(
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    steps: Annotated[int, typer.Option(min=1, help=f"Each takes {BATCH} demonstrations.")] = 1000,
+    seed: int = 0,
+) -> None:
+    if out.exists():
+        raise typer.BadParameter(f"{out} exists")
+    show_logs()
+    torch.manual_seed(seed)
+    suite = load_config("small-policy").env
+    tokenizer = make_tokenizer(suite)
+    model, recipe = make_model(tokenizer), WarmStartConfig(demonstrations=steps * BATCH, depths=[1, 2, 2, 3])
+    clone(model, demonstrations(suite, Chat(tokenizer, suite.build_prompt()), recipe))
+    model.save_pretrained(out)
+    tokenizer.save_pretrained(out)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,109 @@
+"""The online gate through real actors, where only the activation reveals the outcome."""
+
+import runpy
+import time
+
+import numpy as np
+import pytest
+import ray
+
+from doomcut.rollout import StopReason, load_config
+from doomcut.rollout.trainers import TrainingCollector, make_batch
+from support import REPOSITORY
+from support.envs import cue_config, cue_wins
+
+TASKS = [f"task {number}" for number in range(64)]
+
+
+@pytest.fixture(scope="module")
+def config(tiny_model):
+    return load_config(cue_config(tiny_model), ["training.max_staleness=1"])
+
+
+@pytest.fixture(scope="module")
+def collector(ray_cluster, config):
+    with TrainingCollector(config) as collector:
+        yield collector
+
+
+def episodes_of(groups):
+    return [episode for group in groups for episode in group.episodes]
+
+
+@pytest.fixture(scope="module")
+def history(collector):
+    batches, deadline = [], time.monotonic() + 300
+    while collector.gate.state.controller.aborted < 120 and time.monotonic() < deadline:
+        batches.append((episodes_of(collector.collect(TASKS, size=2)), collector.metrics()))
+    return batches
+
+
+def test_it_starts_in_shadow_and_comes_to_abort_within_its_budget(history):
+    assert {episode.spec.rule for episode in history[0][0]} == {None}
+    kept = lost = 0
+    for episodes, metrics in history:
+        aborted = [episode for episode in episodes if episode.stop_reason == StopReason.ABORTED]
+        kept += sum(bool(episode.success) for episode in episodes)
+        lost += sum(cue_wins(episode) for episode in aborted)
+        assert len(aborted) <= metrics["gate/aborts_allowed"]
+        assert kept / (kept + lost) >= metrics["total/recall_bound"] >= 0.7
+        assert metrics.keys() == history[0][1].keys()
+    assert metrics["total/aborted"] >= 120
+    assert lost < 0.3 * metrics["total/aborted"]
+    assert metrics["total/saved_tokens_estimated_low"] > 0
+    assert metrics["total/saved_gpu_seconds_estimated"] > 0
+
+
+def test_audit_weights_recover_the_rewards_that_aborts_hid(history):
+    episodes = [episode for batch, _ in history for episode in batch]
+    batch = make_batch(episodes)
+    truth = np.mean(list(map(cue_wins, episodes))) + 0.025
+    assert batch.estimated_rewards.mean() == pytest.approx(truth, abs=0.05)
+    assert batch.audit_weights[batch.flagged].mean() == pytest.approx(1, abs=0.35)
+
+
+def test_validation_is_never_gated_or_counted(collector, history):
+    before = collector.gate.state.model_dump()
+    episodes = episodes_of(collector.validate(TASKS))
+    assert all(episode.success == cue_wins(episode) and not episode.scores for episode in episodes)
+    assert collector.gate.state.model_dump() == before
+    with pytest.raises(ValueError, match="validation"):
+        collector.gate.close(None, episodes)
+
+
+def test_batches_play_ahead_within_the_staleness(collector, history, tiny_model):
+    collector.submit(TASKS[:8], 2)
+    collector.submit(TASKS[8:12], 2)
+    with pytest.raises(RuntimeError, match="max_staleness is 1"):
+        collector.submit(TASKS, 2)
+    assert [group.task for group in collector.take()] == TASKS[:8]
+    assert [group.task for group in collector.validate(TASKS[20:22])] == TASKS[20:22]
+    collector.update_weights(tiny_model)
+    assert [group.task for group in collector.take()] == TASKS[8:12]
+    assert collector.metrics()["weights/staleness"] == 1
+    with pytest.raises(RuntimeError, match="no batch is out"):
+        collector.take()
+
+
+def test_a_restored_gate_aborts_from_its_first_batch(collector, config, history, tmp_path):
+    collector.save(tmp_path)
+    with TrainingCollector(load_config(config, ["training.max_staleness=0", "training.sleep=true"])) as other:
+        other.load(tmp_path)
+        assert other.gate.state.controller.model_dump() == collector.gate.state.controller.model_dump()
+        for _ in range(2):
+            episodes = episodes_of(other.collect(TASKS, size=1))
+            assert other.asleep
+            assert min(episode.spec.visit for episode in episodes) >= collector.next_visit
+            assert any(episode.stop_reason == StopReason.ABORTED for episode in episodes)
+    with pytest.raises(ValueError, match=r"the recall is 0\.95, but was 0\.7"):
+        TrainingCollector(load_config(config, ["calibration.recall=0.95"])).load(tmp_path)
+
+
+def test_without_its_scorer_a_batch_plays_on(collector, history):
+    ray.kill(collector._fleet.scorers[0])
+    assert all(episode.success is not None for episode in episodes_of(collector.collect(TASKS[:16], 1)))
+
+
+def test_the_ppo_example(ray_cluster, config, capsys):
+    runpy.run_path(REPOSITORY / "examples" / "ppo.py")["train"](config, steps=2)
+    assert "step 2: reward 0." in capsys.readouterr().out

@@ -1,0 +1,318 @@
+"""The real verl: its config, data set, agent loop worker, queue, replay buffer, advantages and losses.
+
+Its inference server and its FSDP workers need GPUs. A tiny model plays their parts.
+"""
+
+import subprocess
+import sys
+import uuid
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+pytestmark = pytest.mark.verl
+pytest.importorskip("verl", reason="run by `make test-verl`")
+
+import ray
+import transfer_queue as tq
+from hydra import compose, initialize_config_module
+from tensordict import TensorDict
+from torch.utils.data import DataLoader
+from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
+from verl.workers.rollout.llm_server import LLMServerClient
+from verl.workers.rollout.router import get_router_handle
+from verl.workers.utils.losses import ppo_loss, value_loss
+
+from doomcut.rollout import StopReason
+from doomcut.rollout.records import from_parquet
+from doomcut.rollout.trainers import grpo_advantages, make_batch
+from doomcut.rollout.trainers.online_gate import on_ray
+from doomcut.rollout.trainers.verl import trainer as trainer_module
+from doomcut.rollout.trainers.verl.agent_loop import AgentLoop
+from support import toy
+from support.commands import doomcut
+from support.envs import cue_config, cue_wins
+from support.models import tiny_llama, tiny_tokenizer
+from support.verl_server import Server
+
+
+@pytest.fixture(scope="module")
+def job(tiny_model, tmp_path_factory):
+    folder, config = tmp_path_factory.mktemp("verl"), cue_config(tiny_model)
+    config["limits"]["context_tokens"] = 1024
+    (folder / "job.yaml").write_text(yaml.dump(config))
+    doomcut("prepare", "tasks", folder / "job.yaml", "--out", folder / "tasks.parquet")
+    return folder
+
+
+def verl_config(job, model, *overrides):
+    settings = [
+        f"+doomcut={job}/job.yaml",
+        "trainer.v1.trainer_mode=doomcut",
+        f"actor_rollout_ref.model.path={model}",
+        "actor_rollout_ref.rollout.name=vllm",
+        "actor_rollout_ref.rollout.n=2",
+        "actor_rollout_ref.rollout.agent.num_workers=1",
+        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
+        "data.train_batch_size=48",
+        f"data.cache_dir={job}",
+        f"trainer.default_local_dir={job}",
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
+    ]
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        return compose("ppo_trainer", [*settings, *overrides])
+
+
+@pytest.fixture(scope="module")
+def queue(job, tiny_model):
+    from doomcut.rollout.cluster import connected
+
+    with connected(None, cpus=8):  # verl's actors each ask for one
+        tq.init(verl_config(job, tiny_model).transfer_queue)
+        yield
+        tq.close()
+
+
+def trainer_for(config):
+    trainer = get_trainer_cls(config.trainer.v1.trainer_mode)(config)
+    trainer.global_steps, trainer.timing_raw = 1, {}
+    return trainer
+
+
+def get(batch, *fields):
+    return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
+
+
+def jagged(rows):
+    return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
+
+
+def forward(model, head, data):
+    """As verl's engine gives them: at each position, the next token's log-probability, and the value."""
+    rows = data["input_ids"].unbind()
+    logprobs = [toy.logprobs(model, ids[None])[0].roll(-1) for ids in rows]
+    return logprobs, [head * ids.cumsum(0).sin() for ids in rows]
+
+
+def prepare(trainer, batch, model):
+    """The steps between sampling and the advantage."""
+    data = get(batch, "input_ids", "responses")
+    with torch.no_grad():
+        columns = dict(zip(("old_log_probs", "values"), forward(model, 1.0, data), strict=True))
+    lengths = [len(row) for row in data["responses"].unbind()]
+    fields = {
+        name: jagged(row[-length - 1 : -1] for row, length in zip(rows, lengths, strict=True))
+        for name, rows in columns.items()
+    }
+    tq.kv_batch_put(keys=batch.keys, partition_id="train", fields=TensorDict(fields, batch_size=len(lengths)))
+    metrics = {}
+    return trainer._compute_advantage(batch, metrics), metrics
+
+
+def losses(trainer, model, head, keys):
+    fields = [
+        "prompts",
+        "responses",
+        "input_ids",
+        "response_mask",
+        "old_log_probs",
+        "values",
+        "advantages",
+        "returns",
+    ]
+    data = get(SimpleNamespace(keys=keys, partition_id="train"), *fields)
+    tokens = int(data["response_mask"].values().sum())
+    tensordict_utils.assign_non_tensor(data, dp_size=1, batch_num_tokens=tokens, global_batch_size=len(keys))
+    logprobs, values = map(torch.cat, forward(model, head, data))
+    actor = omega_conf_to_dataclass(trainer.config.actor_rollout_ref.actor)
+    return ppo_loss(actor, {"log_probs": logprobs}, data)[0], value_loss(
+        trainer.config.critic, {"values": values}, data
+    )[0]
+
+
+def expected_gradients(job, tiny_model, algorithm, estimator, aborts=True):
+    """Of the policy and of the critic."""
+    config = verl_config(job, tiny_model, f"algorithm.adv_estimator={algorithm}")
+    trainer, model, head = trainer_for(config), toy.toy_model(), torch.tensor(1.0, requires_grad=True)
+    training = trainer.settings.training.model_copy(update={"estimator": estimator})
+    trainer.settings, trainer._settle = (
+        trainer.settings.model_copy(update={"training": training}),
+        lambda _: {},
+    )
+    loop, groups, rows = SimpleNamespace(tokenizer=tiny_tokenizer()), [], []
+    for chance, episodes in toy.pairs(model, aborts):
+        uid = uuid.uuid4().hex
+        groups.append((chance, [f"{uid}_{sample}_0" for sample in range(2)]))
+        for episode in episodes:
+            row = AgentLoop._output(loop, episode, [0]).as_dict()
+            rows.append(row | {"uid": uid, "input_ids": torch.tensor(episode.token_ids)})
+    keys = [key for _, pair in groups for key in pair]
+    fields = tensordict_utils.list_of_dict_to_tensordict(rows)
+    prepare(
+        trainer,
+        tq.kv_batch_put(
+            keys=keys, partition_id="train", fields=fields, tags=[{"status": "success"} for _ in keys]
+        ),
+        model,
+    )
+    policy, critic = (
+        sum(parts)
+        for parts in zip(
+            *([chance * loss for loss in losses(trainer, model, head, pair)] for chance, pair in groups),
+            strict=True,
+        )
+    )
+    tq.kv_clear(keys=keys, partition_id="train")
+    scale = config.actor_rollout_ref.actor.loss_scale_factor
+    return -scale * toy.gradient(model, policy), scale * float(torch.autograd.grad(critic, head)[0])
+
+
+@pytest.mark.parametrize("estimator", ["unbiased", "drop", "zero"])
+@pytest.mark.parametrize("algorithm", ["grpo", "gae"])
+def test_only_the_unbiased_estimator_gives_the_true_gradient_through_its_loss(
+    queue, job, tiny_model, algorithm, estimator
+):
+    policy, critic = expected_gradients(job, tiny_model, algorithm, estimator)
+    error = toy.error(policy, toy.true_gradient(toy.toy_model()))
+    assert error < 1e-3 if estimator == "unbiased" else error > 0.1
+    if (algorithm, estimator) == ("gae", "unbiased"):
+        assert critic == pytest.approx(
+            expected_gradients(job, tiny_model, "gae", estimator, False)[1], rel=1e-3
+        )
+
+
+def started(job, tiny_model, *overrides):
+    config = verl_config(job, tiny_model, *overrides)
+    trainer = trainer_for(config)
+    server = ray.remote(Server).options(num_cpus=0).remote(tiny_model)
+    client = LLMServerClient(config, get_router_handle({"server": server}))
+    trainer.agent_loop_manager = AgentLoopManagerTQ.create(config=config, llm_client=client)
+    dataset = RLHFDataset([str(job / "tasks.parquet")], tiny_tokenizer(), config.data)
+    trainer.train_dataloader = DataLoader(dataset, config.data.train_batch_size, collate_fn=collate_fn)
+    trainer.train_dataloader_it = None
+    trainer.gate._spawn = lambda *call: (future := on_ray(*call), future.result())[0]
+    return trainer
+
+
+def step(trainer):
+    trainer._submit_batch_to_rollout(trainer._next_train_batch())
+    size = trainer.config.data.train_batch_size
+    batch, _ = trainer.replay_buffer.sample(
+        global_steps=trainer.global_steps, partition_id="train", batch_size=size
+    )
+    trainer.timing_raw["gen"] = 1e-3
+    batch, metrics = prepare(trainer, batch, tiny_llama())
+    trainer.global_steps += 1
+    return (
+        batch,
+        metrics,
+        [next(from_parquet(extra["doomcut"])) for extra in get(batch, "extra_fields")["extra_fields"]],
+    )
+
+
+def test_grpo_with_an_observer_aborts_and_validation_does_not(queue, job, tiny_model, monkeypatch, caplog):
+    settings = yaml.safe_load((job / "job.yaml").read_text()) | {"engine": {"activations": "observer"}}
+    (job / "observed.yaml").write_text(yaml.dump(settings))
+    trainer = started(job, tiny_model, "algorithm.adv_estimator=grpo", f"++doomcut={job}/observed.yaml")
+    for _ in range(6):
+        batch, metrics, episodes = step(trainer)
+        data, ours = (
+            get(batch, "response_mask", "advantages", "old_log_probs", "rollout_log_probs"),
+            make_batch(episodes),
+        )
+        mask = data["response_mask"].values().bool()
+        assert data["advantages"].values()[mask].numpy() == pytest.approx(
+            grpo_advantages(ours)[ours.loss_mask], abs=1e-5
+        )
+        assert torch.allclose(
+            data["old_log_probs"].values()[mask], data["rollout_log_probs"].values()[mask], atol=1e-4
+        )
+        assert np.unique(ours.groups, return_counts=True)[1].tolist() == [2] * 48
+        model = tiny_llama()
+        assert toy.gradient(model, losses(trainer, model, 1.0, batch.keys)[0]).norm() > 0
+        tq.kv_clear(keys=batch.keys, partition_id="train")
+    aborted = [episode for episode in episodes if episode.stop_reason == StopReason.ABORTED]
+    assert sum(not cue_wins(episode) for episode in aborted) > len(aborted) / 2 > 2
+    assert metrics["doomcut/total/recall_bound"] >= 0.7
+    assert metrics["doomcut/observer/tokens"] > 0
+
+    rows = trainer._next_train_batch()
+    tensordict_utils.assign_non_tensor_data(rows, "validate", True)
+    tags = [
+        {"is_prompt": True, "status": "pending", "global_steps": trainer.global_steps}
+        for _ in range(len(rows))
+    ]
+    tq.kv_batch_put(keys=list(rows["uid"]), partition_id="val", tags=tags)
+    trainer.agent_loop_manager.generate_sequences(rows)
+    batch, _ = trainer.replay_buffer.sample(
+        global_steps=trainer.global_steps, partition_id="val", batch_size=len(rows)
+    )
+    for extra in get(batch, "extra_fields")["extra_fields"]:
+        [episode] = from_parquet(extra["doomcut"])
+        assert (episode.scores, extra["reward_extra_info"]["acc"]) == ([], cue_wins(episode))
+
+    # The steps were given almost no time, so the observer costs more than they saved.
+    monkeypatch.setattr(trainer_module, "OBSERVER_TRIAL", 0)
+    for _ in range(2):
+        batch, metrics, _ = step(trainer)
+        tq.kv_clear(keys=batch.keys, partition_id="train")
+    assert "behaviour alone" in caplog.text
+    assert metrics["doomcut/observer/tokens"] == 0
+
+
+def test_ppo_on_the_behaviour_scorer_with_a_checkpoint(queue, job, tiny_model):
+    trainer = started(job, tiny_model)
+    for _ in range(4):
+        batch, metrics, episodes = step(trainer)
+        head = torch.tensor(1.0, requires_grad=True)
+        assert torch.autograd.grad(losses(trainer, tiny_llama(), head, batch.keys)[1], head)[0] != 0
+        tq.kv_clear(keys=batch.keys, partition_id="train")
+    assert trainer.gate.state.predictor.scorer.kind == "behaviour"
+    assert metrics["doomcut/gate/decisions"] > metrics["doomcut/gate/unanswered"] == 0
+    assert all(episode.activations is None for episode in episodes)
+
+    # Only the saving of the weights needs verl's GPU workers.
+    workers = SimpleNamespace(save_checkpoint=lambda *_, **__: None, load_checkpoint=lambda **_: None)
+    loader = SimpleNamespace(state_dict=dict, load_state_dict=lambda _: None)
+    resumed = trainer_for(verl_config(job, tiny_model))
+    for each in (trainer, resumed):
+        each.actor_rollout_wg = each.critic_wg = workers
+        each.train_dataloader, each.steps_per_epoch = loader, 1000
+    trainer._save_checkpoint()
+    resumed._load_checkpoint()
+    assert resumed.gate.state.predictor.model_dump() == trainer.gate.state.predictor.model_dump()
+    assert resumed.gate.state.next_visit == 4 * 48
+
+
+def test_options_that_bias_are_set_or_named(queue, job, tiny_model, caplog):
+    config = verl_config(
+        job, tiny_model, "actor_rollout_ref.actor.use_kl_loss=true", "algorithm.filter_groups.enable=true"
+    )
+    trainer_for(config)
+    assert (config.algorithm.filter_groups.enable, config.critic.loss_agg_mode) == (
+        False,
+        "seq-mean-token-sum-norm",
+    )
+    for name in ("use_kl_loss", "filter_groups", "loss_agg_mode", "norm_adv_by_std_in_grpo", "whitened"):
+        assert name in caplog.text
+    for override, message in [
+        ("algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
+        ("algorithm.adv_estimator=remax", "gae, grpo or rloo"),
+        ("data.max_response_length=8", "context_tokens is over the 520"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            trainer_for(verl_config(job, tiny_model, override))
+
+
+def test_importing_verl_registers_the_plugin():
+    check = (
+        "import verl; from verl.trainer.ppo.v1 import get_trainer_cls; get_trainer_cls('doomcut');"
+        "from verl.experimental.agent_loop.agent_loop import _agent_loop_registry as loops; loops['doomcut']"
+    )
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
