@@ -1,6 +1,6 @@
 # A small model on TextCraft goals up to depth 3, for two CPU cores. On a CPU without AVX-512 BF16 or AMX,
 # model.dtype=float32 is faster.
-episodes: 120
+episodes: 100
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -11,4 +11,4 @@ env: {type: textcraft, depths: [1, 2, 3], distractors: 5, prompt: plain}
 limits: {turns: 15, retries: 0, reply_tokens: 40}
 workers: {count: 2, slots: 32}
 gate: {audit_probability: 0.2}
-calibration: {recall: 0.9, promise: pool, episodes: 1200}
+calibration: {recall: 0.9, promise: pool, episodes: 1000}

@@ -61,7 +61,7 @@ def verl_config(job, model, *overrides):
         "actor_rollout_ref.rollout.agent.num_workers=1",
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
         "data.train_batch_size=48",
-        f"data.cache_dir={job}",
+        f"+data.cache_dir={job}",
         f"trainer.default_local_dir={job}",
         "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
     ]

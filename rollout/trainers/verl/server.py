@@ -1,6 +1,5 @@
 """verl's inference server, and an optional observer, as the engine of one episode."""
 
-import asyncio
 import uuid
 from dataclasses import replace
 from typing import Any
@@ -45,20 +44,18 @@ class ServerEngine:
 
 
 class Observer:
-    """Runs as an async Ray actor."""
+    """Runs as an async Ray actor. It holds `workers.slots` episodes at a time, and the others wait."""
 
     def __init__(self, config: Config, depth: int) -> None:
         from ...engines.observer import Watcher, load_observer
 
         self._watcher = Watcher(load_observer(config, config.model.name, depth))
-        self._slots = asyncio.Semaphore(config.workers.slots)
 
     async def ready(self) -> None:
         pass
 
     async def observe(self, request: Request, generation: Generation) -> Generation:
-        async with self._slots:
-            return await self._watcher.observe(request, generation)
+        return await self._watcher.observe(request, generation)
 
     async def release(self, episode_id: str) -> None:
         self._watcher.engine.release(episode_id)

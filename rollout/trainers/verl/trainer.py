@@ -53,6 +53,9 @@ class Trainer(PPOTrainerSync):
         self._observer = None
         if self.gate.layers:
             options = {"name": self._names["observer"], "num_gpus": ours.workers.gpus or 0, "num_cpus": 0}
+            options["max_concurrency"] = (
+                2**20
+            )  # calls that wait for a slot must not hold up those that have one
             self._observer = start_actor(Observer, options, ours, max(self.gate.layers))
         actors = filter(None, (self._scorer, self._observer))
         ray.get([actor.ready.remote() for actor in actors], timeout=ours.workers.start_timeout)
