@@ -98,7 +98,7 @@ def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
 
 def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelled:
     table, rounds = tabulate(episodes)
-    errors, repeats, ends = np.zeros((3, *table.tokens.shape), dtype=np.int64)
+    errors, repeats, ends = (np.zeros_like(table.tokens) for _ in range(3))
     for row, episode in enumerate(episodes):
         actions = [turn.action for turn in episode.steps]
         repeats[row, : episode.calls] = [action in actions[:index] for index, action in enumerate(actions)]

@@ -41,7 +41,7 @@ def gae(
     predicted, weights = np.nan_to_num(batch.predicted_rewards), batch.audit_weights
     advantages, target = np.zeros(values.shape), np.nan_to_num(batch.rewards)
     uncorrected = batch.flagged.copy()
-    for position in batch.loss_mask.any(axis=0).nonzero()[0][::-1]:
+    for position in np.flatnonzero(batch.loss_mask.any(axis=0))[::-1]:
         sampled, value = batch.loss_mask[:, position], values[:, position]
         at_flag = uncorrected & sampled & ~batch.after_flag[:, position]
         target = np.where(at_flag, predicted + weights * (target - predicted), target)

@@ -39,7 +39,7 @@ class Batch:
     @property
     def usable(self) -> np.ndarray:
         """False for errors, which give no gradient and stay out of every baseline."""
-        return self.loss_mask.any(axis=1)
+        return self.loss_mask.sum(axis=1) > 0
 
     @property
     def flagged(self) -> np.ndarray:

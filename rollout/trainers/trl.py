@@ -23,9 +23,9 @@ from .sampling import unreplayed
 from .trl_options import adapt
 
 with from_extra("trl"):
-    import trl
     from accelerate.utils import broadcast_object_list, gather_object
     from datasets import Dataset
+    from trl.trainer.grpo_config import GRPOConfig
     from trl.trainer.grpo_trainer import GRPOTrainer as _Base
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,8 @@ class GRPOTrainer(_Base):
     config's. Any `reward_funcs` are added to the environment's reward.
     """
 
+    eos_token_ids: list[int]
+
     def __init__(
         self,
         model: Any,
@@ -61,7 +63,7 @@ class GRPOTrainer(_Base):
         for name in ("tools", "rollout_func", "environment_factory"):
             if options.get(name):
                 raise ValueError(f"{name} cannot be used with doomcut, which plays the episodes itself")
-        args = args or trl.GRPOConfig()
+        args = args or GRPOConfig()
         notices, config = adapt(args), _config(doomcut, model, args)
         self.collector = TrainingCollector(config)
         """It runs on rank 0 alone, during `train` or `evaluate`."""
@@ -149,18 +151,22 @@ class GRPOTrainer(_Base):
 
     def _play(self, rows: Rows) -> tuple[Rows, list[Episode]]:
         """With staleness, a step trains on the rows of an earlier one; the first rows fill the gap."""
-        collector = self.collector
+        collector, size = (
+            self.collector,
+            self.num_generations if self._training else self.num_generations_eval,
+        )
+        assert size
         if self._training:
             while len(self._waiting) <= collector.config.training.max_staleness:
-                collector.submit(_tasks(rows, self.num_generations), self.num_generations)
+                collector.submit(_tasks(rows, size), size)
                 self._waiting.append(rows)
             rows, groups = self._waiting.popleft(), collector.take()
         else:
-            groups = collector.validate(_tasks(rows, self.num_generations_eval), self.num_generations_eval)
+            groups = collector.validate(_tasks(rows, size), size)
         return rows, [replace(episode, activations=None) for group in groups for episode in group.episodes]
 
     def _rollout(self, _prompts: list[Any], _trainer: Any) -> dict[str, Any]:
-        rows, filler = range(len(self._batch))[self._own], self._tokenizer.eos_token_id
+        rows, filler = range(len(self._batch))[self._own], self.eos_token_ids[0]
         columns = zip(*(completion(self._batch, row, filler) for row in rows), strict=True)
         names = "prompt_ids", "completion_ids", "env_mask", "logprobs"
         return dict(zip(names, map(list, columns), strict=True)) | {
@@ -194,7 +200,7 @@ class GRPOTrainer(_Base):
     def _sync_weights(self) -> None:
         if self._synced_step == self.state.global_step:
             return
-        weights = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        weights: Any = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if self._sharded:
             weights = self.accelerator.get_state_dict(self.model_wrapped)  # every rank must take part
 

@@ -1,0 +1,193 @@
+"""GRPO on the small policy with no aborts, with ours, and with the two biased estimators."""
+
+import json
+import random
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import typer
+from matplotlib.figure import Figure
+from transformers import AutoModelForCausalLM
+
+from ...calibration.files import write_atomically, write_json
+from ...rollout import Config, load_config
+from ...rollout.cluster import connected
+from ...rollout.trainers import Batch, TrainingCollector, grpo_advantages, make_batch
+from ..console import results
+from ..findings import Sheet
+from ..plots import png
+from ..tables import print_sheet
+
+ARMS = {
+    "no aborts": "gate.mode=off",
+    "unbiased": "training.estimator=unbiased",
+    "drop": "training.estimator=drop",
+    "zero": "training.estimator=zero",
+}
+GROUP, MICRO_BATCH, TOKENS, SMOOTHING = 8, 16, 100, 10
+app = typer.Typer(add_completion=False)
+
+Policy = Annotated[Path, typer.Argument(help="What `python -m doomcut.scripts.small_policy` made.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Settings as key=value.")]
+
+
+@dataclass(frozen=True)
+class Point:
+    """After a step. Tokens and seconds are totals, without validation."""
+
+    tokens: float
+    seconds: float
+    reward: float
+    """Of the step's batch, corrected for aborts."""
+
+
+def learn(model: Any, optimizer: torch.optim.Optimizer, batch: Batch, advantages: np.ndarray) -> None:
+    useful = [row for row in np.argsort(batch.lengths) if advantages[row].any()]
+    for start in range(0, len(useful), MICRO_BATCH):
+        rows = useful[start : start + MICRO_BATCH]
+        part = rows, slice(batch.lengths[rows].max())
+        ids, mask = torch.tensor(batch.token_ids[part]), torch.tensor(batch.loss_mask[part])
+        states = model.get_decoder()(ids[:, :-1], use_cache=False).last_hidden_state[mask[:, 1:]]
+        surprise = torch.nn.functional.cross_entropy(model.lm_head(states), ids[mask], reduction="none")
+        (surprise @ torch.tensor(advantages[part])[mask].float() / (len(batch) * TOKENS)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def train(config: Config, steps: int, episodes: int, rate: float) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    model, rng = AutoModelForCausalLM.from_pretrained(config.model.name), random.Random(config.seed)
+    optimizer, tasks = torch.optim.Adam(model.parameters(), rate, fused=True), list(config.env.task_names())
+    points = []
+    with TrainingCollector(config) as collector:
+
+        def validated() -> float:
+            return float(np.nanmean(make_batch(collector.validate(tasks, 2)).rewards))
+
+        first, started = validated(), time.perf_counter()
+        for step in range(steps + config.training.max_staleness):
+            collector.submit(rng.choices(tasks, k=episodes // GROUP), GROUP)
+            if step < config.training.max_staleness:
+                continue
+            batch = make_batch(collector.take())
+            learn(model, optimizer, batch, grpo_advantages(batch, config.training.estimator))
+            collector.update_weights(model)
+            tokens = collector.metrics()["total/tokens_generated"] or 0
+            points.append(
+                Point(tokens, time.perf_counter() - started, float(np.nanmean(batch.estimated_rewards)))
+            )
+        return {
+            "first": first,
+            "final": validated(),
+            "points": list(map(asdict, points)),
+        } | collector.metrics()
+
+
+@app.command()
+def learning(
+    policy: Policy,
+    out: Annotated[Path, typer.Option(help="A folder; the runs that it holds are not repeated.")],
+    overrides: Overrides = None,
+    seeds: int = 3,
+    steps: int = 80,
+    episodes: Annotated[int, typer.Option(help="In a step.")] = 128,
+    rate: float = 3e-4,
+) -> None:
+    """Reward against generated tokens and against time."""
+    out.mkdir(parents=True, exist_ok=True)
+    runs: dict[str, list[dict[str, Any]]] = {arm: [] for arm in ARMS}
+    with connected(None):
+        for seed in range(seeds):
+            for arm, setting in ARMS.items():
+                if not (path := out / f"{arm}-{seed}.json").exists():
+                    config = _config(policy, f"seed={seed}", *(overrides or ()), setting)
+                    write_json(path, train(config, steps, episodes, rate))
+                runs[arm].append(json.loads(path.read_bytes()))
+                results.print(
+                    f"Seed {seed}, {arm}: {runs[arm][-1]['first']:.3f} to {runs[arm][-1]['final']:.3f}"
+                )
+    write_atomically(out / "training.png", png(_plot(runs)))
+    print_sheet(_sheet(runs))
+
+
+@app.command()
+def step_time(policy: Policy, overrides: Overrides = None, steps: int = 20, warm_up: int = 6000) -> None:
+    """Collect batches of one and of four times the slots, on fixed weights, after `warm_up` episodes."""
+    seconds: dict[tuple[int, str], list[float]] = {}
+    with (
+        TrainingCollector(_config(policy, *(overrides or ()), "gate.mode=off")) as whole,
+        TrainingCollector(_config(policy, *(overrides or ()))) as gated,
+    ):
+        tasks, rng = list(gated.config.env.task_names()), random.Random(0)
+        slots = gated.config.workers.count * gated.config.workers.slots
+        for _ in range(warm_up // (4 * slots)):
+            gated.collect(rng.choices(tasks, k=4 * slots // GROUP), GROUP)
+        gated.gate.state.next_fit, whole.next_visit = 2**62, gated.next_visit
+        for factor in [1, 4] * steps:
+            chosen = rng.choices(tasks, k=factor * slots // GROUP)
+            for name, collector in (("no aborts", whole), ("aborts", gated)):
+                started, batch = time.perf_counter(), make_batch(collector.collect(chosen, GROUP))
+                seconds.setdefault((factor, name), []).extend(
+                    [time.perf_counter() - started, batch.loss_mask.sum()]
+                )
+    rows = []
+    for factor in (1, 4):
+        before, after = (
+            np.reshape(seconds[factor, name], (-1, 2)).mean(axis=0) for name in ("no aborts", "aborts")
+        )
+        times, saved = (
+            (f"{before[0]:.2f} s", f"{after[0]:.2f} s"),
+            (f"{share:.1%}" for share in 1 - after / before),
+        )
+        rows.append([f"{factor} x {slots}", *times, *saved])
+    print_sheet(
+        Sheet("Collecting a batch", ["Batch", "No aborts", "Aborts", "Time saved", "Tokens saved"], rows)
+    )
+
+
+def _config(policy: Path, *overrides: str) -> Config:
+    return load_config("small-policy", [f"model.name={json.dumps(str(policy))}", *overrides])
+
+
+def _curves(runs: list[dict[str, Any]], key: str) -> np.ndarray:
+    """`[seeds, steps]`, as running means."""
+    values = [[point[key] for point in run["points"]] for run in runs]
+    span = min(SMOOTHING, len(values[0]))
+    return np.array([np.convolve(row, np.ones(span) / span, "valid") for row in values])
+
+
+def _plot(runs: dict[str, list[dict[str, Any]]]) -> Figure:
+    figure = Figure((10, 3.8), layout="constrained")
+    for axes, key in zip(figure.subplots(1, 2, sharey=True), ("tokens", "seconds"), strict=True):
+        for arm, colour in zip(runs, ("#555555", "#0072b2", "#e69f00", "#d55e00"), strict=True):
+            spent, rewards = _curves(runs[arm], key).mean(axis=0), _curves(runs[arm], "reward")
+            axes.plot(spent, rewards.mean(axis=0), color=colour, label=arm)
+            axes.fill_between(spent, rewards.min(axis=0), rewards.max(axis=0), color=colour, alpha=0.12, lw=0)
+        axes.set(xlabel="Generated tokens" if key == "tokens" else "Seconds")
+    figure.axes[0].set_ylabel(f"Reward, mean of {SMOOTHING} steps")
+    figure.axes[0].legend(frameon=False)
+    return figure
+
+
+def _sheet(runs: dict[str, list[dict[str, Any]]]) -> Sheet:
+    def spent(arm: str, key: str) -> float:
+        return float(np.mean([run["points"][-1][key] for run in runs[arm]]))
+
+    rows = []
+    for arm, seeds in runs.items():
+        first, finals = np.mean([run["first"] for run in seeds]), [run["final"] for run in seeds]
+        recall = np.mean([run["total/recall_estimated"] or np.nan for run in seeds])
+        shares = (f"{1 - spent(arm, key) / spent('no aborts', key):.1%}" for key in ("tokens", "seconds"))
+        rows.append(
+            [arm, f"{first:.3f}", " ".join(f"{final:.3f}" for final in finals), *shares, f"{recall:.3f}"]
+        )
+    header = ["Arm", "First reward", "Final, by seed", "Fewer tokens", "Less time", "Recall, estimated"]
+    return Sheet("After the same number of steps; rewards are from ungated episodes", header, rows)
+
+
+if __name__ == "__main__":
+    app()
