@@ -137,7 +137,10 @@ class GRPOTrainer(_Base):
         # TRL multiplies every term of its loss by this mask, so the KL term gets the audit weight too.
         output["tool_mask"] = own(weights)
         output["advantages"] = own(advantages / np.where(weights > 0, weights, 1))
-        self._logs["advantages"].extend((advantages * ~batch.after_flag).sum(axis=1) / _before_flag(batch))
+        logged = self._logs["advantages"]
+        for _ in range(min(len(batch), len(logged))):  # TRL's own
+            logged.pop()
+        logged.extend((advantages * ~batch.after_flag).sum(axis=1) / _before_flag(batch))
         if training and config.max_staleness:
             output["old_per_token_logps"] = output["sampling_per_token_logps"]
         if training and self.accelerator.is_main_process:

@@ -41,7 +41,7 @@ def settings(verl: Any) -> Config:
         "sampling.top_k": rollout.top_k if rollout.top_k > 0 else None,
         "workers.count": verl.trainer.nnodes * verl.trainer.n_gpus_per_node,
     }
-    given: Any = source if isinstance(source, str) else OmegaConf.to_container(source, resolve=False)
+    given: Any = source if isinstance(source, str) else OmegaConf.to_container(source, resolve=True)
     config = load_config(given, [f"{key}={json.dumps(value)}" for key, value in theirs.items()])
     longest = rollout.max_model_len or rollout.prompt_length + rollout.response_length
     observed = config.engine.activations == "observer"

@@ -2,6 +2,7 @@
 
 # pyright: reportMissingImports=false
 
+import json
 import logging
 import uuid
 from pathlib import Path
@@ -40,9 +41,7 @@ class Trainer(PPOTrainerSync):
         for notice in adapt(config, ours):
             log.warning("%s", notice)
         with open_dict(config):  # a worker on another node may lack the file
-            config[NAME] = ours.model_dump(mode="json", exclude_unset=True) | {
-                "env": ours.env.model_dump(mode="json")
-            }
+            config[NAME] = json.loads(ours.model_dump_json().replace("${", r"\\${"))  # text, to OmegaConf too
         super().__init__(config)
         observed = ours.engine.activations == "observer" and ours.probes.scorer != "behaviour"
         self.gate = OnlineGate(
