@@ -9,6 +9,13 @@ from pydantic import BaseModel, ValidationError
 
 Model = TypeVar("Model", bound=BaseModel)
 
+MAX_JSON_BYTES = 256 * 10**6
+
+
+def check_size(path: Path, limit: int, kind: str) -> None:
+    if (size := path.stat().st_size) > limit:
+        raise ValueError(f"{path} has {size:,} bytes, and a {kind} may have at most {limit:,}")
+
 
 def write_atomically(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
@@ -28,6 +35,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def read_versioned(path: Path, model: type[Model], kind: str) -> Model:
     """Read a file whose `format_version` is at most the model's default."""
+    check_size(path, MAX_JSON_BYTES, kind)
     try:
         content = json.loads(path.read_bytes())
         version, known = content["format_version"], model.model_fields["format_version"].default
@@ -37,6 +45,6 @@ def read_versioned(path: Path, model: type[Model], kind: str) -> Model:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise ValueError(f"{path} is a damaged {kind}: {place}: {problem['msg']}") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a {kind} ({type(error).__name__}: {error})") from None
     raise ValueError(f"{path} has format version {version}, and this doomcut reads up to {known}; upgrade it")

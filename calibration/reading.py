@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .files import check_size
 from .table import ScoreTable
 
 COLUMNS = ("task", "episode", "round", "score", "tokens", "success")
+MAX_BYTES = 10**9
+MAX_CELLS = 10**8
+"""Episodes times the rounds of the longest, since a table is held padded."""
 _OUTCOMES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
@@ -23,6 +27,7 @@ def read_scores(path: str | PathLike[str]) -> ScoreTable:
     be right.
     """
     path = Path(path)
+    check_size(path, MAX_BYTES, "score table")
     try:
         if path.suffix.lower() == ".parquet":
             frame = pd.read_parquet(path).astype("string").fillna("")
@@ -103,7 +108,12 @@ def _table(cells: Any, decimal_comma: bool) -> ScoreTable:
         refuse(rows[name] != episodes[name].transform("first"), name, "contradicts round 1 of its episode")
 
     first, cell = rows[column == 0], (episodes.ngroup().to_numpy(), column.to_numpy())
-    scores = np.full((len(first), column.max() + 1), np.nan)
+    if len(first) * (longest := column.max() + 1) > MAX_CELLS:
+        raise ValueError(
+            f"row {column.idxmax()}: an episode of {longest:,} rounds among {len(first):,} episodes is too "
+            f"long; their product may be at most {MAX_CELLS:,}"
+        )
+    scores = np.full((len(first), longest), np.nan)
     tokens = np.zeros((len(counts), *scores.shape), dtype=np.int64)
     scores[cell], tokens[:, *cell] = rows["score"], rows[counts].to_numpy().T
     task, unit = (first[name].to_numpy(dtype=object) for name in ("task", "unit"))

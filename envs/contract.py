@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+MAX_OBSERVATION_LENGTH = 1_000_000
+"""In characters. A longer one would hold up the worker's other episodes while it is tokenised."""
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -53,6 +56,10 @@ def _parts(result: Any, method: str, names: tuple[str, ...]) -> Any:
 def _text(observation: object) -> str:
     if not isinstance(observation, str):
         raise TypeError(f"an observation must be text, not {type(observation).__name__}")
+    if len(observation) > MAX_OBSERVATION_LENGTH:
+        raise ValueError(
+            f"an observation has {len(observation):,} characters, and may have {MAX_OBSERVATION_LENGTH:,}"
+        )
     observation.encode()  # raises for a lone surrogate, which could be neither tokenised nor stored
     return observation
 

@@ -8,8 +8,10 @@ this package imports it at the top.
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -35,7 +37,8 @@ def connected(address: str | None, cpus: int | None = None) -> Iterator[bool]:
     `cpus` is how many a new private cluster offers; by default, the machine's.
     """
     if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        _connection.closing.enter_context(_joined(address) if address else _private(cpus))
+        with _own_sigterm():
+            _connection.closing.enter_context(_joined(address) if address else _private(cpus))
         _connection.private = not address
     _connection.users += 1
     try:
@@ -45,6 +48,15 @@ def connected(address: str | None, cpus: int | None = None) -> Iterator[bool]:
         if not _connection.users:
             _connection.private = False
             _connection.closing.close()
+
+
+@contextmanager
+def _own_sigterm() -> Iterator[None]:
+    """Ray replaces the program's handler, which may be what saves a checkpoint on preemption."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
@@ -68,7 +80,7 @@ def _private(cpus: int | None) -> Iterator[None]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
-    with _environment(settings), tempfile.TemporaryDirectory(prefix="doomcut-") as home, ExitStack() as stack:
+    with environment(settings), tempfile.TemporaryDirectory(prefix="doomcut-") as home, ExitStack() as stack:
         import ray
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader  # pyright: ignore[reportAttributeAccessIssue]
@@ -82,7 +94,7 @@ def _private(cpus: int | None) -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         runtime_env = {"env_vars": {"HOME": str(Path.home())}}
         stack.callback(ray.shutdown)
-        with _environment({"HOME": home}):
+        with environment({"HOME": home}):
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -94,7 +106,7 @@ def _private(cpus: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
+def environment(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -13,9 +13,15 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from ..calibration.files import check_size
+from .cluster import environment
 from .config import Config
 
 ConfigSource = Config | Mapping[str, Any] | str | PathLike[str]
+
+MAX_BYTES = 10**7
+MAX_VALUES = 200_000
+"""OmegaConf's own limit, of 10,000, is too low for a list of tasks."""
 
 
 def shipped_configs() -> list[str]:
@@ -32,7 +38,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         source = source.model_dump(mode="json")
     place = "the config" if isinstance(source, Mapping) else str(source)
     try:
-        tree = OmegaConf.create(dict(source) if isinstance(source, Mapping) else _read(source))
+        with environment({"OMEGACONF_MAX_YAML_EXPANDED_NODES": str(MAX_VALUES)}):
+            tree = OmegaConf.create(dict(source) if isinstance(source, Mapping) else _read(source))
         if not isinstance(tree, DictConfig):
             raise ValueError(f"{place} must hold keys and values, not a list")
         for place in overrides:
@@ -71,6 +78,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _read(source: str | PathLike[str]) -> str:
     if Path(source).is_file():
+        check_size(Path(source), MAX_BYTES, "config")
         return Path(source).read_text(encoding="utf-8-sig")
     if source in shipped_configs():
         return resources.files("doomcut.configs").joinpath(f"{source}.yaml").read_text(encoding="utf-8")

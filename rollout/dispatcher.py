@@ -13,24 +13,19 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from .config import WorkersConfig
+from .crew import GRACE_SECONDS, Crew, first_of
 from .link import Link
 from .metrics import Meter
 from .plan import Plan
-from .types import Episode, EpisodeSpec, StopReason
+from .types import Episode, EpisodeSpec
 
 LEAD = 16
-ERRORS_IN_A_ROW = 20
-RESTARTS = 2
-"""How often a worker may die again while it reloads."""
-GRACE_SECONDS = 30.0
-"""Added to a worker's own deadlines, for its answer to arrive."""
 
 
 class Dispatcher:
@@ -50,8 +45,10 @@ class Dispatcher:
         self._delivered: queue.SimpleQueue[tuple[int, Episode] | None] = queue.SimpleQueue()
         self._lead = asyncio.Semaphore(LEAD * config.slots * len(workers))
         self._stopping = asyncio.Event()
+        self._no_more = asyncio.Event()
+        self._crew = Crew(workers, config, self._steady_plan, self._stopping, self._fail)
         self._failure: BaseException | None = None
-        self._errors = self._playing = 0
+        self._playing = 0
         self._idle = threading.Condition()
         self._pause: Future[None] | None = None
         self._loop = asyncio.new_event_loop()
@@ -111,13 +108,14 @@ class Dispatcher:
             self._delivered.put(None)
 
     async def _run(self) -> None:
-        links = [Link(worker) for worker in self._workers]
+        links = self._crew.links
         # Interleaved, so that a few episodes spread over all the workers.
         slots = [asyncio.create_task(self._slot(link)) for _ in range(self._config.slots) for link in links]
         done = asyncio.create_task(asyncio.wait(slots))
         stopping = asyncio.create_task(self._stopping.wait())
         await asyncio.wait([done, stopping], return_when=asyncio.FIRST_COMPLETED)
         self._stopping.set()
+        self._no_more.set()
         for _ in slots:
             self._lead.release()
             self._added.put_nowait(None)
@@ -130,31 +128,34 @@ class Dispatcher:
         for slot in slots:
             slot.cancel()
         await asyncio.wait([done, stopping])
-        await asyncio.gather(*(link.close() for link in links))
+        await self._crew.close()
 
     async def _slot(self, link: Link) -> None:
         since = time.monotonic()
         try:
-            while await self._lead.acquire() and not self._stopping.is_set():
+            while await self._may_start(link):
                 item = await self._added.get() if self._specs is None else next(self._specs, None)
                 if item is None:
                     self._lead.release()
+                    self._no_more.set()
                     return
                 self._meter.start_episode()
-                episode = await self._play_unpaused(link, item[1])
+                episode = await self._crew.play(link, item[1])
                 now = time.monotonic()
                 self._meter.add(episode, offered_seconds=now - since)
                 since = now
                 self._delivered.put((item[0], episode))
-                self._errors = self._errors + 1 if episode.stop_reason == StopReason.ERROR else 0
-                if self._errors >= ERRORS_IN_A_ROW:
-                    raise RuntimeError(
-                        f"{ERRORS_IN_A_ROW} episodes in a row failed; the last: {episode.error}"
-                    )
         except Exception as error:
             self._fail(error)
 
-    async def _play_unpaused(self, link: Link, spec: EpisodeSpec) -> Episode:
+    async def _may_start(self, link: Link) -> bool:
+        if revival := self._crew.revival(link):
+            await first_of(self._no_more, revival)
+        return await self._lead.acquire() and not self._stopping.is_set()
+
+    @asynccontextmanager
+    async def _steady_plan(self) -> AsyncIterator[Plan]:
+        """Waits for a pause to end, and holds off the next."""
         while True:
             with self._idle:
                 if not (pause := self._pause):
@@ -162,52 +163,12 @@ class Dispatcher:
                     break
             await asyncio.wrap_future(pause)
         try:
-            return await self._play(link, spec)
+            yield self.plan
         finally:
             with self._idle:
                 self._playing -= 1
                 self._idle.notify()
 
-    async def _play(self, link: Link, spec: EpisodeSpec) -> Episode:
-        attempts = 0
-        while True:
-            attempts += 1
-            try:
-                episode = await self._attempt(link, spec)
-            except asyncio.CancelledError:
-                episode = Episode(spec, StopReason.CANCELLED)
-            if (
-                episode.stop_reason != StopReason.ERROR
-                or attempts > self._config.retries
-                or self._stopping.is_set()
-            ):
-                return replace(episode, attempts=attempts)
-
-    async def _attempt(self, link: Link, spec: EpisodeSpec) -> Episode:
-        from ray.exceptions import RayActorError, RayError
-
-        try:
-            async with asyncio.timeout(self._config.episode_timeout + GRACE_SECONDS):
-                return await link.play(spec, self.plan)
-        except (RayError, TimeoutError) as error:
-            if isinstance(error, RayActorError):
-                await self._await_restart(link.worker)
-            return Episode(spec, StopReason.ERROR, error=f"worker: {last_line(error)}")
-
-    async def _await_restart(self, worker: Any) -> None:
-        try:
-            await asyncio.wait_for(
-                worker.prepare.options(max_task_retries=RESTARTS).remote(self.plan),
-                self._config.start_timeout,
-            )
-        except Exception as error:
-            self._fail(RuntimeError(f"a worker died and did not come back: {last_line(error)}"))
-
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
         self._stopping.set()
-
-
-def last_line(error: BaseException) -> str:
-    """Ray's errors quote a remote traceback, whose last line is the cause."""
-    return str(error).strip().rpartition("\n")[2] or type(error).__name__

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..calibration import Cascade
 from .config import Config
-from .dispatcher import last_line
+from .crew import last_line
 from .folders import Folder
 from .placement import seat_workers
 from .plan import Plan

@@ -1,5 +1,7 @@
 """A run's folder: `run.json`, and episodes streamed to `episodes/*.parquet`."""
 
+import errno
+import random
 import time
 from collections.abc import Iterator
 from os import PathLike
@@ -16,6 +18,8 @@ from .types import Episode, Mode
 
 PART_BYTES = 32 * 2**20
 PART_SECONDS = 30.0
+_RESERVE_STEP = 2**17
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _FREE_ON_RESUME = (
     *("episodes", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
@@ -55,13 +59,17 @@ def read_episodes(folder: str | PathLike[str]) -> Iterator[Episode]:
 
 
 class RunStore:
-    """The one writer of a folder, as a context manager."""
+    """The one writer of a folder, as a context manager.
+
+    A hidden file holds as much room on the disk as the unwritten episodes need, to give up when it is full.
+    """
 
     def __init__(self, folder: Path, manifest: Manifest, resume: bool = False) -> None:
         self.folder, self.manifest, self._resume = folder, manifest, resume
         self._lock = FileLock(folder / ".lock", blocking=False)
         self._buffer: list[Episode] = []
-        self._bytes = self._parts = 0
+        self._reserve = folder / ".reserve"
+        self._bytes = self._reserved = self._parts = 0
         self._flushed = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -77,11 +85,17 @@ class RunStore:
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
+            self._reserve.unlink(missing_ok=True)
             self.flush()
         finally:
             self._lock.release()
+        if isinstance(error, OSError) and error.errno in _FULL:
+            raise OSError(
+                f"the disk is full ({error.strerror}). The finished episodes are in {self.folder}; "
+                "make room, and pass --resume"
+            ) from error
 
     def _claim(self) -> None:
         if not (self.folder / "run.json").exists():
@@ -96,22 +110,32 @@ class RunStore:
                 raise ValueError(f"cannot resume {self.folder}: {changes}")
         write_json(self.folder / "run.json", self.manifest.model_dump(mode="json"))
         (self.folder / "episodes").mkdir(exist_ok=True)
+        for leftover in (self._reserve, *self.folder.glob("episodes/.part-*.tmp")):  # of a killed run
+            leftover.unlink(missing_ok=True)
         self._parts = max(
             (int(path.stem[5:]) + 1 for path in self.folder.glob("episodes/part-*.parquet")), default=0
         )
 
     def append(self, episode: Episode) -> None:
         self._buffer.append(episode)
-        self._bytes += 64 * len(episode.token_ids) + (
-            0 if episode.activations is None else episode.activations.nbytes
-        )
+        self._bytes += _size(episode)
+        if (lacking := self._bytes + _RESERVE_STEP - self._reserved) > 0:
+            with self._reserve.open("ab") as file:
+                # Random, since some file systems store zeros in no room.
+                self._reserved += file.write(random.Random(0).randbytes(lacking + _RESERVE_STEP))
         if self._bytes >= PART_BYTES or time.monotonic() - self._flushed >= PART_SECONDS:
             self.flush()
 
     def flush(self) -> None:
         if self._buffer:
-            write_atomically(
-                self.folder / "episodes" / f"part-{self._parts:06d}.parquet", to_parquet(self._buffer)
-            )
-            self._parts += 1
-        self._buffer, self._bytes, self._flushed = [], 0, time.monotonic()
+            path = self.folder / "episodes" / f"part-{self._parts:06d}.parquet"
+            write_atomically(path, to_parquet(self._buffer))
+            # In one statement: after a Ctrl-C, the same part is written again, and never a second one.
+            self._parts, self._buffer = self._parts + 1, []
+        self._bytes, self._flushed = 0, time.monotonic()
+
+
+def _size(episode: Episode) -> int:
+    """Roughly in memory, and well over what it takes on disk."""
+    activations = 0 if episode.activations is None else episode.activations.nbytes
+    return 1024 + 64 * len(episode.token_ids) + activations

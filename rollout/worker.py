@@ -4,6 +4,7 @@ torch is imported only inside methods, because the driver imports this module an
 """
 
 import asyncio
+import logging
 import os
 import re
 import tempfile
@@ -22,6 +23,8 @@ from .link import Orders, Tray
 from .placement import Seat
 from .plan import GatePlan, Plan, Weights
 from .types import Episode, EpisodeSpec
+
+log = logging.getLogger(__name__)
 
 _LAUNCHER = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|(MASTER|TORCHELASTIC|ACCELERATE|FSDP)_.*")
 """What torchrun and accelerate set. With these, an engine would try to join the trainer's process group."""
@@ -127,6 +130,12 @@ class RolloutWorker:
             config.workers.episode_timeout,
             config.sampling.constrain,
         )
+        if episode.error and getattr(self._engine, "dead", False):
+            log.error("The engine has died, so its worker restarts: %s", episode.error)
+            try:
+                await self.close()
+            finally:
+                os._exit(1)
         return replace(episode, policy_version=plan.weights.version, worker=self._seat.index)
 
     async def _start(self, plan: Plan) -> None:

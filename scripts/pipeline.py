@@ -1,26 +1,20 @@
 """What `doomcut collect` and `doomcut run` do."""
 
-import json
 import logging
-import time
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..calibration.files import write_json
 from ..envs.cache import digest
-from ..rollout import Collector, Config, StopReason, read_episodes
-from ..rollout.draws import draw_episodes
-from ..rollout.garbage import collect_garbage_seldom
+from ..rollout import Collector, Config
 from ..rollout.metrics import Metrics
 from ..rollout.store import Manifest, RunStore
 from ..rollout.tracking import Tracker
 from ..rollout.types import Mode
 from . import evaluating
 from .advice import Advice
+from .collecting import collect_into
 from .comparison import Comparison, compare
 from .labelled import LABELLED, Labelled, read_labelled
-from .progress import CollectionProgress
 from .report import read_subject, undecided, write_report
 from .scorecard import scorecard
 from .scoring import prepared
@@ -54,7 +48,7 @@ def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool
         if used:
             used.save(out / "cascade.json")
             tracker.log_cascade(out / "cascade.json")
-        summary = _collect_into(store, collector, range(config.episodes), tracker)
+        summary = collect_into(store, collector, range(config.episodes), tracker)
         return Outcome(collector.mode, summary, tracker.location)
 
 
@@ -70,7 +64,7 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
         _started(collector),
         Tracker(out, config) as tracker,
     ):
-        _collect_into(labelled_store, collector, range(labelled), tracker, prefix=f"{LABELLED}/")
+        collect_into(labelled_store, collector, range(labelled), tracker, prefix=f"{LABELLED}/")
         log.info("Fitting probes and calibrating")
         data = prepared(read_labelled(labelled_store.folder), config)
         comparison = compare(data, config)
@@ -80,7 +74,7 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
             log.warning("%s", comparison.cascade.note)
         collector.set_gate(comparison.cascade, mode)
         visits = range(labelled, labelled + config.episodes)
-        summary = _collect_into(store, collector, visits, tracker, extra=comparison.metrics())
+        summary = collect_into(store, collector, visits, tracker, extra=comparison.metrics())
         collector.close()  # the report needs no GPU
         return Outcome(mode, summary, tracker.location, comparison, _report(data, config, out, tracker))
 
@@ -109,53 +103,3 @@ def _started(collector: Collector) -> Collector:
     workers = collector.config.workers
     log.info("Starting %s on %d x %d slots", collector.config.model.name, workers.count, workers.slots)
     return collector
-
-
-def _collect_into(
-    store: RunStore,
-    collector: Collector,
-    visits: range,
-    tracker: Tracker,
-    prefix: str = "",
-    extra: Metrics | None = None,
-) -> Metrics:
-    """Play the visits that the store lacks, and keep its summary current."""
-    config, summary_path = collector.config, store.folder / "summary.json"
-    collector.reset_metrics()
-    collect_garbage_seldom()
-    stored = set()
-    for episode in read_episodes(store.folder):
-        stored.add(episode.spec.visit)
-        collector.meter.add(episode)
-    if stored and summary_path.exists():
-        collector.meter.seconds = json.loads(summary_path.read_bytes())["time/wall_seconds"]
-
-    def report() -> Metrics:
-        metrics = collector.metrics() | (extra or {})
-        write_json(summary_path, metrics)
-        tracker.log({prefix + key: value for key, value in metrics.items()})
-        return metrics
-
-    specs = (spec for spec in draw_episodes(config, visits, store.manifest.phase) if spec.visit not in stored)
-    reported, error = time.monotonic(), None
-    try:
-        with (
-            CollectionProgress(store.manifest.phase, len(visits), collector.metrics) as progress,
-            closing(collector.play(specs)) as episodes,
-        ):
-            for episode in episodes:
-                if episode.stop_reason != StopReason.CANCELLED:  # a cancelled one is played again on resume
-                    store.append(episode)
-                if episode.error and not error:
-                    log.warning("Episode %s ended in an error: %s", episode.spec.episode_id, episode.error)
-                error = episode.error or error
-                progress.update()
-                if time.monotonic() - reported >= config.wandb.interval:
-                    reported = time.monotonic()
-                    report()
-    finally:
-        store.flush()
-        metrics = report()
-    if error and metrics["stop/error"] == metrics["episodes/total"]:
-        raise RuntimeError(f"every episode failed; the last: {error}")
-    return metrics

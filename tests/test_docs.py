@@ -33,6 +33,13 @@ def test_links(page):
         assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+def test_every_known_trap_has_its_tests():
+    named = set(re.findall(r"`(test_\w+)`", (REPOSITORY / "docs" / "contributing.md").read_text()))
+    source = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
+    assert len(named) > 16
+    assert named - set(re.findall(r"def (test_\w+)", source)) == set()
+
+
 def test_the_environment_examples(tmp_path, monkeypatch, capsys):
     exec(examples("environments.md")[0], {})
     assert capsys.readouterr().out == "1.0\n"

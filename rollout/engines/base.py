@@ -39,7 +39,8 @@ class Generation:
 
 class Engine(Protocol):
     """A collector's `update_weights`, `sleep` and `wake` also need `async load_weights(WeightFiles)`,
-    `async sleep()` and `async wake()`. They are called only while there are no requests.
+    `async sleep()` and `async wake()`. They are called only while there are no requests. If an engine has an
+    attribute `dead`, and it is true after an error, its worker is restarted.
     """
 
     async def generate(self, request: Request) -> Generation: ...

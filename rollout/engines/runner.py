@@ -32,9 +32,8 @@ class ModelRunner:
     """Takes the model over: its attention is replaced, so it is of no use to anyone else afterwards."""
 
     def __init__(self, model: Any, rows: int, sampling: SamplingConfig) -> None:
-        self.kv = KVCache(rows)
-        self.band_rows = CPU_BAND_ROWS if model.device.type == "cpu" else rows
         self._model = model.eval()
+        self.resize(rows)
         self._sampling = sampling
         self._decoder = model.get_decoder()
         if not hasattr(self._decoder, "layers") or not model.is_backend_compatible():
@@ -42,6 +41,10 @@ class ModelRunner:
         self._device = model.device
         self._places = _places(model)
         self._adopt()
+
+    def resize(self, rows: int) -> None:
+        self.kv = KVCache(rows)
+        self.band_rows = CPU_BAND_ROWS if self._model.device.type == "cpu" else rows
 
     @torch.inference_mode()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -75,13 +78,14 @@ class ModelRunner:
         results = []
         for index, sequence in enumerate(sequences):
             request, activations = sequence.request, None
-            if sequence.matcher:
-                sequence.matcher.accept_token(tokens[index])
             final = tokens[index] in request.stop_tokens or len(sequence.logprobs) + 1 >= request.max_tokens
             if final and request.layers:
                 tapped = torch.stack([states[layer][index] for layer in request.layers])
                 activations = tapped.float().cpu().numpy()
             results.append(Sampled(sequence, tokens[index], logprobs[index], final, activations))
+        for result in results:  # last, so that a pass that ran out of memory can be made again
+            if result.sequence.matcher:
+                result.sequence.matcher.accept_token(result.token)
         return results
 
     def _forward(self, step: Step) -> tuple[list[Sequence], Tensor, dict[int, Tensor]]:

@@ -29,6 +29,7 @@ class Sequence:
     prefilled_tokens: int = 0
     row: int | None = None
     """None until it is admitted."""
+    prefilling: bool = True
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,16 @@ class Step:
 class Scheduler:
     def __init__(self, rows: int, step_tokens: int) -> None:
         self.sequences: dict[str, Sequence] = {}
-        self._step_tokens = step_tokens
+        self.resize(rows, step_tokens)
+
+    def resize(self, rows: int, step_tokens: int) -> None:
+        """Start on an empty cache. Replies in progress wait for a row, and go on from where they were."""
+        self.rows, self.step_tokens = rows, step_tokens
         self._free = list(range(rows))
         self._row_of: dict[str, int] = {}
         self._cached: list[list[int]] = [[] for _ in range(rows)]
+        for sequence in self.sequences.values():
+            sequence.row, sequence.prefilling = None, True
 
     @property
     def rows_in_use(self) -> int:
@@ -78,17 +85,16 @@ class Scheduler:
 
     def plan(self) -> Step:
         """Every decoding sequence, and as many prompt tokens as fit, oldest first."""
-        step, budget = Step(), self._step_tokens
+        step, budget = Step(), self.step_tokens
         prompts: list[list[int]] = []
         for sequence in self.sequences.values():
-            prefilling = not sequence.logprobs
-            if prefilling and not budget:
+            if sequence.prefilling and not budget:
                 continue
             row = self._admit(sequence, step, prompts) if sequence.row is None else sequence.row
             if row is None:
                 continue
             start, end = len(self._cached[row]), len(sequence.token_ids)
-            if prefilling:
+            if sequence.prefilling:
                 end = min(end, start + budget)
                 budget -= end - start
                 sequence.prefilled_tokens += end - start
@@ -99,6 +105,7 @@ class Scheduler:
     def computed(self, step: Step) -> None:
         for chunk in step.chunks:
             self._cached[chunk.row] += chunk.sequence.token_ids[chunk.start : chunk.end]
+            chunk.sequence.prefilling = not chunk.samples
 
     def _admit(self, sequence: Sequence, step: Step, prompts: list[list[int]]) -> int | None:
         """Give a sequence a row that holds the longest cached prefix of its prompt, unless it must wait."""

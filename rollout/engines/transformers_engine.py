@@ -5,6 +5,7 @@ gates are served meanwhile.
 """
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -19,6 +20,16 @@ from ..weights import WeightFiles, read_weights
 from .base import Generation, Request
 from .runner import ModelRunner, Sampled
 from .scheduler import Scheduler, Step
+
+log = logging.getLogger(__name__)
+
+FEWEST_STEP_TOKENS = 64
+
+
+def out_of_memory(error: Exception) -> bool:
+    """Only on CUDA does torch have a type for it."""
+    worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or worded
 
 
 def find_device(device: str) -> str:
@@ -60,6 +71,8 @@ class TransformersEngine:
         self.runner = self._thread.submit(ModelRunner, model, slots, sampling).result()
         self.scheduler = Scheduler(slots, config.step_tokens)
         self.busy_seconds = 0.0
+        self.dead = False
+        self._full_size = slots, config.step_tokens
         self._futures: dict[str, asyncio.Future[Generation]] = {}
         self._loop: asyncio.Task[None] | None = None
 
@@ -121,8 +134,11 @@ class TransformersEngine:
                 if not all(math.isfinite(result.logprob) for result in results):
                     raise FloatingPointError("the model's logits are not finite; try model.dtype=float32")
             except Exception as error:
-                self._fail(error)
-                return
+                if not out_of_memory(error):
+                    self._fail(error)
+                    return
+                self._shed(step, str(error))
+                continue
             self.scheduler.computed(step)
             for result in results:
                 self._advance(result)
@@ -147,8 +163,24 @@ class TransformersEngine:
                     )
                 )
 
+    def _shed(self, step: Step, cause: str) -> None:
+        """Halve the episodes in the cache, and the tokens in a pass. The others wait their turn."""
+        rows, tokens = self.scheduler.rows, self.scheduler.step_tokens
+        if rows > 1 or tokens > FEWEST_STEP_TOKENS:
+            rows, tokens = max(1, rows // 2), max(min(tokens, FEWEST_STEP_TOKENS), tokens // 2)
+            log.warning("Out of memory; going on with %d episodes at once and %d tokens a pass", rows, tokens)
+        else:  # the fault is this episode's, and the others need not stay crowded for it
+            rows, tokens = self._full_size
+            name = step.chunks[0].sequence.request.episode_id
+            self.scheduler.release(name)
+            if (future := self._futures.pop(name, None)) and not future.done():
+                future.set_exception(MemoryError(f"even alone, the episode does not fit: {cause}"))
+        self.scheduler.resize(rows, tokens)
+        self.runner.resize(rows)
+
     def _fail(self, error: Exception) -> None:
         """A pass that failed midway leaves the cache in an unknown state, so every request fails with it."""
+        self.dead = "CUDA error" in str(error)  # these last until the process ends
         self.scheduler.sequences.clear()
         self.scheduler.forget()
         self.runner.kv.clear()

@@ -86,6 +86,10 @@ class VllmEngine:
         self._running: dict[str, asyncio.Task[Generation]] = {}
         self._fetcher = _Fetcher(self.llm)
 
+    @property
+    def dead(self) -> bool:
+        return self.llm.errored
+
     async def check(self) -> None:
         """A state taken while decoding must equal the same state from a prompt, and differ from the next."""
         if not self._layers:

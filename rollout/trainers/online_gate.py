@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from ...calibration.files import read_versioned, write_atomically, write_json
 from ...calibration.online import Controller, Grant, steered_threshold
 from ..config import Config
-from ..dispatcher import last_line
+from ..crew import last_line
 from ..metrics import Metrics
 from ..records import from_parquet, to_parquet
 from ..types import VALIDATION, Episode, StopReason

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatcher import last_line
+from ..crew import last_line
 from ..scorer import QueryBatch, Verdicts
 from .refit import Predictor
 

@@ -32,6 +32,11 @@ WIDTH = 3584
 REPLY = "Thought: I should see what I hold before I craft anything else from the list.\nAction: inventory"
 WAVES = 5
 """The clock runs from two finished episodes a slot to this many, to time a full and steady fleet."""
+SETTINGS = {
+    "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},  # for its tokenizer
+    "engine": {"type": "custom", "factory": f"{__package__}.scale:SimulatedEngine", "device": "cpu"},
+    "workers": {"count": 2, "slots": 2048},
+}
 
 
 class SimulatedEngine:
@@ -98,12 +103,7 @@ def main(
         list[float] | None, typer.Option(help="A simulated turn's time; may be repeated.")
     ] = None,
 ) -> None:
-    settings = {
-        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},  # for its tokenizer
-        "engine": {"type": "custom", "factory": f"{__package__}.scale:SimulatedEngine", "device": "cpu"},
-        "workers": {"count": 2, "slots": 2048},
-    }
-    config = load_config(settings, overrides or ())
+    config = load_config(SETTINGS, overrides or ())
     table = Table("Turn", "Episodes", "Decisions/s", "p50", "p90", "p99", "Unanswered", box=box.SIMPLE_HEAD)
     with connected(config.ray.address):
         for each in seconds or (1.0, 0.6, 0.1):

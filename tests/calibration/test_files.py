@@ -42,6 +42,17 @@ def test_a_file_as_people_save_it_gives_the_same_cascade(tmp_path, form):
     assert calibrate(read(tmp_path, SAVED[form](FRAME))) == clean
 
 
+def test_oversized_input_is_refused(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(2 * 10**9)
+    for reader in (read_scores, Cascade.load):
+        with pytest.raises(ValueError, match="has 2,000,000,000 bytes"):
+            reader(tmp_path / "huge")
+    rows = "".join(f"a,0,{number},.5,3,1\nb,{number},1,.5,3,1\n" for number in range(1, 10_002))
+    with pytest.raises(ValueError, match="row 20002: an episode of 10,001 rounds among 10,002"):
+        read(tmp_path, HEADER + rows)
+
+
 def test_parquet_and_units(tmp_path):
     FRAME.assign(unit=FRAME.task.str[-1], success=FRAME.success == 1).to_parquet(tmp_path / "scores.parquet")
     table = read_scores(tmp_path / "scores.parquet")

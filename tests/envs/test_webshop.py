@@ -162,3 +162,15 @@ def test_only_playing_needs_the_extra(shop):
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stderr.endswith("is not installed; install doomcut with its extra `webshop`\n")
+
+
+def test_episodes_share_one_catalogue(shop):
+    suite = WebShopSuite(data_dir=str(shop))
+    assert suite.make()._catalogue is suite.make()._catalogue
+
+
+def test_a_run_s_conditions_tell_catalogues_apart(shop, tmp_path):
+    other = write_shop(tmp_path / "other", items_shuffle_1000=ITEMS[:-1])
+    same = write_shop(tmp_path / "same")
+    recorded = [WebShopSuite(data_dir=str(folder)).rules()["data"] for folder in (shop, same, other)]
+    assert recorded[0] == recorded[1] != recorded[2]

@@ -37,6 +37,15 @@ def test_yaml_as_people_save_it(tmp_path):
     assert (config.calibration.recall, config.wandb.name) == (0.8, "costs ${price}")
 
 
+def test_a_long_list_of_tasks_is_read_and_an_oversized_file_is_not(tmp_path):
+    path, tasks = tmp_path / "job.yaml", ", ".join(f"t{number}" for number in range(12_000))
+    path.write_text(f"model: {{name: m}}\nenv: {{type: gym, id: 'support.envs:Cue-v0', tasks: [{tasks}]}}")
+    assert len(load_config(path).env.tasks) == 12_000
+    path.write_text("#" * (10**7 + 1))
+    with pytest.raises(ValueError, match="has 10,000,001 bytes, and a config may have at most 10,000,000"):
+        load_config(path)
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

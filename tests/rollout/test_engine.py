@@ -109,6 +109,45 @@ def test_a_failed_pass_fails_its_requests_and_the_engine_goes_on():
     asyncio.run(play())
 
 
+def short_of_memory(engine, cells):
+    """Its cache fails as torch's allocator does, past this many rows times tokens."""
+
+    def allocate(_module, _arguments, named):
+        if engine.scheduler.rows * named["packed"].length > cells:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    engine.runner._model.register_forward_pre_hook(allocate, with_kwargs=True)
+    return engine
+
+
+def test_out_of_memory_it_sheds_load_and_loses_no_reply():
+    async def replies(engine):
+        async def one(number):
+            generation = await ask(engine, f"e{number}", range(number, 30), 40, number, frozenset(), (2,))
+            engine.release(f"e{number}")
+            return list(range(number, 30)), generation
+
+        return await asyncio.gather(*map(one, range(8)))
+
+    engine = short_of_memory(engine_for(tiny_llama(), slots=8), cells=8 * 33)
+    crowded, free = (asyncio.run(replies(each)) for each in (engine, engine_for(tiny_llama(), slots=8)))
+    assert engine.scheduler.rows == 2
+    assert [reply.token_ids for _, reply in crowded] == [reply.token_ids for _, reply in free]
+    assert_matches_plain_pass(tiny_llama(), crowded, (2,))
+
+
+def test_an_episode_that_cannot_fit_alone_fails_alone():
+    async def play():
+        engine = short_of_memory(engine_for(tiny_llama(), slots=4), cells=100)
+        long, short = (asyncio.ensure_future(ask(engine, str(size), range(size))) for size in (200, 10))
+        with pytest.raises(MemoryError, match="even alone"):
+            await long
+        assert (await short).token_ids
+        assert engine.scheduler.rows == 4
+
+    asyncio.run(play())
+
+
 def test_a_model_that_would_be_computed_wrongly_is_refused():
     with pytest.raises(ValueError, match="cannot run Gemma2ForCausalLM: it uses attn_logit_softcapping"):
         engine_for(tiny_llama("gemma2"))

@@ -14,6 +14,7 @@ from doomcut.rollout import (
 )
 from doomcut.rollout.metrics import Meter
 from doomcut.rollout.store import Manifest, RunStore
+from doomcut.rollout.tracking import Tracker
 
 TURN = Turn(5, [-0.5, -0.25], 4, None, "<b>é</b>", TurnStatus.MALFORMED, 0.0)
 
@@ -79,6 +80,18 @@ def test_a_folder_is_never_overwritten_or_shared(tmp_path):
     with RunStore(tmp_path / "run", manifest("workers.count=5", "episodes=999"), resume=True) as run:
         run.append(episode(1))
     assert [one.spec.visit for one in read_episodes(tmp_path / "run")] == [0, 1]
+
+
+def test_what_a_killed_run_leaves_is_cleared_away(tmp_path):
+    with RunStore(tmp_path, manifest()) as run:
+        run.append(episode(0))
+    (tmp_path / "episodes" / ".part-000001.parquet.7.tmp").write_text("PAR1")
+    (tmp_path / "metrics.jsonl").write_text('{"a": 1}\n{"a"')
+    config = load_config("quickstart", ["wandb.mode=disabled"])
+    with RunStore(tmp_path, manifest(), resume=True), Tracker(tmp_path, config) as tracker:
+        tracker.log({"a": 2})
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"a": 1}\n{"a": 2}\n'
+    assert [path.name for path in (tmp_path / "episodes").iterdir()] == ["part-000000.parquet"]
 
 
 def test_a_damaged_part_is_named(tmp_path):

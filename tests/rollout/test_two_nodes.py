@@ -12,6 +12,7 @@ import psutil
 import pytest
 import yaml
 
+from doomcut.scripts.benchmarks.processes import NODE
 from support.envs import gym_config
 from support.models import tiny_llama, tiny_tokenizer
 
@@ -21,24 +22,11 @@ HEAD = """
 import json, os, sys
 from doomcut.rollout.cluster import connected
 
-with connected(None):
+with connected(None, cpus=2):
     import ray
 
     print(json.dumps([ray.get_runtime_context().gcs_address, dict(os.environ)]), flush=True)
     sys.stdin.read()
-"""
-
-# `ray start` adds no node under the setting that keeps Ray on loopback. This returns once it has joined.
-SECOND = """
-import sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-
-size = {"num_cpus": 4, "num_gpus": 2, "object_store_memory": 2**28}
-ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": None}
-node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **size, **ports), head=False)
-print("joined", flush=True)
-sys.stdin.read()
 """
 
 DRIVER = """
@@ -70,7 +58,7 @@ def cluster(tmp_path_factory):
         head = stack.enter_context(subprocess.Popen([sys.executable, "-c", HEAD], env=no_gpus, **pipes))
         address, env = json.loads(head.stdout.readline())  # with the settings that keep Ray on loopback
         del env["CUDA_VISIBLE_DEVICES"]
-        start = [*hidden, sys.executable, "-c", SECOND, address]
+        start = [*hidden, sys.executable, "-c", NODE, address, "4", "2"]
         own = {"HOME": str(other), "DOOMCUT_CACHE": str(other / "cache")}
         second = stack.enter_context(psutil.Popen(start, env=env | own, cwd=other, **pipes))
         assert second.stdout.readline() == "joined\n"
@@ -155,3 +143,23 @@ def test_asking_for_more_than_the_cluster_has_fails_at_once(cluster):
     )
     assert result.returncode == 1
     assert result.stderr.endswith("need 3, and the Ray cluster has 2: 1 GPU missing\n")
+
+
+def test_when_a_node_is_lost_for_good_the_other_finishes_its_episodes(cluster):
+    """The last test here, since it ends the second node."""
+    drive(
+        cluster,
+        f"""
+    import psutil
+
+    with collector("workers.count=2", "workers.cpus=2", "engine.device=cpu") as running:
+        stream = running.play(draw_episodes(running.config, range(100)))
+        episodes = [next(stream) for _ in range(10)]
+        for process in psutil.Process({cluster[3].pid}).children(recursive=True):
+            process.kill()
+        episodes += stream
+    assert sorted(episode.spec.visit for episode in episodes) == list(range(100))
+    assert [episode.error for episode in episodes if episode.error] == []
+    assert len({{episode.worker for episode in episodes if episode.attempts > 1}}) == 1
+""",
+    )

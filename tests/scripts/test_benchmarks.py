@@ -1,23 +1,46 @@
 """The benchmarks run, at a toy size. Their figures are not asserted here."""
 
 import re
+import subprocess
+import sys
+
+import pytest
 
 from doomcut.rollout import load_config
 from doomcut.scripts import pipeline
-from doomcut.scripts.benchmarks import scale, throughput, webshop
+from doomcut.scripts.benchmarks import memory, scale, throughput, webshop
 from support.envs import gym_config
 from support.shop import write_shop
 
 
-def test_throughput(ray_cluster, tiny_model, tmp_path, capsys):
+@pytest.fixture(scope="module")
+def run(ray_cluster, tiny_model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
     config = gym_config(tiny_model, "Cue-v0", list("abc"), episodes=1, wandb={"mode": "disabled"})
-    pipeline.run(load_config(config, ["calibration.episodes=8"]), tmp_path)
-    throughput.main(tmp_path, episodes=6, repeats=1, lockstep=4)
+    pipeline.run(load_config(config, ["calibration.episodes=8"]), out)
+    return out
+
+
+def test_throughput(run, capsys):
+    throughput.main(run, episodes=6, repeats=1, lockstep=4)
     shown = capsys.readouterr().out
     rows = dict(re.findall(r"^ +(off|shadow|abort|lockstep) +(\d+ +\d+ +\d+)", shown, re.MULTILINE))
     assert rows["off"] == rows["shadow"] == rows["abort"]  # the same episodes, and too few to calibrate on
     assert rows["lockstep"].startswith("4")
     assert "Generated tokens saved: 0.0%" in shown
+
+
+def test_no_episode_is_lost_or_doubled_when_each_part_is_killed(run):
+    command = [sys.executable, "-m", "doomcut.scripts.benchmarks.faults", run, "--episodes=600", "--kills=4"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr
+    assert "Kills: worker 1, scorer 1, node 1, driver 1" in result.stdout
+    assert "600 stored, 0 lost, 0 twice, 0 errors" in result.stdout
+
+
+def test_memory(tiny_model, capsys):
+    memory.main([f"model.name={tiny_model}", "workers.count=1", "workers.slots=8"], episodes=200)
+    assert re.search(r"SIMULATED.* 200( +[\d.]+){2}( +[1-9]\d+){3}", capsys.readouterr().out, re.DOTALL)
 
 
 def test_webshop(tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Environments whose outcome does not depend on the policy."""
 
 import os
+import signal
 import time
 import zlib
 from pathlib import Path
@@ -58,8 +59,12 @@ class Faulty(TextEnv):
     def step(self, action):
         if self.task == "raises" or (self.task == "flaky" and self.first_time):
             raise ConnectionError("the server went away")
-        if self.task == "kills its worker" and self.first_time:
+        if self.task == "always kills" or (self.task == "kills its worker" and self.first_time):
             os._exit(1)
+        if self.task == "freezes its worker" and self.first_time:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if self.task == "needs a file" and not (self.folder / "file").exists():
+            raise FileNotFoundError("the file is missing")
         time.sleep({"slow": 2, "endless": 0.05}.get(self.task, 0))
         done = self.task not in ("endless", "truncates")
         return "ok", float(done and self.task != "loses"), done, self.task == "truncates", {}

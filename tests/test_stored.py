@@ -1,0 +1,72 @@
+"""Files that earlier versions wrote open whole. `expected.json` has what was read from them at the time."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from doomcut.calibration import Cascade, read_scores
+from doomcut.calibration.evaluation import Evaluation
+from doomcut.rollout import Collector, load_config, read_episodes
+from doomcut.rollout.scorer import scorer_of
+from doomcut.rollout.store import RunStore, read_manifest
+from doomcut.rollout.trainers import OnlineGate
+from doomcut.scripts.labelled import read_labelled
+from doomcut.scripts.report import read_subject
+
+pytestmark = pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).with_name("stored").glob("v*")), ids=lambda path: path.name
+)
+
+
+def totals(folder):
+    episodes = list(read_episodes(folder))
+    turns = [turn for episode in episodes for turn in episode.steps]
+    return [
+        len(episodes),
+        sum(episode.stop_reason == "aborted" for episode in episodes),
+        sum(episode.reward or 0 for episode in episodes),
+        sum(sum(episode.token_ids) + sum(episode.scores) + (episode.flag_round or 0) for episode in episodes),
+        sum(float(np.abs(episode.activations).sum()) for episode in episodes if episode.layers),
+        sum(sum(turn.logprobs) + turn.start + len(turn.observation + (turn.action or "")) for turn in turns),
+    ]
+
+
+def readings(stored):
+    run, table = stored / "run", read_scores(stored / "scores.csv")
+    data, cascade = read_labelled(run), Cascade.load(run / "cascade.json")
+    scorer, rounds = scorer_of(cascade), data.rounds
+    scores = scorer.score(rounds.round, rounds.behaviour, rounds.activations[scorer.layer])
+    replays = {path.stem: Cascade.load(path).replay(table) for path in stored.glob("cascades/*.json")}
+    replays["probe"] = cascade.replay(data.scored(scores))
+    gate = OnlineGate(load_config(read_manifest(run).config), layers=(2,))
+    gate.load(stored / "gate")
+    rule = gate.open(16).rule
+    return {
+        "gated": totals(run),
+        "labelled": totals(run / "labelled"),
+        "scores": scores[:20].tolist(),
+        **{name: [replay.recall, replay.saved_fraction] for name, replay in replays.items()},
+        "evaluation": Evaluation.load(run / "evaluation" / "evaluation.json").summary().saved[:20].tolist(),
+        "gate": [gate.state.controller.successes, rule.threshold, rule.aborts, rule.audit_probability],
+    }
+
+
+def test_they_read_as_they_did(stored):
+    expected, found = json.loads((stored / "expected.json").read_text()), readings(stored)
+    assert found == {name: pytest.approx(values, rel=1e-5, abs=1e-7) for name, values in expected.items()}
+    assert read_subject(stored / "run").advice
+
+
+def test_the_run_can_be_resumed_and_its_cascade_still_applies(stored, tiny_model, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    manifest = read_manifest(run)
+    # The tiny model's random weights may differ between versions of torch.
+    conditions = Collector(load_config(manifest.config, [f"model.name={tiny_model}"])).conditions
+    conditions["model.name"] = manifest.conditions["model.name"]
+    Cascade.load(run / "cascade.json").check_conditions(conditions)
+    now = {"conditions": conditions, "config": load_config(manifest.config).model_dump(mode="json")}
+    with RunStore(run, manifest.model_copy(update=now), resume=True):
+        assert totals(run) == totals(stored / "run")
