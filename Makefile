@@ -21,7 +21,7 @@ quickstart: $(INSTALLED)
 	$(BIN)/doomcut run quickstart --out $(OUT)
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-vllm: $(VLLM)/.installed
 	$(VLLM_ON_CPU) $(VLLM)/bin/pytest -m vllm tests/rollout

@@ -10,6 +10,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
+    OMP_NUM_THREADS="1",  # idle threads spin, and starve the Ray workers beside them
     PYTHONPATH=str(REPOSITORY / "tests"),  # so that Ray workers find the test environments
 )
 

@@ -22,12 +22,13 @@ PARTS = 10
 def watch(driver: psutil.Popen, out: Path, episodes: int) -> list[list[float]]:
     """A row for each tenth: episodes, seconds, and the peak bytes of the driver, a worker and a scorer."""
     rows: list[list[float]] = []
-    peaks, watched = [0, 0, 0], []
+    watched: list[list[psutil.Process]] = []
+    peaks = [0, 0, 0]
     while len(rows) < PARTS:
         running = is_collecting(driver, out)
         if (now := summary(out))["episodes/total"]:
             watched = watched or [[driver], list(actors("RolloutWorker")), list(actors("ProbeScorer"))]
-        for index, processes in enumerate(watched if running else ()):
+        for index, processes in enumerate(watched if running else []):
             with suppress(psutil.NoSuchProcess):
                 peaks[index] = max([peaks[index], *(process.memory_info().rss for process in processes)])
         while now["episodes/total"] >= episodes * (len(rows) + 1) / PARTS:
