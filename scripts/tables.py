@@ -24,9 +24,8 @@ def print_comparison(comparison: Comparison) -> None:
         f"{chosen.episodes} episodes ({chosen.successes} successes) on {comparison.heldout_tasks} tasks "
         f"that no scorer was fitted on.\nMethod: {cascade.method}. Promise: {cascade.promise}."
     )
-    table = Table(
-        "Stop rule", "Recall", "95% interval", "Tokens saved", "With prefill", "", box=box.SIMPLE_HEAD
-    )
+    header = "Stop rule", "Recall", "95% interval", "Tokens saved", "With prefill", ""
+    table = Table(*header, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)  # fits 80 columns
     for column in table.columns[1:5]:
         column.justify = "right"
     for name, row in comparison.rows.items():
