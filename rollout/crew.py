@@ -10,7 +10,7 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from .types import Episode, EpisodeSpec, StopReason
 log = logging.getLogger(__name__)
 
 ERRORS_IN_A_ROW = 20
-RESTARTS = 4
+RESTARTS = 2
 """How often a worker may die again while it reloads."""
 GRACE_SECONDS = 30.0
 """Added to a worker's own deadlines, for its answer to arrive."""
@@ -98,26 +98,32 @@ class Crew:
 
     async def _revive(self, link: Link, hangs: bool) -> None:
         import ray
+        from ray.exceptions import RayActorError
 
-        seconds = self._config.start_timeout
         if hangs:
             ray.kill(link.worker, no_restart=False)
-        placed = asyncio.ensure_future(link.worker.hurry.options(max_task_retries=-1).remote())
         try:
-            while not (await asyncio.wait([placed], timeout=seconds))[0]:
-                if len(self._down) == len(self.links):
-                    raise TimeoutError(
-                        f"the cluster had no room for it in workers.start_timeout={seconds:g} s"
-                    )
-                log.warning("The cluster has no room for worker %d; the others go on", self.links.index(link))
-            async with self._plan() as plan, asyncio.timeout(seconds):
-                await placed
-                await link.worker.prepare.options(max_task_retries=RESTARTS).remote(plan)
+            for restarts in range(RESTARTS, -1, -1):
+                await self._placed(link)
+                with suppress(RayActorError) if restarts else nullcontext():
+                    async with self._plan() as plan, asyncio.timeout(self._config.start_timeout):
+                        await link.worker.prepare.remote(plan)
+                    return
         except Exception as error:
             self._fail(RuntimeError(f"a worker died and did not come back: {last_line(error)}"))
         finally:
-            placed.cancel()
             del self._down[link]
+
+    async def _placed(self, link: Link) -> None:
+        seconds, running = self._config.start_timeout, asyncio.ensure_future(running_again(link.worker))
+        try:
+            while not (await asyncio.wait([running], timeout=seconds))[0]:
+                if len(self._down) == len(self.links):
+                    raise TimeoutError(f"the cluster had no room in workers.start_timeout={seconds:g} s")
+                log.warning("The cluster has no room for worker %d; the others go on", self.links.index(link))
+            await running
+        finally:
+            running.cancel()
 
     def _count(self, link: Link, episode: Episode) -> None:
         for key, where in ((None, ""), (link, f" on worker {self.links.index(link)}")):
@@ -125,6 +131,11 @@ class Crew:
             if self._errors[key] >= ERRORS_IN_A_ROW:
                 failure = f"{ERRORS_IN_A_ROW} episodes in a row failed{where}; the last: {episode.error}"
                 self._fail(RuntimeError(failure))
+
+
+def running_again(worker: Any) -> Any:
+    """A call that returns once a worker's process is up. Ray spends a retry on each second that it is not."""
+    return worker.hurry.options(max_task_retries=-1).remote()
 
 
 async def first_of(event: asyncio.Event, *tasks: asyncio.Task[None]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..calibration import Cascade
 from .config import Config
-from .crew import last_line
+from .crew import RESTARTS, last_line, running_again
 from .folders import Folder
 from .placement import seat_workers
 from .plan import Plan
@@ -87,8 +87,19 @@ class Fleet:
 
     def call(self, what: str, method: str, *arguments: Any) -> list[Any]:
         """On every worker. One that is restarting is waited for."""
-        methods = [getattr(worker, method).options(max_task_retries=1) for worker in self.workers]
-        return self.wait(what, [method.remote(*arguments) for method in methods])
+        from ray.exceptions import RayActorError
+
+        def answer(worker: Any, call: Any, restarts: int = RESTARTS) -> Any:
+            try:
+                return self.wait(what, [call])[0]
+            except RuntimeError as error:
+                if not (restarts and isinstance(error.__cause__, RayActorError)):
+                    raise
+            self.wait(what, [running_again(worker)])
+            return answer(worker, getattr(worker, method).remote(*arguments), restarts - 1)
+
+        calls = [getattr(worker, method).remote(*arguments) for worker in self.workers]
+        return list(map(answer, self.workers, calls))
 
     def wait(self, what: str, calls: list[Any]) -> list[Any]:
         import ray

@@ -124,7 +124,7 @@ def test_a_scorer_with_a_7b_model_s_probes_restarts(collector):
     scorer = ray.get_actor(fleet.start_scorers(simulated_cascade())[0])
     ray.kill(scorer, no_restart=False)
     time.sleep(1)
-    restarted = scorer.__ray_call__.options(max_task_retries=5).remote(
+    restarted = scorer.__ray_call__.options(max_task_retries=-1).remote(
         lambda _: ray.get_runtime_context().was_current_actor_reconstructed
     )
     assert ray.get(restarted, timeout=120)

@@ -1,6 +1,8 @@
 """Weight updates, through real actors."""
 
 import itertools
+import time
+from contextlib import closing
 import json
 
 import pytest
@@ -81,7 +83,12 @@ def test_an_update_inside_the_loop_gives_each_episode_one_version(collector):
 def test_a_restarted_worker_plays_the_latest_weights(collector):
     collector.update_weights(tied(5))
     ray.kill(collector._fleet.workers[0], no_restart=False)
-    assert_plays(collector, tied(5))
+    time.sleep(0.5)
+    with closing(collector.play(draw_episodes(collector.config, range(10**6)))) as episodes:
+        assert_played_by(tied(5), [next(episode for episode in episodes if episode.worker == 0)])
+    ray.kill(collector._fleet.workers[1], no_restart=False)
+    collector.update_weights(tied(4))
+    assert_plays(collector, tied(4))
 
 
 def test_weights_that_come_during_sleep_are_loaded_on_waking(collector):
