@@ -1,9 +1,9 @@
 """Weight updates, through real actors."""
 
 import itertools
+import json
 import time
 from contextlib import closing
-import json
 
 import pytest
 import ray
