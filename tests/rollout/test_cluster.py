@@ -29,7 +29,7 @@ for _ in range(2):
     left = psutil.wait_procs(processes[1:], timeout=20)[1]
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left), left
 assert len(tokens) == 2
-assert os.environ["HOME"] == before["HOME"] and "RAY_AUTH_TOKEN" not in os.environ
+assert all(os.environ.get(name) == before.get(name) for name in ("HOME", "RAY_AUTH_TOKEN"))
 """
 
 
