@@ -3,6 +3,7 @@
 Its inference server and its FSDP workers need GPUs. A tiny model plays their parts.
 """
 
+import os
 import subprocess
 import sys
 import uuid
@@ -23,7 +24,7 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
 from verl.utils import tensordict_utils
-from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.router import get_router_handle
@@ -35,8 +36,8 @@ from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.online_gate import on_ray
 from doomcut.rollout.trainers.verl import trainer as trainer_module
 from doomcut.rollout.trainers.verl.agent_loop import AgentLoop
-from support import toy
-from support.commands import doomcut
+from support import REPOSITORY, toy
+from support.commands import DOOMCUT, doomcut
 from support.envs import cue_config, cue_wins
 from support.models import tiny_llama, tiny_tokenizer
 from support.verl_server import Server
@@ -308,6 +309,21 @@ def test_options_that_bias_are_set_or_named(queue, job, tiny_model, caplog):
     ]:
         with pytest.raises(ValueError, match=message):
             trainer_for(verl_config(job, tiny_model, override))
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "gae"])
+def test_verl_accepts_the_recipe(queue, job, tiny_model, algorithm):
+    """The script runs up to its launch of verl, whose arguments are then checked here."""
+    (job / "python").write_text('#!/bin/sh\nshift 2\nprintf "%s\\n" "$@" > arguments')
+    (job / "python").chmod(0o755)
+    models = [f"{role}.model.path={tiny_model}" for role in ("actor_rollout_ref", "critic")]
+    env = os.environ | {"PATH": os.pathsep.join([str(job), str(DOOMCUT.parent), os.environ["PATH"]])}
+    subprocess.run([REPOSITORY / "examples" / "verl.sh", algorithm, *models], cwd=job, env=env, check=True)
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose("ppo_trainer", (job / "arguments").read_text().splitlines())
+    validate_config(config, use_reference_policy=False, use_critic=algorithm == "gae")
+    assert trainer_for(config).settings.env.type == "textcraft"
+    assert (job / config.data.val_files).exists()
 
 
 def test_importing_verl_registers_the_plugin():
