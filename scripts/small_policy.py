@@ -12,6 +12,7 @@ import torch
 import typer
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ..envs import Suite
@@ -27,8 +28,8 @@ TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-BATCH = 16
-RATE = 3e-3
+BATCH = 8
+RATE = 2e-3
 
 
 def make_tokenizer(suite: Suite) -> Any:
@@ -76,10 +77,16 @@ def clone(model: Any, episodes: list[tuple[list[int], list[int]]]) -> None:
     """One pass. Episodes of like length share a batch, so that little is padding."""
     by_length = sorted(episodes, key=lambda episode: len(episode[0]))
     batches = [by_length[start : start + BATCH] for start in range(0, len(episodes), BATCH)]
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.98), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 50, 2 * (1 - step / len(batches)), 1)
+    matrices = [weight for weight in model.get_decoder().layers.parameters() if weight.ndim == 2]
+    others = [weight for weight in model.parameters() if not any(weight is matrix for matrix in matrices)]
+    optimizers = (
+        torch.optim.Muon(matrices, RATE, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, RATE, betas=(0.9, 0.98), fused=True),
     )
+    schedules = [
+        LambdaLR(optimizer, lambda step: min((step + 1) / 50, 2 * (1 - step / len(batches)), 1))
+        for optimizer in optimizers
+    ]
     for step, index in enumerate(torch.randperm(len(batches)).tolist(), start=1):
         ids, labels = (
             pad_sequence([torch.tensor(episode[part]) for episode in batches[index]], True, padding)
@@ -90,22 +97,23 @@ def clone(model: Any, episodes: list[tuple[list[int], list[int]]]) -> None:
         loss = torch.nn.functional.cross_entropy(model.lm_head(states[keep]), labels[:, 1:][keep])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+        for part in (*optimizers, *schedules):
+            part.step()
+        model.zero_grad()
         if step % 100 == 0:
             log.info("Step %d of %d, loss %.3f", step, len(batches), loss.item())
 
 
 def main(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
-    steps: Annotated[int, typer.Option(min=1, help=f"Each takes {BATCH} demonstrations.")] = 1000,
+    steps: Annotated[int, typer.Option(min=1, help=f"Each takes {BATCH} demonstrations.")] = 2000,
     seed: int = 0,
 ) -> None:
     if out.exists():
         raise typer.BadParameter(f"{out} exists")
     show_logs()
     torch.manual_seed(seed)
+    torch.set_flush_denormal(True)
     suite = load_config("small-policy").env
     tokenizer = make_tokenizer(suite)
     model, recipe = make_model(tokenizer), WarmStartConfig(demonstrations=steps * BATCH, depths=[1, 2, 2, 3])
