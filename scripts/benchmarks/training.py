@@ -28,7 +28,10 @@ ARMS = {
     "drop": "training.estimator=drop",
     "zero": "training.estimator=zero",
 }
-GROUP, MICRO_BATCH, TOKENS, SMOOTHING = 8, 16, 100, 10
+SETUP = "env.depths=[2]", "limits.turns=10"
+GROUP, MICRO_BATCH, TOKENS, SMOOTHING = 8, 4, 100, 10
+VALIDATIONS = 32
+"""Episodes of each goal, with as many prompts."""
 app = typer.Typer(add_completion=False)
 
 Policy = Annotated[Path, typer.Argument(help="What `python -m doomcut.scripts.small_policy` made.")]
@@ -40,7 +43,11 @@ class Point:
     """After a step. Tokens and seconds are totals, without validation."""
 
     tokens: float
+    saved_tokens: float
+    """As the audits estimate them."""
     seconds: float
+    learning_seconds: float
+    """The part of them in backward passes."""
     reward: float
     """Of the step's batch, corrected for aborts."""
 
@@ -58,28 +65,31 @@ def learn(model: Any, optimizer: torch.optim.Optimizer, batch: Batch, advantages
     optimizer.zero_grad()
 
 
-def train(config: Config, steps: int, episodes: int, rate: float) -> dict[str, Any]:
+def train(config: Config, goals: int, steps: int, episodes: int, rate: float) -> dict[str, Any]:
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # sharp attention makes many, which slow a backward pass on a CPU
     model, rng = AutoModelForCausalLM.from_pretrained(config.model.name), random.Random(config.seed)
-    optimizer, tasks = torch.optim.Adam(model.parameters(), rate, fused=True), list(config.env.task_names())
+    optimizer, tasks = torch.optim.Adam(model.parameters(), rate, fused=True), _tasks(config, goals)
     points = []
     with TrainingCollector(config) as collector:
 
         def validated() -> float:
-            return float(np.nanmean(make_batch(collector.validate(tasks, 2)).rewards))
+            return float(np.nanmean(make_batch(collector.validate(tasks * VALIDATIONS, 1)).rewards))
 
-        first, started = validated(), time.perf_counter()
+        first, started, learning_seconds = validated(), time.perf_counter(), 0.0
         for step in range(steps + config.training.max_staleness):
             collector.submit(rng.choices(tasks, k=episodes // GROUP), GROUP)
             if step < config.training.max_staleness:
                 continue
-            batch = make_batch(collector.take())
+            batch, collected = make_batch(collector.take()), time.perf_counter()
             learn(model, optimizer, batch, grpo_advantages(batch, config.training.estimator))
+            learning_seconds += time.perf_counter() - collected
             collector.update_weights(model)
-            tokens = collector.metrics()["total/tokens_generated"] or 0
-            points.append(
-                Point(tokens, time.perf_counter() - started, float(np.nanmean(batch.estimated_rewards)))
+            metrics, reward = collector.metrics(), float(np.nanmean(batch.estimated_rewards))
+            tokens, saved = (
+                metrics[f"total/{key}"] or 0 for key in ("tokens_generated", "saved_tokens_estimated")
             )
+            points.append(Point(tokens, saved, time.perf_counter() - started, learning_seconds, reward))
         return {
             "first": first,
             "final": validated(),
@@ -93,9 +103,12 @@ def learning(
     out: Annotated[Path, typer.Option(help="A folder; the runs that it holds are not repeated.")],
     overrides: Overrides = None,
     seeds: int = 3,
-    steps: int = 80,
-    episodes: Annotated[int, typer.Option(help="In a step.")] = 128,
-    rate: float = 3e-4,
+    goals: Annotated[
+        int, typer.Option(help="The tasks to train and validate on, the same for each seed.")
+    ] = 12,
+    steps: int = 120,
+    episodes: Annotated[int, typer.Option(help="In a step.")] = 64,
+    rate: float = 2e-4,
 ) -> None:
     """Reward against generated tokens and against time."""
     out.mkdir(parents=True, exist_ok=True)
@@ -104,8 +117,8 @@ def learning(
         for seed in range(seeds):
             for arm, setting in ARMS.items():
                 if not (path := out / f"{arm}-{seed}.json").exists():
-                    config = _config(policy, f"seed={seed}", *(overrides or ()), setting)
-                    write_json(path, train(config, steps, episodes, rate))
+                    config = _config(policy, f"seed={seed}", *SETUP, *(overrides or ()), setting)
+                    write_json(path, train(config, goals, steps, episodes, rate))
                 runs[arm].append(json.loads(path.read_bytes()))
                 results.print(
                     f"Seed {seed}, {arm}: {runs[arm][-1]['first']:.3f} to {runs[arm][-1]['final']:.3f}"
@@ -153,6 +166,11 @@ def _config(policy: Path, *overrides: str) -> Config:
     return load_config("small-policy", [f"model.name={json.dumps(str(policy))}", *overrides])
 
 
+def _tasks(config: Config, count: int) -> list[str]:
+    names = list(config.env.task_names())
+    return random.Random(0).sample(names, min(count, len(names)))
+
+
 def _curves(runs: list[dict[str, Any]], key: str) -> np.ndarray:
     """`[seeds, steps]`, as running means."""
     values = [[point[key] for point in run["points"]] for run in runs]
@@ -174,19 +192,35 @@ def _plot(runs: dict[str, list[dict[str, Any]]]) -> Figure:
 
 
 def _sheet(runs: dict[str, list[dict[str, Any]]]) -> Sheet:
-    def spent(arm: str, key: str) -> float:
-        return float(np.mean([run["points"][-1][key] for run in runs[arm]]))
+    def totals(arm: str, key: str) -> np.ndarray:
+        return np.mean([[point[key] for point in run["points"]] for run in runs[arm]], axis=0)
 
     rows = []
     for arm, seeds in runs.items():
         first, finals = np.mean([run["first"] for run in seeds]), [run["final"] for run in seeds]
         recall = np.mean([run["total/recall_estimated"] or np.nan for run in seeds])
-        shares = (f"{1 - spent(arm, key) / spent('no aborts', key):.1%}" for key in ("tokens", "seconds"))
+        tokens, saved = totals(arm, "tokens"), totals(arm, "saved_tokens")
+        thirds = [np.array_split(np.diff(each, prepend=0), 3) for each in (saved, saved + tokens)]
+        seconds, learning = totals(arm, "seconds")[-1], totals(arm, "learning_seconds")[-1]
         rows.append(
-            [arm, f"{first:.3f}", " ".join(f"{final:.3f}" for final in finals), *shares, f"{recall:.3f}"]
+            [
+                arm,
+                f"{first:.3f}",
+                f"{np.mean(finals):.3f} ({' '.join(f'{final:.2f}' for final in finals)})",
+                f"{1 - tokens[-1] / totals('no aborts', 'tokens')[-1]:.1%}",
+                " ".join(
+                    f"{part.sum() / max(1, whole.sum()):.0%}" for part, whole in zip(*thirds, strict=True)
+                ),
+                f"{seconds - learning:.0f} + {learning:.0f}",
+                f"{recall:.3f}",
+            ]
         )
-    header = ["Arm", "First reward", "Final, by seed", "Fewer tokens", "Less time", "Recall, estimated"]
-    return Sheet("After the same number of steps; rewards are from ungated episodes", header, rows)
+    header = ["Arm", "First", "Final (seeds)", "Fewer tokens", "Saved, by thirds", "Seconds", "Recall"]
+    note = (
+        "Rewards are from ungated episodes. Seconds are of collecting and of learning. "
+        "The thirds and the recall are each arm's own estimates."
+    )
+    return Sheet("After the same number of steps", header, rows, note)
 
 
 if __name__ == "__main__":
