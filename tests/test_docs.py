@@ -97,3 +97,14 @@ def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, 
         exec(example, names | {"batches": [["torch"]] * 2, "train": lambda _, groups: trained.extend(groups)})
     assert capsys.readouterr().out == "1\n"
     assert [group.episodes[0].policy_version for group in trained] == [0, 1]
+
+    steps = []
+    names = {
+        "model": tiny_llama(seed=1),
+        "batches": [["torch"]] * 2,
+        "train": lambda *step: steps.append(step),
+    }
+    exec(examples("trainers.md")[1], names)
+    assert [set(batch.policy_versions) for batch, _ in steps] == [{0}, {1}]
+    assert all(advantages.shape == batch.token_ids.shape for batch, advantages in steps)
+    assert (tmp_path / "checkpoint" / "doomcut" / "gate.json").exists()

@@ -1,5 +1,6 @@
 """The benchmarks run, at a toy size. Their figures are not asserted here."""
 
+import json
 import re
 import subprocess
 import sys
@@ -41,6 +42,28 @@ def test_no_episode_is_lost_or_doubled_when_each_part_is_killed(run):
 def test_memory(tiny_model, capsys):
     memory.main([f"model.name={tiny_model}", "workers.count=1", "workers.slots=8"], episodes=200)
     assert re.search(r"SIMULATED.* 200( +[\d.]+){2}( +[1-9]\d+){3}", capsys.readouterr().out, re.DOTALL)
+
+
+def test_the_small_policy_is_made_and_trained(tmp_path):
+    def script(*arguments):
+        result = subprocess.run(
+            [sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=600
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    policy, out = tmp_path / "policy", tmp_path / "out"
+    script("doomcut.scripts.small_policy", policy, "--steps=2")
+    out.mkdir()
+    point = {"tokens": 10**9, "saved_tokens": 0, "seconds": 2, "learning_seconds": 1, "reward": 1}
+    done = {"first": 0.25, "final": 0.5, "points": [point] * 2, "total/recall_estimated": 1}
+    for arm in ("no aborts", "drop", "zero"):
+        (out / f"{arm}-0.json").write_text(json.dumps(done))
+    sizes = "limits.turns=1", "--seeds=1", "--goals=1", "--steps=2", "--episodes=8"
+    shown = script("doomcut.scripts.benchmarks.training", "learning", policy, f"--out={out}", *sizes)
+    assert "drop: 0.250 to 0.500" in shown
+    assert json.loads((out / "unbiased-0.json").read_bytes())["total/episodes"] == 16
+    assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_webshop(tmp_path, capsys):

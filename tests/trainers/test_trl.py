@@ -262,3 +262,23 @@ def test_mistakes_are_named(tiny_model, tmp_path, options, overrides, message):
         GRPOTrainer(
             tiny_model, args=arguments(tmp_path), doomcut=load_config("small-policy", overrides), **options
         )
+
+
+def test_the_recipe_trains_when_shrunk_to_a_cpu(ray_cluster, tiny_model, tmp_path, monkeypatch):
+    recipe = (REPOSITORY / "examples" / "trl_grpo.py").read_text()
+    for large, small in {
+        "Qwen/Qwen2.5-7B-Instruct": tiny_model,
+        "steps=128,": "steps=4, use_cpu=True, bf16=False,",
+        "max_steps=200": "max_steps=1",
+        '"bfloat16"': '"float32"',
+        '"wandb"': '"none"',
+        '"workers.count=4", "workers.devices=[4,5,6,7]"': (
+            '"env.prompt=plain", "limits.turns=1", "limits.reply_tokens=4", "probes.layers=[1]"'
+        ),
+    }.items():
+        assert large in recipe
+        recipe = recipe.replace(large, small)
+    monkeypatch.chdir(tmp_path)
+    exec(recipe, {"__name__": "__main__"})
+    gate = json.loads((tmp_path / "runs/trl-grpo/checkpoint-1/doomcut/gate.json").read_bytes())
+    assert gate["accounts"]["episodes"] == 8
