@@ -171,9 +171,14 @@ def _tasks(config: Config, count: int) -> list[str]:
     return random.Random(0).sample(names, min(count, len(names)))
 
 
+def _series(runs: list[dict[str, Any]], key: str) -> np.ndarray:
+    """`[seeds, steps]`."""
+    return np.array([[point[key] for point in run["points"]] for run in runs])
+
+
 def _curves(runs: list[dict[str, Any]], key: str) -> np.ndarray:
-    """`[seeds, steps]`, as running means."""
-    values = [[point[key] for point in run["points"]] for run in runs]
+    """The series as running means."""
+    values = _series(runs, key)
     span = min(SMOOTHING, len(values[0]))
     return np.array([np.convolve(row, np.ones(span) / span, "valid") for row in values])
 
@@ -193,7 +198,7 @@ def _plot(runs: dict[str, list[dict[str, Any]]]) -> Figure:
 
 def _sheet(runs: dict[str, list[dict[str, Any]]]) -> Sheet:
     def totals(arm: str, key: str) -> np.ndarray:
-        return np.mean([[point[key] for point in run["points"]] for run in runs[arm]], axis=0)
+        return _series(runs[arm], key).mean(axis=0)
 
     rows = []
     for arm, seeds in runs.items():
