@@ -24,6 +24,8 @@ from .scheduler import Scheduler, Step
 log = logging.getLogger(__name__)
 
 FEWEST_STEP_TOKENS = 64
+PASSES_TO_REGROW = 10_000
+"""Many, because every change of size empties the cache."""
 
 
 def out_of_memory(error: Exception) -> bool:
@@ -73,6 +75,7 @@ class TransformersEngine:
         self.busy_seconds = 0.0
         self.dead = False
         self._full_size = slots, config.step_tokens
+        self._passes_at_size = 0
         self._futures: dict[str, asyncio.Future[Generation]] = {}
         self._loop: asyncio.Task[None] | None = None
 
@@ -142,6 +145,7 @@ class TransformersEngine:
             self.scheduler.computed(step)
             for result in results:
                 self._advance(result)
+            self._regrow()
             # Episodes that need no gate come straight back with their next turn, in time for this step.
             await asyncio.sleep(0)
 
@@ -175,6 +179,17 @@ class TransformersEngine:
             self.scheduler.release(name)
             if (future := self._futures.pop(name, None)) and not future.done():
                 future.set_exception(MemoryError(f"even alone, the episode does not fit: {cause}"))
+        self._resize(rows, tokens)
+
+    def _regrow(self) -> None:
+        """What took the memory, a few long episodes or another process, may be gone by now."""
+        self._passes_at_size += 1
+        rows, tokens = self.scheduler.rows, self.scheduler.step_tokens
+        if self._passes_at_size >= PASSES_TO_REGROW and (rows, tokens) != self._full_size:
+            self._resize(min(2 * rows, self._full_size[0]), min(2 * tokens, self._full_size[1]))
+
+    def _resize(self, rows: int, tokens: int) -> None:
+        self._passes_at_size = 0
         self.scheduler.resize(rows, tokens)
         self.runner.resize(rows)
 

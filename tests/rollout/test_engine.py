@@ -8,6 +8,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from doomcut.rollout.config import EngineConfig, SamplingConfig
+from doomcut.rollout.engines import transformers_engine
 from doomcut.rollout.engines.sampler import log_distribution, sample
 from doomcut.rollout.engines.transformers_engine import TransformersEngine, load_model
 from support.engines import TEMPERATURE, ask, assert_matches_plain_pass, churn
@@ -113,14 +114,15 @@ def short_of_memory(engine, cells):
     """Its cache fails as torch's allocator does, past this many rows times tokens."""
 
     def allocate(_module, _arguments, named):
-        if engine.scheduler.rows * named["packed"].length > cells:
+        if engine.scheduler.rows * named["packed"].length > engine.cells:
             torch.empty(2**60, dtype=torch.uint8)
 
+    engine.cells = cells
     engine.runner._model.register_forward_pre_hook(allocate, with_kwargs=True)
     return engine
 
 
-def test_out_of_memory_it_sheds_load_and_loses_no_reply():
+def test_out_of_memory_it_sheds_load_loses_no_reply_and_grows_back(monkeypatch):
     async def replies(engine):
         async def one(number):
             generation = await ask(engine, f"e{number}", range(number, 30), 40, number, frozenset(), (2,))
@@ -134,6 +136,14 @@ def test_out_of_memory_it_sheds_load_and_loses_no_reply():
     assert engine.scheduler.rows == 2
     assert [reply.token_ids for _, reply in crowded] == [reply.token_ids for _, reply in free]
     assert_matches_plain_pass(tiny_llama(), crowded, (2,))
+
+    monkeypatch.setattr(transformers_engine, "PASSES_TO_REGROW", 7)
+    assert_matches_plain_pass(tiny_llama(), asyncio.run(replies(engine)), (2,))  # it tries, and sheds again
+    assert engine.scheduler.rows < 8
+    engine.cells = 10**6
+    regrown = asyncio.run(replies(engine))
+    assert engine.scheduler.rows == 8
+    assert [reply.token_ids for _, reply in regrown] == [reply.token_ids for _, reply in free]
 
 
 def test_an_episode_that_cannot_fit_alone_fails_alone():
