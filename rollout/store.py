@@ -42,7 +42,8 @@ class Manifest(BaseModel, frozen=True):
         settings = {
             key: value for key, value in flatten(self.config).items() if not key.startswith(_FREE_ON_RESUME)
         }
-        return self.conditions | settings | {"phase": self.phase, "mode": self.mode, "cascade": self.cascade}
+        settings["gate.mode"] = self.mode  # the one in force; the config may leave it open
+        return self.conditions | settings | {"phase": self.phase, "cascade": self.cascade}
 
 
 def read_manifest(folder: Path) -> Manifest:

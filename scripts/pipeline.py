@@ -58,8 +58,9 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
     collector = Collector(
         config.model_copy(update={"gate": config.gate.model_copy(update={"mode": "shadow"})})
     )
+    gated = _manifest(collector, "gated", mode).model_copy(update={"config": config.model_dump(mode="json")})
     with (
-        RunStore(out, _manifest(collector, "gated", mode), resume) as store,
+        RunStore(out, gated, resume) as store,
         RunStore(out / LABELLED, _manifest(collector, LABELLED, "shadow"), resume) as labelled_store,
         _started(collector),
         Tracker(out, config) as tracker,

@@ -82,6 +82,15 @@ def test_a_folder_is_never_overwritten_or_shared(tmp_path):
     assert [one.spec.visit for one in read_episodes(tmp_path / "run")] == [0, 1]
 
 
+def test_a_resume_keeps_the_mode_in_force_however_the_config_spells_it(tmp_path):
+    with RunStore(tmp_path, manifest("gate.mode=shadow")) as run:
+        run.append(episode(0))
+    with RunStore(tmp_path, manifest(), resume=True) as run:
+        run.append(episode(1))
+    with pytest.raises(ValueError, match=r"gate\.mode is 'abort', but was 'shadow'"):
+        RunStore(tmp_path, manifest().model_copy(update={"mode": "abort"}), resume=True).__enter__()
+
+
 def test_what_a_killed_run_leaves_is_cleared_away(tmp_path):
     with RunStore(tmp_path, manifest()) as run:
         run.append(episode(0))

@@ -12,6 +12,7 @@ from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, StopReason, load_config, read_episodes
 from doomcut.rollout.draws import draw_episodes
 from doomcut.rollout.scorer import scorer_of
+from doomcut.rollout.store import read_manifest
 from doomcut.scripts import pipeline
 from doomcut.scripts.comparison import compare
 from doomcut.scripts.labelled import read_labelled
@@ -135,10 +136,11 @@ def test_episodes_play_on_when_the_scorer_dies(collector, config, folder):
     assert collector.metrics()["gate/unanswered"] > 100
 
 
-def test_the_folder_holds_the_last_collection_alone(folder, summary):
+def test_the_folder_holds_the_last_collection_alone(config, folder, summary):
     gated, labelled = list(read_episodes(folder)), list(read_episodes(folder / "labelled"))
     assert sorted(episode.spec.visit for episode in labelled + gated) == list(range(1400))
     assert {episode.spec.phase for episode in gated} == {"gated"}
+    assert load_config(read_manifest(folder).config) == config
     aborted = [episode for episode in gated if episode.stop_reason == StopReason.ABORTED]
     assert {(episode.reward, episode.success, episode.audit_probability) for episode in aborted} == {
         (None, None, 0.1)
