@@ -14,7 +14,6 @@ from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, PrivateAttr
-from scipy.optimize import brentq
 
 Guarantee = Literal["anytime", "expected"]
 """`anytime`: cumulative recall never falls under the target, with probability 1 - delta. `expected`: the
@@ -113,6 +112,8 @@ class Controller(BaseModel):
 
 @lru_cache(maxsize=1)
 def _bound(evidence: tuple[float | None, ...], delta: float) -> float:
+    from scipy.optimize import brentq  # slow to import, and every worker imports this module
+
     live = [(bet, held) for bet, held in zip(BETS, evidence, strict=True) if held is not None]
     if not live:
         return math.inf

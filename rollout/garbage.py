@@ -7,7 +7,7 @@ YOUNG_OBJECTS = 200_000
 
 
 def collect_garbage_seldom() -> None:
-    """Call once all is loaded, and only in a process that is doomcut's own.
+    """Call before heavy imports and once all is loaded, and only in a process that is doomcut's own.
 
     By default every full pass walks all of torch and transformers, and the young passes walk each open
     episode's tokens again and again. Episodes make few cycles, so reference counts free nearly all of them.

@@ -42,6 +42,7 @@ class WorkerInfo:
 
 class RolloutWorker:
     def __init__(self, config: Config, seat: Seat) -> None:
+        collect_garbage_seldom()
         for name in filter(_LAUNCHER.fullmatch, list(os.environ)):
             del os.environ[name]
         if seat.devices:

@@ -1,5 +1,7 @@
 """The `doomcut` command. Imports are inside the commands, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -13,6 +15,9 @@ from .console import messages, results, show_logs
 
 if TYPE_CHECKING:
     from .pipeline import Outcome
+
+MISTAKES = (ValueError, OSError, RuntimeError, ModuleNotFoundError)
+"""These get one line, and no traceback."""
 
 app = typer.Typer(
     help="Collect rollouts for RL on LLM agents, and abort the doomed ones at a promised recall.",
@@ -139,13 +144,21 @@ def _close(outcome: "Outcome", out: Path) -> None:
         results.print(f"W&B: {outcome.wandb_location}", soft_wrap=True)
 
 
+def _spare_the_garbage_collector() -> None:
+    """Walking the libraries' objects, as they load and again at exit, takes a third of a short command."""
+    gc.set_threshold(200_000)
+    # triton would list its frozen objects as leaks.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+
+
 def main() -> None:
+    _spare_the_garbage_collector()
     show_logs()
     sys.path.append(os.getcwd())  # a config may name a module that lies beside it
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
-    except (ValueError, OSError, RuntimeError, ModuleNotFoundError) as error:
+    except MISTAKES as error:
         if os.environ.get("DOOMCUT_DEBUG"):
             raise
         messages.print(f"error: {error}", style="red", soft_wrap=True)

@@ -12,7 +12,6 @@ from ..calibration.files import write_atomically
 from ..calibration.splits import Split
 from ..calibration.trials import Scored, evaluate
 from .console import messages
-from .plots import draw_plots
 
 if TYPE_CHECKING:
     from ..rollout import Config
@@ -62,6 +61,8 @@ def check_folder(out: Path) -> None:
 
 def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Path]:
     """Returns the plots, by name."""
+    from .plots import draw_plots  # matplotlib is slow to import
+
     out.mkdir(parents=True, exist_ok=True)
     evaluation.save(out / FILE)
     bands = [{"band": band.name, "successes": band.successes, **band.recall} for band in evaluation.bands]

@@ -17,7 +17,6 @@ from ..rollout.store import read_manifest
 from . import evaluating, findings
 from .advice import Advice, advise
 from .labelled import read_labelled
-from .plots import draw_plots
 from .scorecard import FOOTNOTE, Scorecard
 from .spending import Spending, read_spending
 
@@ -77,6 +76,8 @@ def write_report(card: Scorecard | None, out: Path, subjects: Sequence[Subject] 
 
 
 def _evidence(evaluation: Evaluation) -> dict[str, Any]:
+    from .plots import draw_plots  # matplotlib is slow to import
+
     default = evaluation.default_scorer
     others = [
         name for name in dict.fromkeys(r.scorer for r in evaluation.results) if name not in (default, "")

@@ -1,15 +1,18 @@
 """Fit every scorer on one split's fit part, and score a whole labelled collection with each."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..calibration import ScoreTable
 from ..calibration.splits import Split
 from ..probes import Scorer, ScorerKind
-from ..probes.fitting import Fitted, fit_all
 from ..rollout import Config
 from .labelled import Labelled
+
+if TYPE_CHECKING:
+    from ..probes.fitting import Fitted
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +41,12 @@ def prepared(data: Labelled, config: Config) -> Labelled:
 
 
 def score_split(data: Labelled, split: Split, config: Config) -> Scoring:
+    from ..probes.fitting import fit_all  # scikit-learn is slow to import, and `collect` fits nothing
+
     fit_rows, fit_rounds = data.rounds_of(split.fit)
     fitted, by_layer = fit_all(fit_rounds, config.seed)
 
-    def table(fit: Fitted) -> ScoreTable:
+    def table(fit: "Fitted") -> ScoreTable:
         rounds, inputs = data.rounds, None
         if fit.scorer.layer is not None:
             inputs = rounds.activations[fit.scorer.layer]
