@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OUT ?= runs/quickstart-$(shell date +%Y%m%d-%H%M%S)
 
+# The tests start Python some hundred times, and each start would compile the same files again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # On Linux, PyPI's torch brings several GB of CUDA libraries, which are of no use without a GPU.
 # Where pip's own sources lack the CPU build, uv knows where PyTorch publishes it.
 TORCH := torch==2.13.0
@@ -10,7 +13,7 @@ TORCH := torch==2.13.0
 # vLLM pins its own torch and transformers, so it gets a venv of its own.
 VLLM := .venv-vllm
 VLLM_ON_CPU := DOOMCUT_VLLM_CPU=1 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 \
-	VLLM_CPU_OMP_THREADS_BIND=nobind DO_NOT_TRACK=1 PYTHONDONTWRITEBYTECODE=
+	VLLM_CPU_OMP_THREADS_BIND=nobind DO_NOT_TRACK=1
 
 # So does verl.
 VERL := .venv-verl

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # idle threads spin, and starve the Ray workers beside them
     PYTHONPATH=str(REPOSITORY / "tests"),  # so that Ray workers find the test environments
 )
+gc.set_threshold(200_000)  # or each full pass walks all of torch, transformers and TRL
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""The commands, run as a user runs them."""
+"""The commands, from their arguments to what they print and write."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, load_config
 from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.scripts.labelled import read_labelled
-from support.commands import DOOMCUT, doomcut
+from support.commands import DOOMCUT, doomcut, invoke
 from support.envs import gym_config
 from support.shop import write_shop
 
@@ -33,7 +33,7 @@ def job(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def labelled(job):
+def labelled(ray_cluster, job):
     """A collection that was interrupted and then resumed."""
     out = job.with_name("labelled")
     # A shell that runs the tests in the background has set Ctrl-C to be ignored, and children inherit that.
@@ -44,14 +44,14 @@ def labelled(job):
     process.send_signal(signal.SIGINT)
     assert process.wait(120) == 130
     assert 0 < len(pd.read_parquet(out / "episodes")) < 400
-    doomcut("collect", job, "workers.count=2", "--out", out, "--resume")
+    invoke("collect", job, "workers.slots=48", "--out", out, "--resume")
     return out
 
 
 @pytest.fixture(scope="module")
 def cascade(labelled):
     path = labelled.with_name("cascade.json")
-    shown = doomcut("calibrate", labelled, "--recall", "0.85", "--out", path)
+    shown = invoke("calibrate", labelled, "--recall", "0.85", "--out", path)
     for words in ("probe on layer", "behaviour", "turn cap of", "stop at error", "95% interval", "<- used"):
         assert words in shown
     return path
@@ -63,16 +63,26 @@ def test_a_resumed_collection_holds_each_episode_once(labelled):
 
 
 def test_collect_with_a_cascade_aborts_and_cannot_be_calibrated_on(job, cascade, tmp_path):
-    shown = doomcut("collect", job, "episodes=100", "seed=1", "--cascade", cascade, "--out", tmp_path / "out")
+    shown = invoke(
+        "collect",
+        job,
+        "episodes=100",
+        "workers.slots=48",
+        "seed=1",
+        "--cascade",
+        cascade,
+        "--out",
+        tmp_path / "out",
+    )
     assert "Tokens saved, estimated" in shown
     assert (pd.read_parquet(tmp_path / "out" / "episodes").stop_reason == "aborted").sum() > 30
-    assert "collected with aborts" in doomcut(
+    assert "collected with aborts" in invoke(
         "calibrate", tmp_path / "out", "--out", tmp_path / "c", fails=True
     )
 
 
 def test_evaluate_a_run(labelled, tmp_path):
-    shown = doomcut("evaluate", labelled, "--splits", 2, "--cost", "total", "--out", tmp_path)
+    shown = invoke("evaluate", labelled, "--splits", 2, "--cost", "total", "--out", tmp_path)
     assert "repeated action" in shown and "total tokens" in shown
     scorers = set(pd.read_csv(tmp_path / "results.csv").scorer.dropna())
     assert scorers == {"default", "probe", "behaviour", "both"}
@@ -81,12 +91,12 @@ def test_evaluate_a_run(labelled, tmp_path):
 
 def test_certify_on_a_shadow_run(job, labelled, cascade, tmp_path):
     shadow = "episodes=30", "seed=1", "gate.mode=shadow", "--cascade", cascade
-    doomcut("collect", job, *shadow, "--out", tmp_path)
+    invoke("collect", job, *shadow, "--out", tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     successes, lost = summary["episodes/succeeded"], summary["audits/succeeded"]
-    shown = doomcut("certify", cascade, tmp_path, fails=True)
+    shown = invoke("certify", cascade, tmp_path, fails=True)
     assert f"keeps {successes - lost} of {successes} successes" in shown
-    assert "gate.mode=shadow" in doomcut("certify", cascade, labelled, fails=True)
+    assert "gate.mode=shadow" in invoke("certify", cascade, labelled, fails=True)
 
 
 @pytest.mark.parametrize(
@@ -136,46 +146,45 @@ def test_run_on_textcraft_without_successes_or_a_wandb_login(tiny_model, tmp_pat
     assert (summary["episodes/total"], summary["episodes/aborted"], summary["heldout/recall"]) == (6, 0, None)
 
 
-def test_prepare_webshop_and_run_on_it_with_constrained_actions(tiny_model, tmp_path):
-    env, out = os.environ | {"DOOMCUT_CACHE": str(tmp_path / "cache")}, tmp_path / "out"
+def test_prepare_webshop_and_run_on_it_with_constrained_actions(ray_cluster, tiny_model, tmp_path):
+    out = tmp_path / "out"
     small = f"model.name={tiny_model}", "model.warm_start.demonstrations=2", "workers.count=1"
     command = "run", "webshop-small", *small, "episodes=4", "calibration.episodes=14", "--out", out
-    assert "run `doomcut prepare webshop`" in doomcut(*command, env=env, fails=True)
-    shown = doomcut("prepare", "webshop", write_shop(tmp_path / "files"), env=env)
+    assert "run `doomcut prepare webshop`" in invoke(*command, fails=True)
+    shown = invoke("prepare", "webshop", write_shop(tmp_path / "files"))
     assert "15 products, 17 synthetic and 1 human goals" in shown
-    assert "Execution tax" in doomcut(*command, "limits.reply_tokens=400", env=env)
+    assert "Execution tax" in invoke(*command, "limits.reply_tokens=400", "limits.turns=2")
     labelled = read_labelled(out)
     assert len(set(labelled.table.unit)) == 14
     assert "B0KETTLE" in labelled.rounds.task
     assert not json.loads((out / "summary.json").read_text())["turns/malformed"]
 
 
-def test_report_sets_runs_side_by_side_and_keeps_text_as_text(labelled, tmp_path):
+def test_report_sets_runs_side_by_side_and_keeps_text_as_text(labelled, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     other = shutil.copytree(labelled, tmp_path / "[red]<b>", ignore=shutil.ignore_patterns("wandb"))
     for name, old, new in (
         ("run.json", '"instructions": ""', '"instructions": "<script>"'),
         ("summary.json", '"episodes/total": 400', '"episodes/total": 1234'),
     ):
         (other / name).write_text((other / name).read_text().replace(old, new))
-    shown = doomcut("report", labelled, other, cwd=tmp_path)
+    shown = invoke("report", labelled, other)
     assert re.search(
         r"labelled +\[red\]<b>.*<script>.*Episodes +400 +1,234.*Retry rate +\d", shown, re.DOTALL
     )
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page and "<b>" not in page
-    doomcut("report", other, cwd=tmp_path)
-    assert "is not a doomcut report" in doomcut("report", other, "--out", other / "run.json", fails=True)
-    assert "is not a doomcut run" in doomcut("report", tmp_path, cwd=tmp_path, fails=True)
+    invoke("report", other)
+    assert "is not a doomcut report" in invoke("report", other, "--out", other / "run.json", fails=True)
+    assert "is not a doomcut run" in invoke("report", tmp_path, fails=True)
 
 
 def test_calibrate_a_score_table(job, tmp_path):
     scores, out = tmp_path / "scores.csv", tmp_path / "cascade.json"
     as_frame(simulated_table(np.random.default_rng(0), 400)).to_csv(scores, index=False)
-    assert "tokens saved" in doomcut(
-        "calibrate", scores, "--recall", "0.8", "--method", "paper", "--out", out
-    )
+    assert "tokens saved" in invoke("calibrate", scores, "--recall", "0.8", "--method", "paper", "--out", out)
     assert (Cascade.load(out).method, Cascade.load(out).recall) == ("paper", 0.8)
-    assert "is not a cascade" in doomcut("calibrate", scores, "--out", scores, fails=True)
+    assert "is not a cascade" in invoke("calibrate", scores, "--out", scores, fails=True)
     with pytest.raises(ValueError, match="has no probes"):
         Collector(job, out)
 
