@@ -1,4 +1,4 @@
-"""Score tables from CSV and Parquet files."""
+"""Score tables from CSV and Parquet files. pandas is imported late, since Ray's actors have no use for it."""
 
 import csv
 import io
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from .files import check_size
 from .table import ScoreTable
@@ -26,6 +25,8 @@ def read_scores(path: str | PathLike[str]) -> ScoreTable:
     success, and optionally unit and prefilled. Raises ValueError, naming the row, for a table that cannot
     be right.
     """
+    import pandas as pd
+
     path = Path(path)
     check_size(path, MAX_BYTES, "score table")
     try:
@@ -39,8 +40,10 @@ def read_scores(path: str | PathLike[str]) -> ScoreTable:
         raise ValueError(f"{path}: {str(error).strip()}") from None
 
 
-def _read_text(path: Path) -> tuple[pd.DataFrame, bool]:
+def _read_text(path: Path) -> tuple[Any, bool]:
     """The cells as text, indexed by a spreadsheet's row numbers, and whether a comma may be a point."""
+    import pandas as pd
+
     whole = path.read_text(encoding="utf-8-sig")
     text = whole.lstrip()
     header = text.partition("\n")[0]
@@ -62,6 +65,8 @@ def _read_text(path: Path) -> tuple[pd.DataFrame, bool]:
 
 
 def _table(cells: Any, decimal_comma: bool) -> ScoreTable:
+    import pandas as pd
+
     names = [str(name).strip().lower() for name in cells.columns]
     if missing := [name for name in COLUMNS if name not in names]:
         raise ValueError(f"no column named {', '.join(missing)}; the first row has {', '.join(names)}")

@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from ...calibration.priority import Priority, fit_priority
 from ...calibration.types import Cost
 from ...probes import Scorer, ScorerKind
-from ...probes.fitting import fit_scorers
 from ..tabulate import tabulate
 from ..types import Episode
 
@@ -29,6 +28,8 @@ def refit(
 
     Without a `kind`, it takes the scorer with the least loss.
     """
+    from ...probes.fitting import fit_scorers  # slow to import, and the scorer needs only `Predictor`
+
     table, rounds = tabulate(episodes)
     weights = np.array([episode.audit_weight for episode in episodes])
     fitted = fit_scorers(replace(rounds, weight=weights[table.decisions.nonzero()[0]]), seed)
