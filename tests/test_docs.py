@@ -82,8 +82,8 @@ def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     config = {
         "model": {"name": tiny_model},
-        "env": {"prompt": "plain"},
-        "limits": {"turns": 2},
+        "env": {"prompt": "plain", "distractors": 0},
+        "limits": {"turns": 2, "retries": 0},
         "episodes": 1,
     }
     pipeline.run(load_config(config, ["calibration.episodes=4", "wandb.mode=disabled"]), tmp_path)

@@ -19,7 +19,8 @@ for _ in range(2):
         assert ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN
         tokens.add(ray._raylet.AuthenticationTokenLoader.instance().get_raw_token())
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        ends = [end.ip for p in processes for c in p.net_connections() for end in (c.laddr, c.raddr) if end]
+        ids = {process.pid for process in processes}
+        ends = [end.ip for c in psutil.net_connections() if c.pid in ids for end in (c.laddr, c.raddr) if end]
         assert len(ends) > 5
         assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in ends), ends
         with connected(None):

@@ -79,7 +79,8 @@ def drive(cluster, program):
 def test_a_run_uses_both_nodes_and_both_scorers(cluster):
     run, work, other, second = cluster
     settings = "workers.count=2", "engine.device=cpu", "gate.replicas=2", "calibration.episodes=240"
-    result = run(BIN / "doomcut", "run", "job.yaml", *settings, "calibration.promise=pool", "--out", "out")
+    settings += "calibration.promise=pool", "calibration.splits=1", "probes.layers=[2]", "workers.slots=16"
+    result = run(BIN / "doomcut", "run", "job.yaml", *settings, "--out", "out")
     assert result.returncode == 0, result.stderr
     episodes = pd.read_parquet(work / "out" / "episodes")
     assert set(episodes[episodes.stop_reason == "aborted"].worker) == {0, 1}

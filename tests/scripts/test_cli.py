@@ -26,9 +26,8 @@ from support.shop import write_shop
 def job(tiny_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("job") / "job.yaml"
     config = gym_config(tiny_model, "Cue-v0", [f"task {number}" for number in range(12)], episodes=400)
-    path.write_text(
-        yaml.dump(config | {"calibration": {"promise": "pool", "splits": 1}, "wandb": {"interval": 0.1}})
-    )
+    config |= {"probes": {"layers": [2]}, "calibration": {"promise": "pool", "splits": 1}}
+    path.write_text(yaml.dump(config | {"wandb": {"interval": 0.1}}))
     return path
 
 
@@ -90,7 +89,7 @@ def test_evaluate_a_run(labelled, tmp_path):
 
 
 def test_certify_on_a_shadow_run(job, labelled, cascade, tmp_path):
-    shadow = "episodes=30", "seed=1", "gate.mode=shadow", "--cascade", cascade
+    shadow = "episodes=30", "workers.slots=30", "seed=1", "gate.mode=shadow", "--cascade", cascade
     invoke("collect", job, *shadow, "--out", tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     successes, lost = summary["episodes/succeeded"], summary["audits/succeeded"]

@@ -84,7 +84,7 @@ def gym_config(model, env_id, tasks, kwargs=None, **sections):
     env = {"type": "gym", "id": f"support.envs:{env_id}", "tasks": tasks, "kwargs": kwargs or {}}
     return {
         "model": {"name": model},
-        "env": env | {"action_format": "bare", "instructions": ""},
+        "env": env | {"action_format": "bare", "instructions": "", "reminder": "?"},
         "limits": {"turns": 30, "retries": 0, "reply_tokens": 16},
         "workers": {"slots": 8, "threads": 1},
     } | sections

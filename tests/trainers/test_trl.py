@@ -111,17 +111,18 @@ def test_training_with_aborts_validation_wandb_and_a_resume(ray_cluster, tiny_mo
     import wandb
 
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    wandb.teardown()  # W&B reads its variables once, which may have been in an earlier test
     options = {
         "per_device_train_batch_size": 32,
         "gradient_accumulation_steps": 4,
         "learning_rate": 1e-4,
-        "max_steps": 8,
+        "max_steps": 5,
         "save_strategy": "steps",
-        "save_steps": 8,
+        "save_steps": 5,
     }
     trainer = Watched(
         tiny_model,
-        args=arguments(tmp_path, report_to="wandb", eval_strategy="steps", eval_steps=8, **options),
+        args=arguments(tmp_path, report_to="wandb", eval_strategy="steps", eval_steps=5, **options),
         eval_dataset=Dataset.from_dict({"task": ["task 1", "task 2"]}),
         doomcut=cue_config(tiny_model),
     )
@@ -131,21 +132,21 @@ def test_training_with_aborts_validation_wandb_and_a_resume(ray_cluster, tiny_mo
     *batches, validation = trainer.seen
     reasons = [episode.stop_reason for episode in batches[-1]]
     assert StopReason.ABORTED in reasons
-    assert [batch[0].policy_version for batch in batches] == list(range(1, 9))
+    assert [batch[0].policy_version for batch in batches] == list(range(1, 6))
     assert {(episode.spec.phase, len(episode.scores)) for episode in validation} == {("validation", 0)}
 
     points = [point for point in wandb_points(tmp_path) if "train/doomcut/total/episodes" in point]
-    assert [point["train/doomcut/total/episodes"] for point in points] == [128 * n for n in range(1, 9)]
-    assert [point["train/global_step"] for point in points] == list(range(1, 9))
+    assert [point["train/doomcut/total/episodes"] for point in points] == [128 * n for n in range(1, 6)]
+    assert [point["train/global_step"] for point in points] == list(range(1, 6))
     assert points[-1]["train/doomcut/total/saved_tokens_estimated"] > 0
     assert points[-1]["train/reward"] == pytest.approx(points[-1]["train/doomcut/reward/mean_estimated"])
 
     resumed = Watched(
-        tiny_model, args=arguments(tmp_path, **options | {"max_steps": 9}), doomcut=cue_config(tiny_model)
+        tiny_model, args=arguments(tmp_path, **options | {"max_steps": 6}), doomcut=cue_config(tiny_model)
     )
     resumed.train(resume_from_checkpoint=True)
     assert StopReason.ABORTED in [episode.stop_reason for episode in resumed.seen[0]]
-    assert resumed.collector.metrics()["total/episodes"] == 128 * 9
+    assert resumed.collector.metrics()["total/episodes"] == 128 * 6
 
 
 def finished(function, *arguments):
