@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,17 +19,30 @@ from ray._private.parameter import RayParams
 
 size = {"num_cpus": int(sys.argv[2]), "num_gpus": int(sys.argv[3]), "object_store_memory": 2**28}
 ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": None}
+ports["node_manager_port"] = int(sys.argv[4]) if sys.argv[4:] else 0
 node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **size, **ports), head=False)
 print("joined", flush=True)
 sys.stdin.read()
 """
-"""A program of the head's address, CPUs and logical GPUs. It is a node until its input closes."""
+"""A program of the head's address, CPUs, logical GPUs and optional port. It is a node until input closes."""
+
+_used_ports: set[int] = set()
+
+
+def _new_port() -> int:
+    """Ray's head backs off from a dead node's port, and so takes a new node on that port for dead too."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _used_ports:
+            _used_ports.add(port)
+            return port
 
 
 def start_node(address: str, cpus: int, home: Path) -> psutil.Popen:
     """Call it inside `connected`, whose settings and token it inherits."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    command = [sys.executable, "-c", NODE, address, str(cpus), "0"]
+    command = [sys.executable, "-c", NODE, address, str(cpus), "0", str(_new_port())]
     env = os.environ | {"HOME": str(home)}
     node = psutil.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     if node.stdout.readline() != "joined\n":
