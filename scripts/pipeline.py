@@ -34,7 +34,8 @@ class Outcome:
 def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool = False) -> Outcome:
     collector = Collector(config, cascade)
     used = collector.cascade
-    manifest = _manifest(collector, "collect", collector.mode, used and digest(used.model_dump(mode="json")))
+    used_digest = used and digest(used.model_dump(mode="json"))
+    manifest = _manifest(collector, collector.config, "collect", collector.mode, used_digest)
     if used and used.note:
         log.warning("%s", used.note)
     if used and used.source.get("seed") == config.seed:
@@ -58,10 +59,11 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
     collector = Collector(
         config.model_copy(update={"gate": config.gate.model_copy(update={"mode": "shadow"})})
     )
-    gated = _manifest(collector, "gated", mode).model_copy(update={"config": config.model_dump(mode="json")})
     with (
-        RunStore(out, gated, resume) as store,
-        RunStore(out / LABELLED, _manifest(collector, LABELLED, "shadow"), resume) as labelled_store,
+        RunStore(out, _manifest(collector, config, "gated", mode), resume) as store,
+        RunStore(
+            out / LABELLED, _manifest(collector, collector.config, LABELLED, "shadow"), resume
+        ) as labelled_store,
         _started(collector),
         Tracker(out, config) as tracker,
     ):
@@ -95,9 +97,11 @@ def _report(data: Labelled, config: Config, out: Path, tracker: Tracker) -> Advi
     return subject.advice
 
 
-def _manifest(collector: Collector, phase: str, mode: Mode, cascade: str | None = None) -> Manifest:
-    config = collector.config.model_dump(mode="json")
-    return Manifest(phase=phase, mode=mode, cascade=cascade, conditions=collector.conditions, config=config)
+def _manifest(
+    collector: Collector, config: Config, phase: str, mode: Mode, cascade: str | None = None
+) -> Manifest:
+    settings = config.model_dump(mode="json")
+    return Manifest(phase=phase, mode=mode, cascade=cascade, conditions=collector.conditions, config=settings)
 
 
 def _started(collector: Collector) -> Collector:

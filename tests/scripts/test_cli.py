@@ -26,6 +26,7 @@ from support.shop import write_shop
 def job(tiny_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("job") / "job.yaml"
     config = gym_config(tiny_model, "Cue-v0", [f"task {number}" for number in range(12)], episodes=400)
+    config["workers"]["slots"] = 48
     config |= {"probes": {"layers": [2]}, "calibration": {"promise": "pool", "splits": 1}}
     path.write_text(yaml.dump(config | {"wandb": {"interval": 0.1}}))
     return path
@@ -43,7 +44,7 @@ def labelled(ray_cluster, job):
     process.send_signal(signal.SIGINT)
     assert process.wait(120) == 130
     assert 0 < len(pd.read_parquet(out / "episodes")) < 400
-    invoke("collect", job, "workers.slots=48", "--out", out, "--resume")
+    invoke("collect", job, "--out", out, "--resume")
     return out
 
 
@@ -62,17 +63,7 @@ def test_a_resumed_collection_holds_each_episode_once(labelled):
 
 
 def test_collect_with_a_cascade_aborts_and_cannot_be_calibrated_on(job, cascade, tmp_path):
-    shown = invoke(
-        "collect",
-        job,
-        "episodes=100",
-        "workers.slots=48",
-        "seed=1",
-        "--cascade",
-        cascade,
-        "--out",
-        tmp_path / "out",
-    )
+    shown = invoke("collect", job, "episodes=100", "seed=1", "--cascade", cascade, "--out", tmp_path / "out")
     assert "Tokens saved, estimated" in shown
     assert (pd.read_parquet(tmp_path / "out" / "episodes").stop_reason == "aborted").sum() > 30
     assert "collected with aborts" in invoke(
@@ -89,7 +80,7 @@ def test_evaluate_a_run(labelled, tmp_path):
 
 
 def test_certify_on_a_shadow_run(job, labelled, cascade, tmp_path):
-    shadow = "episodes=30", "workers.slots=30", "seed=1", "gate.mode=shadow", "--cascade", cascade
+    shadow = "episodes=30", "seed=1", "gate.mode=shadow", "--cascade", cascade
     invoke("collect", job, *shadow, "--out", tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     successes, lost = summary["episodes/succeeded"], summary["audits/succeeded"]
