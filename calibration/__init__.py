@@ -2,7 +2,7 @@
 
 from .calibrate import calibrate
 from .cascade import Cascade
-from .certified import Certificate
+from .methods.certified import Certificate
 from .planning import tasks_needed
 from .reading import read_scores
 from .replay import Replay

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .expected import risk_threshold
+from .methods.expected import risk_threshold
 from .replay import Replay, replay
 from .splits import Split
 from .table import ScoreTable

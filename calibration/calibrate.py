@@ -1,7 +1,7 @@
 """From a score table to a cascade."""
 
-from . import certified, expected, paper
 from .cascade import Cascade
+from .methods import certified, expected, paper
 from .priority import Priority, fit_priority
 from .splits import Split, split_episodes
 from .table import ScoreTable

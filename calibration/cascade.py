@@ -7,10 +7,10 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, Field
 
-from .certified import Certificate, certificate
-from .expected import ThresholdRule
 from .files import read_versioned, write_json
-from .paper import RoundRule
+from .methods.certified import Certificate, certificate
+from .methods.expected import ThresholdRule
+from .methods.paper import RoundRule
 from .replay import Replay, replay
 from .splits import sample_size
 from .table import ScoreTable

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import expected
-from .certified import least, passes
+from .methods import expected
+from .methods.certified import least, passes
 from .types import Method, check_settings
 
 

@@ -10,7 +10,7 @@ from .baselines import count_threshold, round_numbers
 from .calibrate import calibrate
 from .diagnostics import AUC_ROUNDS, difficulty_bands, ordered_pairs
 from .evaluation import CURVE, TARGETS, Auc, Band, Evaluation, Result
-from .paper import fit_paper
+from .methods.paper import fit_paper
 from .priority import Priority, fit_priority
 from .replay import avoided_rounds, overhead_share
 from .splits import Split, split_episodes

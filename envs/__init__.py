@@ -2,9 +2,9 @@
 
 import gymnasium
 
-from .agentgym import AgentGymEnv, AgentGymSuite
+from .adapters.agentgym import AgentGymEnv, AgentGymSuite
+from .adapters.gym_suite import GymSuite
 from .checker import Finding, check_suite
-from .gym_suite import GymSuite
 from .prompt import ANY_TEXT, Prompt, parse_action
 from .spaces import AnyText
 from .suite import Suite

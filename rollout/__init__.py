@@ -2,8 +2,8 @@
 
 from .collector import Collector
 from .config import Config
-from .config_files import load_config
-from .store import read_episodes
+from .config.files import load_config
+from .storage.runs import read_episodes
 from .types import Episode, EpisodeSpec, Group, StopReason, Turn, TurnStatus
 
 __all__ = [

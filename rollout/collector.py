@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, get_args
 
 from ..calibration import Cascade
-from .cluster import connected
-from .config_files import ConfigSource, load_config
-from .dispatcher import Dispatcher
-from .fleet import Fleet
-from .metrics import Meter, Metrics
-from .plan import GatePlan, Plan
-from .policy import conditions, inspect_policy
+from .config.files import ConfigSource, load_config
+from .config.policy import conditions, inspect_policy
+from .metrics.meter import Meter, Metrics
+from .runtime.cluster import connected
+from .runtime.dispatcher import Dispatcher
+from .runtime.plan import GatePlan, Plan
+from .runtime.worker import WorkerInfo
+from .runtime.worker_pool import Fleet
 from .scorer import scorer_of
 from .types import Episode, EpisodeSpec, Group, Mode
-from .worker import WorkerInfo
 
 if TYPE_CHECKING:
-    from .weight_sources import WeightSource
-    from .weight_updater import WeightUpdater
+    from .weights.sources import WeightSource
+    from .weights.updater import WeightUpdater
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ class Collector:
             private = self._cleanup.enter_context(connected(self.config.ray.address))
             fleet = Fleet(self.config, private, self._cleanup)
             if self.config.model.warm_start:
-                from .warm_start import warm_started
+                from .agent.warm_start import warm_started
 
                 self.model_path = str(warm_started(self.config, self.policy.identity))
             path = Path(self.model_path)
@@ -167,7 +167,7 @@ class Collector:
         An adapter, as a PEFT model or its saved folder, is added to the starting model. Inside a loop over
         episodes, those in progress finish first, so each has one `policy_version`. Returns the new version.
         """
-        from .weight_updater import WeightUpdater
+        from .weights.updater import WeightUpdater
 
         fleet, dispatcher = self._running(), self._dispatcher
         if not self._updater:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..calibration import ScoreTable
 from ..probes import BEHAVIOUR_FEATURES, Behaviour, Rounds
-from .episode import observe
+from .agent.episode import observe
 from .types import Episode
 
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from . import analysis
+from .commands import analysis
 from .console import messages, results, show_logs
 
 if TYPE_CHECKING:
-    from .pipeline import Outcome
+    from .commands.pipeline import Outcome
 
 MISTAKES = (ValueError, OSError, RuntimeError, ModuleNotFoundError)
 """These get one line, and no traceback."""
@@ -38,7 +38,7 @@ Resume = Annotated[bool, typer.Option("--resume", help="Finish the interrupted r
 def run(config: ConfigName, out: Out, overrides: Overrides = None, resume: Resume = False) -> None:
     """Collect, fit probes, calibrate a cascade, and collect again with aborts."""
     from ..rollout import load_config
-    from . import pipeline
+    from .commands import pipeline
 
     _close(pipeline.run(load_config(config, overrides or ()), out, resume), out)
 
@@ -53,7 +53,7 @@ def collect(
 ) -> None:
     """Collect episodes: with aborts under a cascade, or else with activations to calibrate one from."""
     from ..rollout import load_config
-    from . import pipeline
+    from .commands import pipeline
 
     _close(pipeline.collect(load_config(config, overrides or ()), out, cascade, resume), out)
 
@@ -128,7 +128,7 @@ def tasks(
 
 
 def _close(outcome: "Outcome", out: Path) -> None:
-    from .tables import print_advice, print_collection, print_comparison
+    from .commands.tables import print_advice, print_collection, print_comparison
 
     if outcome.comparison:
         print_comparison(outcome.comparison)

@@ -9,7 +9,7 @@ from ..calibration import ScoreTable
 from ..calibration.splits import Split
 from ..probes import Scorer, ScorerKind
 from ..rollout import Config
-from .labelled import Labelled
+from ..rollout.storage.labelled import Labelled
 
 if TYPE_CHECKING:
     from ..probes.fitting import Fitted
@@ -34,7 +34,7 @@ def prepared(data: Labelled, config: Config) -> Labelled:
             f"the scorer `{config.probes.scorer}` needs activations: collect in shadow mode, with no cascade"
         )
     if config.probes.auditor and not data.rounds.auditor:
-        from .auditing import with_auditor
+        from .commands.judging import with_auditor
 
         return with_auditor(data, config.probes.auditor, config)
     return data

@@ -17,9 +17,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from ..envs import Suite
 from ..rollout import load_config
-from ..rollout.chat import Chat
+from ..rollout.agent.chat import Chat
+from ..rollout.agent.warm_start import IGNORED, demonstrations
 from ..rollout.config import WarmStartConfig
-from ..rollout.warm_start import IGNORED, demonstrations
 from .console import show_logs
 
 log = logging.getLogger("doomcut.small_policy")

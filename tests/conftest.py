@@ -36,7 +36,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """One private cluster for the tests that run collectors in this process."""
-    from doomcut.rollout.cluster import connected
+    from doomcut.rollout.runtime.cluster import connected
 
     with connected(None):
         yield

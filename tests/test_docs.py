@@ -9,8 +9,8 @@ import yaml
 
 from doomcut.envs.webshop.catalogue import prepare
 from doomcut.rollout import Collector, load_config
-from doomcut.scripts import pipeline
 from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
+from doomcut.scripts.commands import pipeline
 from support import REPOSITORY
 from support.commands import doomcut
 from support.models import tiny_llama

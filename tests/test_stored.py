@@ -11,10 +11,10 @@ from doomcut.calibration import Cascade, read_scores
 from doomcut.calibration.evaluation import Evaluation
 from doomcut.rollout import Collector, load_config, read_episodes
 from doomcut.rollout.scorer import scorer_of
-from doomcut.rollout.store import RunStore, read_manifest
+from doomcut.rollout.storage.labelled import read_labelled
+from doomcut.rollout.storage.runs import RunStore, read_manifest
 from doomcut.rollout.trainers import OnlineGate
-from doomcut.scripts.labelled import read_labelled
-from doomcut.scripts.report import read_subject
+from doomcut.scripts.report.page import read_subject
 
 pytestmark = pytest.mark.parametrize(
     "stored", sorted(Path(__file__).with_name("stored").glob("v*")), ids=lambda path: path.name

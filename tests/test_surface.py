@@ -8,9 +8,9 @@ from pathlib import Path
 import typer
 
 from doomcut.rollout import load_config
-from doomcut.rollout.config_files import config_fields, shipped_configs
-from doomcut.rollout.metrics import Meter
-from doomcut.rollout.records import SCHEMA
+from doomcut.rollout.config.files import config_fields, shipped_configs
+from doomcut.rollout.metrics.meter import Meter
+from doomcut.rollout.storage.records import SCHEMA
 from doomcut.scripts.cli import app
 
 PINNED = Path(__file__).with_name("surface.txt")

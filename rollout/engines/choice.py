@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from ..config import Config
-from .transformers_engine import TransformersEngine, find_device, load_model
+from .hf.engine import TransformersEngine, find_device, load_model
 
 
 def engine_type(config: Config, device: str, has_vllm: bool) -> str:
@@ -34,7 +34,7 @@ async def start_engine(
         assert config.engine.factory is not None
         return resolve_name(config.engine.factory)(config, model_path), kind, device
     if kind == "vllm":
-        from .vllm_engine import VllmEngine
+        from .vllm.engine import VllmEngine
 
         engine = VllmEngine(config, model_path, layers if config.engine.activations == "tap" else (), share)
         try:

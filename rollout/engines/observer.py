@@ -7,7 +7,7 @@ import torch
 
 from ..config import Config, SamplingConfig
 from .base import Engine, Generation, Request
-from .transformers_engine import TransformersEngine, load_model
+from .hf.engine import TransformersEngine, load_model
 
 _HEAD_ROWS = 8
 

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from ..config import Config
-from ..metrics import Meter, Metrics
-from ..tax import ratio
+from ..metrics.meter import Meter, Metrics
+from ..metrics.tax import ratio
 from ..types import Episode, StopReason
 
 _NEED_ONE_CHANCE = ("saved/", "recall/", "audits/", "slots/", "tax/reliability")

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from os import PathLike
 
 from ..collector import CascadeSource, Collector
-from ..config_files import ConfigSource
-from ..dispatcher import Dispatcher
-from ..fleet import Fleet
-from ..metrics import Metrics
-from ..plan import GatePlan
+from ..config.files import ConfigSource
+from ..metrics.meter import Metrics
+from ..runtime.dispatcher import Dispatcher
+from ..runtime.plan import GatePlan
+from ..runtime.worker_pool import Fleet
 from ..types import VALIDATION, Episode, EpisodeSpec, Group, Mode, StopReason
 from .online_gate import OnlineGate, Ticket
 from .online_scorer import OnlineScorer, publish

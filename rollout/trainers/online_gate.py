@@ -13,11 +13,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from ...calibration.files import read_versioned, write_atomically, write_json
-from ...calibration.online import Controller, Grant, steered_threshold
+from ...calibration.methods.online import Controller, Grant, steered_threshold
 from ..config import Config
-from ..crew import last_line
-from ..metrics import Metrics
-from ..records import from_parquet, to_parquet
+from ..metrics.meter import Metrics
+from ..runtime.recovery import last_line
+from ..storage.records import from_parquet, to_parquet
 from ..types import VALIDATION, Episode, StopReason
 from .accounts import Accounts
 from .online_scorer import Rule

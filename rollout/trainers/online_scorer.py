@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..crew import last_line
+from ..runtime.recovery import last_line
 from ..scorer import QueryBatch, Verdicts
 from .refit import Predictor
 

@@ -14,7 +14,7 @@ import torch
 
 from ...envs.extras import from_extra
 from ..config import Config
-from ..config_files import ConfigSource, load_config
+from ..config.files import ConfigSource, load_config
 from ..types import Episode
 from .advantages import as_seen_by, grpo_advantages
 from .batch import Batch, completion, make_batch, without_prompts

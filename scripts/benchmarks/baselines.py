@@ -13,9 +13,9 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ...rollout import Config, Episode, EpisodeSpec
-from ...rollout.chat import Chat
+from ...rollout.agent.chat import Chat
+from ...rollout.agent.episode import play_episode
 from ...rollout.engines import Engine, Generation, Request
-from ...rollout.episode import play_episode
 
 PAGE_TOKENS = 32
 """Small enough for short prompts to share pages between turns."""

@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 from ...rollout import StopReason, load_config, read_episodes
-from ...rollout.cluster import connected
-from ...rollout.store import read_manifest
+from ...rollout.runtime.cluster import connected
+from ...rollout.storage.runs import read_manifest
 from ..console import messages, results
 from .processes import actors, is_collecting, kill_tree, start_collection, start_node, summary
 

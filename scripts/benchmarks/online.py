@@ -8,9 +8,9 @@ import numpy as np
 import typer
 from scipy.special import ndtri
 
-from ...calibration.online import Controller, Guarantee, steered_threshold
-from ..findings import Sheet
-from ..tables import print_sheet
+from ...calibration.methods.online import Controller, Guarantee, steered_threshold
+from ..commands.tables import print_sheet
+from ..report.findings import Sheet
 
 Change = Literal["none", "drift", "flip"]
 SUCCESS_RATE, SEPARATION, RECALL, AUDITS = 0.3, 1.5, 0.9, 0.1

@@ -15,16 +15,16 @@ from rich.table import Table
 from scipy.special import log_expit
 
 from ...calibration import Cascade
-from ...calibration.expected import ThresholdRule
+from ...calibration.methods.expected import ThresholdRule
 from ...calibration.priority import FEATURES, Priority
 from ...probes import BEHAVIOUR_FEATURES, Scorer
 from ...probes.scorer import RoundModels
 from ...rollout import Collector, Config, load_config
-from ...rollout.chat import load_chat
-from ...rollout.cluster import connected
-from ...rollout.draws import draw_episodes
+from ...rollout.agent.chat import load_chat
+from ...rollout.agent.tasks import draw_episodes
 from ...rollout.engines import Generation, Request
-from ...rollout.garbage import collect_garbage_seldom
+from ...rollout.runtime.cluster import connected
+from ...rollout.runtime.process import collect_garbage_seldom
 from ..console import results
 
 WIDTH = 3584

@@ -20,11 +20,11 @@ from rich.table import Table
 
 from ...calibration import Cascade
 from ...rollout import Collector, Config, Episode, EpisodeSpec, load_config
-from ...rollout.chat import load_chat
-from ...rollout.cluster import connected
-from ...rollout.draws import draw_episodes
-from ...rollout.engines.transformers_engine import load_model
-from ...rollout.store import read_manifest
+from ...rollout.agent.chat import load_chat
+from ...rollout.agent.tasks import draw_episodes
+from ...rollout.engines.hf.engine import load_model
+from ...rollout.runtime.cluster import connected
+from ...rollout.storage.runs import read_manifest
 from ..console import messages, results, show_logs
 from .baselines import LockstepEngine, continuous_engine, generation_config, play_batch
 

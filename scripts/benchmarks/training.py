@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from ...calibration.files import write_atomically, write_json
 from ...rollout import Config, load_config
-from ...rollout.cluster import connected
+from ...rollout.runtime.cluster import connected
 from ...rollout.trainers import Batch, TrainingCollector, grpo_advantages, make_batch
+from ..commands.tables import print_sheet
 from ..console import results
-from ..findings import Sheet
-from ..plots import png
-from ..tables import print_sheet
+from ..report.findings import Sheet
+from ..report.plots import png
 
 ARMS = {
     "no aborts": "gate.mode=off",

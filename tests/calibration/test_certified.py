@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import beta
 
 from doomcut.calibration import Cascade, calibrate, tasks_needed
-from doomcut.calibration.certified import certified_threshold, passes
+from doomcut.calibration.methods.certified import certified_threshold, passes
 from doomcut.calibration.splits import Split
 from doomcut.scripts.benchmarks.calibration import allowed_misses, promise_trials
 from doomcut.scripts.benchmarks.invented_scores import simulated_table

@@ -5,7 +5,7 @@ import pytest
 
 from doomcut.calibration import ScoreTable, calibrate, read_scores
 from doomcut.calibration.baselines import counter_stop, round_numbers
-from doomcut.calibration.expected import risk_threshold
+from doomcut.calibration.methods.expected import risk_threshold
 from doomcut.calibration.priority import fit_priority
 from doomcut.calibration.replay import replay
 from doomcut.calibration.splits import split_episodes

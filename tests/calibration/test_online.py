@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from doomcut.calibration.online import Controller, steered_threshold
+from doomcut.calibration.methods.online import Controller, steered_threshold
 from doomcut.scripts.benchmarks.online import frozen, steered
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import beta
 
 from doomcut.calibration import calibrate
-from doomcut.calibration.paper import BUDGETS, fit_paper
+from doomcut.calibration.methods.paper import BUDGETS, fit_paper
 from doomcut.calibration.replay import replay
 from doomcut.scripts.benchmarks.invented_scores import simulated_table
 

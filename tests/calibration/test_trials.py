@@ -9,8 +9,8 @@ from doomcut.calibration.diagnostics import difficulty_bands, ordered_pairs
 from doomcut.calibration.evaluation import Evaluation, Result
 from doomcut.calibration.splits import split_episodes
 from doomcut.calibration.trials import Scored, evaluate
-from doomcut.scripts.advice import advise
 from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
+from doomcut.scripts.report.advice import advise
 
 
 @pytest.fixture(scope="module")

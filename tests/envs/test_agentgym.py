@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from doomcut.envs import AgentGymSuite, check_suite
-from doomcut.envs.agentgym import AgentGymError
+from doomcut.envs.adapters.agentgym import AgentGymError
 
 STEPPED = {"observation": "next", "reward": 1, "done": False}
 SERVERS = {

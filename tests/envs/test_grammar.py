@@ -11,7 +11,7 @@ from doomcut.envs import ANY_TEXT, TextCraftEnv, parse_action
 from doomcut.envs.grammar import reply_grammar
 from doomcut.envs.prompt import write_reply
 from doomcut.envs.textcraft import recipe_book, solve
-from doomcut.rollout.engines.constraints import Constraints, mask
+from doomcut.rollout.engines.hf.constraints import Constraints, mask
 from support.models import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()

@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from doomcut.envs import WebShopSuite, check_suite
 from doomcut.envs.webshop.catalogue import open_catalogue, prepare
 from doomcut.rollout import load_config
-from doomcut.rollout.draws import draw_episodes
+from doomcut.rollout.agent.tasks import draw_episodes
 from support.shop import ITEMS, write_shop
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from doomcut.rollout import load_config
-from doomcut.rollout.auditor import Auditor, parameters
+from doomcut.rollout.agent.judge import Auditor, parameters
 from doomcut.rollout.types import Turn, TurnStatus
 from support.models import CHATML, tiny_llama, tiny_tokenizer
 

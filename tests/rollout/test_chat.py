@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from doomcut.envs import Prompt
-from doomcut.rollout.chat import Chat
+from doomcut.rollout.agent.chat import Chat
 from support.models import CHATML, SMOLLM, tiny_tokenizer
 
 PROMPT = Prompt("Play.", "react", (("seen", "Action: done"),))

@@ -6,7 +6,7 @@ import pytest
 PROGRAM = """
 import ipaddress, os, sys
 import psutil
-from doomcut.rollout.cluster import connected
+from doomcut.rollout.runtime.cluster import connected
 
 if sys.argv[1] == "ray first":
     import ray

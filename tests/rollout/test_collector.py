@@ -6,8 +6,8 @@ import time
 import pytest
 
 from doomcut.rollout import Collector, EpisodeSpec, StopReason, load_config
-from doomcut.rollout.plan import Plan
-from doomcut.rollout.worker import RolloutWorker
+from doomcut.rollout.runtime.plan import Plan
+from doomcut.rollout.runtime.worker import RolloutWorker
 from doomcut.scripts.benchmarks.scale import simulated_cascade
 from support.envs import gym_config
 

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from doomcut.rollout import Collector, load_config
-from doomcut.rollout.config_files import config_fields, shipped_configs
-from doomcut.rollout.draws import draw_episodes
+from doomcut.rollout.agent.tasks import draw_episodes
+from doomcut.rollout.config.files import config_fields, shipped_configs
 from support import REPOSITORY
 
 

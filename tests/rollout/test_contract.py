@@ -12,7 +12,7 @@ from doomcut.rollout import Config, load_config
 from doomcut.rollout.engines import Request
 from doomcut.rollout.engines.choice import start_engine
 from doomcut.rollout.engines.observer import ObservedEngine, load_observer
-from doomcut.rollout.weights import WeightFiles
+from doomcut.rollout.weights.files import WeightFiles
 from support.engines import ON_CPU, STOP, TEMPERATURE, ask, assert_matches_plain_pass, churn
 from support.models import tiny_llama, tiny_tokenizer, with_lora
 

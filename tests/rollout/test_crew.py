@@ -2,7 +2,8 @@
 
 import pytest
 
-from doomcut.rollout import Collector, EpisodeSpec, StopReason, crew
+from doomcut.rollout import Collector, EpisodeSpec, StopReason
+from doomcut.rollout.runtime import recovery as crew
 from support.envs import gym_config
 from support.instant import ENGINE
 

@@ -8,9 +8,9 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from doomcut.rollout.config import EngineConfig, SamplingConfig
-from doomcut.rollout.engines import transformers_engine
-from doomcut.rollout.engines.sampler import log_distribution, sample
-from doomcut.rollout.engines.transformers_engine import TransformersEngine, load_model
+from doomcut.rollout.engines.hf import engine as transformers_engine
+from doomcut.rollout.engines.hf.engine import TransformersEngine, load_model
+from doomcut.rollout.engines.hf.sampler import log_distribution, sample
 from support.engines import TEMPERATURE, ask, assert_matches_plain_pass, churn
 from support.models import SMOLLM, tiny_llama
 

@@ -11,11 +11,11 @@ from doomcut.envs import GymSuite, TextCraftEnv, TextCraftSuite, WebShopSuite
 from doomcut.envs.grammar import reply_grammar
 from doomcut.probes import BEHAVIOUR_FEATURES
 from doomcut.rollout import EpisodeSpec, StopReason, TurnStatus
+from doomcut.rollout.agent.chat import Chat
+from doomcut.rollout.agent.episode import Gating, play_episode
 from doomcut.rollout.batching_gate import BatchingGate
-from doomcut.rollout.chat import Chat
 from doomcut.rollout.config import LimitsConfig
 from doomcut.rollout.engines import Generation
-from doomcut.rollout.episode import Gating, play_episode
 from doomcut.rollout.gate import Query
 from doomcut.rollout.types import Verdict
 from support.models import tiny_tokenizer

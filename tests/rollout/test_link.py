@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from doomcut.rollout import Episode, EpisodeSpec, StopReason
-from doomcut.rollout.link import Link, Tray
-from doomcut.rollout.plan import Plan
+from doomcut.rollout.runtime.plan import Plan
+from doomcut.rollout.runtime.transport import Link, Tray
 
 PLAN = Plan("model", ())
 

@@ -1,7 +1,7 @@
 import pytest
 
 from doomcut.rollout import load_config
-from doomcut.rollout.placement import Seat, seat_workers
+from doomcut.rollout.runtime.placement import Seat, seat_workers
 
 NODE = {"CPU": 8, "GPU": 4}
 

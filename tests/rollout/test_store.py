@@ -12,9 +12,9 @@ from doomcut.rollout import (
     read_episodes,
     store,
 )
-from doomcut.rollout.metrics import Meter
-from doomcut.rollout.store import Manifest, RunStore
-from doomcut.rollout.tracking import Tracker
+from doomcut.rollout.metrics.meter import Meter
+from doomcut.rollout.metrics.tracking import Tracker
+from doomcut.rollout.storage.runs import Manifest, RunStore
 
 TURN = Turn(5, [-0.5, -0.25], 4, None, "<b>é</b>", TurnStatus.MALFORMED, 0.0)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn, TurnStatus, load_config
-from doomcut.rollout.metrics import Meter
+from doomcut.rollout.metrics.meter import Meter
 
 STATUSES = {"o": TurnStatus.OK, "r": TurnStatus.REJECTED, "m": TurnStatus.MALFORMED, "c": TurnStatus.CUT_OFF}
 

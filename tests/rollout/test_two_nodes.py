@@ -20,7 +20,7 @@ BIN = Path(sys.executable).parent
 
 HEAD = """
 import json, os, sys
-from doomcut.rollout.cluster import connected
+from doomcut.rollout.runtime.cluster import connected
 
 with connected(None, cpus=2):
     import ray
@@ -32,8 +32,8 @@ with connected(None, cpus=2):
 DRIVER = """
 import ray
 from doomcut.rollout import Collector, load_config
-from doomcut.rollout.cluster import connected
-from doomcut.rollout.draws import draw_episodes
+from doomcut.rollout.runtime.cluster import connected
+from doomcut.rollout.agent.tasks import draw_episodes
 from support.models import assert_played_by, tiny_llama
 
 def collector(*overrides):
@@ -128,7 +128,7 @@ def test_workers_get_their_part_of_the_gpus_and_give_it_back(cluster):
             assert shared.workers[0].node == ray.get_runtime_context().get_node_id()
 
     from contextlib import ExitStack
-    from doomcut.rollout.fleet import Fleet
+    from doomcut.rollout.runtime.worker_pool import Fleet
 
     with ExitStack() as cleanup:
         config = load_config("job.yaml", ["workers.tensor_parallel=2", "workers.start_timeout=60"])

@@ -7,10 +7,10 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from doomcut.rollout import Collector, StopReason, load_config
-from doomcut.rollout.draws import draw_episodes
+from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.engines.choice import engine_type, start_engine
-from doomcut.rollout.engines.vllm_engine import check_version, engine_arguments
-from doomcut.scripts import pipeline
+from doomcut.rollout.engines.vllm.engine import check_version, engine_arguments
+from doomcut.scripts.commands import pipeline
 from support.engines import ON_CPU, TEMPERATURE, assert_matches_plain_pass, churn
 from support.envs import gym_config
 from support.models import assert_played_by, tiny_llama

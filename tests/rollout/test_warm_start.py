@@ -3,9 +3,9 @@ import torch
 
 from doomcut.envs import TextCraftSuite
 from doomcut.rollout import load_config
-from doomcut.rollout.chat import Chat
-from doomcut.rollout.engines.transformers_engine import load_model
-from doomcut.rollout.warm_start import IGNORED, demonstrations, warm_started
+from doomcut.rollout.agent.chat import Chat
+from doomcut.rollout.agent.warm_start import IGNORED, demonstrations, warm_started
+from doomcut.rollout.engines.hf.engine import load_model
 from support.models import teacher_forced, tiny_tokenizer
 
 

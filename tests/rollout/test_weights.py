@@ -10,9 +10,9 @@ import ray
 import torch
 
 from doomcut.rollout import Collector, load_config
-from doomcut.rollout.draws import draw_episodes
-from doomcut.rollout.weight_sources import WeightChecker
-from doomcut.rollout.weights import WeightFiles, read_weights
+from doomcut.rollout.agent.tasks import draw_episodes
+from doomcut.rollout.weights.files import WeightFiles, read_weights
+from doomcut.rollout.weights.sources import WeightChecker
 from support.envs import gym_config
 from support.models import assert_played_by, tiny_llama, tiny_tokenizer, with_lora
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from doomcut.rollout import load_config
-from doomcut.scripts import pipeline
 from doomcut.scripts.benchmarks import memory, scale, throughput, webshop
+from doomcut.scripts.commands import pipeline
 from support.envs import gym_config
 from support.shop import write_shop
 

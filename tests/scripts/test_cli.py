@@ -15,8 +15,8 @@ import yaml
 
 from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, load_config
+from doomcut.rollout.storage.labelled import read_labelled
 from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
-from doomcut.scripts.labelled import read_labelled
 from support.commands import DOOMCUT, doomcut, invoke
 from support.envs import gym_config
 from support.shop import write_shop

@@ -10,12 +10,12 @@ import ray
 
 from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, StopReason, load_config, read_episodes
-from doomcut.rollout.draws import draw_episodes
+from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.scorer import scorer_of
-from doomcut.rollout.store import read_manifest
-from doomcut.scripts import pipeline
-from doomcut.scripts.comparison import compare
-from doomcut.scripts.labelled import read_labelled
+from doomcut.rollout.storage.labelled import read_labelled
+from doomcut.rollout.storage.runs import read_manifest
+from doomcut.scripts.commands import pipeline
+from doomcut.scripts.commands.comparison import compare
 from doomcut.scripts.scoring import prepared
 from support.envs import gym_config
 from support.tracking import wandb_points, wandb_records

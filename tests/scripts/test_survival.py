@@ -14,8 +14,9 @@ import psutil
 import pytest
 import yaml
 
-from doomcut.rollout import load_config, tracking
-from doomcut.scripts import pipeline
+from doomcut.rollout import load_config
+from doomcut.rollout.metrics import tracking
+from doomcut.scripts.commands import pipeline
 from support.commands import DOOMCUT, doomcut
 from support.envs import gym_config
 from support.instant import ENGINE

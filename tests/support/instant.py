@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from doomcut.rollout.chat import load_chat
+from doomcut.rollout.agent.chat import load_chat
 from doomcut.rollout.engines import Generation
 
 ENGINE = {"type": "custom", "factory": "support.instant:InstantEngine", "device": "cpu"}

@@ -5,7 +5,7 @@ from verl.workers.rollout.replica import TokenOutput
 
 from doomcut.rollout.config import EngineConfig, SamplingConfig
 from doomcut.rollout.engines import Request
-from doomcut.rollout.engines.transformers_engine import TransformersEngine, load_model
+from doomcut.rollout.engines.hf.engine import TransformersEngine, load_model
 
 
 class Server:

@@ -31,7 +31,7 @@ from verl.workers.rollout.router import get_router_handle
 from verl.workers.utils.losses import ppo_loss, value_loss
 
 from doomcut.rollout import StopReason
-from doomcut.rollout.records import from_parquet
+from doomcut.rollout.storage.records import from_parquet
 from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.online_gate import on_ray
 from doomcut.rollout.trainers.verl import trainer as trainer_module
@@ -72,7 +72,7 @@ def verl_config(job, model, *overrides):
 
 @pytest.fixture(scope="module")
 def queue(job, tiny_model):
-    from doomcut.rollout.cluster import connected
+    from doomcut.rollout.runtime.cluster import connected
 
     with connected(None, cpus=8):  # verl's actors each ask for one
         tq.init(verl_config(job, tiny_model).transfer_queue)

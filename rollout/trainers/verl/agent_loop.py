@@ -9,11 +9,11 @@ from typing import Any
 import ray
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 
+from ...agent.chat import Chat, load_chat
+from ...agent.episode import Gating, play_episode
 from ...batching_gate import BatchingGate
-from ...chat import Chat, load_chat
 from ...config import Config
-from ...episode import Gating, play_episode
-from ...records import to_parquet
+from ...storage.records import to_parquet
 from ...types import VALIDATION, Episode, EpisodeSpec, StopReason
 from ..batch import completion, make_batch
 from .options import NAME, settings

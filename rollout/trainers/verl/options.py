@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import OmegaConf, open_dict
 
 from ...config import Config
-from ...config_files import load_config
+from ...config.files import load_config
 from ..sampling import unreplayed
 
 NAME = "doomcut"

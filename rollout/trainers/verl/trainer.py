@@ -17,9 +17,9 @@ from tensordict import TensorDict
 from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 from verl.utils.tensordict_utils import assign_non_tensor_stack
 
-from ...fleet import start_actor
-from ...policy import inspect_policy
-from ...records import from_parquet
+from ...config.policy import inspect_policy
+from ...runtime.worker_pool import start_actor
+from ...storage.records import from_parquet
 from ...types import Episode, StopReason
 from ..advantages import gae, grpo_advantages
 from ..batch import Batch, completion_places, make_batch, without_prompts

@@ -1,0 +1,94 @@
+"""`certified`: one threshold on the priority, whose recall meets the target with probability 1 - delta.
+
+A sample is a task with its G episodes at most, or under the promise `pool` one episode. For a threshold, let
+D = (successes kept - recall * successes) / G in each sample. Its mean is negative exactly when the true
+recall is under the target, and `passes` tests that. A more aggressive threshold never does better in the
+test, so taking the most aggressive one that passes spends delta only once.
+"""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import bdtr, betaincinv
+
+from ..table import ScoreTable
+
+_STAKES = np.array([0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.99])
+"""Each bet's share of the most that could be staked without risk of ruin."""
+
+
+def passes(successes: np.ndarray, lost: np.ndarray, recall: float, sample_size: int, delta: float) -> bool:
+    """From `[samples]` counts. If the true recall is under `recall`, the chance to pass is at most delta."""
+    if sample_size == 1:
+        return bool(successes.any() and bdtr(lost.sum(), successes.sum(), 1 - recall) <= delta)
+    gains, repeats = np.unique(((1 - recall) * successes - lost) / sample_size, return_counts=True)
+    wealth = np.log1p(np.outer(_STAKES / recall, gains)) @ repeats
+    return bool(np.logaddexp.reduce(wealth) >= math.log(len(_STAKES) / delta))
+
+
+def certified_threshold(
+    values: np.ndarray, table: ScoreTable, recall: float, sample_size: int, delta: float
+) -> float:
+    """The lowest threshold on `[episodes, rounds]` values that passes; infinite if none does."""
+    peaks, sample = table.peaks(values), _samples(table, sample_size)
+    successes, candidates = np.bincount(sample), np.unique(peaks)
+
+    def safe(threshold: float) -> bool:
+        return passes(successes, np.bincount(sample, peaks > threshold), recall, sample_size, delta)
+
+    first = bisect.bisect_left(candidates, True, key=safe)
+    return float(candidates[first]) if first < len(candidates) else math.inf
+
+
+def successes_required(table: ScoreTable, recall: float, sample_size: int, delta: float) -> int:
+    """The fewest successes, spread over samples as in this table, with which any threshold passes."""
+    successes = np.bincount(_samples(table, sample_size))
+    pattern = successes[successes > 0] if successes.any() else np.ones(1, dtype=int)
+
+    def enough(samples: int) -> bool:
+        return passes(np.resize(pattern, samples), np.zeros(samples), recall, sample_size, delta)
+
+    return int(np.resize(pattern, least(enough)).sum())
+
+
+def least(enough: Callable[[int], bool]) -> int:
+    """The count at which a test begins to pass."""
+    bound = 1
+    while not enough(bound):
+        bound *= 2
+    return bisect.bisect_left(range(bound), True, key=enough)
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """Lower bounds on a frozen cascade's recall, each of which holds with probability 1 - delta."""
+
+    successes: int
+    kept: int
+    sample_size: int
+    delta: float
+    clopper_pearson: float
+    """The paper's. It takes the episodes as independent, which they are only if `sample_size` is 1."""
+    lower_bound: float
+    """Holds however a task's episodes are correlated. It equals the other when `sample_size` is 1."""
+
+
+def certificate(flags: np.ndarray, table: ScoreTable, sample_size: int, delta: float) -> Certificate:
+    lost, sample = (flags & table.decisions)[table.success].max(axis=1), _samples(table, sample_size)
+    kept = int((~lost).sum())
+    bound = pooled = float(betaincinv(kept, len(lost) - kept + 1, delta)) if kept else 0.0
+    if sample_size > 1:
+        counts, grid = (np.bincount(sample), np.bincount(sample, lost)), np.arange(1, 10_000) / 10_000
+        bound = (
+            bisect.bisect_left(grid, True, key=lambda at: not passes(*counts, at, sample_size, delta)) / 1e4
+        )
+    return Certificate(len(lost), kept, sample_size, delta, pooled, bound)
+
+
+def _samples(table: ScoreTable, sample_size: int) -> np.ndarray:
+    """For each success, the number of its sample."""
+    units = table.unit[table.success]
+    return np.arange(len(units)) if sample_size == 1 else np.unique(units, return_inverse=True)[1]

@@ -1,0 +1,39 @@
+"""`expected`: one threshold on the priority, set by conformal risk control.
+
+A success is lost exactly when its highest priority exceeds the threshold. Take the most aggressive threshold
+with  lost <= (1 - recall) * successes - recall * G  on the calibration samples, of at most G episodes each.
+Then E[lost] <= (1 - recall) * E[successes] on a new sample.
+"""
+
+import math
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, FiniteFloat
+
+from ..priority import Priority
+from ..table import ScoreTable
+
+_ROUNDING = 1e-9
+
+
+class ThresholdRule(BaseModel, frozen=True):
+    type: Literal["threshold"] = "threshold"
+    priority: Priority
+    threshold: FiniteFloat
+
+    def flags(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        return self.priority(scores, tokens) > self.threshold
+
+
+def successes_required(recall: float, sample_size: int) -> int:
+    """The fewest calibration successes with which any threshold qualifies."""
+    return math.ceil(recall * sample_size / (1 - recall) - _ROUNDING)
+
+
+def risk_threshold(values: np.ndarray, table: ScoreTable, recall: float, sample_size: int) -> float:
+    """The lowest qualifying threshold on `[episodes, rounds]` values; infinite if none qualifies."""
+    allowed = math.floor((1 - recall) * table.success.sum() - recall * sample_size + _ROUNDING)
+    if allowed < 0:
+        return math.inf
+    return float(np.sort(table.peaks(values))[-1 - allowed])

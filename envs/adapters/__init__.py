@@ -1,0 +1,1 @@
+"""Users' own environments: any Gymnasium class, and AgentGym's servers."""

@@ -1,0 +1,130 @@
+"""A client for AgentGym's HTTP servers, whose routes differ a little from one to the next."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import gymnasium
+import requests
+from pydantic import Field
+
+from ..prompt import ANY_TEXT
+from ..spaces import AnyText
+from .user_suite import UserSuite
+
+Server = Literal["textcraft", "webshop", "alfworld", "sciworld"]
+
+_TASK_KEYS = {"textcraft": "data_idx", "webshop": "session_id", "alfworld": "game", "sciworld": "data_idx"}
+
+
+class AgentGymError(RuntimeError):
+    pass
+
+
+class AgentGymEnv(gymnasium.Env[str, str]):
+    """One environment on a server, created at the first reset. A task is the server's number for it."""
+
+    def __init__(self, url: str, server: Server = "textcraft", timeout: float = 300.0) -> None:
+        self.observation_space, self.action_space = AnyText(), AnyText()
+        self._url, self._server, self._timeout = url.rstrip("/"), server, timeout
+        self._http = requests.Session()
+        self._handle: dict[str, Any] = {}
+        self._points = 0.0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        super().reset(seed=seed)
+        task = {_TASK_KEYS[self._server]: int((options or {}).get("task", 0))}
+        if not self._handle:
+            created = self._call("create", {})
+            if self._server == "webshop":
+                self._handle = {"env_idx": created}
+            else:
+                self._handle = {"id": self._field(created, "id")}
+        world = {"world_type": "Text"} if self._server == "alfworld" else {}
+        answer, self._points = self._call("reset", self._handle | task | world), 0.0
+        observation = self._field(answer, 0 if self._server == "webshop" else "observation")
+        if self._server == "sciworld":
+            observation = f"{self._field(answer, 'task_description')}\n{observation}"
+        return observation, self._info(answer)
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        if not self._handle:
+            raise gymnasium.error.ResetNeeded("call reset() before step()")
+        answer = self._call("step", self._handle | {"action": action})
+        observation = self._field(answer, "state" if self._server == "webshop" else "observation")
+        reward, done = self._field(answer, "reward"), self._field(answer, "done")
+        if self._server == "sciworld":
+            # Its rewards leave out the points that a task starts with, so they need not add up to its score.
+            before, self._points = self._points, self._field(answer, "score")
+            reward = self._points - before
+        return observation, reward, done, False, {} if done else self._info(answer)
+
+    def close(self) -> None:
+        handle, self._handle = self._handle, {}
+        with self._http:
+            if handle:
+                self._call("close", handle)
+
+    def _info(self, answer: Any) -> dict[str, Any]:
+        if self._server == "alfworld":
+            return {"actions": answer.get("available_actions")}
+        if self._server != "webshop":
+            return {}
+        page = self._call("available_actions", None)
+        if self._field(page, "has_search_bar"):
+            return {"actions": [f"search[{ANY_TEXT}]"]}
+        return {"actions": [f"click[{name}]" for name in self._field(page, "clickables")]}
+
+    def _call(self, route: str, body: dict[str, Any] | None) -> Any:
+        url = f"{self._url}/{route}"
+        try:
+            if body is None:
+                response = self._http.get(url, params=self._handle, timeout=self._timeout)
+            else:
+                response = self._http.post(url, json=body, timeout=self._timeout)
+            if route == "close" and response.status_code == 404:
+                return None  # older servers have no such route
+            if not response.ok:
+                raise AgentGymError(f"{url} answered {response.status_code}: {response.text[:200]}")
+            answer = response.json()
+        except requests.RequestException as error:
+            raise AgentGymError(f"no answer in JSON from {url}: {type(error).__name__}") from error
+        if isinstance(answer, dict) and answer.get("error") is not None:
+            raise AgentGymError(f"{url} reported an error: {answer['error']}")
+        return answer
+
+    def _field(self, answer: Any, key: str | int) -> Any:
+        try:
+            return answer[key]
+        except (LookupError, TypeError):
+            raise AgentGymError(
+                f"{self._url} answered {str(answer)[:200]}; is env.server={self._server} right?"
+            ) from None
+
+
+class AgentGymSuite(UserSuite):
+    type: Literal["agentgym"] = "agentgym"
+    url: str = Field(pattern=r"^https?://", description="The server, such as `http://127.0.0.1:36001`.")
+    server: Server = Field(description="`textcraft`, `webshop`, `alfworld` or `sciworld`.")
+    timeout: float = Field(default=300.0, gt=0, description="Seconds to wait for each answer.")
+
+    def model_post_init(self, _context: Any, /) -> None:
+        if "tasks" not in self.model_fields_set:
+            raise ValueError("tasks is required, since a server does not say how many it has")
+        self.check_tasks([] if isinstance(self.tasks, int) else self.tasks)
+
+    def make(self) -> AgentGymEnv:
+        return AgentGymEnv(self.url, self.server, self.timeout)
+
+    def rules(self) -> dict[str, Any]:
+        return super().rules() | {"server": self.server}
+
+    def check_tasks(self, names: Sequence[str]) -> None:
+        if wrong := [name for name in names if not name.isdecimal()]:
+            raise ValueError(f"AgentGym's tasks are numbers from 0, not {wrong[0]!r}")
+
+    def check_available(self) -> None:
+        super().check_available()
+        with self.make() as env:
+            env.reset(options={"task": self.task_names()[0]})

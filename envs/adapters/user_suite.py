@@ -1,0 +1,75 @@
+"""What the suites of users' own environments share: their tasks, prompt and parser come from the config."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, PositiveInt, field_validator
+
+from ..prompt import FORMAT, Prompt
+from ..suite import Suite
+from . import user_code
+
+Reference = Annotated[str, AfterValidator(user_code.anchored)]
+
+_parser_of: Callable[[str], Any] = cache(user_code.load)
+
+
+class UserSuite(Suite):
+    tasks: list[str] | PositiveInt = Field(
+        default=10_000, description="Task names, or a number N for the names 0 to N - 1."
+    )
+    instructions: str = Field(
+        default=FORMAT, description="The system message. `{format}` stands for a request for the format."
+    )
+    examples: list[tuple[str, str]] = Field(
+        default=[], description="(observation, reply) pairs, shown as earlier turns."
+    )
+    reminder: str | None = Field(default=None, description="The answer to a reply that does not parse.")
+    parser: Reference | None = Field(
+        default=None, description="A `module:function` or `file.py:function` from a reply to its action."
+    )
+
+    @field_validator("tasks", mode="wrap")
+    @classmethod
+    def _some_tasks(cls, tasks: object, validate: Callable[[object], Any]) -> Any:
+        try:
+            if chosen := validate(tasks):
+                return chosen
+        except ValueError:
+            pass  # pydantic would explain each member of the union
+        raise ValueError(f"must be a list of names or a number of tasks, not {tasks!r}")
+
+    @field_validator("parser")
+    @classmethod
+    def _names_a_function(cls, parser: str | None) -> str | None:
+        if parser is not None and not all(parser.rpartition(":")):
+            raise ValueError(f"must be module:function or file.py:function, not {parser!r}")
+        return parser
+
+    def task_names(self) -> list[str]:
+        names = map(str, range(self.tasks)) if isinstance(self.tasks, int) else self.tasks
+        return list(dict.fromkeys(names))
+
+    def build_prompt(self) -> Prompt:
+        instructions, reminder = self.instructions, self.reminder
+        if self.parser and not self.action_format:  # the built-in texts would ask for another format
+            instructions = instructions.replace(FORMAT, "")
+            reminder = reminder or "Your reply held no action. Reply in the form that you were asked for."
+        return Prompt(instructions, self.action_format or "react", tuple(self.examples), reminder)
+
+    def rules(self) -> dict[str, Any]:
+        parser = self.parser and user_code.identity(self.parser)
+        return self.model_dump(include={"type", "success_reward"}) | {"parser": parser}
+
+    def check_available(self) -> None:
+        if self.parser and not callable(_parser_of(self.parser)):
+            raise ValueError(f"the parser {self.parser} is not a function")
+
+    def parse(self, reply: str, prompt: Prompt) -> str | None:
+        if not self.parser:
+            return super().parse(reply, prompt)
+        action = _parser_of(self.parser)(reply)
+        if not isinstance(action, str | None):
+            raise TypeError(f"a parser must return text or None, not {type(action).__name__}")
+        return action or None

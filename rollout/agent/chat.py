@@ -1,0 +1,111 @@
+"""A conversation as token ids that only ever grow.
+
+Chat templates are not append-only, and decoding then encoding a reply can change its ids. So the template is
+rendered once, around placeholders, to learn the text between turns; replies are never rendered.
+"""
+
+import copy
+import re
+from typing import Any
+
+from ...envs import Prompt
+from ..config import Config
+
+_FIRST, _REPLY, _NEXT = "@@doomcut-first@@", "@@doomcut-reply@@", "@@doomcut-next@@"
+
+
+class Chat:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: Prompt,
+        template_kwargs: dict[str, Any] | None = None,
+        eos_tokens: frozenset[int] = frozenset(),
+    ) -> None:
+        if not tokenizer.chat_template:
+            raise ValueError(f"{tokenizer.name_or_path} has no chat template; use an instruction-tuned model")
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(f"{tokenizer.name_or_path} needs a tokenizer from the `tokenizers` library")
+        self.prompt = prompt
+        self._eos: int = tokenizer.eos_token_id
+        # Three times as fast as through transformers. A copy, since transformers changes its settings.
+        self._tokenizer = copy.deepcopy(tokenizer.backend_tokenizer)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._shared_ids = list(range(max(tokenizer.get_vocab().values()) + 1))
+        """One int object for each token, which makes thousands of open episodes small and quick to copy."""
+        special = {
+            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
+        self._special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
+
+        def render(*turns: tuple[str, str]) -> str:
+            messages = prompt.messages() + [{"role": role, "content": text} for role, text in turns]
+            return tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **(template_kwargs or {})
+            )
+
+        self._before_first, _, self._after_first = render(("user", _FIRST)).partition(_FIRST)
+        self._opening: list[int] = []
+        if controls := list(self._special.finditer(self._before_first)):
+            # No token spans a control token, so what comes before the last one is encoded once and for all.
+            self._opening = self._encode(self._before_first[: controls[-1].end()])[:-1]
+            self._before_first = self._before_first[controls[-1].start() :]
+        after_reply = render(("user", _FIRST), ("assistant", _REPLY), ("user", _NEXT)).partition(_REPLY)[2]
+        self._before_next, found, self._after_next = after_reply.partition(_NEXT)
+        if not found:
+            raise ValueError(f"the chat template of {tokenizer.name_or_path} drops or rewrites earlier turns")
+
+        self.end_of_turn: int | None = next(
+            (t for t in self._encode(self._before_next) if t in special), None
+        )
+        self.enders = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_tokens} - {None})
+        self.stop_tokens: frozenset[int] = self.enders
+        # A line break cannot end a reply that the template has begun with a thinking block.
+        thinking = "<think>" in self._after_first.rpartition("</think>")[2]
+        if prompt.action_format == "bare" and not thinking:
+            pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+            self.stop_tokens |= {token for token, piece in enumerate(pieces) if "\n" in piece}
+
+    def begin(self, observation: str) -> list[int]:
+        """The ids of the first turn's prompt."""
+        return self._opening + self._wrap(self._before_first, observation, self._after_first)
+
+    def follow(self, reply: list[int], observation: str) -> list[int]:
+        """The ids that close a reply, show an observation and open the next reply."""
+        ids = self._wrap(self._before_next, observation, self._after_next)
+        if reply[-1] == self.end_of_turn:
+            return ids[ids.index(reply[-1]) + 1 :]
+        return ids
+
+    def read(self, reply: list[int]) -> str:
+        """A reply's text, for the action parser alone."""
+        words = reply[:-1] if reply[-1] in self.enders else reply
+        return self._tokenizer.decode(words, skip_special_tokens=False)
+
+    def write(self, text: str) -> list[int]:
+        """The ids of a reply as the model should give it: for demonstrations."""
+        return [*self._encode(text), self._eos if self.end_of_turn is None else self.end_of_turn]
+
+    def _wrap(self, before: str, observation: str, after: str) -> list[int]:
+        if not self._special.search(observation):
+            return self._encode(before + observation + after)
+        # An observation may quote the policy, whose text must not turn into control tokens.
+        return self._encode(before) + self._encode(observation, as_text=True) + self._encode(after)
+
+    def _encode(self, text: str, as_text: bool = False) -> list[int]:
+        self._tokenizer.encode_special_tokens = as_text
+        [encoded] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return [self._shared_ids[token] for token in encoded.ids]
+
+
+def load_chat(config: Config, model_path: str, tokenizer: Any = None) -> Chat:
+    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+    try:
+        eos: Any = GenerationConfig.from_pretrained(model_path).eos_token_id
+    except OSError:  # the file is optional
+        eos = GenerationConfig.from_model_config(AutoConfig.from_pretrained(model_path)).eos_token_id
+    enders = frozenset([eos] if isinstance(eos, int) else eos or ())
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(model_path)
+    return Chat(tokenizer, config.env.build_prompt(), config.model.template_kwargs, enders)

@@ -1,0 +1,277 @@
+"""The episode loop: one environment, an engine and a gate. It knows nothing of Ray."""
+
+import asyncio
+import logging
+import math
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ...envs import Suite
+from ...envs.contract import Answer
+from ...envs.grammar import Constraint, reply_grammar
+from ...envs.prompt import CUT_OFF_NOTICE
+from ...probes.features import Behaviour
+from ..config import LimitsConfig
+from ..engines import Engine, Generation, Request
+from ..gate import Gate, Query, Reader
+from ..types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Turn, TurnStatus, Verdict
+from .async_env import AsyncEnv
+from .chat import Chat
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Gating:
+    """How one collection treats its episodes. The default is mode `off`."""
+
+    gate: Gate | None = None
+    layers: tuple[int, ...] = ()
+    """With a gate, its one layer, if it reads any. Without, the layers whose activations are kept."""
+    audit_probability: float = 1.0
+    """1 is shadow mode: every flagged episode plays on."""
+    auditor: Reader | None = None
+    online: bool = False
+    """The gate judges only episodes that have a rule, and it reads and keeps all of the layers."""
+
+    def of(self, spec: EpisodeSpec) -> "Gating":
+        if spec.phase == VALIDATION:
+            return Gating()
+        return replace(self, gate=None) if self.online and spec.rule is None else self
+
+
+async def play_episode(
+    spec: EpisodeSpec,
+    suite: Suite,
+    chat: Chat,
+    engine: Engine,
+    limits: LimitsConfig,
+    gating: Gating | None = None,
+    timeout: float | None = None,
+    constrain: Constraint = "none",
+) -> Episode:
+    """Always returns a record: errors, a timeout and cancellation become its stop reason."""
+    started, error = time.monotonic(), None
+    play = _Play(spec, suite, chat, engine, limits, (gating or Gating()).of(spec), constrain)
+    deadline = asyncio.timeout(timeout)
+    try:
+        async with deadline:
+            reason = await play.run()
+            await play.settle()
+    except asyncio.CancelledError:
+        reason = StopReason.CANCELLED
+    except Exception as cause:
+        reason = StopReason.ERROR
+        error = (
+            f"not finished after {timeout:g} s" if deadline.expired() else f"{type(cause).__name__}: {cause}"
+        )
+    engine.release(spec.episode_id)
+    if play.pending:
+        play.pending.cancel()
+    if play.gating.auditor:
+        play.gating.auditor.release(spec.episode_id)
+    closed = await play.env.close()
+    return play.record(reason, error, closed, time.monotonic() - started)
+
+
+class _Play:
+    """The state of an episode in progress."""
+
+    def __init__(
+        self,
+        spec: EpisodeSpec,
+        suite: Suite,
+        chat: Chat,
+        engine: Engine,
+        limits: LimitsConfig,
+        gating: Gating,
+        constrain: Constraint,
+    ) -> None:
+        self.spec, self.suite, self.chat, self.constrain = spec, suite, chat, constrain
+        self.engine, self.limits, self.gating = engine, limits, gating
+        self.env = AsyncEnv(suite)
+        self.unit: str | None = None
+        self.first_observation = ""
+        self.actions: tuple[str, ...] | None = None
+        self.token_ids: list[int] = []
+        self.steps: list[Turn] = []
+        self.tokens: list[int] = []
+        self.activations: list[np.ndarray] = []
+        self.behaviour = Behaviour()
+        self.scores: list[float] = []
+        self.gate_seconds: list[float] = []
+        self.observer_tokens, self.observer_seconds = 0, 0.0
+        self.flag: tuple[int, Verdict] | None = None
+        self.pending: asyncio.Task[Verdict | None] | None = None
+
+    async def run(self) -> StopReason:
+        sampling = self.spec.stream("sampling")
+        first = await self.env.reset(self.spec.task, self.spec.env_seed)
+        self.first_observation, self.actions = first.observation, first.actions
+        self.unit = self.suite.unit_of(self.spec.task)
+        context = self.chat.begin(self.first_observation)
+        if not self.fits(context):
+            raise ValueError(
+                f"the first prompt has {len(context)} tokens, which leaves no room for a reply "
+                f"in limits.context_tokens={self.limits.context_tokens}"
+            )
+        turns = retries = 0
+        while True:
+            prompt, asked = self.token_ids + context, time.monotonic()
+            generation = await self.engine.generate(self.request(prompt, int(sampling.integers(2**63))))
+            self.token_ids += context + generation.token_ids
+            self.observer_tokens += generation.observer_tokens
+            self.observer_seconds += generation.observer_seconds
+            if reason := await self.act(generation, len(prompt), retries > 0, time.monotonic() - asked):
+                return reason
+            retries = retries + 1 if self.steps[-1].wasted and retries < self.limits.retries else 0
+            turns += not retries
+            if turns == self.limits.turns:
+                return StopReason.TURN_LIMIT
+            context = self.chat.follow(generation.token_ids, self.steps[-1].observation)
+            if not self.fits(context):
+                return StopReason.CONTEXT_LIMIT
+            if await self.doomed(generation):
+                return StopReason.ABORTED
+
+    def request(self, prompt: list[int], seed: int) -> Request:
+        grammar, action_format = None, self.chat.prompt.action_format
+        if self.constrain == "format":
+            grammar = reply_grammar(action_format)
+        elif self.constrain == "actions":
+            if not self.actions:
+                raise ValueError(
+                    "sampling.constrain=actions needs a list of texts in the env's info['actions']"
+                )
+            grammar = reply_grammar(action_format, self.actions)
+        stop_tokens = self.chat.enders if grammar else self.chat.stop_tokens
+        name, layers = self.spec.episode_id, self.gating.layers
+        return Request(name, prompt, self.limits.reply_tokens, stop_tokens, seed, layers, grammar)
+
+    def fits(self, context: list[int]) -> bool:
+        return len(self.token_ids) + len(context) + self.limits.reply_tokens <= self.limits.context_tokens
+
+    async def act(self, generation: Generation, start: int, retry: bool, seconds: float) -> StopReason | None:
+        """Carry out a reply, record the round, and say whether it ended the episode."""
+        action = None
+        if generation.cut_off:
+            status, answer = TurnStatus.CUT_OFF, Answer(CUT_OFF_NOTICE, None)
+        elif (action := self.suite.parse(self.chat.read(generation.token_ids), self.chat.prompt)) is None:
+            status, answer = TurnStatus.MALFORMED, Answer(self.chat.prompt.reminder, None)
+        else:
+            answer = await self.env.step(action)
+            status = TurnStatus.REJECTED if answer.rejected else TurnStatus.OK
+        if answer.actions is not None:
+            self.actions = answer.actions
+        call = start, generation.logprobs, generation.prefilled_tokens
+        self.steps.append(Turn(*call, action, answer.observation, status, answer.reward, retry, seconds))
+        self.tokens.append(len(generation.token_ids))
+        if generation.activations is not None and (self.gating.online or self.gating.gate is None):
+            self.activations.append(generation.activations)
+        if answer.terminated:
+            return StopReason.SUCCEEDED if self.succeeded else StopReason.FAILED
+        if answer.truncated:
+            return StopReason.TRUNCATED
+        return StopReason.REPLY_LIMIT if generation.cut_off and self.limits.stop_on_cut_off else None
+
+    async def doomed(self, generation: Generation) -> bool:
+        """Ask the gate about the round just played. Wait only for an answer that could end the episode."""
+        if self.gating.gate is None:
+            return False
+        await self.settle()
+        states, online = generation.activations, self.gating.online
+        query = Query(
+            activation=states if online or states is None else states[0],
+            behaviour=observe(self.behaviour, self.steps[-1]),
+            earlier_scores=list(self.scores),
+            tokens=list(self.tokens),
+            rule=self.spec.rule,
+            coin=self.coin if online and not self.flag else None,
+        )
+        asking = self.ask(self.gating.gate, query, time.monotonic())
+        if self.flag or self.gating.audit_probability == 1:
+            self.pending = asyncio.create_task(asking)
+            return False
+        self.take(await asking)
+        return self.audit_probability is not None and self.coin >= self.audit_probability
+
+    @cached_property
+    def coin(self) -> float:
+        return self.spec.stream("audit").random()
+
+    @property
+    def audit_probability(self) -> float | None:
+        return self.flag and (self.flag[1].audit_probability or self.gating.audit_probability)
+
+    async def ask(self, gate: Gate, query: Query, since: float) -> Verdict | None:
+        if auditor := self.gating.auditor:
+            query = replace(query, activation=np.array([await self.consult(auditor, len(query.tokens))]))
+        verdict = await gate.judge(query)
+        self.gate_seconds.append(time.monotonic() - since)
+        return verdict
+
+    async def consult(self, auditor: Reader, rounds: int) -> float:
+        try:
+            reading = await auditor.read(self.spec.episode_id, self.first_observation, self.steps[:rounds])
+        except Exception as error:
+            log.warning("The auditor failed, so the episode plays on: %r", error)
+            return math.nan
+        self.observer_tokens += reading.tokens
+        self.observer_seconds += reading.seconds
+        return reading.logit
+
+    async def settle(self) -> None:
+        """Take in the gate's outstanding answer, if there is one."""
+        if self.pending is not None:
+            self.take(await self.pending)
+            self.pending = None
+
+    def take(self, verdict: Verdict | None) -> None:
+        if verdict is None or math.isnan(verdict.score):
+            self.scores.append(math.nan)
+            return
+        self.scores.append(verdict.score)
+        if verdict.flagged and not self.flag:
+            self.flag = len(self.scores), verdict
+
+    @property
+    def reward(self) -> float:
+        return sum(turn.reward for turn in self.steps)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.reward >= self.suite.success_reward
+
+    def record(self, reason: StopReason, error: str | None, closed: bool, seconds: float) -> Episode:
+        known = reason not in NO_OUTCOME
+        return Episode(
+            spec=self.spec,
+            stop_reason=reason,
+            reward=self.reward if known else None,
+            success=self.succeeded if known else None,
+            first_observation=self.first_observation,
+            token_ids=self.token_ids,
+            steps=self.steps,
+            layers=self.gating.layers if self.activations else (),
+            activations=np.stack(self.activations) if self.activations else None,
+            scores=self.scores,
+            flag_round=self.flag[0] if self.flag else None,
+            audit_probability=self.audit_probability,
+            predicted_reward=self.flag[1].predicted_reward if self.flag else None,
+            gate_seconds=self.gate_seconds[: len(self.scores)],
+            observer_tokens=self.observer_tokens,
+            observer_seconds=self.observer_seconds,
+            close_failed=not closed,
+            error=error,
+            seconds=seconds,
+            unit=self.unit,
+        )
+
+
+def observe(behaviour: Behaviour, turn: Turn) -> np.ndarray:
+    """An episode's behaviour features after its next round."""
+    error = turn.status != TurnStatus.OK
+    return behaviour.after(turn.logprobs, turn.start + turn.tokens, turn.action, error, turn.wasted)

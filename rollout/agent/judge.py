@@ -1,0 +1,84 @@
+"""The auditor: a language model that reads an episode so far, and says whether it will fail.
+
+It sees the first observation, the actions and their answers, and nothing of the policy's insides. Its verdict
+is the log-odds of "No" over "Yes" in one forward pass. Its KV cache spares it the earlier rounds.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ..config import Config, SamplingConfig
+from ..config.policy import model_shape
+from ..engines import Request
+from ..engines.hf.engine import TransformersEngine, load_model
+from ..gate import Reading
+from ..types import Turn
+
+OPENING = "Below is the log of an agent that is part of the way through a task.\n\n"
+QUESTION = "\n\nWill the agent complete the task? Answer Yes or No."
+_LOG = "@@doomcut-log@@"
+
+
+class Auditor:
+    def __init__(self, name: str, config: Config) -> None:
+        shape = model_shape(name, "probes.auditor")
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        prompt, answers = f"{OPENING}{_LOG}{QUESTION}\nAnswer:", (" No", " Yes")
+        if self._tokenizer.chat_template:
+            asking, answers = [{"role": "user", "content": OPENING + _LOG + QUESTION}], ("No", "Yes")
+            prompt = self._tokenizer.apply_chat_template(
+                asking, tokenize=False, add_generation_prompt=True, enable_thinking=False, date_string=""
+            )
+        before, _, after = prompt.partition(_LOG)
+        self._before = self._tokenizer.encode(before, add_special_tokens=not self._tokenizer.chat_template)
+        self._after = self._tokenizer.encode(after, add_special_tokens=False)
+        positions = getattr(shape, "max_position_embeddings", None) or config.limits.context_tokens
+        self._room = positions - len(self._before) - len(self._after) - 1
+        self._layer = shape.num_hidden_layers
+        no, yes = (self._tokenizer.encode(answer, add_special_tokens=False) for answer in answers)
+        if no[0] == yes[0]:
+            raise ValueError(f"{name} cannot be an auditor: its tokenizer begins Yes and No with one token")
+
+        rows: list[np.ndarray] = []
+
+        def keep_answers(model: Any) -> None:
+            head = model.get_output_embeddings()
+            head.weight, head.bias = torch.nn.Parameter(head.weight[[no[0], yes[0]]].clone()), None
+            rows.extend(head.weight.detach().float().numpy())
+
+        model = load_model(name, config.engine.device, config.model.dtype, keep_answers)
+        self._direction = rows[0] - rows[1]
+        self.engine = TransformersEngine(model, config.workers.slots, SamplingConfig(), config.engine)
+        self._charged_seconds = 0.0
+
+    def prompt(self, first_observation: str, steps: Sequence[Turn]) -> list[int]:
+        """A log too long for the model loses its middle."""
+        rounds = (f"\n\nAgent: {turn.action or '(no action)'}\nResult: {turn.observation}" for turn in steps)
+        log = first_observation + "".join(rounds)
+        ids = self._tokenizer.encode(log, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        if len(ids) > self._room:
+            ids = ids[: self._room // 2] + ids[-(self._room // 2) :]
+        return self._before + ids + self._after
+
+    async def read(self, episode_id: str, first_observation: str, steps: Sequence[Turn]) -> Reading:
+        prompt = self.prompt(first_observation, steps)
+        seen = await self.engine.generate(Request(episode_id, prompt, 1, frozenset(), 0, (self._layer,)))
+        assert seen.activations is not None
+        # A pass serves many episodes, and the first to return is charged for it. The total is exact.
+        charged, self._charged_seconds = self._charged_seconds, self.engine.busy_seconds
+        logit = float(seen.activations[0] @ self._direction)
+        return Reading(logit, seen.prefilled_tokens, self._charged_seconds - charged)
+
+    def release(self, episode_id: str) -> None:
+        self.engine.release(episode_id)
+
+
+def parameters(name: str, key: str) -> int:
+    """Those of the blocks, to which the cost of a token is proportional. No weights are loaded."""
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(model_shape(name, key))
+    return sum(parameter.numel() for parameter in model.get_decoder().layers.parameters())

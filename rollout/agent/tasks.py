@@ -1,0 +1,29 @@
+"""Which task each visit plays. A promise holds for the way in which its tasks were drawn."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from ..config import Config
+from ..types import EpisodeSpec
+
+
+def draw_episodes(config: Config, visits: range, phase: str = "collect") -> Iterator[EpisodeSpec]:
+    """For `pool`, each task is an independent draw from the whole pool. For `new_tasks`, its sampling units
+    are played through in shuffled passes, one task of each, which keeps a unit's episodes as few as can be.
+    """
+    tasks, pool = config.env.task_names(), config.calibration.promise == "pool"
+    units = np.arange(len(tasks)) if pool else config.env.task_units()
+    by_unit = np.argsort(units, kind="stable")
+    _, starts, sizes = np.unique(units[by_unit], return_index=True, return_counts=True)
+
+    @lru_cache(maxsize=1)
+    def one_pass(number: int) -> np.ndarray:
+        rng = np.random.default_rng([config.seed, number])
+        drawn = rng.choice(len(sizes), size=len(sizes), replace=pool)
+        return by_unit[starts[drawn] + rng.integers(sizes[drawn])]
+
+    for visit in visits:
+        number, place = divmod(visit, len(sizes))
+        yield EpisodeSpec(tasks[int(one_pass(number)[place])], visit, seed=config.seed, phase=phase)

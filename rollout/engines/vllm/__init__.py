@@ -1,0 +1,1 @@
+"""The vLLM engine, and its tap on the hidden states."""

@@ -1,0 +1,1 @@
+"""What a collection counts, and where that is logged."""

@@ -1,0 +1,1 @@
+"""Where episodes run: on Ray actors, or in this process."""

@@ -1,0 +1,174 @@
+"""Keeps every slot of every worker supplied with episodes.
+
+Invariants:
+- A slot is one coroutine, and plays one episode at a time. It takes the next the moment the last returns.
+- An episode stays on one worker, where its prefix is cached. The driver hears of it once, at its end.
+- Every episode that is started is delivered exactly once, whether it finished, failed or was cancelled.
+- Slots run on a thread of their own, so they refill while the caller is busy, up to `LEAD` episodes a slot
+  ahead of it. That bounds memory.
+"""
+
+import asyncio
+import itertools
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+from ..config import WorkersConfig
+from ..metrics.meter import Meter
+from ..types import Episode, EpisodeSpec
+from .plan import Plan
+from .recovery import GRACE_SECONDS, Crew, first_of
+from .transport import Link
+
+LEAD = 16
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        workers: list[Any],
+        config: WorkersConfig,
+        plan: Plan,
+        specs: Iterable[EpisodeSpec] | None,
+        meter: Meter,
+    ) -> None:
+        """Without `specs`, the slots wait for what `add` brings, until `stop`."""
+        self._workers, self._config, self.plan, self._meter = workers, config, plan, meter
+        self._specs = None if specs is None else enumerate(specs)
+        self._added: asyncio.Queue[tuple[int, EpisodeSpec] | None] = asyncio.Queue()
+        self._numbers = itertools.count()
+        self._delivered: queue.SimpleQueue[tuple[int, Episode] | None] = queue.SimpleQueue()
+        self._lead = asyncio.Semaphore(LEAD * config.slots * len(workers))
+        self._stopping = asyncio.Event()
+        self._no_more = asyncio.Event()
+        self._crew = Crew(workers, config, self._steady_plan, self._stopping, self._fail)
+        self._failure: BaseException | None = None
+        self._playing = 0
+        self._idle = threading.Condition()
+        self._pause: Future[None] | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._main, name="doomcut-dispatcher", daemon=True)
+        self._thread.start()
+
+    def episodes(self, in_order: bool) -> Iterator[Episode]:
+        """As they finish, or in the order in which they started."""
+        held: dict[int, Episode] = {}
+        wanted = 0
+        while item := self._delivered.get():
+            held[item[0] if in_order else wanted] = item[1]
+            while wanted in held:
+                yield held.pop(wanted)
+                if self._loop.is_closed():
+                    raise RuntimeError("this iterator was ended by a later call to the collector")
+                wanted += 1
+                self._loop.call_soon_threadsafe(self._lead.release)
+        if self._failure:
+            raise self._failure
+
+    @property
+    def takes_more(self) -> bool:
+        return self._specs is None and not self._stopping.is_set()
+
+    def add(self, specs: Iterable[EpisodeSpec]) -> None:
+        items = [(next(self._numbers), spec) for spec in specs]
+        self._loop.call_soon_threadsafe(lambda: [self._added.put_nowait(item) for item in items])
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let the episodes in progress finish, and start no other meanwhile. `plan` may then be changed."""
+        pause: Future[None] = Future()
+        pause.set_running_or_notify_cancel()  # so that a slot that is cancelled cannot cancel it
+        try:
+            with self._idle:
+                self._pause = pause
+                self._idle.wait_for(lambda: not self._playing)
+            yield
+        finally:
+            self._pause = None
+            pause.set_result(None)
+
+    def stop(self) -> None:
+        """Cancel what is still playing, and wait for the slots to be free."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._stopping.set)
+            self._thread.join()
+            self._loop.close()
+
+    def _main(self) -> None:
+        try:
+            self._loop.run_until_complete(self._run())
+        except BaseException as error:
+            self._failure = error
+        finally:
+            self._delivered.put(None)
+
+    async def _run(self) -> None:
+        links = self._crew.links
+        # Interleaved, so that a few episodes spread over all the workers.
+        slots = [asyncio.create_task(self._slot(link)) for _ in range(self._config.slots) for link in links]
+        done = asyncio.create_task(asyncio.wait(slots))
+        stopping = asyncio.create_task(self._stopping.wait())
+        await asyncio.wait([done, stopping], return_when=asyncio.FIRST_COMPLETED)
+        self._stopping.set()
+        self._no_more.set()
+        for _ in slots:
+            self._lead.release()
+            self._added.put_nowait(None)
+        deadline = time.monotonic() + GRACE_SECONDS
+        # Repeated, since an episode may reach a worker after the call to cancel.
+        while not done.done() and time.monotonic() < deadline:
+            for worker in self._workers:
+                worker.cancel.remote()
+            await asyncio.wait([done], timeout=0.5)
+        for slot in slots:
+            slot.cancel()
+        await asyncio.wait([done, stopping])
+        await self._crew.close()
+
+    async def _slot(self, link: Link) -> None:
+        since = time.monotonic()
+        try:
+            while await self._may_start(link):
+                item = await self._added.get() if self._specs is None else next(self._specs, None)
+                if item is None:
+                    self._lead.release()
+                    self._no_more.set()
+                    return
+                self._meter.start_episode()
+                episode = await self._crew.play(link, item[1])
+                now = time.monotonic()
+                self._meter.add(episode, offered_seconds=now - since)
+                since = now
+                self._delivered.put((item[0], episode))
+        except Exception as error:
+            self._fail(error)
+
+    async def _may_start(self, link: Link) -> bool:
+        if revival := self._crew.revival(link):
+            await first_of(self._no_more, revival)
+        return await self._lead.acquire() and not self._stopping.is_set()
+
+    @asynccontextmanager
+    async def _steady_plan(self) -> AsyncIterator[Plan]:
+        """Waits for a pause to end, and holds off the next."""
+        while True:
+            with self._idle:
+                if not (pause := self._pause):
+                    self._playing += 1
+                    break
+            await asyncio.wrap_future(pause)
+        try:
+            yield self.plan
+        finally:
+            with self._idle:
+                self._playing -= 1
+                self._idle.notify()
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        self._stopping.set()

@@ -1,0 +1,124 @@
+"""How episodes travel between the driver and one worker: many to a call, in both directions.
+
+A Ray call costs as much CPU time as several turns, so there is none for each episode. One call is in flight
+at a time. It hands over the episodes that wait to start, and returns once any has finished, with all that
+have. An idle line thus costs nothing, and the busier it is the larger its batches.
+"""
+
+import asyncio
+import itertools
+import uuid
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..types import Episode, EpisodeSpec, StopReason
+from .plan import Plan
+
+
+@dataclass(frozen=True)
+class Orders:
+    line: str
+    """Names a series of calls. A worker that does not know it has restarted, and has lost its episodes."""
+    opens_line: bool
+    specs: dict[int, EpisodeSpec]
+    """By ticket."""
+    plan: Plan
+
+
+class Link:
+    """The driver's end. A call that fails takes with it every episode that the worker had."""
+
+    def __init__(self, worker: Any) -> None:
+        self.worker = worker
+        self._tickets = itertools.count()
+        self._unsent: dict[int, EpisodeSpec] = {}
+        self._answers: dict[int, asyncio.Future[Episode]] = {}
+        self._caller: asyncio.Task[None] | None = None
+        self._listening = False
+
+    async def play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
+        """`plan` may change only while nothing is playing."""
+        ticket, self._plan = next(self._tickets), plan
+        self._unsent[ticket] = spec
+        answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
+        if self._caller is None or self._caller.done():
+            self._caller = asyncio.create_task(self._call())
+        elif self._listening:
+            self._listening = False
+            self.worker.hurry.remote()
+        try:
+            return await answer
+        finally:
+            del self._answers[ticket]
+            self._unsent.pop(ticket, None)
+
+    async def close(self) -> None:
+        if self._caller:
+            self._caller.cancel()
+            await asyncio.wait([self._caller])
+
+    async def _call(self) -> None:
+        line = None
+        while any(not answer.done() for answer in self._answers.values()):
+            orders = Orders(line or uuid.uuid4().hex, line is None, self._unsent, self._plan)
+            line, self._unsent, self._listening = orders.line, {}, True
+            try:
+                for ticket, episode in (await self.worker.exchange.remote(orders)).items():
+                    if (answer := self._answers.get(ticket)) and not answer.done():
+                        answer.set_result(episode)
+            except Exception as error:
+                line = None
+                for ticket, answer in self._answers.items():
+                    if ticket not in self._unsent and not answer.done():
+                        answer.set_exception(error)
+            self._listening = False
+            await asyncio.sleep(0)  # the freed slots ask for their next episodes
+
+
+class Tray:
+    """The worker's end: the episodes in progress, and the finished ones that the driver has yet to fetch."""
+
+    def __init__(self) -> None:
+        self._line: str | None = None
+        self._playing: set[asyncio.Task[Episode]] = set()
+        self._finished: dict[int, Episode] = {}
+        self._news = asyncio.Event()
+
+    def follow(self, orders: Orders) -> None:
+        if orders.opens_line:
+            self.cancel()  # nobody waits for them any more
+            self._line, self._finished = orders.line, {}
+        elif orders.line != self._line:
+            raise RuntimeError("it restarted, and lost the episodes in progress")
+
+    def start(self, ticket: int, spec: EpisodeSpec, play: Coroutine[Any, Any, Episode]) -> None:
+        task = asyncio.create_task(play)
+        self._playing.add(task)
+        task.add_done_callback(partial(self._finish, self._line, ticket, spec))
+
+    async def fetch(self) -> dict[int, Episode]:
+        await self._news.wait()
+        self._news.clear()
+        finished, self._finished = self._finished, {}
+        return finished
+
+    def hurry(self) -> None:
+        self._news.set()
+
+    def cancel(self) -> None:
+        while self._playing:
+            self._playing.pop().cancel()
+
+    def _finish(self, line: str | None, ticket: int, spec: EpisodeSpec, task: asyncio.Task[Episode]) -> None:
+        self._playing.discard(task)
+        if task.cancelled():
+            episode = Episode(spec, StopReason.CANCELLED)
+        elif error := task.exception():
+            episode = Episode(spec, StopReason.ERROR, error=f"worker: {error!r}")
+        else:
+            episode = task.result()
+        if line == self._line:
+            self._finished[ticket] = episode
+            self._news.set()

@@ -1,0 +1,214 @@
+"""A rollout worker: one engine, and many episodes at once. It runs as an async Ray actor.
+
+torch is imported only inside methods, because the driver imports this module and has no use for it.
+"""
+
+import asyncio
+import logging
+import os
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ...envs.cache import cache_folder
+from ..agent.chat import load_chat
+from ..agent.episode import Gating, play_episode
+from ..batching_gate import BatchingGate
+from ..config import Config
+from ..types import Episode, EpisodeSpec
+from .folders import Folder
+from .placement import Seat
+from .plan import GatePlan, Plan, Weights
+from .process import collect_garbage_seldom
+from .transport import Orders, Tray
+
+log = logging.getLogger(__name__)
+
+_LAUNCHER = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|(MASTER|TORCHELASTIC|ACCELERATE|FSDP)_.*")
+"""What torchrun and accelerate set. With these, an engine would try to join the trainer's process group."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    node: str
+    """Ray's id for it."""
+    engine: str
+    device: str
+    gpus: tuple[str, ...]
+    """As in its CUDA_VISIBLE_DEVICES."""
+
+
+class RolloutWorker:
+    def __init__(self, config: Config, seat: Seat) -> None:
+        collect_garbage_seldom()
+        for name in filter(_LAUNCHER.fullmatch, list(os.environ)):
+            del os.environ[name]
+        if seat.devices:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.devices)
+        self._config, self._seat = config, seat
+        self._preparing = asyncio.Lock()
+        self._plan: Plan | None = None
+        self._engine: Any = None
+        self._weights: str | None = Weights().key
+        """None while an update is half done."""
+        self._observer: Any = None
+        """The engine of the observer, or of the auditor. A gate needs one of them at most."""
+        self._gate: GatePlan | None = None
+        self._tray = Tray()
+
+    async def sees(self, folder: Folder) -> bool:
+        return await asyncio.to_thread(folder.is_here)
+
+    async def prepare(self, plan: Plan) -> WorkerInfo:
+        """Do whatever is still to be done: load the model, its latest weights, and the gate."""
+        async with self._preparing:
+            if plan != self._plan:
+                self._plan = None
+                if self._engine is None:
+                    await self._start(plan)
+                if plan.weights.key != self._weights:
+                    await self._load(plan.weights)
+                if plan.gate != self._gate:
+                    await self._follow(plan.gate)
+                self._plan = plan
+        return self._info
+
+    async def exchange(self, orders: Orders) -> dict[int, Episode]:
+        """Start these episodes, and return those that have finished as soon as there is one."""
+        self._tray.follow(orders)
+        await self.prepare(orders.plan)
+        for ticket, spec in orders.specs.items():
+            self._tray.start(ticket, spec, self._play(spec, orders.plan))
+        return await self._tray.fetch()
+
+    async def hurry(self) -> None:
+        """Make `exchange` return now, because the driver has more to start."""
+        self._tray.hurry()
+
+    async def cancel(self) -> None:
+        """End every episode in progress; each still returns its record."""
+        self._tray.cancel()
+
+    async def sleep(self) -> None:
+        for engine in filter(None, (self._engine, self._observer)):
+            await self._method(engine, "sleep")()
+
+    async def wake(self) -> None:
+        for engine in filter(None, (self._engine, self._observer)):
+            await self._method(engine, "wake")()
+
+    async def begin_transfer(self, plan: Plan) -> bool:
+        """Whether it has just restarted, and so has left the transfer's group."""
+        restarted = self._weights == Weights().key and plan.weights.version > 0
+        if not self._engine:
+            await self.prepare(replace(plan, weights=Weights()))
+        self._plan = self._weights = None
+        await self._engine.pause()
+        return restarted
+
+    async def transfer(self, method: str, arguments: dict[str, Any]) -> None:
+        await self._engine.llm.collective_rpc(method, kwargs=arguments)
+
+    async def end_transfer(self, key: str) -> None:
+        await self._engine.resume()
+        self._weights = key
+
+    async def close(self) -> None:
+        if close := getattr(self._engine, "close", None):
+            close()
+
+    async def _play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
+        config = self._config
+        episode = await play_episode(
+            spec,
+            config.env,
+            self._chat,
+            self._player,
+            config.limits,
+            self._gating,
+            config.workers.episode_timeout,
+            config.sampling.constrain,
+        )
+        if episode.error and getattr(self._engine, "dead", False):
+            log.error("The engine has died, so its worker restarts: %s", episode.error)
+            try:
+                await self.close()
+            finally:
+                os._exit(1)
+        return replace(episode, policy_version=plan.weights.version, worker=self._seat.index)
+
+    async def _start(self, plan: Plan) -> None:
+        import ray
+        import torch
+        from transformers.utils.logging import disable_progress_bar
+
+        from ..engines.choice import start_engine
+
+        await asyncio.to_thread(self._check_environment, plan)
+        torch.set_num_threads(self._seat.threads)
+        disable_progress_bar()
+        model = plan.model
+        self._path = model if isinstance(model, str) else await asyncio.to_thread(model.fetch, cache_folder())
+        self._chat = load_chat(self._config, self._path)
+        self._engine, kind, device = await start_engine(
+            self._config, self._path, plan.tapped, self._seat.share
+        )
+        gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+        self._info = WorkerInfo(ray.get_runtime_context().get_node_id(), kind, device, gpus)
+        collect_garbage_seldom()
+
+    def _check_environment(self, plan: Plan) -> None:
+        self._config.env.check_available()
+        rules = self._config.env.rules()
+        for key, value in (plan.rules or {}).items():
+            if rules[key] != value:
+                raise ValueError(f"env.{key} is {rules[key]!r} on a worker, but {value!r} on the driver")
+
+    async def _load(self, weights: Weights) -> None:
+        from ..weights.files import WeightFiles
+
+        if weights.transferred:
+            raise RuntimeError(f"a worker has lost version {weights.version} of the weights; send them again")
+        load = self._method(self._engine, "load_weights")
+        with tempfile.TemporaryDirectory(prefix="doomcut-") as scratch:
+            files = WeightFiles(self._path)
+            if weights.folder:
+                path = await asyncio.to_thread(weights.folder.fetch, Path(scratch))
+                files = WeightFiles(self._path, path) if weights.is_adapter else WeightFiles(path)
+            self._weights = None
+            await load(files)
+        self._weights = weights.key
+
+    async def _follow(self, plan: GatePlan) -> None:
+        import ray
+
+        from ..engines.observer import ObservedEngine, load_observer
+
+        self._gate, self._player, gate = None, self._engine, None
+        if self._observer:
+            self._observer.close()
+            self._observer = None
+        if plan.layers and self._config.engine.activations == "observer":
+            self._observer = await asyncio.to_thread(
+                load_observer, self._config, self._path, max(plan.layers)
+            )
+            self._player = ObservedEngine(self._engine, self._observer)
+        auditor = None
+        if plan.auditor:
+            from ..agent.judge import Auditor
+
+            auditor = await asyncio.to_thread(Auditor, plan.auditor, self._config)
+            self._observer = auditor.engine
+        if plan.scorers:
+            name = plan.scorers[self._seat.index % len(plan.scorers)]
+            scorer: Any = await asyncio.to_thread(ray.get_actor, name)
+            gate = BatchingGate(scorer.judge.remote, self._config.gate.timeout)
+        self._gating = Gating(gate, plan.layers, plan.audit_probability, auditor, plan.online)
+        self._gate = plan
+
+    def _method(self, engine: Any, name: str) -> Any:
+        if not hasattr(engine, name):
+            raise ValueError(f"the engine made by {self._config.engine.factory} has no method {name}")
+        return getattr(engine, name)

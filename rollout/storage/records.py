@@ -1,0 +1,109 @@
+"""An episode as a row of Parquet."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..types import Episode, EpisodeSpec, StopReason, Turn, TurnStatus
+
+FORMAT_VERSION = 1
+_VERSION_KEY = b"doomcut_format_version"
+
+_TURN = pa.struct(
+    {
+        "start": pa.int32(),
+        "logprobs": pa.list_(pa.float32()),
+        "prefilled_tokens": pa.int32(),
+        "action": pa.string(),
+        "observation": pa.string(),
+        "status": pa.string(),
+        "reward": pa.float64(),
+        "retry": pa.bool_(),
+        "seconds": pa.float64(),
+    }
+)
+SCHEMA = pa.schema(
+    {
+        "episode_id": pa.string(),
+        "task": pa.string(),
+        "unit": pa.string(),
+        "visit": pa.int64(),
+        "sample": pa.int32(),
+        "seed": pa.int64(),
+        "phase": pa.string(),
+        "rule": pa.int64(),
+        "stop_reason": pa.string(),
+        "reward": pa.float64(),
+        "success": pa.bool_(),
+        "turns": pa.int32(),
+        "calls": pa.int32(),
+        "generated_tokens": pa.int64(),
+        "prefilled_tokens": pa.int64(),
+        "flag_round": pa.int32(),
+        "audited": pa.bool_(),
+        "audit_probability": pa.float64(),
+        "predicted_reward": pa.float64(),
+        "scores": pa.list_(pa.float64()),
+        "first_observation": pa.string(),
+        "token_ids": pa.list_(pa.int32()),
+        "steps": pa.list_(_TURN),
+        "layers": pa.list_(pa.int32()),
+        "activations": pa.list_(pa.float32()),
+        "gate_seconds": pa.list_(pa.float64()),
+        "policy_version": pa.int32(),
+        "worker": pa.int32(),
+        "observer_tokens": pa.int64(),
+        "observer_seconds": pa.float64(),
+        "close_failed": pa.bool_(),
+        "error": pa.string(),
+        "attempts": pa.int32(),
+        "seconds": pa.float64(),
+    },
+    metadata={_VERSION_KEY: str(FORMAT_VERSION)},
+)
+
+
+def to_parquet(episodes: list[Episode]) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        pa.Table.from_pylist([_row(episode) for episode in episodes], SCHEMA), sink, compression="zstd"
+    )
+    return sink.getvalue().to_pybytes()
+
+
+def _row(episode: Episode) -> dict[str, Any]:
+    row = {name: getattr(episode if hasattr(episode, name) else episode.spec, name) for name in SCHEMA.names}
+    flat = None if episode.activations is None else episode.activations.ravel()
+    return row | {"steps": [vars(turn) for turn in episode.steps], "activations": flat}
+
+
+def from_parquet(source: Path | bytes) -> Iterator[Episode]:
+    path = source if isinstance(source, Path) else "an episode's record"
+    try:
+        table = pq.read_table(source if isinstance(source, Path) else pa.BufferReader(source))
+        version = int((table.schema.metadata or {})[_VERSION_KEY])
+    except (pa.ArrowException, OSError, KeyError) as error:
+        raise ValueError(f"{path} is damaged, or is not doomcut's: {error}") from None
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this doomcut reads up to {FORMAT_VERSION}"
+        )
+    for row, flat in zip(table.drop_columns("activations").to_pylist(), table["activations"], strict=True):
+        shape = row["calls"], len(row["layers"]), -1
+        row |= {
+            "spec": _build(EpisodeSpec, row),
+            "stop_reason": StopReason(row["stop_reason"]),
+            "steps": [Turn(**step | {"status": TurnStatus(step["status"])}) for step in row["steps"]],
+            "layers": tuple(row["layers"]),
+            "activations": np.array(flat.values).reshape(shape) if flat.is_valid else None,
+        }
+        yield _build(Episode, row)
+
+
+def _build(kind: Any, row: dict[str, Any]) -> Any:
+    return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row})

@@ -1,0 +1,142 @@
+"""A run's folder: `run.json`, and episodes streamed to `episodes/*.parquet`."""
+
+import errno
+import random
+import time
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from ...calibration.files import read_versioned, write_atomically, write_json
+from ..config.files import flatten
+from ..types import Episode, Mode
+from .records import from_parquet, to_parquet
+
+PART_BYTES = 32 * 2**20
+PART_SECONDS = 30.0
+_RESERVE_STEP = 2**17
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+_FREE_ON_RESUME = (
+    *("episodes", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
+    *("calibration.splits", "workers.", "ray.", "wandb.", "price."),
+)
+
+
+class Manifest(BaseModel, frozen=True):
+    format_version: int = 1
+    phase: str
+    """`collect`, or the `labelled` or `gated` part of `doomcut run`."""
+    mode: Mode
+    cascade: str | None = None
+    """A digest of the cascade given to `collect`."""
+    conditions: dict[str, Any]
+    config: dict[str, Any]
+
+    def fixed(self) -> dict[str, Any]:
+        """What a resumed run must not change."""
+        settings = {
+            key: value for key, value in flatten(self.config).items() if not key.startswith(_FREE_ON_RESUME)
+        }
+        settings["gate.mode"] = self.mode  # the one in force; the config may leave it open
+        return self.conditions | settings | {"phase": self.phase, "cascade": self.cascade}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / "run.json").is_file():
+        raise ValueError(f"{folder} is not a doomcut run: it has no run.json")
+    return read_versioned(folder / "run.json", Manifest, "run manifest")
+
+
+def read_episodes(folder: str | PathLike[str]) -> Iterator[Episode]:
+    """A run's episodes, in the order in which they finished, one file at a time."""
+    read_manifest(Path(folder))
+    for path in sorted(Path(folder, "episodes").glob("*.parquet")):
+        yield from from_parquet(path)
+
+
+class RunStore:
+    """The one writer of a folder, as a context manager.
+
+    A hidden file holds as much room on the disk as the unwritten episodes need, to give up when it is full.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, resume: bool = False) -> None:
+        self.folder, self.manifest, self._resume = folder, manifest, resume
+        self._lock = FileLock(folder / ".lock", blocking=False)
+        self._buffer: list[Episode] = []
+        self._reserve = folder / ".reserve"
+        self._bytes = self._reserved = self._parts = 0
+        self._flushed = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise ValueError(f"another run is writing to {self.folder}") from None
+        try:
+            self._claim()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            self._reserve.unlink(missing_ok=True)
+            self.flush()
+        finally:
+            self._lock.release()
+        if isinstance(error, OSError) and error.errno in _FULL:
+            raise OSError(
+                f"the disk is full ({error.strerror}). The finished episodes are in {self.folder}; "
+                "make room, and pass --resume"
+            ) from error
+
+    def _claim(self) -> None:
+        if not (self.folder / "run.json").exists():
+            if any(not path.name.startswith(".") for path in self.folder.iterdir()):
+                raise ValueError(f"{self.folder} is not empty; choose another --out")
+        elif any(self.folder.rglob("*.parquet")):  # a run that stored nothing can simply be started again
+            if not self._resume:
+                raise ValueError(f"{self.folder} already holds a run; choose another --out, or pass --resume")
+            before, now = read_manifest(self.folder).fixed(), self.manifest.fixed()
+            if changed := [key for key in before if before[key] != now.get(key)]:
+                changes = "; ".join(f"{key} is {now.get(key)!r}, but was {before[key]!r}" for key in changed)
+                raise ValueError(f"cannot resume {self.folder}: {changes}")
+        write_json(self.folder / "run.json", self.manifest.model_dump(mode="json"))
+        (self.folder / "episodes").mkdir(exist_ok=True)
+        for leftover in (self._reserve, *self.folder.glob("episodes/.part-*.tmp")):  # of a killed run
+            leftover.unlink(missing_ok=True)
+        self._parts = max(
+            (int(path.stem[5:]) + 1 for path in self.folder.glob("episodes/part-*.parquet")), default=0
+        )
+
+    def append(self, episode: Episode) -> None:
+        self._buffer.append(episode)
+        self._bytes += _size(episode)
+        if (lacking := self._bytes + _RESERVE_STEP - self._reserved) > 0:
+            with self._reserve.open("ab") as file:
+                # Random, since some file systems store zeros in no room.
+                self._reserved += file.write(random.Random(0).randbytes(lacking + _RESERVE_STEP))
+        if self._bytes >= PART_BYTES or time.monotonic() - self._flushed >= PART_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._buffer:
+            path = self.folder / "episodes" / f"part-{self._parts:06d}.parquet"
+            write_atomically(path, to_parquet(self._buffer))
+            # In one statement: after a Ctrl-C, the same part is written again, and never a second one.
+            self._parts, self._buffer = self._parts + 1, []
+        self._bytes, self._flushed = 0, time.monotonic()
+
+
+def _size(episode: Episode) -> int:
+    """Roughly in memory, and well over what it takes on disk."""
+    activations = 0 if episode.activations is None else episode.activations.nbytes
+    return 1024 + 64 * len(episode.token_ids) + activations

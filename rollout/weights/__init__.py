@@ -1,0 +1,1 @@
+"""Bringing a trainer's weights to the engines."""

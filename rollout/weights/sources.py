@@ -1,0 +1,104 @@
+"""The driver's side of a weight update: whatever a trainer passes, checked and turned into a folder."""
+
+import json
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from .files import ADAPTER_CONFIG, INDEX, Adapter, Shapes, read_shapes
+
+WeightSource = Mapping[str, Tensor] | torch.nn.Module | str | PathLike[str]
+
+_WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+class WeightChecker:
+    """Knows the model's tensors, so that weights that do not fit are refused before any worker is touched."""
+
+    def __init__(self, model: str) -> None:
+        with torch.device("meta"):
+            skeleton: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+        self._shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+        every = dict(skeleton.named_parameters(remove_duplicate=False))
+        self._tied = every.keys() - dict(skeleton.named_parameters()).keys()
+
+    def tensors(self, source: WeightSource) -> dict[str, Tensor] | None:
+        """The checked tensors of a whole model that is in memory; None for a folder or an adapter."""
+        if isinstance(source, str | PathLike) or hasattr(source, "peft_config"):
+            return None
+        state: Any = source.state_dict() if isinstance(source, torch.nn.Module) else source
+        if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
+            raise ValueError(
+                f"weights must be a state dict, a model or a folder, not this {type(source).__name__}"
+            )
+        if any(".lora_A." in name for name in state):
+            raise ValueError(
+                "a state dict does not say how to scale LoRA; pass the PEFT model, or its saved folder"
+            )
+        if sharded := [
+            name for name, tensor in state.items() if hasattr(tensor, "full_tensor") or tensor.is_meta
+        ]:
+            raise ValueError(f"{sharded[0]} is sharded or offloaded; gather the full state dict first")
+        tensors = {_unwrapped(name): tensor.detach() for name, tensor in state.items()}
+        self._check({name: tuple(tensor.shape) for name, tensor in tensors.items()}, whole=True)
+        return {name: tensor for name, tensor in tensors.items() if name not in self._tied}
+
+    def folder(self, source: WeightSource, scratch: Path) -> tuple[Path, bool]:
+        """The checked weights as a folder, written in `scratch` if need be, and whether it is an adapter."""
+        if (tensors := self.tensors(source)) is not None:
+            _save(tensors, scratch)
+            return scratch, False
+        folder = (
+            Path(source).expanduser()
+            if isinstance(source, str | PathLike)
+            else _save_adapter(source, scratch)
+        )
+        if not folder.is_dir():
+            raise ValueError(f"{folder} is not a folder")
+        is_adapter = (folder / ADAPTER_CONFIG).exists()
+        self._check(
+            Adapter(folder).shapes() if is_adapter else read_shapes(str(folder)), whole=not is_adapter
+        )
+        return folder, is_adapter
+
+    def _check(self, shapes: Shapes, whole: bool) -> None:
+        problems = {
+            "are not the model's": shapes.keys() - self._shapes.keys(),
+            "are missing": self._shapes.keys() - self._tied - shapes.keys() if whole else (),
+            "are tied to another, so an adapter cannot change them": ()
+            if whole
+            else shapes.keys() & self._tied,
+        }
+        for problem, names in problems.items():
+            if names:
+                raise ValueError(f"{len(names)} tensors {problem}, such as {min(names)}")
+        for name, shape in shapes.items():
+            if shape != self._shapes[name]:
+                raise ValueError(f"{name} has the shape {shape}, and the model's has {self._shapes[name]}")
+
+
+def _unwrapped(name: str) -> str:
+    """Without what DDP, FSDP and torch.compile add to a name."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS).removeprefix("module.")
+
+
+def _save(tensors: dict[str, Tensor], folder: Path) -> None:
+    split = split_torch_state_dict_into_shards(tensors, max_shard_size="2GB")
+    for file, names in split.filename_to_tensors.items():
+        save_file({name: tensors[name].to("cpu", copy=True).contiguous() for name in names}, folder / file)
+    (folder / INDEX).write_text(json.dumps({"weight_map": split.tensor_to_filename}))
+
+
+def _save_adapter(model: Any, folder: Path) -> Path:
+    name = model.active_adapter
+    if not isinstance(name, str):
+        raise ValueError("pass a peft.PeftModel with one active adapter, or the adapter's saved folder")
+    model.save_pretrained(str(folder), selected_adapters=[name], save_embedding_layers=False)
+    return folder if name == "default" else folder / name

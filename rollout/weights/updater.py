@@ -1,0 +1,63 @@
+"""Brings a trainer's weights to a fleet: as a folder, or from GPU to GPU."""
+
+import tempfile
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..config import Config
+from ..runtime.plan import Plan, Weights
+from ..runtime.worker_pool import Fleet
+from .sources import WeightChecker, WeightSource
+
+
+class WeightUpdater:
+    def __init__(self, config: Config, fleet: Fleet, model_path: str) -> None:
+        self._config, self._fleet = config, fleet
+        self._checker = WeightChecker(model_path)
+        self._transfer: Any = None
+        self._kept: tempfile.TemporaryDirectory[str] | None = None
+        """The latest weights' files, which a restarted worker would need."""
+
+    def update(self, source: WeightSource, plan: Plan, asleep: bool) -> Plan:
+        """The plan with the new weights. If this raises, workers go back to those of the old plan."""
+        weights = Weights(plan.weights.version + 1, uuid.uuid4().hex)
+        if self._config.engine.weight_transfer and (tensors := self._checker.tensors(source)):
+            if asleep:
+                raise RuntimeError("a transfer between GPUs needs the workers awake; call wake() first")
+            self._send(tensors, plan, weights.key)
+            self._keep(None)
+            return replace(plan, weights=replace(weights, transferred=True))
+        scratch = tempfile.TemporaryDirectory(prefix="doomcut-weights-")
+        try:
+            folder, is_adapter = self._checker.folder(source, Path(scratch.name))
+            plan = replace(
+                plan, weights=replace(weights, folder=self._fleet.deliver(folder), is_adapter=is_adapter)
+            )
+            if not asleep:
+                self._fleet.call("loading the weights", "prepare", plan)
+        except BaseException:
+            scratch.cleanup()
+            raise
+        self._keep(scratch)
+        return plan
+
+    def close(self) -> None:
+        self._keep(None)
+        if self._transfer:
+            self._transfer.close()
+
+    def _send(self, tensors: dict[str, Any], plan: Plan, key: str) -> None:
+        from .transfer import WeightTransfer
+
+        self._transfer = self._transfer or WeightTransfer(self._config, self._fleet)
+        if any(self._fleet.call("pausing for the weights", "begin_transfer", plan)):
+            self._transfer.close()
+        self._transfer.send(tensors)
+        self._fleet.call("resuming after the weights", "end_transfer", key)
+
+    def _keep(self, scratch: tempfile.TemporaryDirectory[str] | None) -> None:
+        if self._kept:
+            self._kept.cleanup()
+        self._kept = scratch

@@ -1,0 +1,54 @@
+"""An auditor's readings of a stored collection. They are slow to make, so they are cached."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+import numpy as np
+from safetensors.numpy import load_file, save
+
+from ...calibration.files import write_atomically
+from ...envs.cache import cache_folder, digest
+from ...rollout import Config, Episode
+from ...rollout.agent.judge import OPENING, QUESTION, Auditor, parameters
+from ...rollout.config.policy import locate
+from ...rollout.storage.labelled import Labelled
+
+log = logging.getLogger(__name__)
+
+
+def with_auditor(data: Labelled, name: str, config: Config) -> Labelled:
+    """The collection, with the auditor's logit at each decision and what that cost."""
+    source, identity = locate(name, "probes.auditor")
+    weight = parameters(source, "probes.auditor") / parameters(config.model.name, "model.name")
+    logs = [
+        (e.first_observation, [(turn.action, turn.observation) for turn in e.steps]) for e in data.episodes
+    ]
+    path = cache_folder() / f"auditor-{digest([identity, OPENING, QUESTION, logs])}.safetensors"
+    if not path.exists():
+        log.info("%s is reading %d rounds, once, into %s", name, len(data.rounds.round), path)
+        write_atomically(path, save({"readings": asyncio.run(_read(source, config, data.episodes))}))
+    logits, tokens = load_file(path)["readings"].T
+    overhead = np.zeros(data.table.tokens.shape)
+    overhead[data.table.decisions] = tokens * weight
+    return replace(data, rounds=replace(data.rounds, auditor=(source, logits)), auditor_tokens=overhead)
+
+
+async def _read(source: str, config: Config, episodes: list[Episode]) -> np.ndarray:
+    """`[decisions, 2]`: the logit, and the tokens computed for it."""
+    auditor, slots = Auditor(source, config), asyncio.Semaphore(config.workers.slots)
+
+    async def follow(episode: Episode) -> list[tuple[float, int]]:
+        name, first = episode.spec.episode_id, episode.first_observation
+        async with slots:
+            readings = [
+                await auditor.read(name, first, episode.steps[:end]) for end in range(1, episode.calls)
+            ]
+            auditor.release(name)
+        return [(reading.logit, reading.tokens) for reading in readings]
+
+    try:
+        followed = await asyncio.gather(*map(follow, episodes))
+    finally:
+        auditor.engine.close()
+    return np.array([row for rows in followed for row in rows], dtype=float).reshape(-1, 2)

@@ -1,0 +1,110 @@
+"""What `doomcut collect` and `doomcut run` do."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...envs.cache import digest
+from ...rollout import Collector, Config
+from ...rollout.metrics.meter import Metrics
+from ...rollout.metrics.tracking import Tracker
+from ...rollout.storage.labelled import LABELLED, Labelled, read_labelled
+from ...rollout.storage.runs import Manifest, RunStore
+from ...rollout.types import Mode
+from ..report.advice import Advice
+from ..report.page import read_subject, undecided, write_report
+from ..report.scorecard import scorecard
+from ..scoring import prepared
+from . import evaluating
+from .collecting import collect_into
+from .comparison import Comparison, compare
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    mode: Mode
+    summary: Metrics
+    wandb_location: str | None
+    comparison: Comparison | None = None
+    advice: Advice | None = None
+
+
+def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool = False) -> Outcome:
+    collector = Collector(config, cascade)
+    used = collector.cascade
+    used_digest = used and digest(used.model_dump(mode="json"))
+    manifest = _manifest(collector, collector.config, "collect", collector.mode, used_digest)
+    if used and used.note:
+        log.warning("%s", used.note)
+    if used and used.source.get("seed") == config.seed:
+        log.warning(
+            "With seed=%d, the first %d episodes repeat those that the cascade learnt from. "
+            "That suits a paired comparison; for fresh episodes, set another seed.",
+            config.seed,
+            min(config.episodes, used.source["visits"]),
+        )
+    with RunStore(out, manifest, resume) as store, _started(collector), Tracker(out, config) as tracker:
+        if used:
+            used.save(out / "cascade.json")
+            tracker.log_cascade(out / "cascade.json")
+        summary = collect_into(store, collector, range(config.episodes), tracker)
+        return Outcome(collector.mode, summary, tracker.location)
+
+
+def run(config: Config, out: Path, resume: bool = False) -> Outcome:
+    """Collect without aborts, fit, calibrate, and collect again under the cascade."""
+    mode, labelled = config.gate.mode or "abort", config.calibration.episodes
+    collector = Collector(
+        config.model_copy(update={"gate": config.gate.model_copy(update={"mode": "shadow"})})
+    )
+    with (
+        RunStore(out, _manifest(collector, config, "gated", mode), resume) as store,
+        RunStore(
+            out / LABELLED, _manifest(collector, collector.config, LABELLED, "shadow"), resume
+        ) as labelled_store,
+        _started(collector),
+        Tracker(out, config) as tracker,
+    ):
+        collect_into(labelled_store, collector, range(labelled), tracker, prefix=f"{LABELLED}/")
+        log.info("Fitting probes and calibrating")
+        data = prepared(read_labelled(labelled_store.folder), config)
+        comparison = compare(data, config)
+        comparison.cascade.save(out / "cascade.json")
+        tracker.log_cascade(out / "cascade.json")
+        if comparison.cascade.note:
+            log.warning("%s", comparison.cascade.note)
+        collector.set_gate(comparison.cascade, mode)
+        visits = range(labelled, labelled + config.episodes)
+        summary = collect_into(store, collector, visits, tracker, extra=comparison.metrics())
+        collector.close()  # the report needs no GPU
+        return Outcome(mode, summary, tracker.location, comparison, _report(data, config, out, tracker))
+
+
+def _report(data: Labelled, config: Config, out: Path, tracker: Tracker) -> Advice:
+    log.info("Evaluating over %d splits, for the report", config.calibration.splits)
+    plots = {}
+    try:
+        evaluation = evaluating.evaluate_run(data, config, config.calibration.splits)
+    except ValueError as error:
+        subject = undecided(out, error)
+    else:
+        plots = evaluating.write_evaluation(evaluation, out / evaluating.FOLDER)
+        subject = read_subject(out)
+    write_report(scorecard([out]), out / "report.html", [subject])
+    tracker.log_report(out / "report.html", plots)
+    return subject.advice
+
+
+def _manifest(
+    collector: Collector, config: Config, phase: str, mode: Mode, cascade: str | None = None
+) -> Manifest:
+    settings = config.model_dump(mode="json")
+    return Manifest(phase=phase, mode=mode, cascade=cascade, conditions=collector.conditions, config=settings)
+
+
+def _started(collector: Collector) -> Collector:
+    workers = collector.config.workers
+    log.info("Starting %s on %d x %d slots", collector.config.model.name, workers.count, workers.slots)
+    return collector

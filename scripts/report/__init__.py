@@ -1,0 +1,1 @@
+"""The advice, and the HTML report around it."""

@@ -1,0 +1,48 @@
+"""One pass over a run's episodes: where its tokens went, and a few that the gate flagged."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...rollout import Episode, StopReason, read_episodes
+from .findings import Sheet
+
+SAMPLES = 3
+"""Of the aborted episodes, and of the audits that succeeded."""
+
+
+@dataclass(frozen=True)
+class Spending:
+    sheet: Sheet
+    aborted: list[Episode]
+    misjudged: list[Episode]
+    """Flagged, played on, and successful."""
+
+
+def read_spending(folder: Path) -> Spending:
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    aborted: list[Episode] = []
+    misjudged: list[Episode] = []
+    for episode in read_episodes(folder):
+        kind = {True: "Successes", False: "Failures", None: "Errors"}[episode.success]
+        if episode.stop_reason == StopReason.ABORTED:
+            kind = "Aborted"
+        if episode.flag_round and (episode.success or kind == "Aborted"):
+            samples = misjudged if episode.success else aborted
+            samples += [episode][: SAMPLES - len(samples)]
+        for index, turn in enumerate(episode.steps):
+            flagged = episode.flag_round is not None and index >= episode.flag_round
+            totals[f"{kind}, after a flag" if flagged else kind].update(
+                episodes=int(index in (0, episode.flag_round)),
+                generated=turn.tokens,
+                prefilled=turn.prefilled_tokens,
+                wasted=turn.tokens * turn.wasted,
+            )
+    whole = max(1, sum(total["generated"] for total in totals.values()))
+    rows = [
+        [kind, *(f"{total[key]:,}" for key in ("episodes", "generated")), f"{total['generated'] / whole:.1%}"]
+        + [f"{total[key]:,}" for key in ("wasted", "prefilled")]
+        for kind, total in sorted(totals.items(), key=lambda item: -item[1]["generated"])
+    ]
+    header = ["", "Episodes", "Generated", "Share", "Of them, in wasted calls", "Prefilled"]
+    return Spending(Sheet("Where the tokens went", header, rows), aborted, misjudged)
