@@ -18,13 +18,16 @@ VLLM_ON_CPU := DOOMCUT_VLLM_CPU=1 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= OMP_N
 # So does verl.
 VERL := .venv-verl
 
-.PHONY: quickstart test test-vllm test-verl lint install
+.PHONY: quickstart test test-slow test-vllm test-verl lint install
 
 quickstart: $(INSTALLED)
 	$(BIN)/doomcut run quickstart --out $(OUT)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not vllm and not verl"
 
 test-vllm: $(VLLM)/.installed
 	$(VLLM_ON_CPU) $(VLLM)/bin/pytest -m vllm tests/rollout
@@ -36,6 +39,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+	@# import-linter reads one tree, so the folders are put together as they are installed.
+	@rm -rf build/tree && mkdir -p build/tree && cp -R api build/tree/doomcut
+	@cp -R calibration envs probes rollout scripts build/tree/doomcut
+	PYTHONPATH=build/tree $(BIN)/lint-imports --no-cache
 
 install: $(INSTALLED)
 

@@ -1,6 +1,7 @@
 """From a score table to a cascade."""
 
 from .cascade import Cascade
+from .files import digest
 from .methods import certified, expected, paper
 from .priority import Priority, fit_priority
 from .splits import Split, split_episodes
@@ -32,7 +33,9 @@ def calibrate(
     split = split or split_episodes(table.unit, promise, calibrate_share=0.5, test_share=0, seed=seed)
     fit, calibration, size = table.take(split.fit), table.take(split.calibrate), split.sample_size
     risk = delta if method == "certified" else None
-    idle = Cascade(method=method, promise=promise, recall=recall, delta=risk, cost=cost, rule=None)
+    names = {*fit.task, *fit.unit, *calibration.task, *calibration.unit}
+    origin = {"seen": tuple(sorted(map(digest, map(str, names)))), "source": {"table": table.checksum()}}
+    idle = Cascade(method=method, promise=promise, recall=recall, delta=risk, cost=cost, rule=None, **origin)
 
     found = calibration.success.sum()
     if method == "paper":

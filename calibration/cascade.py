@@ -1,5 +1,8 @@
 """A calibrated rule for aborting episodes, with what it promises and what it was calibrated for."""
 
+import logging
+from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -7,7 +10,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, Field
 
-from .files import read_versioned, write_json
+from .files import digest, read_versioned, write_json
 from .methods.certified import Certificate, certificate
 from .methods.expected import ThresholdRule
 from .methods.paper import RoundRule
@@ -17,9 +20,11 @@ from .table import ScoreTable
 from .types import Cost, Method, Promise, check_settings
 from .watch import Watch
 
+log = logging.getLogger(__name__)
+
 
 class Cascade(BaseModel, frozen=True):
-    format_version: int = 1
+    format_version: int = 2
     method: Method
     promise: Promise
     recall: float
@@ -39,6 +44,22 @@ class Cascade(BaseModel, frozen=True):
     """The `seed` of the labelled collection, and how many `visits` that used."""
     scorer: dict[str, Any] | None = None
     """The fitted probes, in the form of `doomcut.probes.Scorer`."""
+    rewards: tuple[float, float] | None = None
+    """The mean reward of a failure and of a success. Format version 1 lacks this field and the next."""
+    seen: tuple[str, ...] | None = None
+    """Short digests of the tasks and the units that it was fitted or calibrated on."""
+
+    @property
+    def digest(self) -> str:
+        """By which a run names its cascade. It leaves out the newer fields, so that old runs still match."""
+        return digest(self.model_dump(mode="json", exclude={"rewards", "seen"}))
+
+    def has_seen(self, name: object) -> bool:
+        return digest(str(name)) in self._seen
+
+    @cached_property
+    def _seen(self) -> frozenset[str]:
+        return frozenset(self.seen or ())
 
     def flags(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """`[episodes, rounds]` in and out: whether to abort after each round. A NaN score never flags."""
@@ -52,11 +73,27 @@ class Cascade(BaseModel, frozen=True):
         return Watch(self.flags)
 
     def certify(self, table: ScoreTable, delta: float = 0.05) -> Certificate:
-        """Bound the recall from episodes that had no part in making the cascade."""
+        """Bound the recall from fresh episodes. A NaN score lets its episode run on, as it does live.
+
+        Under `new_tasks`, the tasks that had a part in making the cascade are left out.
+        """
         check_settings(self.recall, delta=delta)
-        table.check_scores()
-        size = sample_size(table.unit, self.promise)
-        return certificate(self.flags(table.scores, table.tokens), table, size, delta)
+        if self.source.get("table") == table.checksum():
+            raise ValueError("these are the episodes that the cascade was made from; certify it on others")
+        fresh = table
+        if self.promise == "new_tasks":
+            if self.seen is None:
+                log.warning(
+                    "This cascade does not record its tasks. The bound holds only if these are others."
+                )
+            fresh = table.take(~np.array([self.has_seen(unit) for unit in table.unit]))
+        if not len(fresh):
+            raise ValueError(
+                "the cascade was fitted or calibrated on every one of these tasks; it needs new ones"
+            )
+        size = sample_size(fresh.unit, self.promise)
+        found = certificate(self.flags(fresh.scores, fresh.tokens), fresh, size, delta)
+        return replace(found, left_out=len(table) - len(fresh))
 
     def check_conditions(self, current: dict[str, Any]) -> None:
         differences = [

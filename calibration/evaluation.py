@@ -9,7 +9,7 @@ import pandas as pd
 from pydantic import BaseModel
 
 from .files import read_versioned, write_json
-from .types import Cost, Promise
+from .types import Cost, Method, Promise
 
 TARGETS = (0.90, 0.92, 0.95, 0.97)
 CURVE = (0.80, 0.85, *TARGETS, 0.98, 0.99)
@@ -73,6 +73,9 @@ class Evaluation(BaseModel, frozen=True):
     results: list[Result]
     aucs: list[Auc]
     bands: list[Band]
+    method: Method = "expected"
+    audit_probability: float | None = None
+    """These two are those of the job that the advice is for."""
 
     def result(self, scorer: str, rule: str, target: float) -> Result:
         return next(r for r in self.results if (r.scorer, r.rule, r.target) == (scorer, rule, target))

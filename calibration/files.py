@@ -1,5 +1,6 @@
 """Versioned JSON files, and writes that leave either the old file or the new one."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,10 @@ from pydantic import BaseModel, ValidationError
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_JSON_BYTES = 256 * 10**6
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def check_size(path: Path, limit: int, kind: str) -> None:

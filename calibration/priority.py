@@ -4,6 +4,7 @@ Scores enter by their rank among the fitting scores, as a normal deviate. Their 
 difference, be they probabilities, logits or losses.
 """
 
+from functools import lru_cache
 from typing import Literal, Self
 
 import numpy as np
@@ -36,6 +37,9 @@ FEATURES: tuple[Feature, ...] = (
 )
 KNOTS = 100
 
+NO_TREND = (0.0, 0.0, -np.inf, 0.0)
+"""All that later rounds need of the earlier scores: their ranks' sum, count, highest and first."""
+
 Knots = tuple[tuple[FiniteFloat, FiniteFloat], ...]
 
 
@@ -58,13 +62,26 @@ class Priority(BaseModel, frozen=True):
 
     def __call__(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """g for `[episodes, rounds]` inputs. A round's value reads no later round; NaN where its score is."""
-        columns = _features(scores, tokens, self.knots)
+        return self._values(_features(scores, tokens, self.knots)[0])[0]
 
+    def step(
+        self, scores: np.ndarray, rounds: np.ndarray, tokens: np.ndarray, trends: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One round at a time: g, the tokens to come, and the new `[episodes, 4]` trends.
+
+        The other arrays are `[episodes]`, and `tokens` are all those so far.
+        """
+        columns, trends = _features(scores[:, None], tokens[:, None], self.knots, rounds[:, None], trends)
+        priority, log_remaining = self._values(columns)
+        return priority[:, 0], np.exp(log_remaining[:, 0]), trends
+
+    def _values(self, columns: dict[Feature, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         def linear(weights: tuple[float, ...]) -> np.ndarray:
             terms = (weight * columns[name] for name, weight in zip(self.features, weights, strict=False))
-            return sum(terms, np.where(np.isnan(scores), np.nan, weights[-1]))
+            return sum(terms, np.where(np.isnan(columns["score"]), np.nan, weights[-1]))
 
-        return linear(self.log_remaining) - log_expit(linear(self.success_logit))
+        log_remaining = linear(self.log_remaining)
+        return log_remaining - log_expit(linear(self.success_logit)), log_remaining
 
 
 def fit_priority(table: ScoreTable, cost: Cost = "generated", weights: np.ndarray | None = None) -> Priority:
@@ -73,16 +90,18 @@ def fit_priority(table: ScoreTable, cost: Cost = "generated", weights: np.ndarra
     from sklearn.linear_model import LogisticRegression, PoissonRegressor
     from sklearn.preprocessing import StandardScaler
 
-    decisions = table.decisions
+    decisions = table.decisions & ~np.isnan(table.scores)
     success, remaining = table.success[decisions.nonzero()[0]], table.cost_after(cost)[decisions]
     if success.all() or not success.any() or not remaining.any():
         # With nothing to learn from, the score itself is the priority. The guarantee holds for any.
         return Priority(features=("score",), success_logit=(-1, 0), log_remaining=(0, 0))
 
     knots = _knots(table.scores[decisions])
-    columns = _features(table.scores, table.tokens, knots)
+    columns, _ = _features(table.scores, table.tokens, knots)
     scaler = StandardScaler()
-    scaled = scaler.fit_transform(np.column_stack([columns[name][decisions] for name in FEATURES]))
+    scaled = scaler.fit_transform(
+        np.column_stack([np.broadcast_to(columns[name], decisions.shape)[decisions] for name in FEATURES])
+    )
 
     def unscaled(weights: np.ndarray, intercept: np.ndarray) -> tuple[float, ...]:
         weights = np.ravel(weights) / scaler.scale_
@@ -108,19 +127,34 @@ def _knots(scores: np.ndarray) -> Knots:
     return tuple(zip(values.tolist(), ranks.tolist(), strict=True))
 
 
-def _features(scores: np.ndarray, tokens: np.ndarray, knots: Knots) -> dict[Feature, np.ndarray]:
-    """Rounds without a score are left out of the history."""
-    ranks = np.interp(scores, *np.transpose(knots))
-    rounds = np.arange(1.0, scores.shape[1] + 1)
+def _features(
+    scores: np.ndarray,
+    tokens: np.ndarray,
+    knots: Knots,
+    rounds: np.ndarray | None = None,
+    trends: np.ndarray | None = None,
+) -> tuple[dict[Feature, np.ndarray], np.ndarray]:
+    """Also gives the trends after the last round. Rounds without a score are left out of the history."""
+    ranks = np.interp(scores, *_columns(knots))
+    rounds = np.arange(1, scores.shape[1] + 1)[None] if rounds is None else rounds
+    total, count, highest, first = (np.array([NO_TREND]) if trends is None else trends).T[:, :, None]
+    scored = ~np.isnan(scores)
+    known = np.where(scored, ranks, 0)
+    total, count = total + known.cumsum(axis=1), count + scored.cumsum(axis=1)
+    highest = np.fmax(highest, np.fmax.accumulate(ranks, axis=1))
+    first = np.where(rounds[:, :1] == 1, known[:, :1], first)
     columns: dict[Feature, np.ndarray] = {
         "score": scores,
         "rank": ranks,
         "rank_squared": ranks**2,
-        "mean_rank": np.nancumsum(ranks, axis=1) / np.maximum(1, np.cumsum(~np.isnan(scores), axis=1)),
-        "highest_rank": np.fmax.accumulate(ranks, axis=1),
-        "first_rank": np.nan_to_num(ranks[:, :1]),
+        "mean_rank": total / np.maximum(1, count),
+        "highest_rank": np.where(scored, highest, np.nan),
+        "first_rank": first,
         "is_first": rounds == 1,
         "log_round": np.log(rounds),
         "log_tokens": np.log1p(tokens.cumsum(axis=1)),
     }
-    return {name: np.broadcast_to(column, scores.shape) for name, column in columns.items()}
+    return columns, np.column_stack([each[:, -1] for each in (total, count, highest, first)])
+
+
+_columns = lru_cache(maxsize=8)(np.transpose)

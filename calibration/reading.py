@@ -18,12 +18,12 @@ MAX_CELLS = 10**8
 _OUTCOMES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
-def read_scores(path: str | PathLike[str]) -> ScoreTable:
+def read_scores(path: str | PathLike[str], *, missing_scores: bool = False) -> ScoreTable:
     """Read a table with a row for each round of each episode, in any order.
 
     Its columns are task, episode, round (from 1), score (high means doomed), tokens (that round's) and
     success, and optionally unit and prefilled. Raises ValueError, naming the row, for a table that cannot
-    be right.
+    be right. With `missing_scores`, a score may be empty or NaN.
     """
     import pandas as pd
 
@@ -32,8 +32,8 @@ def read_scores(path: str | PathLike[str]) -> ScoreTable:
     try:
         if path.suffix.lower() == ".parquet":
             frame = pd.read_parquet(path).astype("string").fillna("")
-            return _table(frame.set_axis(range(1, len(frame) + 1)), decimal_comma=False)
-        return _table(*_read_text(path))
+            return _table(frame.set_axis(range(1, len(frame) + 1)), False, missing_scores)
+        return _table(*_read_text(path), missing_scores)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
     except ValueError as error:
@@ -64,7 +64,7 @@ def _read_text(path: Path) -> tuple[Any, bool]:
     return cells.iloc[1:].set_axis(cells.iloc[0], axis=1), delimiter != ","
 
 
-def _table(cells: Any, decimal_comma: bool) -> ScoreTable:
+def _table(cells: Any, decimal_comma: bool, missing_scores: bool) -> ScoreTable:
     import pandas as pd
 
     names = [str(name).strip().lower() for name in cells.columns]
@@ -98,7 +98,8 @@ def _table(cells: Any, decimal_comma: bool) -> ScoreTable:
         spelled = rows[name].str.replace(",", ".") if decimal_comma else rows[name]
         numbers: Any = pd.to_numeric(spelled, errors="coerce")
         rows[name] = numbers.astype(float)
-        refuse(~np.isfinite(rows[name]), name, "is not a finite number")
+        excused = missing_scores and name == "score" and spelled.str.lower().isin(["", "nan"])
+        refuse(~(np.isfinite(rows[name]) | excused), name, "is not a finite number")
     refuse((rows["round"] % 1 != 0) | (rows["round"] < 1), "round", "is not a whole number from 1")
     for name in counts:
         refuse((rows[name] % 1 != 0) | (rows[name] < 0), name, "is not a whole number from 0")

@@ -1,6 +1,7 @@
 """Scores of finished episodes, round by round."""
 
 import sys
+import zlib
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -54,10 +55,15 @@ class ScoreTable:
         costs = self.costs(cost)
         return costs.sum(axis=1, keepdims=True) - costs.cumsum(axis=1)
 
+    def checksum(self) -> int:
+        """Of the scores and the outcomes, whatever the order of the episodes."""
+        return zlib.crc32(np.sort(self.scores[self.decisions]).tobytes(), int(self.success.sum()))
+
     def check_scores(self) -> None:
         if not np.isfinite(self.scores[self.decisions]).all():
             raise ValueError("every round but an episode's last needs a finite score")
 
     def peaks(self, values: np.ndarray) -> np.ndarray:
         """Each success's highest value at a decision: a threshold below it loses that success."""
-        return np.where(self.decisions, values, -sys.float_info.max)[self.success].max(axis=1)
+        values = values.astype(float)
+        return np.fmax.reduce(values, axis=1, where=self.decisions, initial=-sys.float_info.max)[self.success]

@@ -50,6 +50,10 @@ class Suite(BaseModel):
     def rules(self) -> dict[str, Any]:
         """Whatever changes how a task plays, a fingerprint of the data included; not the choice of tasks."""
 
+    def kinds(self, tasks: Sequence[str]) -> dict[str, list[int]]:
+        """What makes these tasks unlike the environment's others. A split into train and test does not."""
+        return {}
+
     def unit_of(self, task: str) -> str:
         """The sampling unit: tasks that share one are too alike to count as independent."""
         return task

@@ -10,7 +10,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from .features import BEHAVIOUR_FEATURES
 from .scorer import RoundModels, Scorer
 from .types import Rounds, ScorerKind
 
@@ -77,7 +76,7 @@ def fit_all(rounds: Rounds, seed: int = 0) -> tuple[dict[ScorerKind, Fitted], di
     # Many small fits: BLAS threads cost more than they give, and one thread repeats to the bit.
     with threadpool_limits(1):
         behaviour = best(rounds.behaviour, HEAD_REGULARISATION)
-        found = [fitted(behaviour, features=BEHAVIOUR_FEATURES, head=final(behaviour))]
+        found = [fitted(behaviour, features=rounds.features, head=final(behaviour))]
         trials = {layer: best(rows, PROBE_REGULARISATION) for layer, rows in rounds.activations.items()}
         by_layer = {layer: fitted(each, layer=layer, probe=final(each)) for layer, each in trials.items()}
         if trials:
@@ -86,9 +85,7 @@ def fit_all(rounds: Rounds, seed: int = 0) -> tuple[dict[ScorerKind, Fitted], di
             both = best(np.column_stack([rounds.behaviour, trials[layer].logits]), HEAD_REGULARISATION)
             probe = by_layer[layer].scorer.probe
             found.append(by_layer[layer])
-            found.append(
-                fitted(both, layer=layer, probe=probe, features=BEHAVIOUR_FEATURES, head=final(both))
-            )
+            found.append(fitted(both, layer=layer, probe=probe, features=rounds.features, head=final(both)))
         if rounds.auditor:
             auditor = best(rounds.auditor[1][:, np.newaxis], HEAD_REGULARISATION)
             found.append(fitted(auditor, auditor=rounds.auditor[0], probe=final(auditor)))

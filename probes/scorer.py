@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import BaseModel, FiniteFloat, model_validator
 from scipy.special import expit
 
-from .features import BEHAVIOUR_FEATURES
-from .types import ScorerKind
+from .features import BEHAVIOUR_FEATURES, OWN_SIGNAL
+from .types import Rounds, ScorerKind
 
 
 class RoundModels(BaseModel, frozen=True):
@@ -40,7 +40,9 @@ class Scorer(BaseModel, frozen=True):
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
-        if unknown := set(self.features) - set(BEHAVIOUR_FEATURES):
+        if unknown := {name for name in self.features if not name.startswith(OWN_SIGNAL)} - {
+            *BEHAVIOUR_FEATURES
+        }:
             raise ValueError(f"unknown behaviour features {sorted(unknown)}; upgrade doomcut")
         if not (self.probe or self.head) or (self.probe is None) != (self.layer is None and not self.auditor):
             raise ValueError("a scorer needs a probe with its layer, a head, or both")
@@ -56,9 +58,21 @@ class Scorer(BaseModel, frozen=True):
             return "auditor"
         return "behaviour" if self.probe is None else "probe" if self.head is None else "both"
 
-    def score(self, rounds: np.ndarray, behaviour: np.ndarray, activations: np.ndarray | None) -> np.ndarray:
-        """The probability of failure for `[rows]`, `[rows, BEHAVIOUR_FEATURES]` and `[rows, width]`."""
-        columns = [behaviour[:, BEHAVIOUR_FEATURES.index(name)] for name in self.features]
+    def read(self, rounds: Rounds) -> np.ndarray:
+        """The score of each row."""
+        judged = rounds.auditor and rounds.auditor[1][:, np.newaxis]
+        probed = judged if self.layer is None else rounds.activations[self.layer]
+        return self.score(rounds.round, rounds.behaviour, probed, rounds.features)
+
+    def score(
+        self,
+        rounds: np.ndarray,
+        behaviour: np.ndarray,
+        activations: np.ndarray | None,
+        features: tuple[str, ...] = BEHAVIOUR_FEATURES,
+    ) -> np.ndarray:
+        """The probability of failure for `[rows]`, `[rows, features]` and `[rows, width]`."""
+        columns = [behaviour[:, [features.index(name) for name in self.features]]]
         if self.probe:
             assert activations is not None
             columns.append(self.probe.logits(rounds, activations))

@@ -1,9 +1,11 @@
 """What scorers read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+
+from .features import BEHAVIOUR_FEATURES
 
 ScorerKind = Literal["probe", "behaviour", "both", "auditor"]
 """A scorer reads the activation, the behaviour features, the probe's score beside those features, or what a
@@ -21,10 +23,19 @@ class Rounds:
     failed: np.ndarray
     """The episode's eventual outcome."""
     behaviour: np.ndarray
-    """`[rows, BEHAVIOUR_FEATURES]`."""
+    """`[rows, features]`."""
     activations: dict[int, np.ndarray]
     """Layer to `[rows, width]`."""
     auditor: tuple[str, np.ndarray] | None = None
     """A model's name, and its `[rows]` log-odds of failure."""
     weight: np.ndarray | None = None
     """How many episodes each row stands for, where aborts hid some outcomes."""
+    features: tuple[str, ...] = BEHAVIOUR_FEATURES
+
+    def take(self, rows: np.ndarray) -> "Rounds":
+        return replace(
+            self,
+            **{name: field[rows] for name, field in vars(self).items() if isinstance(field, np.ndarray)},
+            activations={layer: states[rows] for layer, states in self.activations.items()},
+            auditor=self.auditor and (self.auditor[0], self.auditor[1][rows]),
+        )

@@ -1,10 +1,23 @@
-"""Collecting episodes on Ray. Importing this loads neither Ray nor torch."""
+"""The gate, and the collector that is its first caller. Importing this loads neither Ray nor torch."""
 
-from .collector import Collector
-from .config import Config
-from .config.files import load_config
-from .storage.runs import read_episodes
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from .types import Episode, EpisodeSpec, Group, StopReason, Turn, TurnStatus
+
+if TYPE_CHECKING:
+    from .collector import Collector
+    from .config import Config
+    from .config.files import load_config
+    from .storage.runs import read_episodes
+
+_LATE = {
+    "Collector": "collector",
+    "Config": "config",
+    "load_config": "config.files",
+    "read_episodes": "storage.runs",
+}
+"""A loop that needs only the gate does not pay for these."""
 
 __all__ = [
     "Collector",
@@ -18,3 +31,9 @@ __all__ = [
     "load_config",
     "read_episodes",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_LATE[name]}", __name__), name)

@@ -1,4 +1,4 @@
-"""The Python entry point: start the actors, and collect episodes or groups from them."""
+"""The Python entry point: start the workers, and collect episodes or groups from them."""
 
 import itertools
 import logging
@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, get_args
@@ -13,14 +14,14 @@ from typing import TYPE_CHECKING, Self, get_args
 from ..calibration import Cascade
 from .config.files import ConfigSource, load_config
 from .config.policy import conditions, inspect_policy
+from .gating import Gate
+from .gating.predictor import scorer_of
 from .metrics.meter import Meter, Metrics
-from .runtime.cluster import connected
 from .runtime.dispatcher import Dispatcher
 from .runtime.plan import GatePlan, Plan
 from .runtime.worker import WorkerInfo
-from .runtime.worker_pool import Fleet
-from .scorer import scorer_of
-from .types import Episode, EpisodeSpec, Group, Mode
+from .runtime.worker_pool import WorkerPool
+from .types import Episode, EpisodeSpec, Group, Mode, Terms
 
 if TYPE_CHECKING:
     from .weights.sources import WeightSource
@@ -32,14 +33,19 @@ CascadeSource = Cascade | str | PathLike[str] | None
 
 
 class Collector:
-    """Plays episodes on Ray workers, and aborts those that a cascade flags.
+    """Runs episodes on its workers, and aborts those that a cascade flags.
 
     Making one checks the config and the cascade; entering it as a context manager loads the model. To go on
     from an earlier collector with the same seed, pass that one's `next_visit` as `first_visit`.
     """
 
     def __init__(self, config: ConfigSource, cascade: CascadeSource = None, *, first_visit: int = 0) -> None:
-        self.config = load_config(config)
+        self.config = config = load_config(config)
+        if config.runtime == "local":  # engines in one process would only compete for its threads
+            slots = config.workers.count * config.workers.slots
+            self.config = load_config(
+                config, ["workers.count=1", f"workers.slots={slots}", "gate.replicas=1"]
+            )
         self.policy = inspect_policy(self.config)
         self.model_path = self.policy.source
         self.conditions = conditions(self.config, self.policy)
@@ -49,7 +55,7 @@ class Collector:
         self.mode: Mode = "off"
         self.asleep = False
         self._cleanup = ExitStack()
-        self._fleet: Fleet | None = None
+        self._pool: WorkerPool | None = None
         self._plan = Plan(self.model_path, ())
         self._gate_started = False
         self._dispatcher: Dispatcher | None = None
@@ -80,22 +86,21 @@ class Collector:
         return self.cascade is not None and self.policy_version > 0
 
     def start(self) -> None:
-        """Connect to Ray and load the model on every worker, unless that has been done."""
-        if self._fleet:
+        """Start the runtime and load the model on every worker, unless that has been done."""
+        if self._pool:
             return
         try:
-            private = self._cleanup.enter_context(connected(self.config.ray.address))
-            fleet = Fleet(self.config, private, self._cleanup)
+            pool = WorkerPool(self.config, self._cleanup)
             if self.config.model.warm_start:
                 from .agent.warm_start import warm_started
 
                 self.model_path = str(warm_started(self.config, self.policy.identity))
             path = Path(self.model_path)
             tapped = () if self.mode == "off" else sorted({*self.policy.layers, *self._layers()})
-            model = fleet.deliver(path) if path.is_dir() else self.model_path
+            model = pool.deliver(path) if path.is_dir() else self.model_path
             self._plan = Plan(model, tuple(tapped), rules=self.config.env.rules())
-            fleet.start(self._plan)
-            self._fleet = fleet
+            pool.start(self._plan)
+            self._pool = pool
             self.reset_metrics()
         except BaseException:
             self.close()
@@ -105,7 +110,7 @@ class Collector:
         """Cancel what is playing, end the actors, and shut Ray down if this collector started it."""
         with self._cleanup:
             self._stop_playing()
-            self._fleet, self._updater, self._gate_started, self.asleep = None, None, False, False
+            self._pool, self._updater, self._gate_started, self.asleep = None, None, False, False
 
     def set_gate(self, cascade: CascadeSource, mode: Mode | None = None) -> None:
         """Use another cascade, or none, from the next collection on. `mode` overrides `gate.mode`."""
@@ -130,11 +135,11 @@ class Collector:
         if size < 1 or isinstance(tasks, str):
             raise ValueError("groups() takes a list of task names, and a size of at least 1")
         if isinstance(tasks, Sized):
-            self.config.env.check_tasks(list(tasks))
+            self._check_tasks(list(tasks))
 
         def specs() -> Iterator[EpisodeSpec]:
             for task in tasks:
-                self.config.env.check_tasks([task])
+                self._check_tasks([task])
                 visit, self.next_visit = self.next_visit, self.next_visit + 1
                 yield from (EpisodeSpec(task, visit, sample, self.config.seed) for sample in range(size))
 
@@ -147,14 +152,15 @@ class Collector:
 
     def play(self, specs: Iterable[EpisodeSpec], in_order: bool = False) -> Generator[Episode, None, None]:
         """Play exactly these episodes. Unless `in_order`, they come as they finish: the short ones first."""
-        fleet = self._running()
+        pool = self._running()
         if self.asleep:
             raise RuntimeError("the collector is asleep; call wake() first")
         self._stop_playing()
         if not self._gate_started:
-            self._start_gate(fleet)
+            self._start_gate(pool)
+        specs = (self._check_promise(spec.task) or spec for spec in specs)
         self._dispatcher = dispatcher = Dispatcher(
-            fleet.workers, self.config.workers, self._plan, specs, self.meter
+            pool.workers, self.config.workers, self._plan, specs, self.meter
         )
         try:
             yield from dispatcher.episodes(in_order)
@@ -169,9 +175,9 @@ class Collector:
         """
         from .weights.updater import WeightUpdater
 
-        fleet, dispatcher = self._running(), self._dispatcher
+        pool, dispatcher = self._running("load_weights"), self._dispatcher
         if not self._updater:
-            self._updater = WeightUpdater(self.config, fleet, self.model_path)
+            self._updater = WeightUpdater(self.config, pool, self.model_path)
             self._cleanup.callback(self._updater.close)
         with dispatcher.paused() if dispatcher else nullcontext():
             started = time.monotonic()
@@ -186,10 +192,10 @@ class Collector:
 
     def sleep(self) -> None:
         """Cancel what is playing, and give the GPUs' memory back until `wake`."""
-        fleet = self._running()
+        pool = self._running("sleep", "wake")
         self._stop_playing()
         if not self.asleep:
-            fleet.call("going to sleep", "sleep")
+            pool.call("going to sleep", "sleep")
             self.asleep = True
 
     def wake(self) -> None:
@@ -209,12 +215,35 @@ class Collector:
         }
 
     def reset_metrics(self) -> None:
-        self.meter = Meter(self.config, self._fleet.devices if self._fleet else 0)
+        self.meter = Meter(self.config, self._pool.devices if self._pool else 0)
 
-    def _running(self) -> Fleet:
-        if not self._fleet:
+    def _running(self, *needs: str) -> WorkerPool:
+        if not self._pool:
             raise RuntimeError("the collector is not running; use it in a `with` block")
-        return self._fleet
+        for need in needs:
+            if not all(getattr(info.capabilities, need) for info in self._pool.info):
+                raise RuntimeError(f"the engine made by {self.config.engine.factory} has no method {need}")
+        return self._pool
+
+    def _check_tasks(self, tasks: list[str]) -> None:
+        self.config.env.check_tasks(tasks)
+        for task in tasks:
+            self._check_promise(task)
+
+    def _check_promise(self, task: str) -> None:
+        """A cascade's promise covers its pool, or else tasks of the kinds that it was calibrated on."""
+        if not self.cascade or self.mode == "off":
+            return
+        calibrated = self.cascade.conditions
+        if self.cascade.promise == "pool" and "env.tasks" in calibrated and task not in self._task_pool:
+            raise ValueError(f"the task {task!r} is outside the pool that the cascade's promise holds for")
+        for key, [kind] in self.config.env.kinds([task]).items():
+            if kind not in (kinds := calibrated.get(f"env.{key}", [kind])):
+                raise ValueError(f"the task {task!r} has env.{key} {kind}, but the cascade is for {kinds}")
+
+    @cached_property
+    def _task_pool(self) -> frozenset[str]:
+        return frozenset(self.config.env.task_names())
 
     def _stop_playing(self) -> None:
         if self._dispatcher:
@@ -230,18 +259,25 @@ class Collector:
         layer = scorer_of(self.cascade).layer
         return () if layer is None else (layer,)
 
-    def _start_gate(self, fleet: Fleet) -> None:
-        compiled = self.config.engine.activations == "tap" and any(
-            info.engine == "vllm" for info in fleet.info
-        )
-        if compiled and (untapped := set(self._layers()) - set(self._plan.tapped)):
+    def _start_gate(self, pool: WorkerPool) -> None:
+        layers, plan = self._layers(), GatePlan(terms=Terms(keep=self._layers()), layers=self._layers())
+        tapped = pool.info[0].capabilities.tapped_layers if self.config.engine.activations == "tap" else None
+        if tapped is not None and (untapped := set(layers) - set(tapped)):
             raise ValueError(
-                f"vLLM was started without a tap on layer {min(untapped)}; start the collector with this "
-                "cascade, or with that layer in probes.layers, and not in the mode off"
+                f"the engine was started without a tap on layer {min(untapped)}; start the collector with "
+                "this cascade, or with that layer in probes.layers, and not in the mode off"
             )
-        scorers = fleet.start_scorers(None if self.mode == "off" else self.cascade)
-        audit_probability = self.config.gate.audit_probability if self.mode == "abort" else 1.0
-        auditor = scorer_of(self.cascade).auditor if self.cascade and scorers else None
-        self._plan = replace(self._plan, gate=GatePlan(scorers, self._layers(), audit_probability, auditor))
-        fleet.call("starting the gate", "prepare", self._plan)
+        if self.cascade and self.mode != "off":
+            gate = Gate.load(
+                self.cascade, mode=self.mode, audit_probability=self.config.gate.audit_probability
+            )
+            actors = pool.start_gates(self.config.gate.replicas, gate.controller)
+            plan = GatePlan(actors, gate.open_batch(0).terms, layers, scorer_of(self.cascade).auditor)
+        else:
+            pool.start_gates(0, None)
+        self._follow(pool, plan)
+
+    def _follow(self, pool: WorkerPool, gate: GatePlan) -> None:
+        self._plan = replace(self._plan, gate=gate)
+        pool.call("starting the gate", "prepare", self._plan)
         self._gate_started = True

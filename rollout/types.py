@@ -13,6 +13,9 @@ Mode = Literal["off", "shadow", "abort"]
 Estimator = Literal["unbiased", "drop", "zero"]
 """What advantages make of an abort. To `drop` the episode or to score it `zero` biases the gradient."""
 
+Metrics = dict[str, float | None]
+"""By slash-separated name; None where a figure cannot be given."""
+
 VALIDATION = "validation"
 """The phase of a trainer's validation episodes, which are never gated, fitted on or counted."""
 
@@ -57,6 +60,24 @@ WASTED = frozenset({TurnStatus.MALFORMED, TurnStatus.CUT_OFF})
 
 
 @dataclass(frozen=True)
+class Terms:
+    """What an episode must know of the gate's rule that judges it. By default, there is none."""
+
+    rule: int = -1
+    scored: bool = False
+    aborts: bool = False
+    """Whether a verdict could stop it."""
+    layer: int | None = None
+    """The one that the rule reads."""
+    keep: tuple[int, ...] = ()
+    """The layers to record, for fitting."""
+    characters: bool = False
+    """Whether the rule counts characters in place of tokens."""
+    note: str = "The gate is off."
+    """Why it is not scored."""
+
+
+@dataclass(frozen=True)
 class EpisodeSpec:
     """Which episode to play. With the config, it fixes all of the episode's randomness."""
 
@@ -68,6 +89,8 @@ class EpisodeSpec:
     phase: str = "collect"
     rule: int | None = None
     """In training: the online gate's rule that judges it. Without one, it is not gated."""
+    terms: Terms | None = field(default=None, compare=False)
+    """In training: those of its batch. They are not stored."""
 
     @property
     def episode_id(self) -> str:
@@ -113,18 +136,6 @@ class Turn:
         return self.status in WASTED
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """A gate's view of an episode after a round."""
-
-    score: float
-    """The predicted probability of failure."""
-    flagged: bool
-    predicted_reward: float
-    audit_probability: float | None = None
-    """From an online gate, which sets it for each flag."""
-
-
 @dataclass(frozen=True, eq=False)
 class Episode:
     """The one record of an episode that was started."""
@@ -163,6 +174,8 @@ class Episode:
     """How long the episode held its slot."""
     unit: str | None = None
     """The task's sampling unit, such as its WebShop product; None if it never began."""
+    token_seconds: list[float] | None = None
+    """What one more generated token, and one more prefilled token, cost its engine, if that measures it."""
 
     @property
     def calls(self) -> int:
@@ -199,3 +212,12 @@ class Group:
     id: int
     task: str
     episodes: tuple[Episode, ...]
+
+
+def ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def last_line(error: BaseException) -> str:
+    """Ray's errors quote a remote traceback, whose last line is the cause."""
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__

@@ -1,7 +1,5 @@
 """The `doomcut` command. Imports are inside the commands, so that `--help` is quick."""
 
-import atexit
-import gc
 import os
 import signal
 import sys
@@ -10,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..rollout.runtime.process import collect_garbage_seldom
 from .commands import analysis
 from .console import messages, results, show_logs
 
@@ -144,15 +143,8 @@ def _close(outcome: "Outcome", out: Path) -> None:
         results.print(f"W&B: {outcome.wandb_location}", soft_wrap=True)
 
 
-def _spare_the_garbage_collector() -> None:
-    """Walking the libraries' objects, as they load and again at exit, takes a third of a short command."""
-    gc.set_threshold(200_000)
-    # triton would list its frozen objects as leaks.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
-
-
 def main() -> None:
-    _spare_the_garbage_collector()
+    collect_garbage_seldom()
     show_logs()
     sys.path.append(os.getcwd())  # a config may name a module that lies beside it
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

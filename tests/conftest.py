@@ -1,8 +1,8 @@
-import gc
 import os
 
 import pytest
 
+from doomcut.rollout.runtime.process import collect_garbage_seldom
 from support import REPOSITORY
 
 os.environ.update(
@@ -14,7 +14,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # idle threads spin, and starve the Ray workers beside them
     PYTHONPATH=str(REPOSITORY / "tests"),  # so that Ray workers find the test environments
 )
-gc.set_threshold(200_000)  # or each full pass walks all of torch, transformers and TRL
+collect_garbage_seldom()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,3 +40,15 @@ def ray_cluster():
 
     with connected(None):
         yield
+
+
+@pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.slow)])
+def runtime(request):
+    if request.param == "ray":
+        request.getfixturevalue("ray_cluster")
+    return request.param
+
+
+def pytest_itemcollected(item):
+    if "ray_cluster" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)

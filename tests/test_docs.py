@@ -57,12 +57,15 @@ def test_a_new_environment_takes_under_30_lines(tiny_model, tmp_path):
     (tmp_path / "guess.py").write_text(code)
     (tmp_path / "guess.yaml").write_text(config)
     for command in examples(page, "sh")[0].splitlines():
-        shown = doomcut(*command.split()[1:], f"model.name={tiny_model}", "episodes=40", cwd=tmp_path)
+        shown = doomcut(
+            *command.split()[1:], f"model.name={tiny_model}", "episodes=40", "runtime=local", cwd=tmp_path
+        )
         assert "advice" not in shown
     episodes = pd.read_parquet(tmp_path / "runs" / "guess" / "episodes")
     assert set(episodes.stop_reason) == {"succeeded", "turn_limit"}
 
     by_module = "collect", "guess.yaml", "env.id=guess:Guess", f"model.name={tiny_model}", "episodes=2"
+    by_module += ("runtime=local",)
     doomcut(*by_module, "--out", "again", cwd=tmp_path)
     (tmp_path / "guess.py").write_text(code.replace("False, {", "{"))
     assert "problem: step(" in doomcut("check", "guess.yaml", cwd=tmp_path, fails=True)
@@ -78,13 +81,14 @@ def test_the_calibration_example(tmp_path, monkeypatch, capsys):
     assert saved > 0.1
 
 
-def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, capsys):
+def test_the_collector_examples(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     config = {
         "model": {"name": tiny_model},
         "env": {"prompt": "plain", "distractors": 0},
         "limits": {"turns": 2, "retries": 0},
         "episodes": 1,
+        "runtime": "local",
     }
     pipeline.run(load_config(config, ["calibration.episodes=4", "wandb.mode=disabled"]), tmp_path)
     (tmp_path / "job.yaml").write_text(yaml.dump(config))

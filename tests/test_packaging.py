@@ -22,6 +22,8 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     for folder in FOLDERS:
         shutil.copytree(REPOSITORY / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
     wanted = {f"doomcut/{path.relative_to(tmp_path)}" for path in tmp_path.rglob("*") if path.is_file()}
+    wanted = {name.replace("doomcut/api/", "doomcut/") for name in wanted}
+    assert "doomcut/py.typed" in wanted
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, tmp_path)
     build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"

@@ -10,7 +10,7 @@ import pytest
 from doomcut.calibration import Cascade, read_scores
 from doomcut.calibration.evaluation import Evaluation
 from doomcut.rollout import Collector, load_config, read_episodes
-from doomcut.rollout.scorer import scorer_of
+from doomcut.rollout.gating.predictor import scorer_of
 from doomcut.rollout.storage.labelled import read_labelled
 from doomcut.rollout.storage.runs import RunStore, read_manifest
 from doomcut.rollout.trainers import OnlineGate
@@ -50,7 +50,7 @@ def readings(stored):
         "scores": scores[:20].tolist(),
         **{name: [replay.recall, replay.saved_fraction] for name, replay in replays.items()},
         "evaluation": Evaluation.load(run / "evaluation" / "evaluation.json").summary().saved[:20].tolist(),
-        "gate": [gate.state.controller.successes, rule.threshold, rule.aborts, rule.audit_probability],
+        "gate": [gate.state.budget.successes, rule.threshold, rule.aborts, rule.audit_probability],
     }
 
 

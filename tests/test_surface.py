@@ -7,14 +7,19 @@ from pathlib import Path
 
 import typer
 
+import doomcut
+from doomcut.calibration.watch import Watch
 from doomcut.rollout import load_config
 from doomcut.rollout.config.files import config_fields, shipped_configs
+from doomcut.rollout.gating.settings import Settings
 from doomcut.rollout.metrics.meter import Meter
 from doomcut.rollout.storage.records import SCHEMA
+from doomcut.rollout.trainers import OnlineGate
+from doomcut.rollout.trainers.trl import GRPOTrainer
 from doomcut.scripts.cli import app
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ("calibration", "envs", "probes", "rollout", "rollout.trainers")
+PACKAGES = ("calibration", "envs", "probes", "rollout", "rollout.engines", "rollout.trainers")
 
 
 def signature(name, function):
@@ -60,6 +65,14 @@ def surface():
         module = import_module(f"doomcut.{package}")
         for name in module.__all__:
             yield from names(f"{package}.{name}", getattr(module, name))
+    yield from (line for name in doomcut.__all__ for line in names(name, getattr(doomcut, name)))
+    yield from names("calibration.Watch", Watch)
+    yield from signature("rollout.trainers.trl.GRPOTrainer", GRPOTrainer.__init__)
+    yield from (f"gate setting {name}" for name in Settings.model_fields)
+    yield from (f"gate metric {key}" for key in doomcut.Gate().metrics())
+    training = OnlineGate(load_config("quickstart"))
+    training.close(training.open(1), [])
+    yield from (f"training metric {key}" for key in training.metrics() if key.startswith(("total/", "gate/")))
     yield from flags("command doomcut", typer.main.get_command(app))
     yield from (f"config {name}" for name in shipped_configs())
     yield from (f"setting {key}" for key, _ in config_fields())

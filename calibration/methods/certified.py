@@ -74,6 +74,8 @@ class Certificate:
     """The paper's. It takes the episodes as independent, which they are only if `sample_size` is 1."""
     lower_bound: float
     """Holds however a task's episodes are correlated. It equals the other when `sample_size` is 1."""
+    left_out: int = 0
+    """Episodes of tasks that the cascade was fitted or calibrated on."""
 
 
 def certificate(flags: np.ndarray, table: ScoreTable, sample_size: int, delta: float) -> Certificate:

@@ -40,7 +40,7 @@ class Grant:
     """The share of the successes that the threshold should flag."""
 
 
-class Controller(BaseModel):
+class RecallBudget(BaseModel):
     """Call `grant` before each batch, and `settle` with its results, in the same order."""
 
     recall: float = 0.9
@@ -108,6 +108,10 @@ class Controller(BaseModel):
 
     def recall_at(self, lost: float) -> float | None:
         return self.successes / (self.successes + lost) if self.successes else None
+
+
+Controller = RecallBudget
+"""Its name in the first release."""
 
 
 @lru_cache(maxsize=1)

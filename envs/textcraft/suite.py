@@ -57,6 +57,9 @@ class TextCraftSuite(Suite):
         settings = self.model_dump(include={"type", "distractors", "success_reward"})
         return settings | {"data": recipe_book().fingerprint}
 
+    def kinds(self, tasks: Sequence[str]) -> dict[str, list[int]]:
+        return {"depths": sorted({recipe_book().goals.get(task, 0) for task in tasks})}
+
     def check_tasks(self, names: Sequence[str]) -> None:
         for name in names:
             check_goal(name)

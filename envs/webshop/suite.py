@@ -85,6 +85,9 @@ class WebShopSuite(Suite):
         settings = self.model_dump(include={"type", "goals", "success_reward"})
         return settings | {"data": self.catalogue.fingerprint}
 
+    def kinds(self, tasks: Sequence[str]) -> dict[str, list[int]]:
+        return {"attainable_only": [self.attainable_only]}
+
     def check_tasks(self, names: Sequence[str]) -> None:
         catalogue = self.catalogue
         for name in names:

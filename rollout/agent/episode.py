@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,13 +13,17 @@ from ...envs import Suite
 from ...envs.contract import Answer
 from ...envs.grammar import Constraint, reply_grammar
 from ...envs.prompt import CUT_OFF_NOTICE
-from ...probes.features import Behaviour
 from ..config import LimitsConfig
 from ..engines import Engine, Generation, Request
-from ..gate import Gate, Query, Reader
-from ..types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Turn, TurnStatus, Verdict
+from ..gating.dataset import describe
+from ..gating.session import Session, SessionSource
+from ..gating.transcript import Message
+from ..types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Terms, Turn, TurnStatus
 from .async_env import AsyncEnv
 from .chat import Chat
+
+if TYPE_CHECKING:
+    from .judge import Judge
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +32,13 @@ log = logging.getLogger(__name__)
 class Gating:
     """How one collection treats its episodes. The default is mode `off`."""
 
-    gate: Gate | None = None
-    layers: tuple[int, ...] = ()
-    """With a gate, its one layer, if it reads any. Without, the layers whose activations are kept."""
-    audit_probability: float = 1.0
-    """1 is shadow mode: every flagged episode plays on."""
-    auditor: Reader | None = None
-    online: bool = False
-    """The gate judges only episodes that have a rule, and it reads and keeps all of the layers."""
+    gate: SessionSource | None = None
+    terms: Terms = Terms()
+    """For an episode that brings none of its own."""
+    judge: "Judge | None" = None
 
     def of(self, spec: EpisodeSpec) -> "Gating":
-        if spec.phase == VALIDATION:
-            return Gating()
-        return replace(self, gate=None) if self.online and spec.rule is None else self
+        return Gating() if spec.phase == VALIDATION else replace(self, terms=spec.terms or self.terms)
 
 
 async def play_episode(
@@ -71,8 +69,8 @@ async def play_episode(
     engine.release(spec.episode_id)
     if play.pending:
         play.pending.cancel()
-    if play.gating.auditor:
-        play.gating.auditor.release(spec.episode_id)
+    if play.gating.judge:
+        play.gating.judge.release(spec.episode_id)
     closed = await play.env.close()
     return play.record(reason, error, closed, time.monotonic() - started)
 
@@ -98,14 +96,15 @@ class _Play:
         self.actions: tuple[str, ...] | None = None
         self.token_ids: list[int] = []
         self.steps: list[Turn] = []
-        self.tokens: list[int] = []
         self.activations: list[np.ndarray] = []
-        self.behaviour = Behaviour()
-        self.scores: list[float] = []
+        self.messages: list[Message] = []
         self.gate_seconds: list[float] = []
         self.observer_tokens, self.observer_seconds = 0, 0.0
-        self.flag: tuple[int, Verdict] | None = None
-        self.pending: asyncio.Task[Verdict | None] | None = None
+        self.pending: asyncio.Task[bool] | None = None
+        terms, self.session = gating.terms, None
+        self.layers = terms.keep or (() if terms.layer is None else (terms.layer,))
+        if gating.gate and terms.scored:
+            self.session = gating.gate.start(spec.task, spec.visit, spec.sample, seed=spec.seed, terms=terms)
 
     async def run(self) -> StopReason:
         sampling = self.spec.stream("sampling")
@@ -148,7 +147,7 @@ class _Play:
                 )
             grammar = reply_grammar(action_format, self.actions)
         stop_tokens = self.chat.enders if grammar else self.chat.stop_tokens
-        name, layers = self.spec.episode_id, self.gating.layers
+        name, layers = self.spec.episode_id, self.layers
         return Request(name, prompt, self.limits.reply_tokens, stop_tokens, seed, layers, grammar)
 
     def fits(self, context: list[int]) -> bool:
@@ -168,8 +167,7 @@ class _Play:
             self.actions = answer.actions
         call = start, generation.logprobs, generation.prefilled_tokens
         self.steps.append(Turn(*call, action, answer.observation, status, answer.reward, retry, seconds))
-        self.tokens.append(len(generation.token_ids))
-        if generation.activations is not None and (self.gating.online or self.gating.gate is None):
+        if generation.activations is not None and self.gating.terms.keep:
             self.activations.append(generation.activations)
         if answer.terminated:
             return StopReason.SUCCEEDED if self.succeeded else StopReason.FAILED
@@ -179,45 +177,31 @@ class _Play:
 
     async def doomed(self, generation: Generation) -> bool:
         """Ask the gate about the round just played. Wait only for an answer that could end the episode."""
-        if self.gating.gate is None:
+        if self.session is None:
             return False
         await self.settle()
-        states, online = generation.activations, self.gating.online
-        query = Query(
-            activation=states if online or states is None else states[0],
-            behaviour=observe(self.behaviour, self.steps[-1]),
-            earlier_scores=list(self.scores),
-            tokens=list(self.tokens),
-            rule=self.spec.rule,
-            coin=self.coin if online and not self.flag else None,
-        )
-        asking = self.ask(self.gating.gate, query, time.monotonic())
-        if self.flag or self.gating.audit_probability == 1:
-            self.pending = asyncio.create_task(asking)
-            return False
-        self.take(await asking)
-        return self.audit_probability is not None and self.coin >= self.audit_probability
+        asking = self.ask(self.session, len(self.steps), generation.activations, time.monotonic())
+        if self.session.may_stop:
+            return await asking
+        self.pending = asyncio.create_task(asking)
+        return False
 
-    @cached_property
-    def coin(self) -> float:
-        return self.spec.stream("audit").random()
-
-    @property
-    def audit_probability(self) -> float | None:
-        return self.flag and (self.flag[1].audit_probability or self.gating.audit_probability)
-
-    async def ask(self, gate: Gate, query: Query, since: float) -> Verdict | None:
-        if auditor := self.gating.auditor:
-            query = replace(query, activation=np.array([await self.consult(auditor, len(query.tokens))]))
-        verdict = await gate.judge(query)
+    async def ask(self, session: Session, rounds: int, states: np.ndarray | None, since: float) -> bool:
+        messages, signals = describe(self.steps[rounds - 1])
+        self.messages += messages
+        if states is not None:
+            signals["activation"] = dict(zip(self.layers, states, strict=True))
+        if self.gating.judge:
+            signals["judge"] = await self.consult(self.gating.judge, rounds)
+        decision = await session.acheck(self.messages, **signals)
         self.gate_seconds.append(time.monotonic() - since)
-        return verdict
+        return decision.stop
 
-    async def consult(self, auditor: Reader, rounds: int) -> float:
+    async def consult(self, judge: "Judge", rounds: int) -> float:
         try:
-            reading = await auditor.read(self.spec.episode_id, self.first_observation, self.steps[:rounds])
+            reading = await judge.read(self.spec.episode_id, self.first_observation, self.steps[:rounds])
         except Exception as error:
-            log.warning("The auditor failed, so the episode plays on: %r", error)
+            log.warning("The judge failed, so the episode plays on: %r", error)
             return math.nan
         self.observer_tokens += reading.tokens
         self.observer_seconds += reading.seconds
@@ -226,16 +210,8 @@ class _Play:
     async def settle(self) -> None:
         """Take in the gate's outstanding answer, if there is one."""
         if self.pending is not None:
-            self.take(await self.pending)
+            await self.pending
             self.pending = None
-
-    def take(self, verdict: Verdict | None) -> None:
-        if verdict is None or math.isnan(verdict.score):
-            self.scores.append(math.nan)
-            return
-        self.scores.append(verdict.score)
-        if verdict.flagged and not self.flag:
-            self.flag = len(self.scores), verdict
 
     @property
     def reward(self) -> float:
@@ -247,6 +223,7 @@ class _Play:
 
     def record(self, reason: StopReason, error: str | None, closed: bool, seconds: float) -> Episode:
         known = reason not in NO_OUTCOME
+        outcome = self.session and self.session.finish(None)
         return Episode(
             spec=self.spec,
             stop_reason=reason,
@@ -255,13 +232,13 @@ class _Play:
             first_observation=self.first_observation,
             token_ids=self.token_ids,
             steps=self.steps,
-            layers=self.gating.layers if self.activations else (),
+            layers=self.layers if self.activations else (),
             activations=np.stack(self.activations) if self.activations else None,
-            scores=self.scores,
-            flag_round=self.flag[0] if self.flag else None,
-            audit_probability=self.audit_probability,
-            predicted_reward=self.flag[1].predicted_reward if self.flag else None,
-            gate_seconds=self.gate_seconds[: len(self.scores)],
+            scores=[math.nan if s is None else s for s in self.session.scores] if self.session else [],
+            flag_round=outcome and outcome.flag_turn,
+            audit_probability=outcome and outcome.audit_probability,
+            predicted_reward=outcome and outcome.predicted_reward,
+            gate_seconds=self.gate_seconds,
             observer_tokens=self.observer_tokens,
             observer_seconds=self.observer_seconds,
             close_failed=not closed,
@@ -269,9 +246,3 @@ class _Play:
             seconds=seconds,
             unit=self.unit,
         )
-
-
-def observe(behaviour: Behaviour, turn: Turn) -> np.ndarray:
-    """An episode's behaviour features after its next round."""
-    error = turn.status != TurnStatus.OK
-    return behaviour.after(turn.logprobs, turn.start + turn.tokens, turn.action, error, turn.wasted)

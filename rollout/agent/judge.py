@@ -1,11 +1,11 @@
-"""The auditor: a language model that reads an episode so far, and says whether it will fail.
+"""The judge: a language model that reads an episode so far, and says whether it will fail.
 
 It sees the first observation, the actions and their answers, and nothing of the policy's insides. Its verdict
 is the log-odds of "No" over "Yes" in one forward pass. Its KV cache spares it the earlier rounds.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from ..config import Config, SamplingConfig
 from ..config.policy import model_shape
 from ..engines import Request
 from ..engines.hf.engine import TransformersEngine, load_model
-from ..gate import Reading
 from ..types import Turn
 
 OPENING = "Below is the log of an agent that is part of the way through a task.\n\n"
@@ -23,7 +22,14 @@ QUESTION = "\n\nWill the agent complete the task? Answer Yes or No."
 _LOG = "@@doomcut-log@@"
 
 
-class Auditor:
+class Reading(NamedTuple):
+    logit: float
+    """The log-odds of failure, before calibration."""
+    tokens: int
+    seconds: float
+
+
+class Judge:
     def __init__(self, name: str, config: Config) -> None:
         shape = model_shape(name, "probes.auditor")
         self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
@@ -41,7 +47,7 @@ class Auditor:
         self._layer = shape.num_hidden_layers
         no, yes = (self._tokenizer.encode(answer, add_special_tokens=False) for answer in answers)
         if no[0] == yes[0]:
-            raise ValueError(f"{name} cannot be an auditor: its tokenizer begins Yes and No with one token")
+            raise ValueError(f"{name} cannot be a judge: its tokenizer begins Yes and No with one token")
 
         rows: list[np.ndarray] = []
 
@@ -53,7 +59,6 @@ class Auditor:
         model = load_model(name, config.engine.device, config.model.dtype, keep_answers)
         self._direction = rows[0] - rows[1]
         self.engine = TransformersEngine(model, config.workers.slots, SamplingConfig(), config.engine)
-        self._charged_seconds = 0.0
 
     def prompt(self, first_observation: str, steps: Sequence[Turn]) -> list[int]:
         """A log too long for the model loses its middle."""
@@ -68,13 +73,16 @@ class Auditor:
         prompt = self.prompt(first_observation, steps)
         seen = await self.engine.generate(Request(episode_id, prompt, 1, frozenset(), 0, (self._layer,)))
         assert seen.activations is not None
-        # A pass serves many episodes, and the first to return is charged for it. The total is exact.
-        charged, self._charged_seconds = self._charged_seconds, self.engine.busy_seconds
-        logit = float(seen.activations[0] @ self._direction)
-        return Reading(logit, seen.prefilled_tokens, self._charged_seconds - charged)
+        return Reading(
+            float(seen.activations[0] @ self._direction), seen.prefilled_tokens, self.engine.charge()
+        )
 
     def release(self, episode_id: str) -> None:
         self.engine.release(episode_id)
+
+
+Auditor = Judge
+"""Its name in the first release."""
 
 
 def parameters(name: str, key: str) -> int:

@@ -191,9 +191,7 @@ class ProbesConfig(Section):
         default="auto",
         description="`probe`, `behaviour`, `both` or `auditor`; `auto` cross-validates the first three.",
     )
-    auditor: str | None = Field(
-        default=None, description="The auditor's model: a Hugging Face id or a folder."
-    )
+    auditor: str | None = Field(default=None, description="The judge's model: a Hugging Face id or a folder.")
     layers: list[PositiveInt] | None = Field(
         default=None,
         min_length=1,
@@ -290,6 +288,9 @@ class Config(Section):
         default=256, ge=1, description="How many `collect` starts, as does the last part of `run`."
     )
     seed: int = Field(default=0, ge=0, description="Fixes the tasks drawn, sampling, audits and splits.")
+    runtime: Literal["ray", "local"] = Field(
+        default="ray", description="`local` runs in this process, as one worker with all the slots."
+    )
     env: Annotated[TextCraftSuite | WebShopSuite | GymSuite | AgentGymSuite, Field(discriminator="type")] = (
         Field(default_factory=TextCraftSuite)
     )
@@ -328,6 +329,11 @@ class Config(Section):
             raise ValueError("engine.weight_transfer=ipc needs workers.devices to be the trainer's one GPU")
         if engine.device in ("cpu", "mps") and (workers.gpus or workers.devices):
             raise ValueError(f"workers.gpus and workers.devices contradict engine.device={engine.device}")
+        placed = self.ray.address or workers.devices or workers.gpus or engine.weight_transfer
+        if self.runtime == "local" and placed:
+            raise ValueError(
+                "ray.address, workers.devices, workers.gpus and engine.weight_transfer need runtime=ray"
+            )
         if self.gate.replicas > workers.count:
             raise ValueError("gate.replicas cannot exceed workers.count, since a worker uses one replica")
         return self

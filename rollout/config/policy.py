@@ -3,12 +3,18 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...envs.cache import digest
 from ..runtime.folders import sampled_digest
 from . import Config
 from .files import flatten
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_NUMERICS = ("quantization", "kv_cache_dtype", "revision", "tokenizer", "tokenizer_revision", "hf_overrides")
+"""The `engine.options` that change which model samples."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,9 @@ class Policy:
     depth: int
     layers: tuple[int, ...]
     """Those that a labelled collection records."""
+    revision: str | None = None
+    """The commit of a model from the hub."""
+    dtype: str = "float32"
 
 
 def inspect_policy(config: Config) -> Policy:
@@ -34,7 +43,21 @@ def inspect_policy(config: Config) -> Policy:
     positions = getattr(shape, "max_position_embeddings", None)
     if positions and config.limits.context_tokens > positions:
         raise ValueError(f"limits.context_tokens: {config.model.name} takes at most {positions} tokens")
-    return Policy(source, identity, depth, tuple(sorted(set(layers))))
+    from transformers.utils.hub import cached_file
+
+    revision = None if Path(source).is_dir() else Path(str(cached_file(source, "config.json"))).parent.name
+    return Policy(source, identity, depth, tuple(sorted(set(layers))), revision, _dtype(config, shape))
+
+
+def _dtype(config: Config, shape: "PreTrainedConfig") -> str:
+    """What the workers will make of `auto`. A cluster that is joined is taken to have GPUs."""
+    import torch
+
+    if config.model.dtype != "auto":
+        return config.model.dtype
+    device = config.engine.device
+    on_cuda = device == "cuda" or (device == "auto" and (config.ray.address or torch.cuda.is_available()))
+    return str(shape.dtype if on_cuda and shape.dtype else "float32").removeprefix("torch.")
 
 
 def conditions(config: Config, policy: Policy) -> dict[str, Any]:
@@ -52,6 +75,12 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
         "env.prompt": f"text with digest {digest([prompt.messages(), prompt.reminder])}",
         "env.action_format": prompt.action_format,
         "model.template_kwargs": settings["model"]["template_kwargs"],
+        "model.revision": policy.revision,
+        "model.dtype": policy.dtype,
+        "engine.options": {
+            key: value for key, value in settings["engine"]["options"].items() if key in _NUMERICS
+        },
+        **{f"env.{key}": value for key, value in env.kinds(env.task_names()).items()},
     }
 
 
@@ -65,7 +94,7 @@ def locate(name: str, key: str) -> tuple[str, str]:
     return str(folder.resolve()), f"a folder with weights {sampled_digest(paths)}"
 
 
-def model_shape(source: str, key: str) -> Any:
+def model_shape(source: str, key: str) -> "PreTrainedConfig":
     from transformers import AutoConfig  # slow to import, and not needed to read a config
 
     try:

@@ -1,5 +1,5 @@
 """Engines turn token ids into token ids, log-probabilities and activations, for many episodes at once."""
 
-from .base import Engine, Generation, Request
+from .base import Capabilities, Engine, Generation, ManagedEngine, Request
 
-__all__ = ["Engine", "Generation", "Request"]
+__all__ = ["Capabilities", "Engine", "Generation", "ManagedEngine", "Request"]

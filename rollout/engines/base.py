@@ -1,9 +1,12 @@
 """The contract between the episode loop and an engine."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from ..weights.files import WeightFiles
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,43 @@ class Generation:
 
 
 class Engine(Protocol):
-    """A collector's `update_weights`, `sleep` and `wake` also need `async load_weights(WeightFiles)`,
-    `async sleep()` and `async wake()`. They are called only while there are no requests. If an engine has an
-    attribute `dead`, and it is true after an error, its worker is restarted.
-    """
+    """If an engine has an attribute `dead`, and it is true after an error, its worker is restarted."""
 
     async def generate(self, request: Request) -> Generation: ...
 
     def release(self, episode_id: str) -> None:
         """Drop the episode's request, if it has one, and free its cache. Never blocks."""
         ...
+
+
+class ManagedEngine(Engine, Protocol):
+    """An engine may have any of these. The async ones are called only while there are no requests."""
+
+    async def load_weights(self, files: "WeightFiles") -> None: ...
+
+    async def sleep(self) -> None: ...
+
+    async def wake(self) -> None: ...
+
+    def token_seconds(self) -> list[float]:
+        """What one more generated token, and one more prefilled token, cost while the slots are full."""
+        ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What an engine can do beyond `Engine`. The driver checks a call against these before it makes it."""
+
+    load_weights: bool = False
+    sleep: bool = False
+    wake: bool = False
+    token_seconds: bool = False
+    tapped_layers: tuple[int, ...] | None = None
+    """The only layers that it can give; None for any."""
+
+    @classmethod
+    def of(cls, engine: Engine) -> Self:
+        methods = (hasattr(engine, name) for name in ("load_weights", "sleep", "wake", "token_seconds"))
+        return cls(*methods, tapped_layers=getattr(engine, "tapped_layers", None))

@@ -3,12 +3,12 @@
 import asyncio
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
 from ..config import Config
+from .base import Engine
 from .hf.engine import TransformersEngine, find_device, load_model
 
 
@@ -26,7 +26,7 @@ def engine_type(config: Config, device: str, has_vllm: bool) -> str:
 
 async def start_engine(
     config: Config, model_path: str, layers: tuple[int, ...], share: float
-) -> tuple[Any, str, str]:
+) -> tuple[Engine, str, str]:
     """The engine, its type and its device. `layers` are those that it may be asked for."""
     device = find_device(config.engine.device)
     kind = engine_type(config, device, find_spec("vllm") is not None)

@@ -25,34 +25,22 @@ def load_observer(config: Config, model_path: str, depth: int) -> TransformersEn
     return TransformersEngine(model, config.workers.slots, SamplingConfig(), config.engine)
 
 
-class Watcher:
-    """Reads each reply teacher-forced. Its own KV cache spares it the earlier turns."""
-
-    def __init__(self, engine: TransformersEngine) -> None:
-        self.engine = engine
-        self._charged_seconds = engine.busy_seconds
-
-    async def observe(self, request: Request, generation: Generation) -> Generation:
-        context = request.token_ids + generation.token_ids[:-1]
-        seen = await self.engine.generate(replace(request, token_ids=context, max_tokens=1, grammar=None))
-        # A pass serves many episodes, and the first to return is charged for it. The total is exact.
-        charged, self._charged_seconds = self._charged_seconds, self.engine.busy_seconds
-        return replace(
-            generation,
-            activations=seen.activations,
-            observer_tokens=seen.prefilled_tokens,
-            observer_seconds=self._charged_seconds - charged,
-        )
+async def observe(observer: TransformersEngine, request: Request, generation: Generation) -> Generation:
+    """Read a reply teacher-forced. The observer's own KV cache spares it the earlier turns."""
+    context = request.token_ids + generation.token_ids[:-1]
+    seen = await observer.generate(replace(request, token_ids=context, max_tokens=1, grammar=None))
+    cost = {"observer_tokens": seen.prefilled_tokens, "observer_seconds": observer.charge()}
+    return replace(generation, activations=seen.activations, **cost)
 
 
 class ObservedEngine:
     def __init__(self, engine: Engine, observer: TransformersEngine) -> None:
-        self._engine, self._watcher = engine, Watcher(observer)
+        self._engine, self._observer = engine, observer
 
     async def generate(self, request: Request) -> Generation:
         generation = await self._engine.generate(replace(request, layers=()))
-        return await self._watcher.observe(request, generation) if request.layers else generation
+        return await observe(self._observer, request, generation) if request.layers else generation
 
     def release(self, episode_id: str) -> None:
         self._engine.release(episode_id)
-        self._watcher.engine.release(episode_id)
+        self._observer.release(episode_id)

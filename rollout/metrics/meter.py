@@ -1,6 +1,6 @@
 """Running totals of a collection, as flat slash-named metrics. Every key is there at every tick.
 
-A name with `estimated` in it rests on audits, or on the mean cost of a token. One that needs audits is None
+A name with `estimated` in it rests on audits, or on the cost of a token. One that needs audits is None
 while there are aborts but no audit.
 """
 
@@ -8,31 +8,34 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 
 from ...calibration.audits import AuditTally, Estimate
 from ..config import Config
-from ..types import Episode, StopReason, TurnStatus
+from ..types import Episode, Metrics, StopReason, TurnStatus, ratio
 from .latencies import Latencies
-from .tax import TaxTally, ratio
-
-Metrics = dict[str, float | None]
+from .tax import TaxTally
 
 
 class Meter:
     """Fed by the dispatcher's thread and read by the caller's."""
 
-    def __init__(self, config: Config, devices: float) -> None:
-        """`devices` is the number of GPUs in use, or of workers on a CPU."""
+    def __init__(self, config: Config, devices: float, weighted: bool = False) -> None:
+        """`devices` is the number of GPUs in use, or of workers on a CPU.
+
+        Set `weighted` where flags differ in their chance of an audit. Each audit is then weighted by its own,
+        and the estimates that need one chance for all are left out.
+        """
         self.seconds = 0.0
-        self._config, self._devices = config, devices
+        self._config, self._devices, self._weighted = config, devices, weighted
+        self._measured: list[float] | None = None
+        self._prefilled_after_flag = self._weighted_successes = self._corrected_reward = 0.0
         self._lock = threading.Lock()
         self._timing_since: float | None = None
         self._tally = AuditTally()
         self._counts: Counter[str] = Counter()
         self._held_seconds = self._offered_seconds = self._observer_seconds = 0.0
         self._latencies = Latencies()
-        self._tax = TaxTally()
+        self._tax = TaxTally(weighted)
 
     def start_episode(self) -> None:
         """The clock runs while any episode is playing."""
@@ -61,6 +64,7 @@ class Meter:
             self._observer_seconds += episode.observer_seconds
             self._latencies.add(episode.gate_seconds)
             self._tax.add(episode)
+            self._measured = episode.token_seconds or self._measured
             for turn in episode.steps:
                 counts["tokens/generated"] += turn.tokens
                 counts["tokens/malformed"] += turn.tokens * (turn.status == TurnStatus.MALFORMED)
@@ -68,6 +72,12 @@ class Meter:
             self._add_outcome(episode)
 
     def _add_outcome(self, episode: Episode) -> None:
+        if episode.stop_reason not in (StopReason.ERROR, StopReason.CANCELLED):
+            weight, predicted = episode.audit_weight, episode.predicted_reward or 0
+            self._weighted_successes += weight * bool(episode.success)
+            self._corrected_reward += predicted + weight * ((episode.reward or 0) - predicted)
+        if episode.audited:
+            self._prefilled_after_flag += sum(t.prefilled_tokens for t in episode.steps[episode.flag_round :])
         if episode.stop_reason == StopReason.ABORTED:
             self._tally.add_aborted()
             self._counts[f"aborts/round_{episode.flag_round}"] += 1
@@ -86,18 +96,25 @@ class Meter:
                 *(f"turns/{status}" for status in TurnStatus),
                 *(f"aborts/round_{number}" for number in range(1, self._config.limits.rounds)),
             )
+            success, reward = tally.success_rate(), tally.mean_reward()
+            one_chance = {
+                "audits/succeeded": tally.audited_successes,
+                "audits/tokens_after_flag": tally.tokens_after_flag,
+                **self._savings(),
+                **_with_interval("recall/estimated", tally.recall()),
+            }
+            if self._weighted:
+                totals, one_chance = (self._weighted_successes, self._corrected_reward), {}
+                success, reward = (ratio(total, tally.finished + tally.aborted) for total in totals)
             return {
                 **{key: counts[key] for key in counted},
                 "episodes/succeeded": tally.successes,
                 "episodes/aborted": tally.aborted,
                 "episodes/audited": tally.audited,
-                "audits/succeeded": tally.audited_successes,
-                "audits/tokens_after_flag": tally.tokens_after_flag,
-                **self._savings(seconds),
-                **_with_interval("recall/estimated", tally.recall()),
-                "success/rate_estimated": tally.success_rate(),
-                "reward/mean_estimated": tally.mean_reward(),
-                **self._tax.metrics(tally.success_rate()),
+                **one_chance,
+                "success/rate_estimated": success,
+                "reward/mean_estimated": reward,
+                **self._tax.metrics(success),
                 **self._costs(seconds),
                 **{f"gate/latency_p{at}_seconds": self._latencies.percentile(at) for at in (50, 90, 99)},
                 "observer/gpu_seconds": self._observer_gpu_seconds,
@@ -118,45 +135,62 @@ class Meter:
         """An observer runs on the first of its worker's GPUs, and the others wait for it."""
         return self._observer_seconds * self._devices / self._config.workers.count
 
+    def net_savings(self, tokens: float) -> tuple[float, float, float | None]:
+        """What avoiding these generated tokens is worth, less the observer: tokens, device seconds, money."""
+        after_flag, observer = self._tally.tokens_after_flag, self._observer_gpu_seconds
+        per_token = self._device_seconds(1, self._prefilled_after_flag / max(1, after_flag))
+        net, seconds = tokens - (ratio(observer, per_token) or 0), tokens * per_token - observer
+        return net, seconds, self._money(net, seconds)
+
+    def _device_seconds(self, generated: float, prefilled: float) -> float:
+        """Their marginal cost, which holds neither idle time nor the prefill of other turns.
+
+        For an engine that does not measure it, a prefilled token is taken to cost as much as a generated one.
+        Most prefill comes before any flag, so that errs on the low side of a saving.
+        """
+        workers, spent = self._config.workers, self._tax.spent
+        if self._measured:
+            return (
+                (generated * self._measured[0] + prefilled * self._measured[1])
+                * self._devices
+                / workers.count
+            )
+        busy = min(self.elapsed, spent["seconds"] / (workers.count * workers.slots)) * self._devices
+        return busy * (generated + prefilled) / max(1, spent["generated"] + spent["prefilled"])
+
+    def _money(self, tokens: float, gpu_seconds: float) -> float | None:
+        price = self._config.price
+        if price.gpu_hour is not None:
+            return gpu_seconds * price.gpu_hour / 3600
+        return None if price.million_tokens is None else tokens * price.million_tokens / 1e6
+
     def _costs(self, seconds: float) -> Metrics:
         """All that was spent, on aborted episodes too, over the successes that were delivered."""
-        price, generated = self._config.price, self._counts["tokens/generated"]
-        gpu_seconds, successes = seconds * self._devices, self._tally.successes
-        money = None if price.million_tokens is None else generated * price.million_tokens / 1e6
-        if price.gpu_hour is not None:
-            money = gpu_seconds * price.gpu_hour / 3600
-        wasted = self._tax.wasted["generated"] / max(1, generated)
+        generated, gpu_seconds = self._counts["tokens/generated"], seconds * self._devices
+        money, successes, wasted = (
+            self._money(generated, gpu_seconds),
+            self._tally.successes,
+            self._tax.wasted,
+        )
+        wasted_seconds = self._device_seconds(wasted["generated"], wasted["prefilled"])
         return {
             "cost/money": money,
             "cost/tokens_per_success": ratio(generated, successes),
             "cost/gpu_seconds_per_success": ratio(gpu_seconds, successes),
             "cost/money_per_success": None if money is None else ratio(money, successes),
-            "tax/gpu_seconds_estimated": wasted * gpu_seconds,
-            "tax/money_estimated": None if money is None else wasted * money,
+            "tax/gpu_seconds_estimated": wasted_seconds,
+            "tax/money_estimated": self._money(wasted["generated"], wasted_seconds),
         }
 
-    def _savings(self, seconds: float) -> Metrics:
+    def _savings(self) -> Metrics:
         """The tokens, and their fraction, are as they are; the other figures are net of the observer."""
-        price, generated = self._config.price, max(1, self._counts["tokens/generated"])
-        gpu_seconds = seconds * self._devices
-        # The observer overlaps with generation, so on a saturated device its time could be nearly all.
-        per_token = max(gpu_seconds - self._observer_gpu_seconds, gpu_seconds / 100) / generated
-        observer = self._observer_gpu_seconds / per_token if per_token else 0
-        money = None if price.million_tokens is None else price.million_tokens / 1e6
-        if price.gpu_hour is not None:
-            money = per_token * price.gpu_hour / 3600
-        figures: dict[str, Callable[[float], float | None]] = {
-            "tokens": lambda saved: saved,
-            "fraction": lambda saved: saved / (saved + generated),
-            "net_fraction": lambda saved: (saved - observer) / (saved + generated),
-            "gpu_seconds": lambda saved: (saved - observer) * per_token,
-            "money": lambda saved: None if money is None else (saved - observer) * money,
-        }
-        return {
-            f"saved/{name}_estimated{suffix}": None if saved is None else figure(saved)
-            for name, figure in figures.items()
-            for suffix, saved in _with_interval("", self._tally.tokens_saved()).items()
-        }
+        names, figures = ("tokens", "fraction", "net_fraction", "gpu_seconds", "money"), {}
+        for suffix, saved in _with_interval("", self._tally.tokens_saved()).items():
+            net, *worth = self.net_savings(saved or 0)
+            whole = (saved or 0) + max(1, self._counts["tokens/generated"])
+            values = [None] * len(names) if saved is None else [saved, saved / whole, net / whole, *worth]
+            figures |= {f"saved/{n}_estimated{suffix}": v for n, v in zip(names, values, strict=True)}
+        return figures
 
 
 def _with_interval(key: str, estimate: Estimate | None) -> Metrics:

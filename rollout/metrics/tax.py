@@ -3,27 +3,25 @@
 A call is *productive* if its reply parsed, even where the environment then refused the action.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
-from ..types import Episode, StopReason
+from ..types import Episode, Metrics, StopReason, ratio
 from .latencies import Latencies
 
 STEPS = 10
 """The length of the task for which retries are projected."""
 
 
-def ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
-
-
 class TaxTally:
     """Running totals over episodes, of constant size."""
 
-    def __init__(self) -> None:
+    def __init__(self, weighted: bool = False) -> None:
+        """As for `Meter`."""
+        self._weighted = weighted
         self.spent: defaultdict[str, float] = defaultdict(int)
         self.wasted: defaultdict[str, float] = defaultdict(int)
         self._episodes = self._aborted = 0
-        self._outcomes: Counter[tuple[bool, bool, bool]] = Counter()
+        self._outcomes: defaultdict[tuple[bool, bool, bool], float] = defaultdict(int)
         """Finished episodes, by whether they wasted a call, succeeded and were audited."""
         self._latencies = Latencies()
 
@@ -38,11 +36,13 @@ class TaxTally:
                 totals["seconds"] += turn.seconds
         self._latencies.add(turn.seconds for turn in episode.steps)
         self._episodes += 1
-        self._aborted += episode.stop_reason == StopReason.ABORTED
+        self._aborted += episode.stop_reason == StopReason.ABORTED and not self._weighted
         if episode.success is not None:
-            self._outcomes[bool(wasted), episode.success, episode.audited] += 1
+            self._outcomes[bool(wasted), episode.success, episode.audited] += (
+                episode.audit_weight if self._weighted else 1
+            )
 
-    def metrics(self, success_rate: float | None) -> dict[str, float | None]:
+    def metrics(self, success_rate: float | None) -> Metrics:
         calls, wasted = self.spent["calls"], self.wasted["calls"]
         tax, rate = ratio(wasted, calls - wasted), ratio(wasted, calls)
         kept = 0.0 if tax is None else max(0.0, 1 - tax)
@@ -62,7 +62,7 @@ class TaxTally:
             "tax/adjusted_accuracy_estimated": None if success_rate is None else success_rate * kept,
         }
 
-    def _share(self, name: str, *parts: str) -> dict[str, float | None]:
+    def _share(self, name: str, *parts: str) -> Metrics:
         wasted, spent = (sum(totals[part] for part in parts) for totals in (self.wasted, self.spent))
         return {f"tax/{name}": wasted, f"tax/{name}_fraction": ratio(wasted, spent)}
 

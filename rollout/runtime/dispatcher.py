@@ -16,13 +16,13 @@ import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
 
 from ..config import WorkersConfig
 from ..metrics.meter import Meter
 from ..types import Episode, EpisodeSpec
+from .actors import Actor
 from .plan import Plan
-from .recovery import GRACE_SECONDS, Crew, first_of
+from .recovery import GRACE_SECONDS, Supervisor, first_of
 from .transport import Link
 
 LEAD = 16
@@ -31,7 +31,7 @@ LEAD = 16
 class Dispatcher:
     def __init__(
         self,
-        workers: list[Any],
+        workers: list[Actor],
         config: WorkersConfig,
         plan: Plan,
         specs: Iterable[EpisodeSpec] | None,
@@ -46,7 +46,7 @@ class Dispatcher:
         self._lead = asyncio.Semaphore(LEAD * config.slots * len(workers))
         self._stopping = asyncio.Event()
         self._no_more = asyncio.Event()
-        self._crew = Crew(workers, config, self._steady_plan, self._stopping, self._fail)
+        self._supervisor = Supervisor(workers, config, self._steady_plan, self._stopping, self._fail)
         self._failure: BaseException | None = None
         self._playing = 0
         self._idle = threading.Condition()
@@ -108,7 +108,7 @@ class Dispatcher:
             self._delivered.put(None)
 
     async def _run(self) -> None:
-        links = self._crew.links
+        links = self._supervisor.links
         # Interleaved, so that a few episodes spread over all the workers.
         slots = [asyncio.create_task(self._slot(link)) for _ in range(self._config.slots) for link in links]
         done = asyncio.create_task(asyncio.wait(slots))
@@ -123,12 +123,12 @@ class Dispatcher:
         # Repeated, since an episode may reach a worker after the call to cancel.
         while not done.done() and time.monotonic() < deadline:
             for worker in self._workers:
-                worker.cancel.remote()
+                worker.send("cancel")
             await asyncio.wait([done], timeout=0.5)
         for slot in slots:
             slot.cancel()
         await asyncio.wait([done, stopping])
-        await self._crew.close()
+        await self._supervisor.close()
 
     async def _slot(self, link: Link) -> None:
         since = time.monotonic()
@@ -140,7 +140,7 @@ class Dispatcher:
                     self._no_more.set()
                     return
                 self._meter.start_episode()
-                episode = await self._crew.play(link, item[1])
+                episode = await self._supervisor.play(link, item[1])
                 now = time.monotonic()
                 self._meter.add(episode, offered_seconds=now - since)
                 since = now
@@ -149,7 +149,7 @@ class Dispatcher:
             self._fail(error)
 
     async def _may_start(self, link: Link) -> bool:
-        if revival := self._crew.revival(link):
+        if revival := self._supervisor.revival(link):
             await first_of(self._no_more, revival)
         return await self._lead.acquire() and not self._stopping.is_set()
 

@@ -56,12 +56,12 @@ class Folder:
 
     def fetch(self, store: Path) -> str:
         """Its path on this machine: its own, or else that of a copy kept in `store`."""
-        import ray
-
         if self.is_here():
             return self.path
         if self.parcel is None:
             raise RuntimeError(f"{self.path} has changed, or is not on this worker's machine")
+        import ray
+
         copy = store / f"copy-{self.digest}"
         with drafting(copy) as draft:
             if draft:

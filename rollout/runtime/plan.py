@@ -1,8 +1,9 @@
 """What the driver wants of a worker. It travels with the episodes, so a restarted worker catches up."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from ..types import Terms
+from .actors import Actor
 from .folders import Folder
 
 
@@ -21,12 +22,13 @@ class Weights:
 
 @dataclass(frozen=True)
 class GatePlan:
-    scorers: tuple[str, ...] = ()
-    """The names of the scorer's replicas."""
+    actors: tuple[Actor, ...] = ()
+    """The gate's replicas."""
+    terms: Terms = Terms()
+    """For episodes that bring none of their own."""
     layers: tuple[int, ...] = ()
-    audit_probability: float = 1.0
-    auditor: str | None = None
-    online: bool = False
+    """All that any episode may ask for."""
+    judge: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,5 +39,5 @@ class Plan:
     """Every layer that a gate may ask for. vLLM compiles them into its graph."""
     weights: Weights = Weights()
     gate: GatePlan = GatePlan()
-    rules: dict[str, Any] | None = None
+    rules: dict[str, object] | None = None
     """Those of the environment on the driver. A worker with other data or code must not play."""

@@ -1,4 +1,4 @@
-"""A dispatcher's workers, and what becomes of an episode when it or its worker fails.
+"""What becomes of an episode when it or its worker fails.
 
 - A worker that has died or hangs is restarted. Until it is back, its episodes play on the others.
 - An episode that has outlived two workers may be what kills them. Such episodes take their last attempt one
@@ -9,13 +9,14 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 from ..config import WorkersConfig
-from ..types import Episode, EpisodeSpec, StopReason
+from ..types import Episode, EpisodeSpec, StopReason, last_line
+from .actors import Actor, ActorDied, ActorError
 from .plan import Plan
 from .transport import Link
 
@@ -28,10 +29,32 @@ GRACE_SECONDS = 30.0
 """Added to a worker's own deadlines, for its answer to arrive."""
 
 
-class Crew:
+T = TypeVar("T")
+
+
+async def through_restarts(attempt: Callable[[], Awaitable[T]], back: Callable[[], Awaitable[None]]) -> T:
+    """Make a call again if its actor dies, once the actor is `back`."""
+    for _ in range(RESTARTS):
+        with suppress(ActorDied):
+            return await attempt()
+        await back()
+    return await attempt()
+
+
+async def with_retries(attempt: Callable[[bool], Awaitable[Episode]], retries: int) -> Episode:
+    """Run an episode again while it ends in an error. `attempt` is told whether it is the last."""
+    attempts = 1
+    while (
+        episode := await attempt(attempts > retries)
+    ).stop_reason == StopReason.ERROR and attempts <= retries:
+        attempts += 1
+    return replace(episode, attempts=attempts)
+
+
+class Supervisor:
     def __init__(
         self,
-        workers: list[Any],
+        workers: list[Actor],
         config: WorkersConfig,
         plan: Callable[[], AbstractAsyncContextManager[Plan]],
         stopping: asyncio.Event,
@@ -51,20 +74,22 @@ class Crew:
         return self._down.get(link)
 
     async def play(self, home: Link, spec: EpisodeSpec) -> Episode:
-        attempts = deaths = 0
-        while True:
-            attempts += 1
-            last, link = attempts > self._config.retries, home
+        link, deaths = home, 0
+
+        async def attempt(last: bool) -> Episode:
+            nonlocal link, deaths
             try:
                 async with self._last_attempt if last and deaths > 1 else nullcontext():
                     link = await self._working(home)
                     episode = await self._attempt(link, spec)
             except asyncio.CancelledError:
-                episode = Episode(spec, StopReason.CANCELLED)
-            if episode.stop_reason != StopReason.ERROR or last or self._stopping.is_set():
-                self._count(link, episode)
-                return replace(episode, attempts=attempts)
+                return Episode(spec, StopReason.CANCELLED)
             deaths += link in self._down
+            return episode
+
+        episode = await with_retries(attempt, self._config.retries)
+        self._count(link, episode)
+        return episode
 
     async def close(self) -> None:
         for revival in self._down.values():
@@ -82,40 +107,35 @@ class Crew:
         raise asyncio.CancelledError
 
     async def _attempt(self, link: Link, spec: EpisodeSpec) -> Episode:
-        from ray.exceptions import RayActorError, RayError
-
         try:
             async with self._plan() as plan, asyncio.timeout(self._config.episode_timeout + GRACE_SECONDS):
                 return await link.play(spec, plan)
-        except (RayError, TimeoutError) as error:
+        except (ActorError, TimeoutError) as error:
             # A worker ends an episode at its deadline by itself, unless its event loop is stuck.
-            hangs = not isinstance(error, RayError)
-            cause = "it stopped answering" if hangs else last_line(error)
-            if (hangs or isinstance(error, RayActorError)) and link not in self._down:
+            hangs = isinstance(error, TimeoutError)
+            cause = "it stopped answering" if hangs else str(error)
+            if (hangs or isinstance(error, ActorDied)) and link not in self._down:
                 log.warning("Worker %d is being restarted: %s", self.links.index(link), cause)
                 self._down[link] = asyncio.create_task(self._revive(link, hangs))
             return Episode(spec, StopReason.ERROR, error=f"worker: {cause}")
 
     async def _revive(self, link: Link, hangs: bool) -> None:
-        import ray
-        from ray.exceptions import RayActorError
+        async def reload() -> None:
+            async with self._plan() as plan, asyncio.timeout(self._config.start_timeout):
+                await link.worker.call("prepare", plan)
 
-        if hangs:
-            ray.kill(link.worker, no_restart=False)
         try:
-            for restarts in range(RESTARTS, -1, -1):
-                await self._placed(link)
-                with suppress(RayActorError) if restarts else nullcontext():
-                    async with self._plan() as plan, asyncio.timeout(self._config.start_timeout):
-                        await link.worker.prepare.remote(plan)
-                    return
+            if hangs:
+                link.worker.kill(restart=True)
+            await self._placed(link)
+            await through_restarts(reload, lambda: self._placed(link))
         except Exception as error:
             self._fail(RuntimeError(f"a worker died and did not come back: {last_line(error)}"))
         finally:
             del self._down[link]
 
     async def _placed(self, link: Link) -> None:
-        seconds, running = self._config.start_timeout, asyncio.ensure_future(running_again(link.worker))
+        seconds, running = self._config.start_timeout, asyncio.ensure_future(link.worker.running())
         try:
             while not (await asyncio.wait([running], timeout=seconds))[0]:
                 if len(self._down) == len(self.links):
@@ -133,19 +153,9 @@ class Crew:
                 self._fail(RuntimeError(failure))
 
 
-def running_again(worker: Any) -> Any:
-    """A call that returns once a worker's process is up. Ray spends a retry on each second that it is not."""
-    return worker.hurry.options(max_task_retries=-1).remote()
-
-
 async def first_of(event: asyncio.Event, *tasks: asyncio.Task[None]) -> None:
     waiting = asyncio.create_task(event.wait())
     try:
         await asyncio.wait([waiting, *tasks], return_when=asyncio.FIRST_COMPLETED)
     finally:
         waiting.cancel()
-
-
-def last_line(error: BaseException) -> str:
-    """Ray's errors quote a remote traceback, whose last line is the cause."""
-    return str(error).strip().rpartition("\n")[2] or type(error).__name__

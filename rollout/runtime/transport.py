@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from ..types import Episode, EpisodeSpec, StopReason
+from .actors import Actor
 from .plan import Plan
 
 
@@ -30,7 +31,7 @@ class Orders:
 class Link:
     """The driver's end. A call that fails takes with it every episode that the worker had."""
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Actor) -> None:
         self.worker = worker
         self._tickets = itertools.count()
         self._unsent: dict[int, EpisodeSpec] = {}
@@ -47,7 +48,7 @@ class Link:
             self._caller = asyncio.create_task(self._call())
         elif self._listening:
             self._listening = False
-            self.worker.hurry.remote()
+            self.worker.send("hurry")
         try:
             return await answer
         finally:
@@ -65,7 +66,7 @@ class Link:
             orders = Orders(line or uuid.uuid4().hex, line is None, self._unsent, self._plan)
             line, self._unsent, self._listening = orders.line, {}, True
             try:
-                for ticket, episode in (await self.worker.exchange.remote(orders)).items():
+                for ticket, episode in (await self.worker.call("exchange", orders)).items():
                     if (answer := self._answers.get(ticket)) and not answer.done():
                         answer.set_result(episode)
             except Exception as error:

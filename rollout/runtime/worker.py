@@ -1,4 +1,4 @@
-"""A rollout worker: one engine, and many episodes at once. It runs as an async Ray actor.
+"""A rollout worker: one engine, and many episodes at once. It runs as an actor.
 
 torch is imported only inside methods, because the driver imports this module and has no use for it.
 """
@@ -6,28 +6,30 @@ torch is imported only inside methods, because the driver imports this module an
 import asyncio
 import logging
 import os
-import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from ...envs.cache import cache_folder
 from ..agent.chat import load_chat
 from ..agent.episode import Gating, play_episode
-from ..batching_gate import BatchingGate
 from ..config import Config
+from ..engines import Capabilities, Engine, ManagedEngine
+from ..gating.settings import Settings
 from ..types import Episode, EpisodeSpec
 from .folders import Folder
 from .placement import Seat
 from .plan import GatePlan, Plan, Weights
-from .process import collect_garbage_seldom
+from .process import become_worker, collect_garbage_seldom
+from .shared_gate import SharedGate
 from .transport import Orders, Tray
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from ..engines.hf.engine import TransformersEngine
+    from ..engines.vllm.engine import VllmEngine
 
-_LAUNCHER = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|(MASTER|TORCHELASTIC|ACCELERATE|FSDP)_.*")
-"""What torchrun and accelerate set. With these, an engine would try to join the trainer's process group."""
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,23 +40,22 @@ class WorkerInfo:
     device: str
     gpus: tuple[str, ...]
     """As in its CUDA_VISIBLE_DEVICES."""
+    capabilities: Capabilities = Capabilities()
 
 
 class RolloutWorker:
     def __init__(self, config: Config, seat: Seat) -> None:
-        collect_garbage_seldom()
-        for name in filter(_LAUNCHER.fullmatch, list(os.environ)):
-            del os.environ[name]
-        if seat.devices:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.devices)
+        self._own_process = config.runtime == "ray"
+        if self._own_process:
+            become_worker(seat.devices)
         self._config, self._seat = config, seat
         self._preparing = asyncio.Lock()
         self._plan: Plan | None = None
-        self._engine: Any = None
+        self._engine: Engine | None = None
         self._weights: str | None = Weights().key
         """None while an update is half done."""
-        self._observer: Any = None
-        """The engine of the observer, or of the auditor. A gate needs one of them at most."""
+        self._observer: TransformersEngine | None = None
+        """The engine of the observer, or of the judge. A gate needs one of them at most."""
         self._gate: GatePlan | None = None
         self._tray = Tray()
 
@@ -92,12 +93,12 @@ class RolloutWorker:
         self._tray.cancel()
 
     async def sleep(self) -> None:
-        for engine in filter(None, (self._engine, self._observer)):
-            await self._method(engine, "sleep")()
+        for engine in self._engines:
+            await engine.sleep()
 
     async def wake(self) -> None:
-        for engine in filter(None, (self._engine, self._observer)):
-            await self._method(engine, "wake")()
+        for engine in self._engines:
+            await engine.wake()
 
     async def begin_transfer(self, plan: Plan) -> bool:
         """Whether it has just restarted, and so has left the transfer's group."""
@@ -105,19 +106,29 @@ class RolloutWorker:
         if not self._engine:
             await self.prepare(replace(plan, weights=Weights()))
         self._plan = self._weights = None
-        await self._engine.pause()
+        await self._vllm.pause()
         return restarted
 
-    async def transfer(self, method: str, arguments: dict[str, Any]) -> None:
-        await self._engine.llm.collective_rpc(method, kwargs=arguments)
+    async def transfer(self, method: str, arguments: dict[str, object]) -> None:
+        await self._vllm.llm.collective_rpc(method, kwargs=arguments)
 
     async def end_transfer(self, key: str) -> None:
-        await self._engine.resume()
+        await self._vllm.resume()
         self._weights = key
 
     async def close(self) -> None:
-        if close := getattr(self._engine, "close", None):
-            close()
+        for engine in self._engines:
+            if hasattr(engine, "close"):
+                engine.close()
+
+    @property
+    def _engines(self) -> list[ManagedEngine]:
+        """The driver has checked their capabilities."""
+        return [cast(ManagedEngine, engine) for engine in (self._engine, self._observer) if engine]
+
+    @property
+    def _vllm(self) -> "VllmEngine":
+        return cast("VllmEngine", self._engine)
 
     async def _play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
         config = self._config
@@ -131,23 +142,30 @@ class RolloutWorker:
             config.workers.episode_timeout,
             config.sampling.constrain,
         )
-        if episode.error and getattr(self._engine, "dead", False):
+        if episode.error and self._own_process and getattr(self._engine, "dead", False):
             log.error("The engine has died, so its worker restarts: %s", episode.error)
             try:
                 await self.close()
             finally:
                 os._exit(1)
-        return replace(episode, policy_version=plan.weights.version, worker=self._seat.index)
+        prices = self._engines[0].token_seconds() if self._info.capabilities.token_seconds else None
+        return replace(
+            episode, policy_version=plan.weights.version, worker=self._seat.index, token_seconds=prices
+        )
 
     async def _start(self, plan: Plan) -> None:
-        import ray
         import torch
         from transformers.utils.logging import disable_progress_bar
 
         from ..engines.choice import start_engine
 
         await asyncio.to_thread(self._check_environment, plan)
-        torch.set_num_threads(self._seat.threads)
+        node = "local"
+        if self._own_process:
+            import ray
+
+            node = ray.get_runtime_context().get_node_id()
+            torch.set_num_threads(self._seat.threads)
         disable_progress_bar()
         model = plan.model
         self._path = model if isinstance(model, str) else await asyncio.to_thread(model.fetch, cache_folder())
@@ -156,8 +174,9 @@ class RolloutWorker:
             self._config, self._path, plan.tapped, self._seat.share
         )
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
-        self._info = WorkerInfo(ray.get_runtime_context().get_node_id(), kind, device, gpus)
-        collect_garbage_seldom()
+        self._info = WorkerInfo(node, kind, device, gpus, Capabilities.of(self._engine))
+        if self._own_process:
+            collect_garbage_seldom()
 
     def _check_environment(self, plan: Plan) -> None:
         self._config.env.check_available()
@@ -171,21 +190,19 @@ class RolloutWorker:
 
         if weights.transferred:
             raise RuntimeError(f"a worker has lost version {weights.version} of the weights; send them again")
-        load = self._method(self._engine, "load_weights")
         with tempfile.TemporaryDirectory(prefix="doomcut-") as scratch:
             files = WeightFiles(self._path)
             if weights.folder:
                 path = await asyncio.to_thread(weights.folder.fetch, Path(scratch))
                 files = WeightFiles(self._path, path) if weights.is_adapter else WeightFiles(path)
             self._weights = None
-            await load(files)
+            await self._engines[0].load_weights(files)
         self._weights = weights.key
 
     async def _follow(self, plan: GatePlan) -> None:
-        import ray
-
         from ..engines.observer import ObservedEngine, load_observer
 
+        assert self._engine
         self._gate, self._player, gate = None, self._engine, None
         if self._observer:
             self._observer.close()
@@ -195,20 +212,13 @@ class RolloutWorker:
                 load_observer, self._config, self._path, max(plan.layers)
             )
             self._player = ObservedEngine(self._engine, self._observer)
-        auditor = None
-        if plan.auditor:
-            from ..agent.judge import Auditor
+        judge = None
+        if plan.judge:
+            from ..agent.judge import Judge
 
-            auditor = await asyncio.to_thread(Auditor, plan.auditor, self._config)
-            self._observer = auditor.engine
-        if plan.scorers:
-            name = plan.scorers[self._seat.index % len(plan.scorers)]
-            scorer: Any = await asyncio.to_thread(ray.get_actor, name)
-            gate = BatchingGate(scorer.judge.remote, self._config.gate.timeout)
-        self._gating = Gating(gate, plan.layers, plan.audit_probability, auditor, plan.online)
-        self._gate = plan
-
-    def _method(self, engine: Any, name: str) -> Any:
-        if not hasattr(engine, name):
-            raise ValueError(f"the engine made by {self._config.engine.factory} has no method {name}")
-        return getattr(engine, name)
+            judge = await asyncio.to_thread(Judge, plan.judge, self._config)
+            self._observer = judge.engine
+        if plan.actors:
+            actor = plan.actors[self._seat.index % len(plan.actors)]
+            gate = SharedGate(actor, Settings(seed=self._config.seed), self._config.gate.timeout)
+        self._gating, self._gate = Gating(gate, plan.terms, judge), plan

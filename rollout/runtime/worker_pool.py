@@ -1,47 +1,55 @@
-"""A collector's actors on a Ray cluster: placing them, calling them with a deadline, and ending them."""
+"""A collector's actors: placing them, calling them with a deadline, and ending them."""
 
+import asyncio
 import logging
-import uuid
+from collections.abc import Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...calibration import Cascade
 from ..config import Config
-from ..scorer import ProbeScorer
+from ..gating.controller import Controller
+from .actors import CLOSE_SECONDS, Actor, ActorError, LocalActor, LoopThread, RayActor
+from .cluster import connected
 from .folders import Folder
-from .placement import seat_workers
+from .placement import Seat, seat_workers
 from .plan import Plan
-from .recovery import RESTARTS, last_line, running_again
+from .recovery import through_restarts
+from .shared_gate import GateActor
 from .worker import RolloutWorker, WorkerInfo
 
 log = logging.getLogger(__name__)
 
-CLOSE_SECONDS = 20.0
 PATIENCE_SECONDS = 10.0
 """After this long, the user is told what the workers are waiting for."""
 
 
-class Fleet:
-    def __init__(self, config: Config, private: bool, cleanup: ExitStack) -> None:
+class WorkerPool:
+    def __init__(self, config: Config, cleanup: ExitStack) -> None:
         """Everything that it starts is ended by `cleanup`."""
+        self._config, self._local = config, config.runtime == "local"
+        self.gates: list[Actor] = []
+        self.workers: list[Actor] = []
+        self.info: list[WorkerInfo] = []
+        self._thread = LoopThread()
+        cleanup.callback(self._thread.close)
+        if self._local:
+            self.seats = [Seat(0, 0, 0, 0)]
+            cleanup.callback(self._end)
+            self.workers.append(LocalActor(RolloutWorker(config, self.seats[0])))
+            return
+        private = cleanup.enter_context(connected(config.ray.address))
         import ray
 
-        self._config = config
-        self.scorers: list[Any] = []
-        self.workers: list[Any] = []
-        self.info: list[WorkerInfo] = []
-        self.seats = seat_workers(
-            config, [node["Resources"] for node in ray.nodes() if node["Alive"]], private
-        )
+        self.seats = seat_workers(config, [n["Resources"] for n in ray.nodes() if n["Alive"]], private)
         strategies = self._reserve(cleanup)
         cleanup.callback(self._end)
         for seat, strategy in zip(self.seats, strategies, strict=True):
-            concurrency = 2 * config.workers.slots + 8
-            options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "max_concurrency": concurrency}
-            self.workers.append(
-                start_actor(RolloutWorker, options | {"scheduling_strategy": strategy}, config, seat)
-            )
+            options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "scheduling_strategy": strategy}
+            options["max_concurrency"] = 2 * config.workers.slots + 8
+            self.workers.append(RayActor.start(RolloutWorker, options, config, seat))
 
     @property
     def devices(self) -> float:
@@ -54,7 +62,7 @@ class Fleet:
         # vLLM sizes its cache by watching a GPU's free memory, so those that share one must take turns.
         shared = self.seats[0].share < 1 and self._config.engine.type != "transformers"
         for batch in [[worker] for worker in self.workers] if shared else [self.workers]:
-            self.info += self.wait("starting a worker", [worker.prepare.remote(plan) for worker in batch])
+            self.info += self.call_each("starting a worker", "prepare", [(worker, plan) for worker in batch])
         for seat, info in zip(self.seats, self.info, strict=True):
             if (seat.gpus or seat.devices) and info.device != "cuda":
                 log.warning(
@@ -66,54 +74,39 @@ class Fleet:
         folder = Folder.at(path)
         return folder if all(self.call("finding a folder", "sees", folder)) else folder.packed()
 
-    def start_scorers(self, cascade: Cascade | None) -> tuple[str, ...]:
-        return self.replace_scorers(ProbeScorer if cascade else None, cascade)
+    def start_gates(self, count: int, controller: Controller | None) -> tuple[Actor, ...]:
+        """In place of any that run. Each is on the node of the first worker that it serves."""
+        while self.gates:
+            self.gates.pop().kill()
+        for info in self.info[:count]:
+            if self._local:
+                self.gates.append(LocalActor(GateActor(controller)))
+            else:
+                options: dict[str, object] = {"scheduling_strategy": _on_node(info.node, soft=True)}
+                self.gates.append(RayActor.start(GateActor, options, controller))
+        self.call_each("starting the gate", "call", [(gate, "metrics", ()) for gate in self.gates])
+        return tuple(self.gates)
 
-    def replace_scorers(self, kind: type | None, *arguments: Any) -> tuple[str, ...]:
-        """The names of the new replicas, each on the node of the first worker that it serves."""
-        import ray
+    def call(self, what: str, method: str, *arguments: object) -> list[Any]:
+        """On every worker."""
+        return self.call_each(what, method, [(worker, *arguments) for worker in self.workers])
 
-        while self.scorers:
-            ray.kill(self.scorers.pop())
-        names = tuple(
-            f"doomcut-scorer-{uuid.uuid4().hex}" for _ in range(self._config.gate.replicas if kind else 0)
-        )
-        for name, info in zip(names, self.info, strict=False):
-            options = {"name": name, "num_cpus": 0, "scheduling_strategy": _on_node(info.node, soft=True)}
-            assert kind is not None
-            self.scorers.append(start_actor(kind, options, *arguments))
-        self.wait("starting the scorer", [scorer.ready.remote() for scorer in self.scorers])
-        return names
-
-    def call(self, what: str, method: str, *arguments: Any) -> list[Any]:
-        """On every worker. One that is restarting is waited for."""
-        from ray.exceptions import RayActorError
-
-        def answer(worker: Any, call: Any, restarts: int = RESTARTS) -> Any:
-            try:
-                return self.wait(what, [call])[0]
-            except RuntimeError as error:
-                if not (restarts and isinstance(error.__cause__, RayActorError)):
-                    raise
-            self.wait(what, [running_again(worker)])
-            return answer(worker, getattr(worker, method).remote(*arguments), restarts - 1)
-
-        calls = [getattr(worker, method).remote(*arguments) for worker in self.workers]
-        return list(map(answer, self.workers, calls))
-
-    def wait(self, what: str, calls: list[Any]) -> list[Any]:
-        import ray
-        from ray.exceptions import GetTimeoutError, RayError
-
+    def call_each(self, what: str, method: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Each call is an actor and its arguments. An actor that is restarting is waited for."""
         seconds = self._config.workers.start_timeout
-        try:
-            return ray.get(calls, timeout=seconds)
-        except GetTimeoutError:
-            raise RuntimeError(f"{what} took over workers.start_timeout={seconds:g} s") from None
-        except RayError as error:
-            raise RuntimeError(f"{what} failed: {last_line(error)}") from error
 
-    def _reserve(self, cleanup: ExitStack) -> list[Any]:
+        async def answers() -> list[Any]:
+            tries = (through_restarts(partial(a.call, method, *rest), a.running) for a, *rest in calls)
+            return await asyncio.wait_for(asyncio.gather(*tries), seconds)
+
+        try:
+            return self._thread.submit(answers()).result()
+        except TimeoutError:
+            raise RuntimeError(f"{what} took over workers.start_timeout={seconds:g} s") from None
+        except ActorError as error:
+            raise RuntimeError(f"{what} failed: {error}") from error
+
+    def _reserve(self, cleanup: ExitStack) -> list[object]:
         """Each worker's scheduling strategy. A placement group gets all its bundles or none."""
         import ray
         from ray.util.placement_group import placement_group, remove_placement_group
@@ -140,30 +133,13 @@ class Fleet:
         return [PlacementGroupSchedulingStrategy(group, index) for index in range(count)]
 
     def _end(self) -> None:
-        import ray
-
-        if closing := [worker.close.remote() for worker in self.workers[: len(self.info)]]:
-            ray.wait(
-                closing, num_returns=len(closing), timeout=CLOSE_SECONDS
-            )  # vLLM has processes of its own
-        for actor in self.workers + self.scorers:
-            ray.kill(actor)
+        # vLLM has processes of its own.
+        wait([worker.send("close") for worker in self.workers[: len(self.info)]], CLOSE_SECONDS)
+        for actor in self.workers + self.gates:
+            actor.kill()
 
 
-def start_actor(kind: type, options: dict[str, Any], *arguments: Any) -> Any:
-    """The arguments travel inside the class, which Ray keeps. Large ones would go to the object store, and be
-    gone by the time the actor restarts.
-    """
-    import ray
-
-    def start(self: Any) -> None:
-        kind.__init__(self, *arguments)
-
-    bound = type(kind.__name__, (kind,), {"__init__": start, "__module__": __name__})
-    return ray.remote(bound).options(max_restarts=-1, **options).remote()
-
-
-def _on_node(node: str, soft: bool) -> Any:
+def _on_node(node: str, soft: bool) -> object:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     return NodeAffinitySchedulingStrategy(node, soft=soft)

@@ -63,16 +63,19 @@ SCHEMA = pa.schema(
         "error": pa.string(),
         "attempts": pa.int32(),
         "seconds": pa.float64(),
+        "token_seconds": pa.list_(pa.float64()),
     },
     metadata={_VERSION_KEY: str(FORMAT_VERSION)},
 )
 
 
 def to_parquet(episodes: list[Episode]) -> bytes:
+    return parquet_bytes(pa.Table.from_pylist([_row(episode) for episode in episodes], SCHEMA))
+
+
+def parquet_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(
-        pa.Table.from_pylist([_row(episode) for episode in episodes], SCHEMA), sink, compression="zstd"
-    )
+    pq.write_table(table, sink, compression="zstd")
     return sink.getvalue().to_pybytes()
 
 

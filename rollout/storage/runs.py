@@ -22,7 +22,7 @@ _RESERVE_STEP = 2**17
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _FREE_ON_RESUME = (
-    *("episodes", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
+    *("episodes", "runtime", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
     *("calibration.splits", "workers.", "ray.", "wandb.", "price."),
 )
 

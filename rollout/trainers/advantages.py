@@ -1,15 +1,11 @@
-"""Advantages whose expectation, over the audit coins, is what it would have been with no aborts.
-
-At its flag, an episode has a predicted reward v and an audit weight w, whose mean over the coin is 1. Where
-the tokens before the flag would have been credited with T, they get v + w (T - v), and those after it get w
-times their due. That is unbiased for any v, and the better v is, the smaller the variance.
-"""
+"""The advantages of `doomcut.advantages` for each token of a `Batch`, and their like for PPO."""
 
 from dataclasses import replace
 from typing import get_args
 
 import numpy as np
 
+from ..gating.outcome import NO_AUDITS
 from ..types import Estimator, StopReason
 from .batch import Batch
 
@@ -56,6 +52,8 @@ def as_seen_by(batch: Batch, estimator: Estimator) -> Batch:
     if estimator not in get_args(Estimator):
         raise ValueError(f"the estimator must be unbiased, drop or zero, not {estimator!r}")
     if estimator == "unbiased":
+        if batch.unaudited:
+            raise ValueError(NO_AUDITS)
         return batch
     aborted = np.array([reason == StopReason.ABORTED for reason in batch.stop_reasons], dtype=bool)
     loss_mask = batch.loss_mask & ~aborted[:, None] if estimator == "drop" else batch.loss_mask
@@ -66,6 +64,7 @@ def as_seen_by(batch: Batch, estimator: Estimator) -> Batch:
         rewards=np.where(aborted & (estimator == "zero"), 0, batch.rewards),
         predicted_rewards=np.full(len(batch), np.nan),
         audit_weights=loss_mask.any(axis=1).astype(np.float64),
+        unaudited=False,
     )
 
 

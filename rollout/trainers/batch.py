@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..gating.outcome import NO_AUDITS
 from ..types import Episode, Group, StopReason
 
 
@@ -32,6 +33,8 @@ class Batch:
     groups: np.ndarray
     stop_reasons: tuple[StopReason, ...]
     policy_versions: np.ndarray
+    unaudited: bool = False
+    """Whether an episode was aborted with no chance of an audit. Nothing can correct for that."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -53,6 +56,8 @@ class Batch:
     @property
     def estimated_rewards(self) -> np.ndarray:
         """Their mean is unbiased for the mean reward without aborts; NaN for errors."""
+        if self.unaudited:
+            raise ValueError(NO_AUDITS)
         predicted, known = np.nan_to_num(self.predicted_rewards), np.nan_to_num(self.rewards)
         return np.where(self.usable, predicted + self.audit_weights * (known - predicted), np.nan)
 
@@ -87,6 +92,7 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
         groups=np.array([e.spec.visit for e in episodes], dtype=np.int64),
         stop_reasons=tuple(e.stop_reason for e in episodes),
         policy_versions=np.array([e.policy_version for e in episodes], dtype=np.int64),
+        unaudited=any(e.audit_probability == 0 for e in episodes),
     )
 
 

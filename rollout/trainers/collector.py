@@ -3,28 +3,29 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 
 from ..collector import CascadeSource, Collector
 from ..config.files import ConfigSource
+from ..gating.gate import inline
 from ..metrics.meter import Metrics
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.plan import GatePlan
-from ..runtime.worker_pool import Fleet
+from ..runtime.worker_pool import WorkerPool
 from ..types import VALIDATION, Episode, EpisodeSpec, Group, Mode, StopReason
-from .online_gate import OnlineGate, Ticket
-from .online_scorer import OnlineScorer, publish
+from .online_gate import OnlineGate, Ticket, on_ray
 
 log = logging.getLogger(__name__)
+
+BATCH_SLOTS = 4
 
 
 @dataclass
 class _Order:
     ticket: Ticket | None
     count: int
-    size: int
     episodes: list[Episode] | None = None
 
 
@@ -37,7 +38,9 @@ class TrainingCollector(Collector):
         self._seconds = 0.0
         self._staleness = 0
         super().__init__(config)
-        self.gate = OnlineGate(self.config, self._layers())
+        self.gate = OnlineGate(
+            self.config, self._layers(), on_ray if self.config.runtime == "ray" else inline
+        )
         if self.config.training.estimator != "unbiased":
             log.warning("training.estimator=%s biases the gradient", self.config.training.estimator)
 
@@ -48,10 +51,20 @@ class TrainingCollector(Collector):
 
     def collect(self, tasks: Sequence[str], size: int = 8) -> list[Group]:
         """`size` episodes of each task, in order."""
-        if self._orders:
-            raise RuntimeError("a batch is still out; call take() for it first")
+        self._check_idle()
         self.submit(tasks, size)
         return self.take()
+
+    def play(self, specs: Iterable[EpisodeSpec], in_order: bool = False) -> Generator[Episode, None, None]:
+        """Under the online gate, as is `groups`: in order, in batches of a few times the slots."""
+        size, batch = BATCH_SLOTS * self.config.workers.count * self.config.workers.slots, []
+        for spec in itertools.chain(specs, [None]):
+            if batch and (spec is None or (len(batch) >= size and spec.visit != batch[-1].visit)):
+                self._check_idle()
+                self._order(batch)
+                yield from (episode for group in self.take() for episode in group.episodes)
+                batch = []
+            batch += [spec] if spec else []
 
     def submit(self, tasks: Sequence[str], size: int = 8) -> None:
         """Start a batch, on the slots that earlier ones leave free."""
@@ -60,23 +73,25 @@ class TrainingCollector(Collector):
                 f"{len(self._orders)} batch(es) are out, and training.max_staleness is "
                 f"{self.config.training.max_staleness}; call take() first"
             )
-        self._order(tasks, size, "train")
+        self._order(self._specs(tasks, size, "train"))
 
     def take(self) -> list[Group]:
         """Wait for the oldest batch that is out."""
         if not self._orders:
             raise RuntimeError("no batch is out; call submit() first")
         groups, order = self._gather(self._orders[0]), self._orders.popleft()
-        assert order.ticket and order.episodes
+        assert order.episodes
         self._staleness = self.policy_version - min(episode.policy_version for episode in order.episodes)
         before, self._seconds = self._seconds, self.meter.elapsed
-        self.gate.close(order.ticket, order.episodes, self._seconds - before, self._running().devices)
+        if order.ticket:
+            gated = [episode for episode in order.episodes if episode.spec.phase != VALIDATION]
+            self.gate.close(order.ticket, gated, self._seconds - before, self._running().devices)
         self._rest()
         return groups
 
     def validate(self, tasks: Sequence[str], size: int = 1) -> list[Group]:
         """Episodes that are never gated, and that enter no fit, budget or metric."""
-        order = self._order(tasks, size, VALIDATION)
+        order = self._order(self._specs(tasks, size, VALIDATION))
         self._orders.pop()
         for earlier in self._orders:
             self._gather(earlier)
@@ -113,22 +128,32 @@ class TrainingCollector(Collector):
         self.gate.abandon_fit()
         super().close()
 
-    def _order(self, tasks: Sequence[str], size: int, phase: str) -> _Order:
+    def _check_idle(self) -> None:
+        if self._orders:
+            raise RuntimeError("a batch is still out; call take() for it first")
+
+    def _specs(self, tasks: Sequence[str], size: int, phase: str) -> list[EpisodeSpec]:
         if size < 1 or isinstance(tasks, str) or not len(tasks):
             raise ValueError("a batch takes a list of task names, and a size of at least 1")
         self.config.env.check_tasks(list(tasks))
-        dispatcher = self._feed()
-        ticket = None if phase == VALIDATION else self.gate.open(len(tasks) * size)
-        if rule := ticket and ticket.rule:
-            in_use = [each.ticket.rule.number for each in self._orders if each.ticket and each.ticket.rule]
-            publish(rule, self._running().scorers, in_use, self.config.gate.timeout)
-        first, self.next_visit = self.next_visit, self.next_visit + len(tasks)
-        dispatcher.add(
-            EpisodeSpec(task, visit, sample, self.config.seed, phase, rule.number if rule else None)
-            for visit, task in enumerate(tasks, first)
+        return [
+            EpisodeSpec(task, visit, sample, self.config.seed, phase)
+            for visit, task in enumerate(tasks, self.next_visit)
             for sample in range(size)
-        )
-        self._orders.append(_Order(ticket, len(tasks) * size, size))
+        ]
+
+    def _order(self, specs: list[EpisodeSpec]) -> _Order:
+        dispatcher, gated = self._feed(), sum(spec.phase != VALIDATION for spec in specs)
+        self.next_visit = max(self.next_visit, *(spec.visit + 1 for spec in specs))
+        if ticket := self.gate.open(gated) if gated else None:
+            self.gate.publish(
+                ticket, self._running().gates, [each.ticket for each in self._orders if each.ticket]
+            )
+            specs = [
+                replace(spec, rule=ticket.rule and ticket.rule.number, terms=ticket.terms) for spec in specs
+            ]
+        dispatcher.add(specs)
+        self._orders.append(_Order(ticket, len(specs)))
         return self._orders[-1]
 
     def _gather(self, order: _Order) -> list[Group]:
@@ -140,17 +165,17 @@ class TrainingCollector(Collector):
             except BaseException:
                 self._stop_playing()
                 raise
-        chunks = (order.episodes[start : start + order.size] for start in range(0, order.count, order.size))
-        return [Group(chunk[0].spec.visit, chunk[0].spec.task, tuple(chunk)) for chunk in chunks]
+        groups = itertools.groupby(order.episodes, lambda episode: (episode.spec.visit, episode.spec.task))
+        return [Group(*key, tuple(members)) for key, members in groups]
 
     def _feed(self) -> Dispatcher:
-        fleet = self._running()
+        pool = self._running()
         self.wake()
         if not self._gate_started:
-            self._start_gate(fleet)
+            self._start_gate(pool)
         if not (self._dispatcher and self._dispatcher.takes_more):
             self._stop_playing()
-            self._dispatcher = Dispatcher(fleet.workers, self.config.workers, self._plan, None, self.meter)
+            self._dispatcher = Dispatcher(pool.workers, self.config.workers, self._plan, None, self.meter)
             self._stream = self._dispatcher.episodes(in_order=True)
         return self._dispatcher
 
@@ -167,10 +192,6 @@ class TrainingCollector(Collector):
     def _layers(self) -> tuple[int, ...]:
         return () if self.mode == "off" or self.config.probes.scorer == "behaviour" else self.policy.layers
 
-    def _start_gate(self, fleet: Fleet) -> None:
-        scorers = fleet.replace_scorers(None if self.mode == "off" else OnlineScorer)
-        # The scorer sets the chance at each flag. This says only whether an episode must wait for it.
-        chance = self.config.gate.audit_probability if self.mode == "abort" else 1.0
-        self._plan = replace(self._plan, gate=GatePlan(scorers, self._layers(), chance, online=True))
-        fleet.call("starting the gate", "prepare", self._plan)
-        self._gate_started = True
+    def _start_gate(self, pool: WorkerPool) -> None:
+        actors = pool.start_gates(0 if self.mode == "off" else self.config.gate.replicas, None)
+        self._follow(pool, GatePlan(actors, layers=self._layers()))

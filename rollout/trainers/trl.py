@@ -37,7 +37,7 @@ Rows = list[dict[str, Any]]
 
 
 def environment(environment_reward: list[float | None], **_: Any) -> list[float | None]:
-    """TRL's reward function for what the environment gave. Its mean is corrected for aborts."""
+    """TRL's reward function for what the environment gave."""
     return environment_reward
 
 
@@ -54,7 +54,7 @@ class GRPOTrainer(_Base):
         self,
         model: Any,
         reward_funcs: Any = None,
-        args: Any = None,
+        args: GRPOConfig | None = None,
         train_dataset: Any = None,
         *others: Any,
         doomcut: ConfigSource,
@@ -91,8 +91,8 @@ class GRPOTrainer(_Base):
         self._waiting: deque[Rows] = deque()
         self._synced_step: int | None = None
         self._running = False
-        self._extra_reward = 0.0
-        """The mean of `reward_funcs` in the last batch, which is added to the gate's predictions."""
+        self._extra_means = np.zeros(len(extras))
+        """Of each of `reward_funcs` in the last batch: their part of the prediction at a flag."""
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         with self._collecting():
@@ -124,7 +124,7 @@ class GRPOTrainer(_Base):
             [{"prompt": row["task"]} | row for row in rows[self._own]]
         )
 
-        batch = as_seen_by(self._with_extra_rewards(batch), config.estimator)
+        batch = as_seen_by(self._batch, config.estimator)
         weights, advantages = batch.token_weights, grpo_advantages(batch)
 
         def own(values: np.ndarray) -> torch.Tensor:
@@ -173,27 +173,29 @@ class GRPOTrainer(_Base):
         columns = zip(*(completion(self._batch, row, filler) for row in rows), strict=True)
         names = "prompt_ids", "completion_ids", "env_mask", "logprobs"
         return dict(zip(names, map(list, columns), strict=True)) | {
-            "environment_reward": self._batch.estimated_rewards[self._own].tolist(),
+            "environment_reward": self._batch.rewards[self._own].tolist(),
             "stop_reason": list(map(str, self._batch.stop_reasons[self._own])),
         }
 
     def _calculate_rewards(self, *arguments: Any, **options: Any) -> torch.Tensor:
-        rewards = super()._calculate_rewards(*arguments, **options)
-        self._extra_rewards = (
-            (rewards[:, :-1].cpu() * self.reward_weights[:-1]).nansum(dim=1).double().numpy()
-        )
-        return rewards
+        """The functions see true rewards, and each result is then corrected for aborts, once.
 
-    def _with_extra_rewards(self, batch: Batch) -> Batch:
-        """What `reward_funcs` make of an aborted episode is never read."""
-        batch = replace(
+        What they make of an aborted episode is never read.
+        """
+        given, batch = super()._calculate_rewards(*arguments, **options), self._batch
+        extras, means, weights = given[:, :-1].double().cpu().numpy(), self._extra_means, batch.audit_weights
+        known = np.where(weights[:, None] > 0, np.nan_to_num(extras), 0)
+        scale = self.reward_weights[:-1].double().numpy()
+        self._batch = replace(
             batch,
-            rewards=batch.rewards + self._extra_rewards,
-            predicted_rewards=batch.predicted_rewards + self._extra_reward,
+            rewards=batch.rewards + known @ scale,
+            predicted_rewards=batch.predicted_rewards + means @ scale,
         )
-        if self._training and batch.audit_weights.any():
-            self._extra_reward = float(np.average(self._extra_rewards, weights=batch.audit_weights))
-        return batch
+        if self._training and weights.any():
+            self._extra_means = np.average(known, axis=0, weights=weights)
+        corrected = np.where(batch.flagged[:, None], means + weights[:, None] * (known - means), extras)
+        corrected[~batch.usable] = np.nan
+        return given.new_tensor(np.column_stack([corrected, batch.estimated_rewards]))
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         """TRL trims a micro-batch's padding, but not that of its advantages."""
@@ -255,7 +257,7 @@ class GRPOTrainer(_Base):
             log.warning("%s was not saved with doomcut, so the gate starts afresh", folder.parent)
 
 
-def _config(source: ConfigSource, model: Any, args: Any) -> Config:
+def _config(source: ConfigSource, model: Any, args: GRPOConfig) -> Config:
     """The model and the sampling are the trainer's."""
     name = model if isinstance(model, str) else model.config.name_or_path
     config = load_config(source, [f"model.name={json.dumps(name)}"] if name else [])

@@ -17,7 +17,7 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 from vllm.utils.network_utils import get_open_port
 
 from ..config import Config
-from ..runtime.worker_pool import Fleet
+from ..runtime.worker_pool import WorkerPool
 
 
 class _Tensors(WeightSource):
@@ -36,8 +36,8 @@ class _Tensors(WeightSource):
 class WeightTransfer:
     """The trainer's end. Its other methods are the client that vLLM's sender drives the workers through."""
 
-    def __init__(self, config: Config, fleet: Fleet) -> None:
-        self._config, self._fleet = config, fleet
+    def __init__(self, config: Config, pool: WorkerPool) -> None:
+        self._config, self._pool = config, pool
         self._sender: Any = None
 
     def send(self, tensors: dict[str, Tensor]) -> None:
@@ -75,10 +75,10 @@ class WeightTransfer:
             }
 
         calls = [
-            worker.transfer.remote("init_weight_transfer_engine", {"init_info": of_worker(index)})
-            for index, worker in enumerate(self._fleet.workers)
+            (worker, "init_weight_transfer_engine", {"init_info": of_worker(index)})
+            for index, worker in enumerate(self._pool.workers)
         ]
-        self._fleet.wait("joining the weight transfer", calls)
+        self._pool.call_each("joining the weight transfer", "transfer", calls)
 
     def start_weight_update(self) -> None:
         self._call("start_weight_update")
@@ -93,4 +93,4 @@ class WeightTransfer:
         self._call("finish_weight_update")
 
     def _call(self, method: str, **arguments: Any) -> None:
-        self._fleet.call("the weight transfer", "transfer", method, arguments)
+        self._pool.call("the weight transfer", "transfer", method, arguments)

@@ -1,22 +1,27 @@
-"""Brings a trainer's weights to a fleet: as a folder, or from GPU to GPU."""
+"""Brings a trainer's weights to the workers: as a folder, or from GPU to GPU."""
 
 import tempfile
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from torch import Tensor
 
 from ..config import Config
 from ..runtime.plan import Plan, Weights
-from ..runtime.worker_pool import Fleet
+from ..runtime.worker_pool import WorkerPool
 from .sources import WeightChecker, WeightSource
+
+if TYPE_CHECKING:
+    from .transfer import WeightTransfer
 
 
 class WeightUpdater:
-    def __init__(self, config: Config, fleet: Fleet, model_path: str) -> None:
-        self._config, self._fleet = config, fleet
+    def __init__(self, config: Config, pool: WorkerPool, model_path: str) -> None:
+        self._config, self._pool = config, pool
         self._checker = WeightChecker(model_path)
-        self._transfer: Any = None
+        self._transfer: WeightTransfer | None = None
         self._kept: tempfile.TemporaryDirectory[str] | None = None
         """The latest weights' files, which a restarted worker would need."""
 
@@ -33,10 +38,10 @@ class WeightUpdater:
         try:
             folder, is_adapter = self._checker.folder(source, Path(scratch.name))
             plan = replace(
-                plan, weights=replace(weights, folder=self._fleet.deliver(folder), is_adapter=is_adapter)
+                plan, weights=replace(weights, folder=self._pool.deliver(folder), is_adapter=is_adapter)
             )
             if not asleep:
-                self._fleet.call("loading the weights", "prepare", plan)
+                self._pool.call("loading the weights", "prepare", plan)
         except BaseException:
             scratch.cleanup()
             raise
@@ -48,14 +53,14 @@ class WeightUpdater:
         if self._transfer:
             self._transfer.close()
 
-    def _send(self, tensors: dict[str, Any], plan: Plan, key: str) -> None:
+    def _send(self, tensors: dict[str, Tensor], plan: Plan, key: str) -> None:
         from .transfer import WeightTransfer
 
-        self._transfer = self._transfer or WeightTransfer(self._config, self._fleet)
-        if any(self._fleet.call("pausing for the weights", "begin_transfer", plan)):
+        self._transfer = self._transfer or WeightTransfer(self._config, self._pool)
+        if any(self._pool.call("pausing for the weights", "begin_transfer", plan)):
             self._transfer.close()
         self._transfer.send(tensors)
-        self._fleet.call("resuming after the weights", "end_transfer", key)
+        self._pool.call("resuming after the weights", "end_transfer", key)
 
     def _keep(self, scratch: tempfile.TemporaryDirectory[str] | None) -> None:
         if self._kept:

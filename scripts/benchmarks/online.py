@@ -1,115 +1,80 @@
-"""A simulation of the online controller against a frozen threshold, while the score drifts or flips."""
+"""A simulation of the online gate against a frozen one, while the score that both read drifts or flips."""
 
-import math
-from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+import itertools
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import typer
 from scipy.special import ndtri
 
-from ...calibration.methods.online import Controller, Guarantee, steered_threshold
+from ...calibration import Cascade
+from ...calibration.methods.paper import RoundRule
+from ...rollout.gating import Gate
 from ..commands.tables import print_sheet
 from ..report.findings import Sheet
 
 Change = Literal["none", "drift", "flip"]
-SUCCESS_RATE, SEPARATION, RECALL, AUDITS = 0.3, 1.5, 0.9, 0.1
-RECENT = 500
+SUCCESS_RATE, SEPARATION, RECALL = 0.3, 1.5, 0.9
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     worst_recall: float
-    """The lowest true cumulative recall after any batch."""
+    """The lowest true cumulative recall after any episode."""
     recall: float
     aborts: np.ndarray
     """`[episodes]`. Each abort saves the same."""
 
 
-def episodes_of(seed: int, count: int, change: Change) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Outcomes, scores and audit coins. Under `drift`, the successes come to score as the failures do."""
-    rng = np.random.default_rng(seed)
-    success, progress = rng.random(count) < SUCCESS_RATE, np.arange(count) / count
+def trial(seed: int, count: int, at_once: int, change: Change, rule: str, **settings: Any) -> Trial:
+    """`rule` is a guarantee, or `frozen`, which is given the first scores' true threshold for nothing."""
+    rng, progress = np.random.default_rng(seed), np.arange(count) / count
+    success = rng.random(count) < SUCCESS_RATE
     scores = rng.normal(size=count) + SEPARATION * ~success
-    if change == "drift":
+    if change == "drift":  # the successes come to score as the failures do
         scores += SEPARATION * success * progress
     elif change == "flip":
         scores = np.where(progress < 0.5, scores, SEPARATION - scores)
-    return success, scores, rng.random(count)
-
-
-def frozen(seed: int, count: int, batch: int, change: Change) -> Trial:
-    """It is given the true threshold of the unchanged scores from the start, for nothing."""
-    success, scores, coins = episodes_of(seed, count, change)
-    return _trial(success, (scores > ndtri(RECALL)) & (coins >= AUDITS), batch)
-
-
-def steered(seed: int, count: int, batch: int, change: Change, guarantee: Guarantee = "anytime") -> Trial:
-    success, scores, coins = episodes_of(seed, count, change)
-    controller = Controller(recall=RECALL, audit_probability=AUDITS, guarantee=guarantee)
-    aborts, peaks = np.zeros(count, dtype=bool), np.zeros((0, 2))
-    for start in range(0, count, batch):
-        rows = slice(start, start + batch)
-        grant = controller.grant(len(won := success[rows]))
-        flagged = scores[rows] > steered_threshold(peaks, grant.flag_share)
-        unlucky = flagged & (coins[rows] >= grant.audit_probability)
-        tossed = flagged & (unlucky.cumsum() - unlucky < grant.aborts)
-        aborts[rows] = tossed & unlucky
-        seen = won & ~aborts[rows]
-        counts = (int(mask.sum()) for mask in (seen, flagged, aborts[rows], seen & tossed))
-        controller.settle(grant, *counts)
-        weights = np.where(tossed, 1 / grant.audit_probability, 1)
-        peaks = np.vstack([peaks, np.column_stack([scores[rows], weights])[seen]])[-RECENT:]
-    return _trial(success, aborts, batch)
-
-
-def _trial(success: np.ndarray, aborts: np.ndarray, batch: int) -> Trial:
+    if rule == "frozen":
+        limit = RoundRule(thresholds=(ndtri(RECALL),))
+        gate = Gate.load(Cascade(method="paper", promise="pool", recall=RECALL, rule=limit), seed=seed)
+    else:
+        gate = Gate(RECALL, guarantee=rule, seed=seed, **settings)
+    aborts = np.zeros(count, dtype=bool)
+    for first in range(0, count, at_once):
+        sessions = {index: gate.start(str(index)) for index in range(first, min(count, first + at_once))}
+        for index, session in sessions.items():
+            aborts[index] = session.check("a turn", score=scores[index]).stop
+        for index, session in sessions.items():
+            session.finish(success[index], None if aborts[index] else "a turn, and the last")
     recalls = 1 - (success & aborts).cumsum() / np.maximum(1, success.cumsum())
-    return Trial(float(min(recalls[batch - 1 :: batch].min(), recalls[-1])), float(recalls[-1]), aborts)
-
-
-def warm_up(ours: np.ndarray, theirs: np.ndarray, share: float, span: int = 2048) -> float:
-    """The episodes until the mean rate of aborts, over `span` episodes, first reaches a share of theirs."""
-    rates = np.convolve(ours, np.ones(span) / span, "valid")
-    reached = (rates >= share * theirs.mean()).nonzero()[0]
-    return reached[0] + span / 2 if len(reached) else math.inf
+    return Trial(float(recalls.min()), float(recalls[-1]), aborts)
 
 
 def main(
-    runs: Annotated[int, typer.Option(help="Seeds for each row.")] = 100,
-    episodes: Annotated[int, typer.Option(help="In each run.")] = 100_000,
+    runs: Annotated[int, typer.Option(help="Seeds for each row.")] = 10,
+    episodes: Annotated[int, typer.Option(help="In each run.")] = 20_000,
 ) -> None:
-    rows, notes = [], []
-    for batch in (16, 1024):
-        for change in get_args(Change):
-            theirs = [frozen(seed, episodes, batch, change) for seed in range(runs)]
-            their_aborts = np.mean([trial.aborts for trial in theirs], axis=0)
-            rules = {"frozen": theirs} | {
-                name: [steered(seed, episodes, batch, change, name) for seed in range(runs)]
-                for name in get_args(Guarantee)
-            }
-            for name, trials in rules.items():
-                aborts = np.mean([trial.aborts for trial in trials], axis=0)
-                rows.append(
-                    [
-                        f"{batch:,}",
-                        change,
-                        name,
-                        f"{np.mean([trial.worst_recall < RECALL for trial in trials]):.0%}",
-                        f"{np.mean([trial.recall < RECALL for trial in trials]):.0%}",
-                        f"{np.mean([trial.recall for trial in trials]):.3f}",
-                        f"{aborts.sum() / their_aborts.sum():.1%}",
-                    ]
-                )
-                if (change, name) == ("none", "anytime"):
-                    first = np.median([trial.aborts.argmax() for trial in trials])
-                    half, most = (warm_up(aborts, their_aborts, share) for share in (0.5, 0.75))
-                    notes.append(
-                        f"With {batch:,} at a time, the first abort is at episode {first:,.0f}; aborts reach "
-                        f"half the frozen rate at {half:,.0f}, and three quarters at {most:,.0f}."
-                    )
-    header = ["Batch", "Change", "Rule", "Ever under", "Ends under", "Recall", "Saving / frozen"]
-    print_sheet(Sheet(f"Simulated: {runs} runs of {episodes:,} episodes", header, rows, " ".join(notes)))
+    rows, frozen = [], 0
+    for at_once, change, rule in itertools.product(
+        (16, 1024), get_args(Change), ("frozen", "anytime", "expected")
+    ):
+        trials = (trial(seed, episodes, at_once, change, rule) for seed in range(runs))
+        worst, recall, aborts = map(np.array, zip(*trials, strict=True))
+        frozen = aborts.sum() if rule == "frozen" else frozen
+        under = (f"{(each < RECALL).sum()}" for each in (worst, recall))
+        saving, first = f"{aborts.sum() / frozen:.0%}", f"{np.median(aborts.argmax(axis=1)):,.0f}"
+        rows.append([f"{at_once:,}", change, rule, *under, f"{recall.mean():.3f}", saving, first])
+    header = [
+        "At once",
+        "Change",
+        "Rule",
+        "Ever under",
+        "Ends under",
+        "Recall",
+        "Saving / frozen",
+        "First abort",
+    ]
+    print_sheet(Sheet(f"Simulated: {runs} runs of {episodes:,} episodes", header, rows))
 
 
 if __name__ == "__main__":

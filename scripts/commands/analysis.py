@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from ...rollout.storage.labelled import Labelled
 
 Source = Annotated[Path, typer.Argument(help="A run collected without aborts, or a table of scores.")]
+Method = Annotated[str | None, typer.Option(help="`expected`, `certified` or `paper`.")]
 Promise = Annotated[str | None, typer.Option(help="`new_tasks` or `pool`.")]
 Scorer = Annotated[
     str | None, typer.Option(help="For a run: `probe`, `behaviour`, `both`, `auditor` or `auto`.")
 ]
-Auditor = Annotated[str | None, typer.Option(help="For a run: a model that reads the episodes.")]
+Auditor = Annotated[str | None, typer.Option(help="For a run: a judge, a model that reads the episodes.")]
 Cost = Annotated[str | None, typer.Option(help="Save `generated` tokens, or `total`: prefill too.")]
 Delta = Annotated[float | None, typer.Option(help="For `certified`: the chance of missing the target.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Of the split.")]
@@ -28,7 +29,7 @@ def calibrate(
     source: Source,
     out: Annotated[Path, typer.Option(help="The cascade file to write.")],
     recall: Annotated[float | None, typer.Option(help="The share of successes to keep.")] = None,
-    method: Annotated[str | None, typer.Option(help="`expected`, `certified` or `paper`.")] = None,
+    method: Method = None,
     promise: Promise = None,
     scorer: Scorer = None,
     seed: Seed = None,
@@ -83,9 +84,11 @@ def evaluate(
     delta: Delta = None,
     cost: Cost = None,
     auditor: Auditor = None,
+    method: Method = None,
 ) -> None:
     """Replay every method and baseline on held-out tasks, over repeated splits."""
     from ...calibration import read_scores, trials
+    from ...calibration.types import check_settings
     from ..report import findings
     from ..report.advice import advise
     from ..report.page import Subject, write_report
@@ -96,15 +99,17 @@ def evaluate(
     given = _given(source, test_share=test_share, promise=promise, seed=seed, delta=delta, cost=cost)
     given |= _given(source, scorer=scorer, auditor=auditor)
     if source.is_dir():
-        found = evaluating.evaluate_run(*_read_run(source, given), splits)
+        found = evaluating.evaluate_run(*_read_run(source, given | _given(source, method=method)), splits)
     else:
+        check_settings(0.9, **(chosen := _given(source, method=method)))
         found = trials.evaluate(read_scores(source), splits, track=evaluating.show_progress, **given)
+        found = found.model_copy(update=chosen)
     evaluating.write_evaluation(found, out)
     advice = advise(found)
     write_report(None, out / "report.html", [Subject(source.resolve().name, advice, found)])
     results.print(findings.basis(found))
     print_sheet(findings.results_sheet(found, [found.default_scorer, ""], "Held-out tasks, replayed exactly"))
-    print_sheet(findings.difficulty_sheet(found, ["expected", "paper", "turn_cap"]))
+    print_sheet(findings.difficulty_sheet(found, [*dict.fromkeys([found.method, "paper", "turn_cap"])]))
     print_advice(advice)
     results.print(f"\nEvery scorer, the AUCs and the plots: {out / 'report.html'}", soft_wrap=True)
 
@@ -137,6 +142,8 @@ def certify(
     delta: Annotated[float, typer.Option(help="The chance that a bound is wrong.")] = 0.05,
 ) -> None:
     """Bound a cascade's recall from independent episodes. Exits with 1 if they do not show its target."""
+    import numpy as np
+
     from ...calibration import Cascade, read_scores
 
     frozen = Cascade.load(cascade)
@@ -145,8 +152,12 @@ def certify(
 
         table = read_shadowed(source, frozen)
     else:
-        table = read_scores(source)
+        table = read_scores(source, missing_scores=True)
     found = frozen.certify(table, delta)
+    if found.left_out:
+        results.print(f"Left out: {found.left_out:,} episodes of tasks that it was fitted or calibrated on.")
+    if unscored := np.isnan(table.scores[table.decisions]).sum():
+        results.print(f"Rounds without a score: {unscored:,}. The bound is for a scorer that fails as often.")
     results.print(f"It keeps {found.kept:,} of {found.successes:,} successes.")
     results.print(f"With probability {1 - delta:g}, its recall is at least {found.lower_bound:.4f}.")
     if found.sample_size > 1:

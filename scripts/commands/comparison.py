@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from ...calibration import Cascade, Replay, calibrate
+from ...calibration import Cascade, Replay
 from ...calibration.baselines import counter_stop
 from ...calibration.evaluation import LABELS
 from ...calibration.replay import overhead_share
 from ...calibration.splits import split_episodes
 from ...rollout import Config
+from ...rollout.gating.fitting import fit_scoring
 from ...rollout.metrics.meter import Metrics
 from ...rollout.storage.labelled import Labelled
-from ..scoring import prepared, score_split
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Row:
     label: str
     heldout: Replay
     overhead: float = 0.0
-    """An auditor's compute, as an estimated share of the policy's."""
+    """A judge's compute, as an estimated share of the policy's."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,26 @@ class Comparison:
         return metrics
 
 
+def prepared(data: Labelled, config: Config) -> Labelled:
+    """Refuse settings that the collection cannot serve, and add the judge's readings if there is one."""
+    data.check_promise(config.calibration.promise)
+    if config.probes.scorer in ("probe", "both") and not data.rounds.activations:
+        raise ValueError(
+            f"the scorer `{config.probes.scorer}` needs activations: collect in shadow mode, with no cascade"
+        )
+    if config.probes.auditor and not data.rounds.auditor:
+        from .judging import with_auditor
+
+        return with_auditor(data, config.probes.auditor, config)
+    return data
+
+
 def compare(data: Labelled, config: Config) -> Comparison:
     data, settings = prepared(data, config), config.calibration
     split = split_episodes(
         data.table.unit, settings.promise, settings.calibrate_share, settings.test_share, config.seed
     )
-    scoring = score_split(data, split, config)
+    scoring = fit_scoring(data, split.fit, config.probes.scorer, config.seed)
 
     conditions = dict(data.manifest.conditions)
     if settings.promise == "new_tasks":
@@ -69,16 +83,8 @@ def compare(data: Labelled, config: Config) -> Comparison:
     cascades, rows = {}, {}
     for kind, table in scoring.tables.items():
         scorer, test = scoring.scorers[kind], table.take(split.test)
-        cascade = calibrate(
-            table,
-            settings.recall,
-            settings.method,
-            settings.promise,
-            delta=settings.delta,
-            cost=settings.cost,
-            split=split,
-        )
-        cascades[kind] = cascade.model_copy(update=provenance | {"scorer": scorer.model_dump(mode="json")})
+        terms = settings.recall, settings.method, settings.promise, settings.delta, settings.cost
+        cascade = cascades[kind] = scoring.cascade(kind, split, *terms).model_copy(update=provenance)
         label = {"probe": f"probe on layer {scorer.layer}", "both": "probe and behaviour"}.get(kind, kind)
         overhead = 0.0
         if kind == "auditor" and data.auditor_tokens is not None:

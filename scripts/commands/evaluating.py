@@ -24,18 +24,19 @@ FILE = "evaluation.json"
 
 def evaluate_run(data: "Labelled", config: "Config", splits: int) -> Evaluation:
     """The scorer `default` is whichever one the config would use in each split."""
-    from ..scoring import prepared, score_split
+    from ...rollout.gating.fitting import fit_scoring
+    from .comparison import prepared
 
     data, settings = prepared(data, config), config.calibration
 
     def score(split: Split) -> Scored:
-        scoring, overheads = score_split(data, split, config), {}
+        scoring, overheads = fit_scoring(data, split.fit, config.probes.scorer, config.seed), {}
         tables = {"default": scoring.tables[scoring.chosen], **scoring.tables}
         if data.auditor_tokens is not None:
             overheads = {name: data.auditor_tokens for name in tables if tables[name] is tables["auditor"]}
         return Scored(tables, {f"layer {layer}": table for layer, table in scoring.layers.items()}, overheads)
 
-    return evaluate(
+    found = evaluate(
         data.table,
         splits,
         settings.promise,
@@ -47,6 +48,9 @@ def evaluate_run(data: "Labelled", config: "Config", splits: int) -> Evaluation:
         score=score,
         counters={"turn_cap": data.turns, "repeated_action": data.repeats, "error_count": data.errors},
         track=show_progress,
+    )
+    return found.model_copy(
+        update={"method": settings.method, "audit_probability": config.gate.audit_probability}
     )
 
 

@@ -1,4 +1,4 @@
-"""An auditor's readings of a stored collection. They are slow to make, so they are cached."""
+"""A judge's readings of a stored collection. They are slow to make, so they are cached."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save
 from ...calibration.files import write_atomically
 from ...envs.cache import cache_folder, digest
 from ...rollout import Config, Episode
-from ...rollout.agent.judge import OPENING, QUESTION, Auditor, parameters
+from ...rollout.agent.judge import OPENING, QUESTION, Judge, parameters
 from ...rollout.config.policy import locate
 from ...rollout.storage.labelled import Labelled
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def with_auditor(data: Labelled, name: str, config: Config) -> Labelled:
-    """The collection, with the auditor's logit at each decision and what that cost."""
+    """The collection, with the judge's logit at each decision and what that cost."""
     source, identity = locate(name, "probes.auditor")
     weight = parameters(source, "probes.auditor") / parameters(config.model.name, "model.name")
     logs = [
@@ -36,19 +36,17 @@ def with_auditor(data: Labelled, name: str, config: Config) -> Labelled:
 
 async def _read(source: str, config: Config, episodes: list[Episode]) -> np.ndarray:
     """`[decisions, 2]`: the logit, and the tokens computed for it."""
-    auditor, slots = Auditor(source, config), asyncio.Semaphore(config.workers.slots)
+    judge, slots = Judge(source, config), asyncio.Semaphore(config.workers.slots)
 
     async def follow(episode: Episode) -> list[tuple[float, int]]:
         name, first = episode.spec.episode_id, episode.first_observation
         async with slots:
-            readings = [
-                await auditor.read(name, first, episode.steps[:end]) for end in range(1, episode.calls)
-            ]
-            auditor.release(name)
+            readings = [await judge.read(name, first, episode.steps[:end]) for end in range(1, episode.calls)]
+            judge.release(name)
         return [(reading.logit, reading.tokens) for reading in readings]
 
     try:
         followed = await asyncio.gather(*map(follow, episodes))
     finally:
-        auditor.engine.close()
+        judge.engine.close()
     return np.array([row for rows in followed for row in rows], dtype=float).reshape(-1, 2)

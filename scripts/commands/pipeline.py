@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...envs.cache import digest
 from ...rollout import Collector, Config
 from ...rollout.metrics.meter import Metrics
 from ...rollout.metrics.tracking import Tracker
@@ -14,10 +13,9 @@ from ...rollout.types import Mode
 from ..report.advice import Advice
 from ..report.page import read_subject, undecided, write_report
 from ..report.scorecard import scorecard
-from ..scoring import prepared
 from . import evaluating
 from .collecting import collect_into
-from .comparison import Comparison, compare
+from .comparison import Comparison, compare, prepared
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +32,7 @@ class Outcome:
 def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool = False) -> Outcome:
     collector = Collector(config, cascade)
     used = collector.cascade
-    used_digest = used and digest(used.model_dump(mode="json"))
-    manifest = _manifest(collector, collector.config, "collect", collector.mode, used_digest)
+    manifest = _manifest(collector, collector.config, "collect", collector.mode, used and used.digest)
     if used and used.note:
         log.warning("%s", used.note)
     if used and used.source.get("seed") == config.seed:

@@ -52,6 +52,7 @@ def read_subject(folder: Path) -> Subject:
             evaluation = evaluating.evaluate_run(data, config, config.calibration.splits)
         except ValueError as error:
             return undecided(folder, error)
+    evaluation = evaluation.model_copy(update={"method": manifest.config["calibration"]["method"]})
     advice = advise(evaluation, manifest.config["gate"]["audit_probability"])
     return Subject(name, advice, evaluation, read_spending(folder))
 

@@ -72,13 +72,39 @@ def test_without_successes_it_aborts_nothing_and_says_so():
 def test_the_certificate(tmp_path):
     rng = np.random.default_rng(4)
     calibrate(simulated_table(rng, 1000), 0.9, "certified", delta=0.01).save(tmp_path / "cascade.json")
-    cascade, single = Cascade.load(tmp_path / "cascade.json"), simulated_table(rng, 2000)
+    cascade, single = (
+        Cascade.load(tmp_path / "cascade.json"),
+        simulated_table(rng, 3000).take(np.arange(1000, 3000)),
+    )
     found = cascade.certify(single)
     assert cascade.delta == 0.01
     assert found.kept == round(cascade.replay(single).recall * found.successes)
     assert found.lower_bound == pytest.approx(beta.ppf(0.05, found.kept, found.successes - found.kept + 1))
     copies = cascade.certify(single.take(np.repeat(np.arange(2000), 8)))
     assert 0.85 < copies.lower_bound <= found.lower_bound < copies.clopper_pearson
+
+
+def test_a_certificate_leaves_out_the_tasks_that_made_the_cascade():
+    rng = np.random.default_rng(6)
+    made_from, later = simulated_table(rng, 400, 2), simulated_table(rng, 1000, 2)
+    cascade = calibrate(made_from)
+    found = cascade.certify(later)
+    assert found == replace(cascade.certify(later.take(later.task >= 400)), left_out=800)
+    with pytest.raises(ValueError, match="every one of these tasks"):
+        cascade.certify(later.take(later.task < 400))
+    pooled = calibrate(made_from, promise="pool")
+    assert pooled.certify(later).left_out == 0
+    with pytest.raises(ValueError, match="that the cascade was made from"):
+        pooled.certify(made_from)
+
+
+def test_a_certificate_lets_an_episode_without_a_score_run_on():
+    rng = np.random.default_rng(7)
+    cascade, table = calibrate(simulated_table(rng, 400), promise="pool"), simulated_table(rng, 400)
+    lost = table.success & (cascade.flags(table.scores, table.tokens) & table.decisions).any(axis=1)
+    kept = cascade.certify(table).kept
+    table.scores[lost.argmax()] = np.nan
+    assert cascade.certify(table).kept == kept + 1
 
 
 @pytest.mark.parametrize("method", ["expected", "certified", "paper"])

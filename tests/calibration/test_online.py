@@ -1,33 +1,14 @@
 import math
 
 import numpy as np
-import pytest
 
-from doomcut.calibration.methods.online import Controller, steered_threshold
-from doomcut.scripts.benchmarks.online import frozen, steered
-
-
-@pytest.mark.parametrize("change", ["drift", "flip"])
-@pytest.mark.parametrize(("batch", "episodes"), [(16, 8000), (1024, 60_000)])
-def test_recall_holds_where_a_frozen_threshold_fails(change, batch, episodes):
-    assert sum(steered(seed, episodes, batch, change).worst_recall < 0.9 for seed in range(8)) <= 1
-    assert frozen(0, episodes, batch, change).recall < 0.8
-
-
-@pytest.mark.parametrize("batch", [16, 1024])
-def test_without_drift_it_keeps_most_of_a_frozen_threshold_s_saving(batch):
-    ours, theirs = (rule(0, 100_000, batch, "none").aborts.sum() for rule in (steered, frozen))
-    assert ours > 0.75 * theirs
-
-
-def test_the_expected_mode_steers_to_the_target():
-    assert steered(0, 50_000, 128, "flip", "expected").recall == pytest.approx(0.9, abs=0.02)
+from doomcut.calibration.methods.online import RecallBudget, steered_threshold
 
 
 def test_the_bound_holds_when_every_flag_is_a_success():
     violations = 0
     for seed in range(200):
-        rng, controller, lost, violated = np.random.default_rng(seed), Controller(delta=0.2), 0, False
+        rng, controller, lost, violated = np.random.default_rng(seed), RecallBudget(delta=0.2), 0, False
         for _ in range(60):
             grant = controller.grant(200)
             unlucky = rng.random(100) >= grant.audit_probability
@@ -42,7 +23,7 @@ def test_the_bound_holds_when_every_flag_is_a_success():
 
 
 def test_batches_that_are_out_together_share_the_budget():
-    controller = Controller(successes=900)
+    controller = RecallBudget(successes=900)
     grants = [controller.grant(1000, concurrent=2) for _ in range(3)]
     assert 98 <= sum(grant.aborts for grant in grants) <= 100
     controller.release(grants[0])

@@ -76,6 +76,22 @@ def test_advice(table, evaluation):
     assert advise(evaluate(blind, splits=3)).target is None
 
 
+def test_the_advice_is_for_the_job_s_method_and_audits_and_counts_the_calibration(evaluation):
+    def figures(**job):
+        advice = advise(evaluation.model_copy(update=job))
+        target = advice.target or 0.9
+        saved = np.mean(evaluation.result("scores", job.get("method", "expected"), target).saved)
+        assert f"save {saved * (1 - job.get('audit_probability', 0.1)):.1%}" in advice.reasons[0]
+        return advice
+
+    assert "`certified`" in figures(method="certified").reasons[0]
+    assert "30% of the flagged" in figures(audit_probability=0.3).reasons[0]
+    advice = figures(audit_probability=0.0)
+    result = evaluation.result("scores", "expected", advice.target)
+    repaid = evaluation.episodes / (np.mean(result.recall) + np.mean(result.saved) - 1)
+    assert f"over {repaid:,.0f} episodes" in advice.headline
+
+
 def test_a_scorer_s_own_cost_is_taken_off(table, evaluation):
     table = replace(table, prefilled=table.tokens)
     scored = Scored({"scores": table}, overheads={"scores": table.tokens})

@@ -34,6 +34,7 @@ assert all(os.environ.get(name) == before.get(name) for name in ("HOME", "RAY_AU
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["doomcut first", "ray first"])
 def test_the_private_cluster_is_on_loopback_and_leaves_nothing_behind(order):
     result = subprocess.run(

@@ -1,27 +1,28 @@
-"""Real Ray actors, the real engine and a tiny model."""
+"""Both runtimes, the real engine and a tiny model."""
 
 import itertools
 import time
 
 import pytest
 
+from doomcut import Gate
 from doomcut.rollout import Collector, EpisodeSpec, StopReason, load_config
 from doomcut.rollout.runtime.plan import Plan
 from doomcut.rollout.runtime.worker import RolloutWorker
 from doomcut.scripts.benchmarks.scale import simulated_cascade
 from support.envs import gym_config
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+on_ray = pytest.mark.parametrize("runtime", [pytest.param("ray", marks=pytest.mark.slow)], indirect=True)
 
 
 @pytest.fixture(scope="module")
-def traces(tmp_path_factory):
+def traces(runtime, tmp_path_factory):
     return tmp_path_factory.mktemp("traces")
 
 
 @pytest.fixture(scope="module")
-def running(ray_cluster, tiny_model, traces):
-    config = gym_config(tiny_model, "Faulty-v0", ["wins"], {"folder": str(traces)})
+def running(runtime, tiny_model, traces):
+    config = gym_config(tiny_model, "Faulty-v0", ["wins"], {"folder": str(traces)}, runtime=runtime)
     with Collector(
         load_config(config, ["workers.slots=4", "limits.turns=400", "gate.mode=off"])
     ) as collector:
@@ -99,6 +100,7 @@ def test_when_everything_fails_the_collection_stops_with_the_cause(collector):
         list(collector.groups(itertools.repeat("raises")))
 
 
+@on_ray
 def test_a_dead_worker_s_episodes_are_played_again(collector):
     planned = specs(collector, "slow", "kills its worker", *["wins"] * 6)
     episodes = list(collector.play(planned, in_order=True))
@@ -117,22 +119,22 @@ def test_misuse_is_refused(tiny_model):
         next(collector.groups(["torch"]))
 
 
+@on_ray
 def test_a_scorer_with_a_7b_model_s_probes_restarts(collector):
     import ray
 
-    fleet = collector._fleet
-    scorer = ray.get_actor(fleet.start_scorers(simulated_cascade())[0])
+    scorer = collector._pool.start_gates(1, Gate.load(simulated_cascade()).controller)[0].handle
     ray.kill(scorer, no_restart=False)
     time.sleep(1)
     restarted = scorer.__ray_call__.options(max_task_retries=-1).remote(
         lambda _: ray.get_runtime_context().was_current_actor_reconstructed
     )
     assert ray.get(restarted, timeout=120)
-    fleet.start_scorers(None)
+    collector._pool.start_gates(0, None)
 
 
 def test_a_worker_with_other_environment_data_refuses_to_play(collector):
     with pytest.raises(ValueError, match=r"env\.id is .* on a worker, but 'other' on the driver"):
-        RolloutWorker(collector.config, collector._fleet.seats[0])._check_environment(
-            Plan("model", (), rules=collector.config.env.rules() | {"id": "other"})
-        )
+        RolloutWorker(
+            load_config(collector.config, ["runtime=local"]), collector._pool.seats[0]
+        )._check_environment(Plan("model", (), rules=collector.config.env.rules() | {"id": "other"}))

@@ -1,23 +1,20 @@
 """The episode loop alone, with a scripted policy: no Ray and no model."""
 
 import asyncio
-import math
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from doomcut.envs import GymSuite, TextCraftEnv, TextCraftSuite, WebShopSuite
 from doomcut.envs.grammar import reply_grammar
-from doomcut.probes import BEHAVIOUR_FEATURES
 from doomcut.rollout import EpisodeSpec, StopReason, TurnStatus
 from doomcut.rollout.agent.chat import Chat
 from doomcut.rollout.agent.episode import Gating, play_episode
-from doomcut.rollout.batching_gate import BatchingGate
 from doomcut.rollout.config import LimitsConfig
 from doomcut.rollout.engines import Generation
-from doomcut.rollout.gate import Query
-from doomcut.rollout.types import Verdict
+from support.gates import flags_from
 from support.models import tiny_tokenizer
 from support.shop import write_shop
 
@@ -41,13 +38,13 @@ class Scripted:
         self.released.append(episode_id)
 
 
-class FlagsFrom:
-    def __init__(self, first_round, score=0.75):
-        self.first_round, self.score, self.queries = first_round, score, []
-
-    async def judge(self, query):
-        self.queries.append(query)
-        return self.score and Verdict(self.score, len(query.tokens) >= self.first_round, 0.25)
+def gating(first_turn, audit_probability=1.0, answers=True):
+    """Its gate keeps the `queries` that it was asked."""
+    gate = flags_from(first_turn, layer=2, audit_probability=audit_probability)
+    gate.queries, decide = [], gate.decide
+    gate.decide = lambda queries: gate.queries.extend(queries) or decide(queries)
+    terms = gate.open_batch(0).terms
+    return Gating(gate, terms if answers else replace(terms, rule=99))
 
 
 def play(replies, gating=None, suite=None, spec=None, timeout=None, constrain="none", **limits):
@@ -88,15 +85,15 @@ def test_a_length_stop_is_not_a_parse_error_nor_a_rejection():
     ("retries", "calls", "success"), [(0, "..", False), (1, ".r.r", False), (3, ".rrr.", True)]
 )
 def test_a_reply_that_does_not_parse_is_retried_without_using_a_turn(retries, calls, success):
-    gate = FlagsFrom(99)
-    episode, engine = play(["?", "?", "?", *WINNING[1:]], Gating(gate), turns=2, retries=retries)
+    gate = gating(99)
+    episode, engine = play(["?", "?", "?", *WINNING[1:]], gate, turns=2, retries=retries)
     assert "".join("r" if turn.retry else "." for turn in episode.steps) == calls
     assert (episode.turns, episode.calls, episode.success) == (2, len(calls), success)
     assert "?<|end|>\n<|start|>u\nReply with one action on one line." in TOKENIZER.decode(
         engine.requests[1].token_ids
     )
     assert all(turn.seconds > 0 for turn in episode.steps)
-    seen = [query.behaviour[BEHAVIOUR_FEATURES.index("retries")] for query in gate.queries]
+    seen = [query.checkpoint.signals["retries"] for query in gate.gate.queries]
     assert np.expm1(seen) == pytest.approx([1, 2, 3, 3][: len(calls) - 1])
 
 
@@ -149,8 +146,8 @@ def test_each_limit_has_its_own_stop_reason():
 
 
 def test_an_abort_has_no_outcome():
-    gate = FlagsFrom(2)
-    episode, _ = play(WINNING, Gating(gate, (2,), audit_probability=0))
+    gate = gating(2, audit_probability=0)
+    episode, _ = play(WINNING, gate)
     assert (episode.stop_reason, episode.reward, episode.success) == (StopReason.ABORTED, None, None)
     assert (episode.turns, episode.flag_round, episode.audit_probability, episode.predicted_reward) == (
         2,
@@ -158,31 +155,30 @@ def test_an_abort_has_no_outcome():
         0,
         0.25,
     )
-    assert [(query.activation[0], query.earlier_scores) for query in gate.queries] == [(1, []), (2, [0.75])]
+    assert [query.checkpoint.activations[2][0] for query in gate.gate.queries] == [1, 2]
 
 
 def test_an_episode_that_has_just_ended_is_never_aborted():
-    assert play(WINNING, Gating(FlagsFrom(3), audit_probability=0))[0].success
-    capped, _ = play(["inventory"], Gating(FlagsFrom(2), audit_probability=0), turns=2)
+    assert play(WINNING, gating(3, 0))[0].success
+    capped, _ = play(["inventory"], gating(2, 0), turns=2)
     assert capped.stop_reason == StopReason.TURN_LIMIT
 
 
 def test_shadow_mode_records_and_aborts_nothing():
-    episode, _ = play(WINNING, Gating(FlagsFrom(1)))
+    episode, _ = play(WINNING, gating(1))
     assert episode.success
     assert (episode.flag_round, episode.audit_probability, episode.scores) == (1, 1, [0.75, 0.75])
 
 
 def test_one_coin_decides_an_audit_and_later_gates_pass():
-    gating = Gating(FlagsFrom(1), audit_probability=0.3)
-    episodes = [play(WINNING, gating, spec=EpisodeSpec("slime block", visit))[0] for visit in range(200)]
+    gate = gating(1, audit_probability=0.3)
+    episodes = [play(WINNING, gate, spec=EpisodeSpec("slime block", visit))[0] for visit in range(200)]
     assert {(episode.turns, episode.audited) for episode in episodes} == {(1, False), (3, True)}
-    assert 40 < sum(episode.audited for episode in episodes) < 80
+    assert [e.audited for e in episodes] == [e.spec.stream("audit").random() < 0.3 for e in episodes]
 
 
-@pytest.mark.parametrize("score", [None, math.nan])
-def test_without_a_score_the_episode_plays_on(score):
-    episode, _ = play(WINNING, Gating(FlagsFrom(1, score), audit_probability=0))
+def test_without_a_score_the_episode_plays_on():
+    episode, _ = play(WINNING, gating(1, audit_probability=0, answers=False))
     assert episode.success
     assert episode.flag_round is None
     assert np.isnan(episode.scores).tolist() == [True, True]
@@ -216,7 +212,7 @@ def test_endings_are_told_apart_and_the_environment_is_closed(tmp_path, task, re
 
 
 def test_an_abort_closes_the_environment(tmp_path):
-    assert faulty(tmp_path, "endless", gating=Gating(FlagsFrom(1), (), 0)).stop_reason == StopReason.ABORTED
+    assert faulty(tmp_path, "endless", gating=gating(1, 0)).stop_reason == StopReason.ABORTED
     assert len(list(tmp_path.glob("closed-*"))) == 1
 
 
@@ -229,38 +225,3 @@ def test_a_failing_close_is_counted_and_costs_nothing(tmp_path):
 def test_an_episode_has_a_deadline(tmp_path):
     episode = faulty(tmp_path, "slow", timeout=0.1)
     assert (episode.stop_reason, episode.error) == (StopReason.ERROR, "not finished after 0.1 s")
-
-
-def query(rounds):
-    return Query(np.zeros(4, "f"), np.zeros(3), [0.5] * (rounds - 1), [7] * rounds)
-
-
-def test_waiting_slots_share_one_call_to_the_scorer():
-    sizes = []
-
-    async def judge(batch):
-        sizes.append(len(batch.rounds))
-        await asyncio.sleep(0.01)
-        return (batch.rounds / 10).tolist(), (batch.rounds > 2).tolist(), [0.0] * len(batch.rounds)
-
-    async def main():
-        gate = BatchingGate(judge, timeout=30)
-        first = asyncio.gather(*(gate.judge(query(rounds)) for rounds in (1, 2, 3)))
-        while not sizes:
-            await asyncio.sleep(0)
-        second = asyncio.gather(*(gate.judge(query(rounds)) for rounds in (4, 5)))
-        return [(verdict.score, verdict.flagged) for verdict in await first + await second]
-
-    assert asyncio.run(main()) == [(0.1, False), (0.2, False), (0.3, True), (0.4, True), (0.5, True)]
-    assert sizes == [3, 2]
-
-
-def test_a_late_or_dead_scorer_gives_no_verdict():
-    async def late(_):
-        await asyncio.sleep(60)
-
-    async def dead(_):
-        raise ConnectionError
-
-    for judge in (late, dead):
-        assert asyncio.run(BatchingGate(judge, timeout=0.05).judge(query(1))) is None

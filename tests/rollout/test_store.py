@@ -10,10 +10,10 @@ from doomcut.rollout import (
     TurnStatus,
     load_config,
     read_episodes,
-    store,
 )
 from doomcut.rollout.metrics.meter import Meter
 from doomcut.rollout.metrics.tracking import Tracker
+from doomcut.rollout.storage import runs as store
 from doomcut.rollout.storage.runs import Manifest, RunStore
 
 TURN = Turn(5, [-0.5, -0.25], 4, None, "<b>é</b>", TurnStatus.MALFORMED, 0.0)

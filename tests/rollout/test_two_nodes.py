@@ -16,6 +16,7 @@ from doomcut.scripts.benchmarks.processes import NODE
 from support.envs import gym_config
 from support.models import tiny_llama, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
 BIN = Path(sys.executable).parent
 
 HEAD = """
@@ -62,7 +63,9 @@ def cluster(tmp_path_factory):
         own = {"HOME": str(other), "DOOMCUT_CACHE": str(other / "cache")}
         second = stack.enter_context(psutil.Popen(start, env=env | own, cwd=other, **pipes))
         assert second.stdout.readline() == "joined\n"
-        config = gym_config("model", "Cue-v0", list("abcdef"), ray={"address": address}, episodes=60)
+        config = gym_config(
+            "model", "Cue-v0", list("abcdef"), ray={"address": address}, episodes=60, runtime="ray"
+        )
         (work / "job.yaml").write_text(yaml.dump(config))
 
         def run(*command):
@@ -128,12 +131,13 @@ def test_workers_get_their_part_of_the_gpus_and_give_it_back(cluster):
             assert shared.workers[0].node == ray.get_runtime_context().get_node_id()
 
     from contextlib import ExitStack
-    from doomcut.rollout.runtime.worker_pool import Fleet
+    from doomcut.rollout.runtime.worker_pool import WorkerPool
 
     with ExitStack() as cleanup:
         config = load_config("job.yaml", ["workers.tensor_parallel=2", "workers.start_timeout=60"])
-        [worker] = Fleet(config, False, cleanup).workers
-        assert sorted(map(int, ray.get(worker.__ray_call__.remote(lambda _: ray.get_gpu_ids())))) == [0, 1]
+        [worker] = WorkerPool(config, cleanup).workers
+        gpus = ray.get(worker.handle.__ray_call__.remote(lambda _: ray.get_gpu_ids()))
+        assert sorted(map(int, gpus)) == [0, 1]
 """,
     )
 

@@ -6,7 +6,6 @@ import time
 from contextlib import closing
 
 import pytest
-import ray
 import torch
 
 from doomcut.rollout import Collector, load_config
@@ -30,15 +29,19 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def collector(ray_cluster, base):
-    config = load_config(gym_config(base, "Cue-v0", ["a"]), ["workers.count=2", "workers.slots=2"])
+def collector(runtime, base):
+    config = load_config(
+        gym_config(base, "Cue-v0", ["a"], runtime=runtime), ["workers.count=2", "workers.slots=2"]
+    )
     with Collector(config) as collector:
         yield collector
 
 
 def assert_plays(collector, model):
     episodes = list(collector.play(draw_episodes(collector.config, range(4))))
-    assert {(e.worker, e.policy_version) for e in episodes} == {(n, collector.policy_version) for n in (0, 1)}
+    assert {(e.worker, e.policy_version) for e in episodes} == {
+        (n, collector.policy_version) for n in range(len(collector.workers))
+    }
     assert_played_by(model, episodes)
 
 
@@ -80,13 +83,14 @@ def test_an_update_inside_the_loop_gives_each_episode_one_version(collector):
         assert_played_by(tied(seed), of_version)
 
 
+@pytest.mark.parametrize("runtime", [pytest.param("ray", marks=pytest.mark.slow)], indirect=True)
 def test_a_restarted_worker_plays_the_latest_weights(collector):
     collector.update_weights(tied(5))
-    ray.kill(collector._fleet.workers[0], no_restart=False)
+    collector._pool.workers[0].kill(restart=True)
     time.sleep(0.5)
     with closing(collector.play(draw_episodes(collector.config, range(10**6)))) as episodes:
         assert_played_by(tied(5), [next(episode for episode in episodes if episode.worker == 0)])
-    ray.kill(collector._fleet.workers[1], no_restart=False)
+    collector._pool.workers[1].kill(restart=True)
     collector.update_weights(tied(4))
     assert_plays(collector, tied(4))
 

@@ -18,7 +18,8 @@ def light(tmp_path):
     for name in ("torch", "ray", "transformers"):
         (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
     for seed, name in enumerate(["<b>scores.csv", "other.csv"]):
-        as_frame(simulated_table(np.random.default_rng(seed), 800, 2)).to_csv(tmp_path / name, index=False)
+        frame = as_frame(simulated_table(np.random.default_rng(seed), 800, 2))
+        frame.assign(task=frame.task + name).to_csv(tmp_path / name, index=False)
     return {"env": os.environ | {"PYTHONPATH": str(tmp_path), "COLUMNS": "120"}, "cwd": tmp_path}
 
 
@@ -44,8 +45,14 @@ def test_calibrate_and_certify(light, tmp_path):
     )
     assert Cascade.load(tmp_path / "c.json").delta == 1e-4
     assert "0.9 is certified" in doomcut("certify", "c.json", "other.csv", **light)
-    pd.read_csv(tmp_path / "other.csv").query("episode < 20").to_csv(tmp_path / "few.csv")
-    assert "is not certified" in doomcut("certify", "c.json", "few.csv", fails=True, **light)
+    few = pd.concat(
+        pd.read_csv(tmp_path / name).query("episode < 20") for name in ("other.csv", "<b>scores.csv")
+    )
+    few.iloc[0, few.columns.get_loc("score")] = np.nan
+    few.to_csv(tmp_path / "few.csv")
+    shown = doomcut("certify", "c.json", "few.csv", fails=True, **light)
+    for words in ("is not certified", "Left out: 20 episodes", "without a score: 1."):
+        assert words in shown
 
 
 def test_plan(light):

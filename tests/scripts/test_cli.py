@@ -33,7 +33,7 @@ def job(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def labelled(ray_cluster, job):
+def labelled(job):
     """A collection that was interrupted and then resumed."""
     out = job.with_name("labelled")
     # A shell that runs the tests in the background has set Ctrl-C to be ignored, and children inherit that.
@@ -123,6 +123,7 @@ def test_an_interrupted_run_is_read_up_to_its_first_gap(labelled, tmp_path):
     assert len(read_labelled(copy).table) == 250
 
 
+@pytest.mark.slow
 def test_run_on_textcraft_without_successes_or_a_wandb_login(tiny_model, tmp_path):
     env = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
     settings = [f"model.name={tiny_model}", "model.warm_start.demonstrations=4", "workers.count=1"]
@@ -136,9 +137,9 @@ def test_run_on_textcraft_without_successes_or_a_wandb_login(tiny_model, tmp_pat
     assert (summary["episodes/total"], summary["episodes/aborted"], summary["heldout/recall"]) == (6, 0, None)
 
 
-def test_prepare_webshop_and_run_on_it_with_constrained_actions(ray_cluster, tiny_model, tmp_path):
+def test_prepare_webshop_and_run_on_it_with_constrained_actions(tiny_model, tmp_path):
     out = tmp_path / "out"
-    small = f"model.name={tiny_model}", "model.warm_start.demonstrations=2", "workers.count=1"
+    small = f"model.name={tiny_model}", "model.warm_start.demonstrations=2", "runtime=local"
     command = "run", "webshop-small", *small, "episodes=4", "calibration.episodes=14", "--out", out
     assert "run `doomcut prepare webshop`" in invoke(*command, fails=True)
     shown = invoke("prepare", "webshop", write_shop(tmp_path / "files"))

@@ -42,13 +42,14 @@ def finish(job, out):
     assert visits(out) == list(range(count))
 
 
-def test_signals_leave_no_process_and_a_run_to_resume(ray_cluster, job):
+@pytest.mark.slow
+def test_signals_leave_no_process_and_a_run_to_resume(job):
     out, summary = job.with_name("out"), job.with_name("out") / "summary.json"
     # A shell that runs the tests in the background has set Ctrl-C to be ignored, and children inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
         summary.unlink(missing_ok=True)
-        command = [DOOMCUT, "collect", job, "--out", out, "--resume"]
+        command = [DOOMCUT, "collect", job, "runtime=ray", "--out", out, "--resume"]
         driver = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
         while not summary.exists() and driver.poll() is None:
             time.sleep(0.05)
@@ -87,7 +88,8 @@ def test_a_full_disk_keeps_what_was_collected(job, tmp_path):
 
 def test_an_unreachable_wandb_is_logged_offline(job, tmp_path):
     program = (
-        "import sys; from pathlib import Path; from doomcut.rollout import load_config, tracking\n"
+        "import sys; from pathlib import Path; from doomcut.rollout import load_config\n"
+        "from doomcut.rollout.metrics import tracking\n"
         "tracking.START_SECONDS = tracking.FINISH_SECONDS = 3\n"
         "with tracking.Tracker(Path.cwd(), load_config(sys.argv[1])) as tracker: tracker.log({'a': 1})"
     )
@@ -110,7 +112,7 @@ def test_a_wandb_that_fails_midway_costs_no_point(job, tmp_path, caplog):
     assert (tmp_path / "metrics.jsonl").read_text() == '{"a": 1}\n{"a": 2}\n'
 
 
-def test_the_errors_that_stopped_a_run_are_played_again(ray_cluster, tiny_model, tmp_path):
+def test_the_errors_that_stopped_a_run_are_played_again(tiny_model, tmp_path):
     kwargs, out = {"folder": str(tmp_path)}, tmp_path / "out"
     config = load_config(
         gym_config(tiny_model, "Faulty-v0", ["needs a file"], kwargs, episodes=40, **SECTIONS)

@@ -43,6 +43,15 @@ class Coin(Cue):
         return cue, reward + done * (zlib.crc32(action.encode()) % 100) / 2000, done, *rest
 
 
+class Wordy(Cue):
+    """A long first prompt that no other episode shares, and short answers."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = "."
+        return f"{seed} " * 15, {}
+
+
 class Faulty(TextEnv):
     """Succeeds at its first step, unless the task names a fault. Leaves a trace of each call in `folder`."""
 
@@ -77,6 +86,7 @@ class Faulty(TextEnv):
 
 gymnasium.register("Cue-v0", Cue)
 gymnasium.register("Coin-v0", Coin)
+gymnasium.register("Wordy-v0", Wordy)
 gymnasium.register("Faulty-v0", Faulty)
 
 
@@ -84,13 +94,14 @@ def gym_config(model, env_id, tasks, kwargs=None, **sections):
     env = {"type": "gym", "id": f"support.envs:{env_id}", "tasks": tasks, "kwargs": kwargs or {}}
     return {
         "model": {"name": model},
+        "runtime": "local",
         "env": env | {"action_format": "bare", "instructions": "", "reminder": "?"},
         "limits": {"turns": 30, "retries": 0, "reply_tokens": 16},
         "workers": {"slots": 8, "threads": 1},
     } | sections
 
 
-def cue_config(model):
+def cue_config(model, runtime="local"):
     """For training: a low target and one layer, so that aborts begin soon."""
     return gym_config(
         model,
@@ -100,6 +111,7 @@ def cue_config(model):
         gate={"timeout": 60, "audit_probability": 0.2},
         probes={"layers": [1, 3]},
         calibration={"recall": 0.7},
+        runtime=runtime,
     )
 
 

@@ -34,9 +34,9 @@ def gradient(model, value):
     return torch.cat([part.flatten() for part in parts])
 
 
-def true_gradient(model):
+def true_gradient(model, rewards=REWARDS):
     chances = logprobs(model, [[5, 6, a, 7, b] for a, b in REWARDS])[:, [2, 4]].sum(1).exp()
-    return gradient(model, chances @ torch.tensor(list(REWARDS.values())))
+    return gradient(model, chances @ torch.tensor(list(rewards.values())))
 
 
 def error(found, expected):

@@ -22,7 +22,7 @@ class Recording(GRPOTrainer):
 
         rows, episodes = super()._play(rows)
         assert_played_by(self.model, episodes)
-        names = self.collector._fleet.workers[0].__ray_call__.remote(lambda _: list(os.environ))
+        names = self.collector._pool.workers[0].handle.__ray_call__.remote(lambda _: list(os.environ))
         seen["inherited"] = [name for name in ray.get(names) if "RANK" in name or name.startswith("MASTER_")]
         seen["expected"].append(grpo_advantages(make_batch(episodes)).sum(axis=1).tolist())
         return rows, episodes
@@ -45,7 +45,7 @@ args = GRPOConfig(
     report_to="none",
     disable_tqdm=True,
 )
-trainer = Recording(model, args=args, doomcut=cue_config(model))
+trainer = Recording(model, args=args, doomcut=cue_config(model, "ray"))
 trainer.train()
 seen |= {"uses_ray": "ray" in sys.modules and trainer.collector.next_visit > 0}
 seen["weights"] = sum(weight.sum().item() for weight in trainer.model.parameters())

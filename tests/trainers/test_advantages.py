@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from doomcut import advantages
 from doomcut.rollout import Episode, EpisodeSpec, StopReason
+from doomcut.rollout.gating.dataset import example_of
 from doomcut.rollout.trainers import gae, grpo_advantages, make_batch
 from support import toy
 
@@ -70,6 +72,21 @@ def test_a_batch_s_fields(model):
     assert batch.logprobs[1, 4] == audited.steps[1].logprobs[0]
     assert batch.estimated_rewards.tolist() == pytest.approx([0.1, 0.2 + 4 * (0.3 - 0.2), 0.2])
     assert (batch.prompt_lengths.tolist(), batch.stop_reasons[2]) == ([2, 2, 2], StopReason.ABORTED)
+
+
+def test_aborts_that_nothing_audits_are_refused(model):
+    plain, _, _, aborted, _ = (episode for _, episode in toy.outcomes(model))
+    batch = make_batch([plain, replace(aborted, audit_probability=0.0)])
+    for biased in (grpo_advantages, lambda b: gae(b, critic(b)), lambda b: b.estimated_rewards):
+        with pytest.raises(ValueError, match="audit_probability above 0"):
+            biased(batch)
+    assert grpo_advantages(batch, "zero").any()
+
+
+def test_a_batch_gets_the_advantages_that_its_outcomes_get(model):
+    for _, episodes in toy.pairs(model):
+        batch, terms = make_batch(episodes), advantages(example_of(episode).outcome for episode in episodes)
+        assert grpo_advantages(batch)[batch.loss_mask].tolist() == pytest.approx([*terms[0], *terms[1]])
 
 
 def test_errors_and_odd_groups(model):

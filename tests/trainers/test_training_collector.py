@@ -1,13 +1,13 @@
-"""The online gate through real actors, where only the activation reveals the outcome."""
+"""The online gate in both runtimes, where only the activation reveals the outcome."""
 
+import itertools
 import runpy
 import time
 
 import numpy as np
 import pytest
-import ray
 
-from doomcut.rollout import StopReason, load_config
+from doomcut.rollout import EpisodeSpec, StopReason, load_config
 from doomcut.rollout.trainers import TrainingCollector, make_batch
 from support import REPOSITORY
 from support.envs import cue_config, cue_wins
@@ -16,12 +16,12 @@ TASKS = [f"task {number}" for number in range(64)]
 
 
 @pytest.fixture(scope="module")
-def config(tiny_model):
-    return load_config(cue_config(tiny_model), ["training.max_staleness=1"])
+def config(tiny_model, runtime):
+    return load_config(cue_config(tiny_model, runtime), ["training.max_staleness=1"])
 
 
 @pytest.fixture(scope="module")
-def collector(ray_cluster, config):
+def collector(config):
     with TrainingCollector(config) as collector:
         yield collector
 
@@ -33,7 +33,7 @@ def episodes_of(groups):
 @pytest.fixture(scope="module")
 def history(collector):
     batches, deadline = [], time.monotonic() + 300
-    while collector.gate.state.controller.aborted < 120 and time.monotonic() < deadline:
+    while collector.gate.state.budget.aborted < 120 and time.monotonic() < deadline:
         batches.append((episodes_of(collector.collect(TASKS, size=2)), collector.metrics()))
     return batches
 
@@ -89,7 +89,7 @@ def test_a_restored_gate_aborts_from_its_first_batch(collector, config, history,
     collector.save(tmp_path)
     with TrainingCollector(load_config(config, ["training.max_staleness=0", "training.sleep=true"])) as other:
         other.load(tmp_path)
-        assert other.gate.state.controller.model_dump() == collector.gate.state.controller.model_dump()
+        assert other.gate.state.budget.model_dump() == collector.gate.state.budget.model_dump()
         for _ in range(2):
             episodes = episodes_of(other.collect(TASKS, size=1))
             assert other.asleep
@@ -99,11 +99,42 @@ def test_a_restored_gate_aborts_from_its_first_batch(collector, config, history,
         TrainingCollector(load_config(config, ["calibration.recall=0.95"])).load(tmp_path)
 
 
+def test_the_adjusted_accuracy_follows_the_weighted_success_rate(history):
+    for _, metrics in history:
+        kept = 1 - metrics["tax/execution"]
+        assert metrics["tax/adjusted_accuracy_estimated"] == pytest.approx(
+            metrics["success/rate_estimated"] * kept
+        )
+
+
+def test_groups_and_play_go_through_the_gate(collector, history):
+    before = collector.metrics()["total/episodes"]
+    groups = list(collector.groups(TASKS * 2, size=3))
+    assert [(group.task, len({e.spec.rule for e in group.episodes})) for group in groups] == [
+        (t, 1) for t in TASKS * 2
+    ]
+    specs = [EpisodeSpec(task, visit) for visit, task in enumerate(TASKS, collector.next_visit)]
+    for episodes in (episodes_of(groups), list(collector.play(specs))):
+        assert all(episode.scores for episode in episodes)
+        assert StopReason.ABORTED in [episode.stop_reason for episode in episodes]
+    assert collector.metrics()["total/episodes"] == before + 7 * len(TASKS)
+
+
+def test_once_a_survey_has_chosen_a_layer_no_other_is_shipped(config):
+    with TrainingCollector(
+        load_config(config, ["training.window=128", "training.refit_every=64"])
+    ) as collector:
+        layers = []
+        while len(layers) < 40 and [key for key, _ in itertools.groupby(layers)] != [2, 1, 2]:
+            layers += {len(episode.layers) for episode in episodes_of(collector.collect(TASKS, 1))}
+    assert [key for key, _ in itertools.groupby(layers)] == [2, 1, 2]
+
+
 def test_without_its_scorer_a_batch_plays_on(collector, history):
-    ray.kill(collector._fleet.scorers[0])
+    collector._pool.gates[0].kill()
     assert all(episode.success is not None for episode in episodes_of(collector.collect(TASKS[:16], 1)))
 
 
-def test_the_ppo_example(ray_cluster, config, capsys):
+def test_the_ppo_example(config, capsys):
     runpy.run_path(REPOSITORY / "examples" / "ppo.py")["train"](config, steps=2)
     assert "step 2: reward 0." in capsys.readouterr().out

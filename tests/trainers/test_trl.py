@@ -70,11 +70,12 @@ class Watched(GRPOTrainer):
         return output
 
 
-def expected_gradient(folder, tiny_model, estimator="unbiased", aborts=True, **changes):
+def expected_gradient(folder, tiny_model, estimator="unbiased", aborts=True, reward_funcs=None, **changes):
     model = toy.toy_model()
     model.config.name_or_path = tiny_model
     trainer = GRPOTrainer(
         model,
+        reward_funcs,
         args=arguments(folder, per_device_train_batch_size=2, max_completion_length=1, **changes),
         processing_class=tiny_tokenizer(),
         doomcut=cue_config(tiny_model) | {"training": {"estimator": estimator}},
@@ -86,6 +87,7 @@ def expected_gradient(folder, tiny_model, estimator="unbiased", aborts=True, **c
     model.train()
     for chance, episodes in toy.pairs(model, aborts):
         trainer._play = lambda rows, episodes=episodes: (rows, episodes)
+        trainer._extra_means = np.full(len(reward_funcs or ()), 0.3)  # as if from an independent batch
         inputs = trainer._prepare_inputs([{"task": "toy"}] * 2)
         total -= chance * toy.gradient(model, trainer.compute_loss(model, inputs))
     return total
@@ -99,6 +101,22 @@ def test_only_the_unbiased_estimator_gives_the_true_gradient_through_its_loss(
     assert error < 1e-3 if estimator == "unbiased" else error > 0.1
 
 
+def test_reward_functions_see_true_rewards_and_are_weighted_once(tmp_path, tiny_model):
+    seen = []
+
+    def doubled(environment_reward, **_):
+        seen.extend(environment_reward)
+        return [2 * reward for reward in environment_reward]
+
+    def squared(environment_reward, **_):
+        return [reward**2 for reward in environment_reward]
+
+    rewards = {key: 3 * reward + reward**2 for key, reward in toy.REWARDS.items()}
+    found = expected_gradient(tmp_path, tiny_model, reward_funcs=[doubled, squared])
+    assert {reward for reward in seen if not np.isnan(reward)} == set(toy.REWARDS.values())
+    assert toy.error(found, toy.true_gradient(toy.toy_model(), rewards)) < 1e-3
+
+
 def test_the_kl_term_gets_the_audit_weight(tmp_path, tiny_model):
     gated, whole = (
         expected_gradient(tmp_path, tiny_model, aborts=aborts, beta=2.0) for aborts in (True, False)
@@ -107,7 +125,7 @@ def test_the_kl_term_gets_the_audit_weight(tmp_path, tiny_model):
     assert toy.error(whole, toy.true_gradient(toy.toy_model())) > 0.1
 
 
-def test_training_with_aborts_validation_wandb_and_a_resume(ray_cluster, tiny_model, tmp_path, monkeypatch):
+def test_training_with_aborts_validation_wandb_and_a_resume(tiny_model, tmp_path, monkeypatch):
     import wandb
 
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
@@ -126,7 +144,6 @@ def test_training_with_aborts_validation_wandb_and_a_resume(ray_cluster, tiny_mo
         eval_dataset=Dataset.from_dict({"task": ["task 1", "task 2"]}),
         doomcut=cue_config(tiny_model),
     )
-    trainer.collector.gate._spawn = finished
     trainer.train()
     wandb.finish()
     *batches, validation = trainer.seen
@@ -149,21 +166,12 @@ def test_training_with_aborts_validation_wandb_and_a_resume(ray_cluster, tiny_mo
     assert resumed.collector.metrics()["total/episodes"] == 128 * 6
 
 
-def finished(function, *arguments):
-    """A fit that is ready by the next batch, however busy the machine."""
-    from doomcut.rollout.trainers.online_gate import on_ray
-
-    future = on_ray(function, *arguments)
-    future.result()
-    return future
-
-
 def short(completion_ids, **_):
     return [-len(ids) / 100 for ids in completion_ids]
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_lora_a_further_reward_and_staleness(ray_cluster, tiny_model, tmp_path, staleness):
+def test_lora_a_further_reward_and_staleness(tiny_model, tmp_path, staleness):
     trainer = Watched(
         tiny_model,
         short,
@@ -193,6 +201,7 @@ def test_two_steps_on_smollm2(ray_cluster, tmp_path):
     assert np.isfinite(trainer.state.log_history[0]["grad_norm"])
 
 
+@pytest.mark.slow
 def test_two_ranks_share_one_collector(tiny_model, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -45,7 +45,7 @@ from support.verl_server import Server
 
 @pytest.fixture(scope="module")
 def job(tiny_model, tmp_path_factory):
-    folder, config = tmp_path_factory.mktemp("verl"), cue_config(tiny_model)
+    folder, config = tmp_path_factory.mktemp("verl"), cue_config(tiny_model, "ray")
     config["limits"]["context_tokens"] = 1024
     (folder / "job.yaml").write_text(yaml.dump(config))
     doomcut("prepare", "tasks", folder / "job.yaml", "--out", folder / "tasks.parquet")
@@ -197,7 +197,7 @@ def started(job, tiny_model, *overrides):
     dataset = RLHFDataset([str(job / "tasks.parquet")], tiny_tokenizer(), config.data)
     trainer.train_dataloader = DataLoader(dataset, config.data.train_batch_size, collate_fn=collate_fn)
     trainer.train_dataloader_it = None
-    trainer.gate._spawn = lambda *call: (future := on_ray(*call), future.result())[0]
+    trainer.gate.core.spawn = lambda *call: (future := on_ray(*call), future.result())[0]
     return trainer
 
 

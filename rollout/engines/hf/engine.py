@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -73,6 +74,9 @@ class TransformersEngine:
         self.runner = self._thread.submit(ModelRunner, model, slots, sampling).result()
         self.scheduler = Scheduler(slots, config.step_tokens)
         self.busy_seconds = 0.0
+        self._moments = np.zeros((3, 4))
+        """For a regression of a pass's seconds on 1, its generated tokens and its prefilled ones."""
+        self._charged_seconds = 0.0
         self.dead = False
         self._full_size = slots, config.step_tokens
         self._passes_at_size = 0
@@ -109,6 +113,16 @@ class TransformersEngine:
     async def wake(self) -> None:
         await self._without_cache(self.runner.wake)
 
+    def token_seconds(self) -> list[float]:
+        """A pass's fixed cost is shared by the tokens that a full pass generates. Idle time is in neither."""
+        fixed, generated, prefilled = np.linalg.lstsq(self._moments[:, :3], self._moments[:, 3], 1e-12)[0]
+        return [max(0.0, float(generated + fixed / self.scheduler.rows)), max(0.0, float(prefilled))]
+
+    def charge(self) -> float:
+        """The busy seconds since the last call. A pass serves many episodes, so only the total is exact."""
+        charged, self._charged_seconds = self._charged_seconds, self.busy_seconds
+        return self._charged_seconds - charged
+
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
@@ -123,7 +137,11 @@ class TransformersEngine:
     def _timed(self, step: Step) -> list[Sampled]:
         started = time.perf_counter()
         results = self.runner.run(step)
-        self.busy_seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        prefilled = sum(chunk.end - chunk.start for chunk in step.chunks if chunk.sequence.prefilling)
+        inputs = 1, len(results), prefilled
+        self._moments = self._moments + np.outer(inputs, (*inputs, seconds))
+        self.busy_seconds += seconds
         return results
 
     def _kick(self) -> None:

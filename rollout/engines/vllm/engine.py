@@ -1,6 +1,6 @@
 """The vLLM engine: its async engine, with prefix caching, compilation and CUDA graphs on, and the tap."""
 
-# pyright: reportMissingImports=false
+# pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 
 import asyncio
 import math
@@ -82,7 +82,7 @@ class VllmEngine:
 
         arguments = AsyncEngineArgs(**engine_arguments(config, model_path, layers, share))
         self.llm: Any = AsyncLLM.from_engine_args(arguments)
-        self._config, self._layers = config, layers
+        self._config, self.tapped_layers = config, layers
         self._running: dict[str, asyncio.Task[Generation]] = {}
         self._fetcher = _Fetcher(self.llm)
 
@@ -92,13 +92,15 @@ class VllmEngine:
 
     async def check(self) -> None:
         """A state taken while decoding must equal the same state from a prompt, and differ from the next."""
-        if not self._layers:
+        if not self.tapped_layers:
             return
         if problem := (await self.llm.collective_rpc("doomcut_problem"))[0]:
             raise ValueError(f"cannot tap {self._config.model.name} in vLLM: {problem}; {_ADVICE}")
 
         async def ask(prompt: list[int], tokens: int) -> tuple[list[int], np.ndarray]:
-            generation = await self.generate(Request("check", prompt, tokens, frozenset(), 0, self._layers))
+            generation = await self.generate(
+                Request("check", prompt, tokens, frozenset(), 0, self.tapped_layers)
+            )
             assert generation.activations is not None
             return prompt + generation.token_ids[:-1], generation.activations
 
@@ -112,8 +114,8 @@ class VllmEngine:
         name = request.episode_id
         if name in self._running:
             raise ValueError(f"episode {name} already has a request")
-        if not set(request.layers) <= set(self._layers):
-            raise ValueError(f"vLLM was started to tap the layers {self._layers}, not {request.layers}")
+        if not set(request.layers) <= set(self.tapped_layers):
+            raise ValueError(f"vLLM was started to tap the layers {self.tapped_layers}, not {request.layers}")
         task = self._running[name] = asyncio.create_task(self._generate(request))
         try:
             return await task

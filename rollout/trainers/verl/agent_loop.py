@@ -6,15 +6,17 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import ray
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 
 from ...agent.chat import Chat, load_chat
 from ...agent.episode import Gating, play_episode
-from ...batching_gate import BatchingGate
 from ...config import Config
+from ...gating.settings import Settings
+from ...runtime.actors import RayActor
+from ...runtime.recovery import with_retries
+from ...runtime.shared_gate import SharedGate
 from ...storage.records import to_parquet
-from ...types import VALIDATION, Episode, EpisodeSpec, StopReason
+from ...types import VALIDATION, Episode, EpisodeSpec, Terms
 from ..batch import completion, make_batch
 from .options import NAME, settings
 from .server import ServerEngine
@@ -35,24 +37,27 @@ class AgentLoop(AgentLoopBase):
         spec = EpisodeSpec(str(row["task"]), int(row.get("index", 0)), sample, config.seed, VALIDATION)
         gating, observer = Gating(), None
         if orders:
-            spec = replace(spec, visit=orders["visit"], phase="train", rule=orders["rule"])
-            gate = _gate(orders["scorer"], config.gate.timeout)
-            gating = Gating(gate, tuple(orders["layers"]), orders["audit_probability"], online=True)
-            observer = _actor(orders["observer"]) if gating.layers else None
-        attempts = 0
-        while True:
-            attempts += 1
+            terms = Terms(**orders["terms"] | {"keep": tuple(orders["terms"]["keep"])})
+            spec = replace(
+                spec, visit=orders["visit"], phase="train", rule=terms.rule if terms.scored else None
+            )
+            gating = Gating(_gate(orders["gate"], config.gate.timeout), terms)
+            observer = _actor(orders["observer"]) if terms.keep else None
+        steps: list[int] = []
+
+        async def attempt(_last: bool) -> Episode:
             engine, timeout = (
                 ServerEngine(self.server_manager, sampling_params, observer),
                 config.workers.episode_timeout,
             )
             episode = await play_episode(spec, config.env, chat, engine, config.limits, gating, timeout)
-            if episode.stop_reason != StopReason.ERROR or attempts > config.workers.retries:
-                break
+            steps[:] = engine.steps or [int(row.get("global_steps", 0))]
+            return episode
+
+        episode = await with_retries(attempt, config.workers.retries)
         if episode.success is None and not orders:
             raise RuntimeError(f"the task {spec.task!r} has no outcome: {episode.error}")
-        steps = engine.steps or [int(row.get("global_steps", 0))]
-        return self._output(replace(episode, attempts=attempts, policy_version=min(steps)), steps)
+        return self._output(replace(episode, policy_version=min(steps)), steps)
 
     def _output(self, episode: Episode, steps: list[int]) -> AgentLoopOutput:
         """It ends on a reply, where verl puts the reward, whose mean is corrected for aborts."""
@@ -85,11 +90,9 @@ class AgentLoop(AgentLoopBase):
         return _prepared[id(self.config)][1:]
 
 
-@lru_cache(maxsize=4)
-def _actor(name: str) -> Any:
-    return ray.get_actor(name)
+_actor = lru_cache(maxsize=4)(RayActor)
 
 
 @lru_cache(maxsize=1)
-def _gate(scorer: str, timeout: float) -> BatchingGate:
-    return BatchingGate(_actor(scorer).judge.remote, timeout)
+def _gate(name: str, timeout: float) -> SharedGate:
+    return SharedGate(_actor(name), Settings(), timeout)

@@ -6,12 +6,13 @@ from typing import Any
 
 from ...config import Config
 from ...engines import Generation, Request
+from ...runtime.actors import Actor
 
 
 class ServerEngine:
     """It aborts between turns alone, so it never needs the server's abort, which clears the prefix cache."""
 
-    def __init__(self, client: Any, sampling: dict[str, Any], observer: Any = None) -> None:
+    def __init__(self, client: Any, sampling: dict[str, Any], observer: Actor | None = None) -> None:
         self._client, self._sampling, self._observer = client, sampling, observer
         self._name = uuid.uuid4().hex  # keeps the episode on one replica
         self.steps: list[int] = []
@@ -36,26 +37,23 @@ class ServerEngine:
         )
         if not (self._observer and request.layers):
             return generation
-        return await self._observer.observe.remote(replace(request, episode_id=self._name), generation)
+        return await self._observer.call("observe", replace(request, episode_id=self._name), generation)
 
     def release(self, episode_id: str) -> None:
         if self._observer:
-            self._observer.release.remote(self._name)
+            self._observer.send("release", self._name)
 
 
 class Observer:
     """Runs as an async Ray actor. It holds `workers.slots` episodes at a time, and the others wait."""
 
     def __init__(self, config: Config, depth: int) -> None:
-        from ...engines.observer import Watcher, load_observer
+        from ...engines.observer import load_observer, observe
 
-        self._watcher = Watcher(load_observer(config, config.model.name, depth))
-
-    async def ready(self) -> None:
-        pass
+        self._engine, self._observe = load_observer(config, config.model.name, depth), observe
 
     async def observe(self, request: Request, generation: Generation) -> Generation:
-        return await self._watcher.observe(request, generation)
+        return await self._observe(self._engine, request, generation)
 
     async def release(self, episode_id: str) -> None:
-        self._watcher.engine.release(episode_id)
+        self._engine.release(episode_id)

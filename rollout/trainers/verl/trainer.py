@@ -4,12 +4,10 @@
 
 import json
 import logging
-import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import ray
 import torch
 import transfer_queue
 from omegaconf import open_dict
@@ -18,13 +16,13 @@ from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 from verl.utils.tensordict_utils import assign_non_tensor_stack
 
 from ...config.policy import inspect_policy
-from ...runtime.worker_pool import start_actor
+from ...runtime.actors import RayActor
+from ...runtime.shared_gate import GateActor
 from ...storage.records import from_parquet
 from ...types import Episode, StopReason
 from ..advantages import gae, grpo_advantages
 from ..batch import Batch, completion_places, make_batch, without_prompts
 from ..online_gate import OnlineGate, Ticket
-from ..online_scorer import OnlineScorer, publish
 from .options import NAME, adapt, settings
 from .server import Observer
 
@@ -47,17 +45,13 @@ class Trainer(PPOTrainerSync):
         self.gate = OnlineGate(
             ours, inspect_policy(ours).layers if observed and ours.gate.mode != "off" else ()
         )
-        self._names = {role: f"doomcut-{role}-{uuid.uuid4().hex}" for role in ("scorer", "observer")}
-        self._scorer = start_actor(OnlineScorer, {"name": self._names["scorer"], "num_cpus": 0})
-        self._observer = None
+        self._replica, self._observer = RayActor.start(GateActor, {}, None), None
         if self.gate.layers:
-            options = {"name": self._names["observer"], "num_gpus": ours.workers.gpus or 0, "num_cpus": 0}
-            options["max_concurrency"] = (
-                2**20
-            )  # calls that wait for a slot must not hold up those that have one
-            self._observer = start_actor(Observer, options, ours, max(self.gate.layers))
-        actors = filter(None, (self._scorer, self._observer))
-        ray.get([actor.ready.remote() for actor in actors], timeout=ours.workers.start_timeout)
+            # Calls that wait for a slot must not hold up those that have one.
+            options: dict[str, object] = {"num_gpus": ours.workers.gpus or 0, "max_concurrency": 2**20}
+            self._observer = RayActor.start(Observer, options, ours, max(self.gate.layers))
+        for actor in filter(None, (self._replica, self._observer)):
+            actor.send("__ray_ready__").result(ours.workers.start_timeout)
         self._ticket: Ticket | None = None
 
     def _submit_batch_to_rollout(self, batch: Any) -> int:
@@ -69,13 +63,9 @@ class Trainer(PPOTrainerSync):
             self._ticket = self.gate.open(
                 self.config.data.train_batch_size * self.config.actor_rollout_ref.rollout.n
             )
-            if self._ticket.rule:
-                publish(self._ticket.rule, [self._scorer], [], ours.gate.timeout)
-        orders = self._names | {
-            "rule": self._ticket.rule.number if self._ticket.rule else None,
-            "layers": list(self.gate.layers),
-            "audit_probability": ours.gate.audit_probability if self.gate.mode == "abort" else 1.0,
-        }
+            self.gate.publish(self._ticket, [self._replica])
+        observer = self._observer and self._observer.name
+        orders = {"gate": self._replica.name, "observer": observer, "terms": vars(self._ticket.terms)}
         first, state.next_visit = state.next_visit, state.next_visit + len(batch)
         assign_non_tensor_stack(batch, NAME, [orders | {"visit": v} for v in range(first, state.next_visit)])
         return super()._submit_batch_to_rollout(batch)
@@ -128,13 +118,13 @@ class Trainer(PPOTrainerSync):
         if all(episode.stop_reason == StopReason.ERROR for episode in episodes):
             raise RuntimeError(f"every episode of the step failed; the last: {episodes[-1].error}")
         metrics = self.gate.metrics()
-        tried = self.gate.state.controller.successes >= OBSERVER_TRIAL
+        tried = self.gate.state.budget.successes >= OBSERVER_TRIAL
         if self._observer and tried and (metrics["total/saved_gpu_seconds_estimated"] or 0) < 0:
             log.warning(
                 "The observer has cost more than aborts have saved, so the gate now reads behaviour alone"
             )
             self.gate.forget_activations()
-            ray.kill(self._observer)
+            self._observer.kill()
             self._observer = None
         return {f"{NAME}/{key}": value for key, value in metrics.items() if value is not None}
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from doomcut.rollout import load_config
-from doomcut.rollout.agent.judge import Auditor, parameters
+from doomcut.rollout.agent.judge import Judge, parameters
 from doomcut.rollout.types import Turn, TurnStatus
 from support.models import CHATML, tiny_llama, tiny_tokenizer
 
@@ -17,7 +17,7 @@ def auditor_in(folder, template=CHATML, **changes):
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return Auditor(str(folder), load_config({"model": {"name": "any"}})), model, tokenizer
+    return Judge(str(folder), load_config({"model": {"name": "any"}})), model, tokenizer
 
 
 @pytest.mark.parametrize(("template", "answers"), [(CHATML, ("N", "Y")), (None, (" No", " Yes"))])

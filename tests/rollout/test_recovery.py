@@ -3,7 +3,7 @@
 import pytest
 
 from doomcut.rollout import Collector, EpisodeSpec, StopReason
-from doomcut.rollout.runtime import recovery as crew
+from doomcut.rollout.runtime import recovery
 from support.envs import gym_config
 from support.instant import ENGINE
 
@@ -18,6 +18,7 @@ def collector(ray_cluster, tiny_model, traces):
     sections = {
         "engine": ENGINE | {"options": {"poison": str(traces / "poison")}},
         "workers": {"slots": 4, "threads": 1, "episode_timeout": 6},
+        "runtime": "ray",
         "gate": {"mode": "off"},
     }
     with Collector(
@@ -38,7 +39,7 @@ def test_an_episode_that_always_kills_its_worker_costs_only_itself(collector):
 
 
 def test_a_worker_that_stops_answering_is_replaced(collector, monkeypatch):
-    monkeypatch.setattr(crew, "GRACE_SECONDS", 1)
+    monkeypatch.setattr(recovery, "GRACE_SECONDS", 1)
     episodes = play(collector, "freezes its worker", "slow", "wins")
     assert all(episode.success for episode in episodes)
     assert episodes[0].attempts > 1

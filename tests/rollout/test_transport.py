@@ -1,7 +1,6 @@
 """Both ends of a link in one process. test_collector.py drives them through Ray."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,10 +14,11 @@ PLAN = Plan("model", ())
 class Worker:
     def __init__(self):
         self.tray, self.calls = Tray(), 0
-        self.exchange = SimpleNamespace(remote=self._exchange)
-        self.hurry = SimpleNamespace(remote=lambda: self.tray.hurry())
 
-    async def _exchange(self, orders):
+    def send(self, method):
+        getattr(self.tray, method)()
+
+    async def call(self, _method, orders):
         self.calls += 1
         self.tray.follow(orders)
         for ticket, spec in orders.specs.items():

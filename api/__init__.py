@@ -1,0 +1,27 @@
+"""doomcut stops the doomed episodes of an RL rollout loop, and keeps a promised share of the successes."""
+
+# The other folders become subpackages of this one only when they are installed.
+# pyright: reportMissingImports=false
+
+import sys
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING
+
+from ._moved import MovedModules
+
+if TYPE_CHECKING:
+    from .rollout.gating import Decision, Gate, Outcome, Session, advantages
+    from .rollout.runtime.shared_gate import SharedGate
+
+__all__ = ["Decision", "Gate", "Outcome", "Session", "SharedGate", "advantages"]
+__version__ = metadata.version("doomcut")
+
+sys.meta_path.append(MovedModules())
+
+
+def __getattr__(name: str) -> object:
+    """Late, so that `doomcut --help` loads no numerical library."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = ".rollout.runtime.shared_gate" if name == "SharedGate" else ".rollout.gating"
+    return getattr(import_module(home, __name__), name)

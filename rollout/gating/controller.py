@@ -1,0 +1,192 @@
+"""A controller issues the rule for each batch of episodes, and observes how they end."""
+
+import math
+import sys
+from abc import abstractmethod
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pydantic import AliasChoices, BaseModel, Field
+
+from ...calibration import Cascade
+from ...calibration.methods.expected import ThresholdRule
+from ...calibration.methods.online import RecallBudget, steered_threshold
+from ..types import Metrics, Terms
+from .accounts import Accounts
+from .dataset import Example
+from .fitting import Refit
+from .predictor import Predictor, Rule
+from .settings import Settings
+
+LEAST_OF_EACH_OUTCOME = 20
+"""Episodes of more than one turn, before a scorer is fitted."""
+RECENT_SUCCESSES = 500
+"""Those that the threshold is set on."""
+WINDOWS_BETWEEN_SURVEYS = 4
+
+
+class Controller(BaseModel):
+    format_version: int = 2
+    settings: Settings = Settings()
+    accounts: Accounts = Accounts()
+    next_visit: int = 0
+
+    @abstractmethod
+    def open(self, episodes: int, concurrent: int = 1) -> Rule:
+        """The rule for a batch, of which `concurrent` may be out at a time."""
+
+    def observe(self, rule: Rule | None, example: Example) -> None:
+        """Without a rule, the episode has outlasted its batch."""
+        self.accounts.add(example)
+
+    def close(self, rule: Rule) -> None:
+        """Batches are closed in the order in which they were opened."""
+
+    def metrics(self) -> Metrics:
+        return self.accounts.metrics() | {"recall/bound": None, "gate/fits": 0}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class FrozenController(Controller):
+    """One calibrated cascade, for ever."""
+
+    cascade: Cascade
+
+    def open(self, episodes: int, concurrent: int = 1) -> Rule:
+        predictor, limits, settings = Predictor.of(self.cascade), self.cascade.rule, self.settings
+        if isinstance(limits, ThresholdRule):
+            thresholds = (limits.threshold,)
+        else:
+            by_turn = (*(limits.thresholds if limits else ()), None)
+            thresholds = tuple(math.inf if limit is None else limit for limit in by_turn)
+        aborts, scored = settings.mode == "abort" and settings.audit_probability < 1, settings.mode != "off"
+        terms = Terms(0, scored, aborts, predictor.layer if scored else None, (), predictor.characters)
+        return Rule(terms, predictor, thresholds, settings.audit_probability, math.inf if aborts else 0)
+
+
+class OnlineController(Controller, arbitrary_types_allowed=True):
+    """It starts in shadow mode, refits on the latest episodes, and spends a budget of lost successes."""
+
+    budget: RecallBudget = Field(validation_alias=AliasChoices("budget", "controller"))
+    predictor: Predictor | None = None
+    peaks: list[tuple[float, float]] = []
+    """Each recent success's highest priority, and its weight."""
+    layer: int | None = None
+    """The one layer that is kept. None during a survey, which keeps all until they fill the window."""
+    fits: int = 0
+    next_fit: int = 0
+    next_survey: int = 0
+    """Both in episodes."""
+    next_rule: int = 0
+    window: deque[Example] = Field(default_factory=deque, exclude=True)
+
+    @property
+    def controller(self) -> RecallBudget:
+        """The budget, by its name in format version 1."""
+        return self.budget
+
+    def open(self, episodes: int, concurrent: int = 1) -> Rule:
+        mode, predictor, number = self.settings.mode, self.predictor, self.next_rule
+        self.next_rule += 1
+        if self.accounts.episodes >= self.next_survey:
+            self.layer = None
+        grant = self.budget.grant(episodes, concurrent)
+        keep = () if self.layer is None else (self.layer,)
+        if predictor is None or mode == "off":
+            note = (
+                f"The gate is still learning. It needs {LEAST_OF_EACH_OUTCOME} failures and as many "
+                f"successes (rewards of at least {self.settings.success_at:g}), each of more than one turn."
+            )
+            terms = Terms(number, keep=keep) if mode == "off" else Terms(number, keep=keep, note=note)
+            return Rule(terms, None, (math.inf,), grant.audit_probability, 0, grant)
+        threshold = steered_threshold(np.reshape(self.peaks, (-1, 2)), grant.flag_share)
+        aborts = grant.aborts if mode == "abort" and grant.audit_probability < 1 else 0
+        terms = Terms(number, True, aborts > 0, predictor.layer, keep)
+        return Rule(terms, predictor, (threshold,), grant.audit_probability, aborts, grant)
+
+    def observe(self, rule: Rule | None, example: Example) -> None:
+        super().observe(rule, example)
+        outcome = example.outcome
+        self.budget.successes += bool(outcome.success)
+        if rule:
+            rule.tally.update(
+                reported=1,
+                flags=int(outcome.flag_turn is not None),
+                reported_aborts=int(outcome.aborted),
+                reported_audits=int(outcome.audited),
+                failed_audits=int(outcome.audited and outcome.success is False),
+            )
+        if rule and rule.predictor and outcome.success:
+            self.peaks = [
+                *self.peaks[1 - RECENT_SUCCESSES :],
+                (_peak(rule.predictor, example), outcome.weight),
+            ]
+        if outcome.reward is None or not outcome.turns or self.settings.mode == "off":
+            return
+        self.window.append(self.slimmed(example))
+        while len(self.window) > self.settings.window:
+            self.window.popleft()
+
+    def close(self, rule: Rule) -> None:
+        """An audit that is not known to have failed counts as a success."""
+        assert rule.grant
+        tally = rule.tally
+        aborts, audits = (max(tally[name], tally[f"reported_{name}"]) for name in ("aborts", "audits"))
+        grant = replace(rule.grant, episodes=max(1, tally["reported"]))
+        self.budget.settle(grant, 0, tally["flags"], aborts, audits - tally["failed_audits"])
+
+    def due_fit(self) -> list[Example] | None:
+        """The examples to `refit` on, if it is time. Give the result to `adopt`."""
+        seen = self.accounts.episodes
+        if seen < self.next_fit:
+            return None
+        outcomes = [
+            each.outcome.success for each in self.window if each.checkpoints and each.outcome.turns > 1
+        ]
+        if min(outcomes.count(True), outcomes.count(False)) < LEAST_OF_EACH_OUTCOME:
+            self.next_fit = seen + len(outcomes) // 100  # so that a long wait costs little
+            return None
+        self.next_fit = seen + min(seen, self.settings.refit_every)
+        return list(self.window)
+
+    def adopt(self, fit: Refit, surveyed: bool) -> None:
+        """`surveyed` is what `survey_done` was when the fit began."""
+        self.predictor, peaks, layer = fit
+        self.peaks, self.fits = peaks[-RECENT_SUCCESSES:], self.fits + 1
+        if surveyed:
+            self.layer = layer
+            self.window = deque(map(self.slimmed, self.window))
+            self.next_survey = self.accounts.episodes + WINDOWS_BETWEEN_SURVEYS * self.settings.window
+
+    @property
+    def survey_done(self) -> bool:
+        layers = [len(each.checkpoints[0].activations) for each in self.window if each.checkpoints]
+        return len(self.window) == self.settings.window and min(layers, default=0) > 1
+
+    def metrics(self) -> Metrics:
+        budget, bounded = self.budget, self.budget.guarantee == "anytime"
+        bound = budget.recall_at(budget.lost_bound) if bounded else None
+        return super().metrics() | {"recall/bound": bound, "gate/fits": self.fits}
+
+    def slimmed(self, example: Example) -> Example:
+        """Without the scores, and without the activations that no fit will read."""
+
+        def kept(states: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+            if self.settings.scorer == "behaviour":
+                return {}
+            return {self.layer: states[self.layer]} if self.layer in states else states
+
+        checkpoints = [each._replace(activations=kept(each.activations)) for each in example.checkpoints]
+        return example._replace(checkpoints=checkpoints, scores=[])
+
+
+def _peak(predictor: Predictor, example: Example) -> float:
+    """An episode that was never scored cannot be flagged by any threshold."""
+    scores = np.array([example.scores], dtype=float)
+    assert predictor.priority
+    values = predictor.priority(scores, np.array([example.tokens[: scores.size]]))[0] if scores.size else []
+    return float(np.fmax.reduce(values, initial=-sys.float_info.max))

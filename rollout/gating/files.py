@@ -1,0 +1,85 @@
+"""A gate on disk: `gate.json`, and for an online gate the episodes that it fits on, in `window.parquet`."""
+
+import json
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+from ...calibration import Cascade
+from ...calibration.files import read_versioned, write_atomically, write_json
+from .controller import Controller, FrozenController, OnlineController
+from .dataset import Example, example_of
+from .outcome import Outcome
+from .settings import Settings
+from .transcript import Checkpoint
+
+STATE, WINDOW, CASCADE = "gate.json", "window.parquet", "cascade.json"
+
+
+def frozen(cascade: Cascade) -> FrozenController:
+    success_at = cascade.conditions.get("env.success_reward", 1.0)
+    return FrozenController(cascade=cascade, settings=Settings(recall=cascade.recall, success_at=success_at))
+
+
+def save(controller: Controller, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(controller, OnlineController):
+        write_atomically(folder / WINDOW, _window_bytes(controller.window))
+    write_json(folder / STATE, controller.state_dict())
+    if isinstance(controller, FrozenController):
+        (folder / WINDOW).unlink(missing_ok=True)  # of an online gate that was saved here before
+
+
+def load(path: Path) -> Controller:
+    """From a saved gate's folder, a cascade file, or a run's folder that holds one."""
+    if not (path / STATE).is_file():
+        if not (file := path / CASCADE if path.is_dir() else path).is_file():
+            raise ValueError(f"{path} is neither a cascade, nor a folder with {STATE} or {CASCADE}")
+        return frozen(Cascade.load(file))
+    if not (path / WINDOW).exists():
+        return read_versioned(path / STATE, FrozenController, "gate state, or lacks its window")
+    controller = read_versioned(path / STATE, OnlineController, "gate state")
+    if controller.format_version > 1:
+        controller.window = _read_window(path / WINDOW)
+        return controller
+    from ..storage.records import from_parquet
+
+    budget, accounts = controller.budget, controller.accounts
+    controller.window = deque(map(example_of, from_parquet(path / WINDOW)))
+    controller.settings = Settings(**budget.model_dump(include=set(Settings.model_fields)))
+    accounts.succeeded, accounts.aborted = budget.successes, budget.aborted
+    accounts.lost_successes, controller.format_version = budget.lost_estimate, 2
+    return controller
+
+
+def _window_bytes(window: deque[Example]) -> bytes:
+    import pyarrow as pa
+
+    from ..storage.records import parquet_bytes
+
+    def text(example: Example) -> str:
+        checkpoints = [(*each[:-1], list(each.activations)) for each in example.checkpoints]
+        return json.dumps([vars(example.outcome), *example[1:4], checkpoints])
+
+    states = [
+        [state for each in example.checkpoints for state in each.activations.values()] for example in window
+    ]
+    schema = pa.schema({"example": pa.string(), "activations": pa.large_list(pa.large_list(pa.float32()))})
+    return parquet_bytes(pa.table([list(map(text, window)), states], schema=schema))
+
+
+def _read_window(path: Path) -> deque[Example]:
+    import pyarrow.parquet as pq
+
+    window: deque[Example] = deque()
+    try:
+        table = pq.read_table(path)
+        for text, stored in zip(table["example"].to_pylist(), table["activations"], strict=True):
+            (outcome, unit, tokens, prefilled, rows), states = json.loads(text), iter(stored)
+            kept = ({layer: np.array(next(states).values) for layer in row[-1]} for row in rows)
+            checkpoints = [Checkpoint._make([*row[:-1], next(kept)]) for row in rows]
+            window.append(Example(Outcome(**outcome), unit, tokens, prefilled, checkpoints, []))
+    except (OSError, KeyError, ValueError) as error:
+        raise ValueError(f"{path} is damaged, or is not doomcut's: {error}") from None
+    return window

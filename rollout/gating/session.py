@@ -1,0 +1,198 @@
+"""One episode's decisions, its audit coin and its weight. It lives in the process that runs the episode."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from ...calibration.priority import NO_TREND
+from ..types import EpisodeSpec, Terms
+from .dataset import Example
+from .outcome import Counted, Outcome
+from .predictor import Query, Verdict
+from .settings import Settings
+from .transcript import Messages, Signal, Transcript
+
+log = logging.getLogger(__name__)
+warn_once = lru_cache(maxsize=64)(log.warning)
+
+
+@dataclass(frozen=True)
+class Decision:
+    stop: bool
+    flagged: bool
+    """Whether the episode has looked doomed, now or earlier. If it is not stopped, it runs to its end."""
+    score: float | None
+    """The predicted chance of failure; None if the gate has none to give."""
+    reason: str
+    counted: Counted
+
+
+class SessionSource(ABC):
+    """What a session needs of a gate, whether that is in this process or in another."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.dropped: deque[int] = deque()
+        """The rules of sessions that were never finished. A destructor may not take a lock, or call Ray."""
+
+    def start(
+        self,
+        task: str,
+        visit: int | None = None,
+        sample: int = 0,
+        *,
+        seed: int | None = None,
+        terms: Terms | None = None,
+    ) -> "Session":
+        """Begin an episode. Its audit coin follows from the gate's `seed`, `task`, `visit` and `sample`.
+
+        To pair two runs, number the groups by `visit` and their episodes by `sample`, and repeat no pair.
+        With the `terms` of a rule from `open_batch`, the caller reports the episode to `close_batch`.
+        """
+        joined, number = (terms, 0) if terms else self.admit(str(task))
+        visit, seed = number if visit is None else int(visit), self.settings.seed if seed is None else seed
+        spec = EpisodeSpec(str(task), visit, int(sample), seed)
+        return Session(self, spec, joined, reports=terms is None)
+
+    @abstractmethod
+    def admit(self, task: str) -> tuple[Terms, int]:
+        """A new episode's terms, and a visit number that has not been used."""
+
+    @abstractmethod
+    def decide(self, queries: list[Query]) -> list[Verdict]: ...
+
+    async def adecide(self, query: Query) -> Verdict:
+        return self.decide([query])[0]
+
+    @abstractmethod
+    def observe(self, example: Example) -> None: ...
+
+
+class Session:
+    """Made by `Gate.start`. Call `check` wherever another reply would follow, and `finish` at the end."""
+
+    def __init__(self, gate: SessionSource, spec: EpisodeSpec, terms: Terms, reports: bool) -> None:
+        self.spec, self.terms = spec, terms
+        self.outcome: Outcome | None = None
+        self._gate, self._reports = gate, reports
+        self._transcript, self._trend = Transcript(terms.characters), NO_TREND
+        self._decisions: dict[int, Decision] = {}
+        self._flag: tuple[int, float, float] | None = None
+        """Its turn, the chance of running on, and the predicted reward."""
+
+    def __del__(self) -> None:
+        if self._reports and self.outcome is None:
+            self._gate.dropped.append(self.terms.rule)
+
+    @property
+    def may_stop(self) -> bool:
+        """If not, the loop need not wait for `acheck` before it goes on."""
+        return self.terms.aborts and self._flag is None
+
+    def check(self, messages: Messages, **signals: Signal) -> Decision:
+        """Decide on the whole episode so far. Asking again about the same turn gives the same answer.
+
+        The signals describe the last turn: `tokens` generated, their `logprobs`, an `activation` (or one for
+        each layer, in a dict), `context_tokens`, whether it was an `error` or `malformed`, and any numbers of
+        your own. Pass the same ones at every turn.
+        """
+        asked = self._ask(messages, signals)
+        return self._take(asked, self._gate.decide([asked])[0]) if isinstance(asked, Query) else asked
+
+    async def acheck(self, messages: Messages, **signals: Signal) -> Decision:
+        """As `check`, without blocking the event loop on a gate in another process."""
+        asked = self._ask(messages, signals)
+        return self._take(asked, await self._gate.adecide(asked)) if isinstance(asked, Query) else asked
+
+    def finish(self, reward: float | None, messages: Messages | None = None, **signals: Signal) -> Outcome:
+        """Pass None for an episode that was stopped or broke. After a stop, any reward is ignored."""
+        if self.outcome:
+            return self.outcome
+        reward, transcript = None if reward is None or self._stopped else float(reward), self._transcript
+        if reward is not None and not math.isfinite(reward):
+            raise ValueError(f"the reward must be a finite number, or None if it is unknown, not {reward}")
+        if messages is not None:
+            transcript.read(messages, signals)
+        elif reward is not None:
+            transcript.read_last(signals)
+        turn, chance, predicted = self._flag or (None, None, None)
+        success = None if reward is None else reward >= self._gate.settings.success_at
+        tokens, flag = transcript.tokens, (self._stopped, turn, chance, predicted)
+        self.outcome = Outcome(
+            self.spec.task,
+            len(tokens),
+            reward,
+            success,
+            *flag,
+            sum(tokens),
+            transcript.counted,
+            self.terms.rule,
+        )
+        if self._reports:
+            asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
+            scores = self.scores if self.terms.scored else []
+            self._gate.observe(
+                Example(self.outcome, self.spec.task, tokens, transcript.prefilled, asked, scores)
+            )
+        return self.outcome
+
+    @property
+    def scores(self) -> list[float | None]:
+        """For each turn up to the last that was checked."""
+        turns = range(1, max(self._decisions, default=0) + 1)
+        return [decision and decision.score for decision in map(self._decisions.get, turns)]
+
+    @cached_property
+    def _coin(self) -> float:
+        return self.spec.stream("audit").random()
+
+    @property
+    def _stopped(self) -> bool:
+        return self._flag is not None and self._coin >= self._flag[1]
+
+    def _ask(self, messages: Messages, signals: dict[str, Signal]) -> Query | Decision:
+        if self.outcome:
+            raise RuntimeError("this session is finished; start another for the next episode")
+        turn = self._transcript.read(messages, signals)
+        if self._flag and self._stopped and turn >= self._flag[0]:
+            return self._decisions[self._flag[0]]
+        if turn in self._decisions:
+            return self._decisions[turn]
+        if not turn or turn < len(self._transcript.tokens):
+            return Decision(False, False, None, "There is no new reply to judge.", self._transcript.counted)
+        if not self.terms.scored:
+            return self._decided(turn, None, self.terms.note)
+        checkpoint, layer = self._transcript.checkpoints[-1], self.terms.layer
+        if len(checkpoint.activations) > 1:  # the others are kept for fitting, and need not travel
+            wanted = {key: state for key, state in checkpoint.activations.items() if key == layer}
+            checkpoint = checkpoint._replace(activations=wanted)
+        return Query(self.terms.rule, checkpoint, self._trend, None if self._flag else self._coin)
+
+    def _take(self, query: Query, verdict: Verdict) -> Decision:
+        turn, forecast, chance = query.checkpoint.turn, verdict.forecast, verdict.audit_probability
+        if turn in self._decisions:  # a retry overtook this call
+            return self._decisions[turn]
+        if forecast is None:
+            warn_once("Episodes run on without a score, since %s", verdict.problem)
+            return self._decided(turn, None, f"It runs on without a score, since {verdict.problem}.")
+        self._trend = forecast.trend
+        if verdict.flagged and not self._flag and not self.outcome:
+            self._flag = turn, chance, forecast.reward
+        action = "It goes on"
+        if self._flag:
+            why = "as an audit" if self._flag[1] < 1 else "since the gate may make no abort now"
+            action = "Aborted" if self._stopped else f"Flagged at turn {self._flag[0]}, it runs on {why}"
+        unit = "characters" if query.checkpoint.characters else "tokens"
+        seen = f"after turn {turn} and {query.checkpoint.tokens:,} {unit}"
+        return self._decided(
+            turn, forecast.score, f"{action}: {seen}, its failure score is {forecast.score:.2f}."
+        )
+
+    def _decided(self, turn: int, score: float | None, reason: str) -> Decision:
+        self._decisions[turn] = Decision(
+            self._stopped, bool(self._flag), score, reason, self._transcript.counted
+        )
+        return self._decisions[turn]

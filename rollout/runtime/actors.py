@@ -1,0 +1,139 @@
+"""An actor is an object that is called by messages: in a process of Ray's, or on a thread of this one."""
+
+import asyncio
+import inspect
+import threading
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ..types import last_line
+
+T = TypeVar("T")
+
+CLOSE_SECONDS = 20.0
+
+
+class ActorError(RuntimeError):
+    """A call raised an error."""
+
+
+class ActorDied(ActorError):
+    """Its process has ended. It may be restarting."""
+
+
+class Actor(ABC):
+    @abstractmethod
+    def send(self, method: str, *arguments: object) -> Future[Any]: ...
+
+    @abstractmethod
+    def kill(self, restart: bool = False) -> None: ...
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        try:
+            return await asyncio.wrap_future(self.send(method, *arguments))
+        except Exception as error:
+            raise self._explained(error) from error
+
+    async def running(self) -> None:
+        """Returns once its process is up."""
+        return
+
+    def _explained(self, error: Exception) -> ActorError:
+        return ActorError(f"{type(error).__name__}: {error}")
+
+
+class RayActor(Actor):
+    """It pickles as its name, which is far cheaper to send than a handle."""
+
+    def __init__(self, name: str, handle: Any = None) -> None:
+        self.name, self._handle = name, handle
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return RayActor, (self.name,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RayActor) and other.name == self.name
+
+    @classmethod
+    def start(cls, kind: type, options: dict[str, object], *arguments: object) -> "RayActor":
+        """The arguments travel inside the class, which Ray keeps. Large ones would go to the object store,
+        and be gone by the time the actor restarts.
+        """
+        import ray
+
+        def start(self: object) -> None:
+            kind.__init__(self, *arguments)
+
+        bound = type(kind.__name__, (kind,), {"__init__": start, "__module__": __name__})
+        name = f"doomcut-{uuid.uuid4().hex}"
+        chosen: dict[str, Any] = {"max_restarts": -1, "num_cpus": 0, "name": name} | options
+        return cls(name, ray.remote(bound).options(**chosen).remote())
+
+    @property
+    def handle(self) -> Any:
+        import ray
+
+        self._handle = self._handle or ray.get_actor(self.name)
+        return self._handle
+
+    def send(self, method: str, *arguments: object) -> Future[Any]:
+        return getattr(self.handle, method).remote(*arguments).future()
+
+    def kill(self, restart: bool = False) -> None:
+        import ray
+
+        ray.kill(self.handle, no_restart=not restart)
+
+    async def running(self) -> None:
+        """Ray spends a retry on each second that the process is not up."""
+        await self.handle.__ray_ready__.options(max_task_retries=-1).remote()
+
+    def _explained(self, error: Exception) -> ActorError:
+        from ray.exceptions import RayActorError
+
+        return (ActorDied if isinstance(error, RayActorError) else ActorError)(last_line(error))
+
+
+class LoopThread:
+    """An event loop on a thread of its own, since the caller's thread may already run one."""
+
+    def __init__(self) -> None:
+        self.loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._main, name="doomcut", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def close(self) -> None:
+        """Cancels whatever is still running."""
+        if not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(self._closing.set)
+            self._thread.join(CLOSE_SECONDS)
+
+    def _main(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._closing.wait())
+
+
+class LocalActor(Actor):
+    def __init__(self, target: object) -> None:
+        self.target, self._thread = target, LoopThread()
+
+    def send(self, method: str, *arguments: object) -> Future[Any]:
+        if self._thread.loop.is_closed():
+            raise ActorError("it has been ended")
+
+        async def invoke() -> object:
+            result = getattr(self.target, method)(*arguments)
+            return await result if inspect.isawaitable(result) else result
+
+        return self._thread.submit(invoke())
+
+    def kill(self, restart: bool = False) -> None:
+        if restart:
+            raise ActorError("it stopped answering, and runtime=local cannot restart it")
+        self._thread.close()

@@ -1,0 +1,51 @@
+"""What one `Session.check` costs, on invented transcripts, once an online gate has a scorer."""
+
+import time
+from concurrent.futures import Future
+
+import numpy as np
+import typer
+
+from ...rollout.gating import Gate
+from ..commands.tables import print_sheet
+from ..report.findings import Sheet
+
+
+def timings(gate: Gate, turns: int, width: int, rng: np.random.Generator) -> list[float]:
+    """One episode, with replies of 400 characters and observations of 2,000. A `width` adds the signals."""
+    session, messages, wins, seconds = gate.start("task"), [], rng.random() < 0.5, []
+    for turn in range(turns):
+        answer = ("Error " if rng.random() > 0.3 + 0.4 * wins else "Found ").ljust(2000, ".")
+        messages += [{"role": "assistant", "content": f"{turn:400}"}, {"role": "tool", "content": answer}]
+        signals = {"logprobs": -rng.random(100), "activation": rng.normal(wins, 20, width)} if width else {}
+        started = time.perf_counter()
+        session.check(messages, **signals)
+        seconds.append(time.perf_counter() - started)
+    session.finish(float(wins), messages)
+    return seconds
+
+
+def main(episodes: int = 200) -> None:
+    rng, rows = np.random.default_rng(0), []
+    for name, width in (("Messages alone", 0), ("With log-probabilities and an activation", 3584)):
+        gate = Gate(mode="shadow", scorer="both" if width else "auto")
+        while not gate.start("task").terms.scored:
+            timings(gate, 3, width, rng)
+        gate.spawn = lambda *_: Future()  # no further fit, which would take minutes and is not what is timed
+        short, long = (
+            [timings(gate, turns, width, rng) for _ in range(20 * episodes // turns)] for turns in (20, 1000)
+        )
+        parts = short, np.array(long)[:, :20], np.array(long)[:, -20:]
+        rows.append(
+            [
+                name,
+                *(f"{1000 * np.median(part):.3f}" for part in parts),
+                f"{1000 * np.quantile(short, 0.99):.3f}",
+            ]
+        )
+    header = ["", "20 turns", "Turns 1 to 20 of 1,000", "Turns 981 to 1,000", "20 turns, p99"]
+    print_sheet(Sheet("Milliseconds for a check, at the median", header, rows))
+
+
+if __name__ == "__main__":
+    typer.run(main)

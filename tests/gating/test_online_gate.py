@@ -1,0 +1,143 @@
+"""The gate that learns as it goes, through the public API."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from doomcut import Gate
+from doomcut.scripts.benchmarks.online import trial
+from support.gates import run, transcript, turn
+
+
+def taught(count=600, **settings):
+    gate, rng = Gate(**{"recall": 0.8} | settings), np.random.default_rng(0)
+    logs = [transcript(rng, f"task {number // 4}") for number in range(count)]
+    return gate, logs, [run(gate, log) for log in logs]
+
+
+@pytest.mark.parametrize(("change", "at_once"), [("drift", 1), ("flip", 16), ("flip", 512)])
+def test_recall_holds_under_drift_where_a_frozen_gate_fails(change, at_once):
+    ours, theirs = (trial(0, 8000, at_once, change, rule) for rule in ("anytime", "frozen"))
+    assert ours.worst_recall >= 0.9 > 0.8 > theirs.recall
+    assert ours.aborts[:4000].sum() > 100 < ours.aborts[4000:].sum()
+
+
+def test_the_guarantee_holds_even_if_the_gate_never_refits():
+    stale = trial(0, 8000, 16, "flip", "anytime", refit_every=10**9, window=10**5)
+    assert stale.worst_recall >= 0.9
+
+
+def test_the_expected_mode_steers_to_the_target():
+    assert trial(0, 8000, 128, "flip", "expected").recall == pytest.approx(0.9, abs=0.03)
+
+
+def test_it_learns_from_messages_alone_and_its_estimates_hold():
+    gate, logs, outcomes = taught(2000)
+    metrics, wins = gate.metrics(), sum(log["reward"] for log in logs)
+    whole = sum(run(Gate(mode="off"), log).tokens for log in logs)
+    saved = whole - metrics["tokens/generated"]
+    assert saved > 0.25 * whole
+    assert metrics["saved/tokens_estimated_low"] < saved < metrics["saved/tokens_estimated_high"]
+    assert metrics["episodes/succeeded"] / wins >= metrics["recall/bound"] >= 0.8
+    assert metrics["reward/mean_estimated"] == pytest.approx(wins / 2000, abs=0.04)
+    assert metrics.keys() == Gate().metrics().keys()
+    assert all(len({each.rule for each in outcomes[n : n + 4]}) == 1 for n in range(0, 2000, 4))
+    assert taught()[2] == outcomes[:600]
+    assert gate.replay(logs).saved_fraction > 0.4
+
+
+def test_shadow_mode_flags_and_aborts_nothing():
+    outcomes = taught(mode="shadow")[2]
+    assert {outcome.audit_probability for outcome in outcomes} == {None, 1}
+
+
+@pytest.mark.parametrize("name", ["logprobs", "activation", "my_value"])
+def test_it_uses_a_signal_that_it_is_given(name):
+    gate, rng, stopped = Gate(recall=0.8), np.random.default_rng(0), []
+    for wins in rng.random(500) < 0.4:
+        hint = wins + rng.normal(0, 0.2)
+        signal = {"logprobs": [hint - 2] * 3, "activation": [hint, rng.normal()], "my_value": hint}[name]
+        session = gate.start("task")
+        if session.check(turn(), **{name: signal}).stop:
+            stopped.append(wins)
+        session.finish(float(wins), turn() * 2)
+    assert len(stopped) > 60 and np.mean(stopped) < 0.2
+
+
+def test_it_changes_its_layer_when_another_comes_to_tell_more():
+    gate, rng, layers = Gate(window=100, refit_every=50, scorer="probe"), np.random.default_rng(0), []
+    for number, wins in enumerate(rng.random(1000) < 0.5):
+        states = {
+            layer: rng.normal(size=2) + 3 * wins * (layer == (4 if number < 300 else 8)) for layer in (4, 8)
+        }
+        session = gate.start(f"task {number}")
+        session.check(turn(), activation=states)
+        session.finish(float(wins), turn() * 2)
+        layers.append(session.terms.layer)
+    assert (layers[250], layers[-1]) == (4, 8)
+
+
+def test_a_saved_gate_goes_on_as_the_original_does(tmp_path):
+    gate, rng = Gate(recall=0.8, seed=3), np.random.default_rng(0)
+    logs = [transcript(rng, f"task {number}") for number in range(900)]
+    signals = {"activation": np.arange(3.0), "mine": 2}
+    for log in logs[:400]:
+        run(gate, log, lambda: signals)
+    gate.save(tmp_path)
+    loaded = Gate.load(tmp_path)
+    ours, theirs = ([run(each, log, lambda: signals) for log in logs[400:]] for each in (gate, loaded))
+    assert ours == theirs and any(outcome.aborted for outcome in ours)
+    assert gate.metrics() == loaded.metrics()
+    with pytest.raises(ValueError, match=r"the recall is 0\.5, but was 0\.8"):
+        Gate.load(tmp_path, recall=0.5)
+    (tmp_path / "window.parquet").write_text("junk")
+    with pytest.raises(ValueError, match=r"window\.parquet is damaged"):
+        Gate.load(tmp_path)
+    with pytest.raises(ValueError, match="neither a cascade"):
+        Gate.load(tmp_path / "nothing")
+
+
+def test_the_first_release_s_gate_opens_and_saves(tmp_path):
+    Gate.load(Path(__file__).parents[1] / "stored" / "v1" / "gate").save(tmp_path)
+    gate = Gate.load(tmp_path)
+    assert (gate.settings.recall, gate.metrics()["episodes/succeeded"], len(gate.controller.window)) == (
+        0.8,
+        25,
+        72,
+    )
+
+
+def test_a_session_that_is_kept_but_never_finished_holds_up_nothing():
+    gate, logs, _ = taught(200)
+    forgotten = gate.start("forgotten")
+    outcomes = [run(gate, log) for log in logs * 3]
+    assert sum(outcome.aborted for outcome in outcomes[-200:]) > 40
+    assert gate.metrics()["episodes/lost"] == 1
+    assert not forgotten.check(turn(answer="Error") * 7).stop
+    forgotten.finish(1)
+    assert (gate.metrics()["episodes/lost"], gate.metrics()["episodes/total"]) == (0, 801)
+
+
+def test_threads_share_a_gate_that_fits_in_the_background():
+    rng = np.random.default_rng(0)
+    logs = [transcript(rng, f"task {number}") for number in range(500)]
+    with ThreadPoolExecutor(8) as threads, ThreadPoolExecutor(1) as fitter:
+        gate, outcomes = Gate(recall=0.8, spawn=fitter.submit), []
+        for _ in range(3):
+            outcomes += threads.map(lambda log: run(gate, log), logs)
+            fitter.submit(int).result()
+    metrics = gate.metrics()
+    assert (metrics["episodes/total"], metrics["episodes/lost"]) == (1500, 0)
+    assert metrics["episodes/aborted"] == sum(outcome.aborted for outcome in outcomes) > 100
+    assert math.isclose(metrics["tokens/generated"], sum(outcome.tokens for outcome in outcomes))
+
+
+def test_a_gate_that_never_sees_a_success_says_so(caplog):
+    gate = Gate()
+    for _ in range(100):
+        gate.start("task").finish(0.9, turn() * 2)
+    assert "set success_at" in caplog.text
+    assert "rewards of at least 1" in gate.start("task").check(turn()).reason

@@ -1,0 +1,72 @@
+import asyncio
+import sys
+
+import numpy as np
+import pytest
+
+from doomcut import Gate, SharedGate
+from doomcut.rollout.runtime.actors import LocalActor
+from doomcut.rollout.runtime.shared_gate import GateActor
+from support.gates import flags_from, run, transcript, turn
+
+
+class Slow(GateActor):
+    def __init__(self, seconds):
+        super().__init__(flags_from(2, audit_probability=1e-9).controller)
+        self.seconds, self.sizes = seconds, []
+
+    async def call(self, method, arguments, dropped=()):
+        if method == "decide":
+            self.sizes.append(len(arguments[0]))
+            await asyncio.sleep(self.seconds)
+        return super().call(method, arguments, dropped)
+
+
+def test_waiting_sessions_share_one_call():
+    actor = LocalActor(Slow(0.01))
+    gate = SharedGate(actor, Gate().settings, 30)
+
+    async def main():
+        return await asyncio.gather(*(gate.start("task").acheck(turn() * turns) for turns in (1, 2, 3)))
+
+    assert [decision.stop for decision in asyncio.run(main())] == [False, True, True]
+    assert actor.target.sizes == [3]
+    actor.kill()
+
+
+def test_under_a_late_or_dead_gate_episodes_run_on():
+    actor = LocalActor(Slow(60))
+    gate = SharedGate(actor, Gate().settings, 0.5)
+    session = gate.start("task")
+    for decision in (session.check(turn() * 2), asyncio.run(session.acheck(turn() * 3))):
+        assert (decision.stop, "not answering" in decision.reason) == (False, True)
+    actor.kill()
+    assert session.finish(1).reward == 1
+    assert "not answering" in gate.start("task").check(turn() * 2).reason
+
+
+def test_it_never_starts_ray_by_itself(monkeypatch):
+    monkeypatch.delitem(sys.modules, "ray", raising=False)
+    with pytest.raises(RuntimeError, match="needs Ray to be running"):
+        SharedGate.of(Gate())
+
+
+def test_many_processes_teach_one_gate(ray_cluster, tmp_path):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    def work(gate, seed):
+        rng = np.random.default_rng(seed)
+        gate.start("never finished")
+        return [run(gate, transcript(rng, f"task {number}")) for number in range(200)]
+
+    gate, outcomes = SharedGate.of(Gate(recall=0.7), timeout=60), []
+    while len(outcomes) < 8000 and sum(outcome.aborted for outcome in outcomes) < 50:
+        outcomes += [
+            o for part in ray.get([work.remote(gate, len(outcomes) + n) for n in (0, 1)]) for o in part
+        ]
+    gate.save(tmp_path)
+    metrics = Gate.load(tmp_path).metrics()
+    assert (metrics["episodes/total"], metrics["episodes/lost"]) == (len(outcomes), len(outcomes) / 200)
+    assert metrics["episodes/aborted"] == sum(outcome.aborted for outcome in outcomes) >= 50
+    assert gate.replay([transcript(np.random.default_rng(n)) for n in range(50)]).aborted > 10

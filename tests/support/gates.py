@@ -1,0 +1,42 @@
+"""Gates whose verdicts are known, and a simulated agent for gates that learn."""
+
+import math
+
+from doomcut import Gate
+from doomcut.calibration import Cascade
+from doomcut.calibration.methods.paper import RoundRule
+
+
+def flags_from(turn, layer=None, **settings):
+    """It scores everything 0.75, and flags from this turn on. A layer's activation has the width 2."""
+    scorer = {"features": ["round"], "head": {"weights": [[0, math.log(3)]], "regularisation": 1}}
+    if layer:
+        scorer = {"layer": layer, "probe": {"weights": [[0, 0, math.log(3)]], "regularisation": 1}}
+    rule = RoundRule(thresholds=(None,) * (turn - 1) + (0.5,) * 30)
+    return Gate.load(
+        Cascade(method="paper", promise="pool", recall=0.9, rule=rule, scorer=scorer), **settings
+    )
+
+
+def turn(reply="go", answer="ok", **fields):
+    return [{"role": "assistant", "content": reply, **fields}, {"role": "user", "content": answer}]
+
+
+def transcript(rng, task="task", rewards=(0, 1)):
+    """A failure runs for longer, and meets more errors. The agent acts through tool calls."""
+    wins, messages = rng.random() < 0.4, [{"role": "user", "content": "Do it."}]
+    for number in range(rng.integers(2, 5) if wins else 8):
+        call = {"id": str(number), "function": {"name": "look", "arguments": f'{{"at": {rng.integers(99)}}}'}}
+        answer = "Error: no such thing" if rng.random() < (0.1 if wins else 0.7) else "You see it."
+        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": str(number), "content": answer})
+    return {"task": task, "reward": rewards[wins], "messages": messages}
+
+
+def run(gate, log, signals=lambda: {}, **start):
+    """A logged episode as if it were live."""
+    session, messages = gate.start(log["task"], **start), log["messages"]
+    for end in range(3, len(messages), 2):
+        if session.check(messages[:end], **signals()).stop:
+            return session.finish(None, messages[:end])
+    return session.finish(log["reward"], messages)
