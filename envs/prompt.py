@@ -54,9 +54,8 @@ class Prompt:
 
     def in_format(self, action_format: ActionFormat | None) -> "Prompt":
         """With its examples written in another format; None keeps its own."""
-        if action_format in (None, self.action_format):
+        if action_format is None or action_format == self.action_format:
             return self
-        assert action_format is not None
         examples = tuple(
             (observation, write_reply(parse_action(reply, self.action_format) or "", action_format))
             for observation, reply in self.examples

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from .env import check_goal
-from .recipes import Recipe, recipe_book, spoken
+from .recipes import recipe_book, spoken
 
 
 def solve(task: str) -> list[str]:
@@ -20,7 +20,7 @@ def solve(task: str) -> list[str]:
         if not book.makers(name):
             actions.append(f"get {amount} {spoken(name)}")
             return name
-        recipe = min(book.makers(name), key=_preference)
+        recipe = min(book.makers(name), key=lambda way: (book.recipe_depth(way), len(way.inputs), -way.count))
         batches = max(0, math.ceil((amount - spare[recipe.output]) / recipe.count))
         if batches:
             inputs = tuple((obtain(part, count * batches), count) for part, count in recipe.inputs)
@@ -30,7 +30,3 @@ def solve(task: str) -> list[str]:
 
     obtain(task.replace(" ", "_"), 1)
     return actions
-
-
-def _preference(recipe: Recipe) -> tuple[int, int, int]:
-    return recipe_book().recipe_depth(recipe), len(recipe.inputs), -recipe.count
