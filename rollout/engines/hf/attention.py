@@ -5,7 +5,6 @@ gathered first, which on a CPU costs more than the attention does.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -45,14 +44,6 @@ class KVCache:
         self._layers.clear()
 
 
-@dataclass(frozen=True)
-class _Band:
-    """Neighbouring rows of the cache whose single tokens are attended in one padded call."""
-
-    rows: slice
-    length: int
-
-
 class PackedBatch:
     """Where each token of one forward pass belongs. `chunks` must have its one-token chunks first.
 
@@ -72,9 +63,10 @@ class PackedBatch:
         for chunk in singles:
             banded[chunk.row // band_rows].append(chunk)
         self._bands = [
-            _Band(slice(min(c.row for c in band), max(c.row for c in band) + 1), max(c.end for c in band))
+            (slice(min(c.row for c in band), max(c.row for c in band) + 1), max(c.end for c in band))
             for band in banded.values()
         ]
+        """(rows, length): neighbouring rows whose single tokens are attended in one padded call."""
         self._masks: dict[int | None, tuple[list[Tensor], list[Tensor]]] = {}
 
     def attend(self, query: Tensor, layer: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -91,25 +83,18 @@ class PackedBatch:
             spread = query.new_zeros(keys.shape[0], heads, size)
             spread[rows] = query[0, :, : self._singles].transpose(0, 1)
             folded = spread.view(keys.shape[0], keys.shape[1], -1, size)
-            for band, mask in zip(self._bands, band_masks, strict=True):
-                seen = (band.rows, slice(None), slice(band.length))
-                folded[band.rows] = scaled_dot_product_attention(
-                    folded[band.rows], keys[seen], values[seen], mask, scale=scale
+            for (band, length), mask in zip(self._bands, band_masks, strict=True):
+                folded[band] = scaled_dot_product_attention(
+                    folded[band], keys[band, :, :length], values[band, :, :length], mask, scale=scale
                 )
             parts.append(spread[rows])
         offset = self._singles
         for chunk, mask in zip(self._prompts, prompt_masks, strict=True):
-            count, seen = (
-                chunk.end - chunk.start,
-                (slice(chunk.row, chunk.row + 1), slice(None), slice(chunk.end)),
-            )
+            count = chunk.end - chunk.start
+            asking = query[:, :, offset : offset + count]
+            seen = slice(chunk.row, chunk.row + 1), slice(None), slice(chunk.end)
             output = scaled_dot_product_attention(
-                query[:, :, offset : offset + count],
-                keys[seen],
-                values[seen],
-                mask,
-                scale=scale,
-                enable_gqa=True,
+                asking, keys[seen], values[seen], mask, scale=scale, enable_gqa=True
             )
             parts.append(output[0].transpose(0, 1))
             offset += count
@@ -127,7 +112,7 @@ class PackedBatch:
         latest = columns.new_zeros(layer.shape[1])
         latest[self.rows[: self._singles]] = self.positions[: self._singles]
         return (
-            [mask(latest[band.rows], band.length)[:, None, None] for band in self._bands],
+            [mask(latest[band], length)[:, None, None] for band, length in self._bands],
             [mask(columns[chunk.start : chunk.end], chunk.end) for chunk in self._prompts],
         )
 
@@ -142,7 +127,7 @@ def _attention(
     packed: PackedBatch,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
     layer = packed.kv.layer(module.layer_idx, key, packed.length)
     layer[0][packed.rows, :, packed.positions] = key[0].transpose(0, 1)
