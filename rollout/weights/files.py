@@ -38,10 +38,8 @@ def read_weights(files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
     for path in _shards(files.checkpoint):
         with safe_open(path, "pt") as shard:
             for name in shard.offset_keys():
-                yield (
-                    name,
-                    adapter.merged(name, shard.get_tensor(name)) if adapter else shard.get_tensor(name),
-                )
+                tensor = shard.get_tensor(name)
+                yield name, adapter.merged(name, tensor) if adapter else tensor
 
 
 def read_shapes(checkpoint: str) -> Shapes:
@@ -89,17 +87,11 @@ class Adapter:
             name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor
             for name, tensor in stored.items()
         }
-        modules = [
-            name.removesuffix(".lora_A.weight") for name in self._whole if name.endswith(".lora_A.weight")
-        ]
-        self._factors = {
-            f"{module}.weight": (
-                self._whole.pop(f"{module}.lora_B.weight"),
-                self._whole.pop(f"{module}.lora_A.weight"),
-            )
-            for module in modules
-            if f"{module}.lora_B.weight" in self._whole
-        }
+        self._factors: dict[str, tuple[Tensor, Tensor]] = {}
+        for down in [name for name in self._whole if name.endswith(".lora_A.weight")]:
+            module = down.removesuffix(".lora_A.weight")
+            if (up := f"{module}.lora_B.weight") in self._whole:
+                self._factors[f"{module}.weight"] = self._whole.pop(up), self._whole.pop(down)
 
     def shapes(self) -> Shapes:
         """Of the weights that it changes."""

@@ -55,27 +55,21 @@ class WeightChecker:
         if (tensors := self.tensors(source)) is not None:
             _save(tensors, scratch)
             return scratch, False
-        folder = (
-            Path(source).expanduser()
-            if isinstance(source, str | PathLike)
-            else _save_adapter(source, scratch)
-        )
+        is_path = isinstance(source, str | PathLike)
+        folder = Path(source).expanduser() if is_path else _save_adapter(source, scratch)
         if not folder.is_dir():
             raise ValueError(f"{folder} is not a folder")
         is_adapter = (folder / ADAPTER_CONFIG).exists()
-        self._check(
-            Adapter(folder).shapes() if is_adapter else read_shapes(str(folder)), whole=not is_adapter
-        )
+        shapes = Adapter(folder).shapes() if is_adapter else read_shapes(str(folder))
+        self._check(shapes, whole=not is_adapter)
         return folder, is_adapter
 
     def _check(self, shapes: Shapes, whole: bool) -> None:
-        problems = {
-            "are not the model's": shapes.keys() - self._shapes.keys(),
-            "are missing": self._shapes.keys() - self._tied - shapes.keys() if whole else (),
-            "are tied to another, so an adapter cannot change them": ()
-            if whole
-            else shapes.keys() & self._tied,
-        }
+        problems = {"are not the model's": shapes.keys() - self._shapes.keys()}
+        if whole:
+            problems["are missing"] = self._shapes.keys() - self._tied - shapes.keys()
+        else:
+            problems["are tied to another, so an adapter cannot change them"] = shapes.keys() & self._tied
         for problem, names in problems.items():
             if names:
                 raise ValueError(f"{len(names)} tensors {problem}, such as {min(names)}")
