@@ -3,13 +3,15 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ..config import Config
 from .meter import Metrics
+
+if TYPE_CHECKING:
+    from wandb import Run
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +26,13 @@ class Tracker:
         if self._lines.exists():  # a killed run or a full disk may have left half a line
             with self._lines.open("rb") as file:
                 os.truncate(self._lines, sum(len(line) for line in file if line.endswith(b"\n")))
-        self._run: Any = None if config.wandb.mode == "disabled" else _start_wandb(folder, config)
+        self._run = None if config.wandb.mode == "disabled" else _start_wandb(folder, config)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._run:
-            with self._surviving():
-                self._run.finish(exit_code=int(kind is not None))
+        self._send(lambda run: run.finish(exit_code=int(kind is not None)))
 
     @property
     def location(self) -> str | None:
@@ -46,42 +46,39 @@ class Tracker:
     def log(self, metrics: Metrics) -> None:
         with self._lines.open("a") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
-        if self._run:
-            with self._surviving():
-                self._run.log(metrics)
+        self._send(lambda run: run.log(metrics))
 
     def log_report(self, page: Path, plots: dict[str, Path]) -> None:
-        if self._run:
+        def upload(run: "Run") -> None:
             import wandb
 
-            with self._surviving():
-                images = {f"plots/{name}": wandb.Image(str(path)) for name, path in plots.items()}
-                self._run.summary.update(images)
-                self._run.log_artifact(str(page), name="report", type="report")
+            run.summary.update({f"plots/{name}": wandb.Image(str(path)) for name, path in plots.items()})
+            run.log_artifact(str(page), name="report", type="report")
+
+        self._send(upload)
 
     def log_cascade(self, path: Path) -> None:
-        if self._run:
-            with self._surviving():
-                self._run.log_artifact(str(path), name="cascade", type="cascade")
+        self._send(lambda run: run.log_artifact(str(path), name="cascade", type="cascade"))
 
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _send(self, call: Callable[["Run"], object]) -> None:
+        """Make a call to the W&B run, if there is one, and survive its failure."""
         try:
-            yield
+            if self._run:
+                call(self._run)
         except Exception as error:
             if not self._warned:
                 log.warning("W&B has failed; every point is still in %s: %r", self._lines, error)
             self._warned = True
 
 
-def _start_wandb(folder: Path, config: Config) -> Any:
+def _start_wandb(folder: Path, config: Config) -> "Run":
     """Online only with a login at hand, so that nothing ever prompts."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even an offline run would call out
     import wandb
 
     settings, defaults = config.wandb, wandb.setup().settings
 
-    def start(mode: Any) -> Any:
+    def start(mode: Any) -> "Run":
         return wandb.init(
             mode=mode,
             dir=folder,
