@@ -37,8 +37,11 @@ def connected(address: str | None, cpus: int | None = None) -> Iterator[bool]:
     `cpus` is how many a new private cluster offers; by default, the machine's.
     """
     if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        with _own_sigterm():
-            _connection.closing.enter_context(_joined(address) if address else _private(cpus))
+        handler = signal.getsignal(signal.SIGTERM)
+        _connection.closing.enter_context(_joined(address) if address else _private(cpus))
+        # Ray replaces the program's handler, which may be what saves a checkpoint on preemption.
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
         _connection.private = not address
     _connection.users += 1
     try:
@@ -48,15 +51,6 @@ def connected(address: str | None, cpus: int | None = None) -> Iterator[bool]:
         if not _connection.users:
             _connection.private = False
             _connection.closing.close()
-
-
-@contextmanager
-def _own_sigterm() -> Iterator[None]:
-    """Ray replaces the program's handler, which may be what saves a checkpoint on preemption."""
-    handler = signal.getsignal(signal.SIGTERM)
-    yield
-    if callable(handler) and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
