@@ -53,56 +53,42 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
         value, low, high = (format(metrics[key + end], form) for end in ("", "_low", "_high"))
         return f"{value}{unit} ({low} to {high})"
 
-    table = Table(box=None, show_header=False, padding=(0, 1))
-    stops = (
-        f"{metrics[f'stop/{reason}']} {reason.replace('_', ' ')}"
-        for reason in StopReason
-        if metrics[f"stop/{reason}"]
-    )
-    table.add_row("Episodes", f"{metrics['episodes/total']}: {', '.join(stops)}")
-    table.add_row(
-        "Tokens", f"{metrics['tokens/generated']:,} generated, {metrics['tokens/prefilled']:,} prefilled"
-    )
+    stops = {reason.replace("_", " "): metrics[f"stop/{reason}"] for reason in StopReason}
+    ended = ", ".join(f"{count} {reason}" for reason, count in stops.items() if count)
+    rows = {"Episodes": f"{metrics['episodes/total']}: {ended}"}
+    rows["Tokens"] = f"{metrics['tokens/generated']:,} generated, {metrics['tokens/prefilled']:,} prefilled"
     if calls := metrics["calls/total"]:
         wasted = f"{calls - (metrics['calls/productive'] or 0):,} of {calls:,} calls wasted"
         tax = "" if metrics["tax/execution"] is None else f"{metrics['tax/execution']:.1%}: "
-        table.add_row(
-            "Execution tax", f"{tax}{wasted}, with {metrics['tax/tokens_fraction']:.1%} of the tokens"
-        )
+        rows["Execution tax"] = f"{tax}{wasted}, with {metrics['tax/tokens_fraction']:.1%} of the tokens"
     if tokens := metrics["cost/tokens_per_success"]:
-        money = metrics["cost/money_per_success"]
-        cost = (
-            f"{tokens:,.0f} generated tokens, {metrics['cost/gpu_seconds_per_success']:,.2f} s of device time"
-        )
-        table.add_row("Cost per success", cost if money is None else f"{cost}, {money:.3g} in money")
+        money, seconds = metrics["cost/money_per_success"], metrics["cost/gpu_seconds_per_success"]
+        cost = f"{tokens:,.0f} generated tokens, {seconds:,.2f} s of device time"
+        rows["Cost per success"] = cost if money is None else f"{cost}, {money:.3g} in money"
     busy = metrics["slots/busy_fraction"]
-    table.add_row(
-        "Time", f"{metrics['time/wall_seconds']:,.0f} s" + (f", slots {busy:.1%} busy" if busy else "")
-    )
+    rows["Time"] = f"{metrics['time/wall_seconds']:,.0f} s" + (f", slots {busy:.1%} busy" if busy else "")
     if unanswered := metrics["gate/unanswered"]:
-        table.add_row("Scorer", f"no answer in {unanswered} of {metrics['gate/decisions']} rounds")
+        rows["Scorer"] = f"no answer in {unanswered} of {metrics['gate/decisions']} rounds"
     if observed := metrics["observer/tokens"]:
-        table.add_row(
-            "Observer or auditor",
-            f"{observed:,} tokens, {metrics['observer/gpu_seconds']:,.0f} s of device time",
-        )
+        seconds = metrics["observer/gpu_seconds"]
+        rows["Observer or auditor"] = f"{observed:,} tokens, {seconds:,.0f} s of device time"
+    audited, succeeded = metrics["episodes/audited"], metrics["audits/succeeded"]
     if mode == "abort":
-        audited, succeeded = metrics["episodes/audited"], metrics["audits/succeeded"]
-        table.add_row("Audits", f"{audited} flagged episodes played on; {succeeded} succeeded")
-        table.add_row("Recall, estimated", estimate("recall/estimated", ".2f"))
-        table.add_row("Tokens saved, estimated", estimate("saved/fraction_estimated", ".1%"))
+        rows["Audits"] = f"{audited} flagged episodes played on; {succeeded} succeeded"
+        rows["Recall, estimated"] = estimate("recall/estimated", ".2f")
+        rows["Tokens saved, estimated"] = estimate("saved/fraction_estimated", ".1%")
         if observed:
-            table.add_row("Net of that model", estimate("saved/net_fraction_estimated", ".1%"))
-        table.add_row("Device time saved, estimated", estimate("saved/gpu_seconds_estimated", ",.0f", " s"))
+            rows["Net of that model"] = estimate("saved/net_fraction_estimated", ".1%")
+        rows["Device time saved, estimated"] = estimate("saved/gpu_seconds_estimated", ",.0f", " s")
         if metrics["saved/money_estimated"] is not None:
-            table.add_row("Money saved, estimated", estimate("saved/money_estimated", ",.2f"))
+            rows["Money saved, estimated"] = estimate("saved/money_estimated", ",.2f")
     elif metrics["gate/decisions"]:
         share = (metrics["audits/tokens_after_flag"] or 0) / (metrics["tokens/generated"] or 1)
-        lost = f"{metrics['audits/succeeded']} of {metrics['episodes/succeeded']} successes"
-        table.add_row(
-            "Flagged",
-            f"{metrics['episodes/audited']}; aborts would save {share:.1%} of the tokens and lose {lost}",
-        )
+        lost = f"{succeeded} of {metrics['episodes/succeeded']} successes"
+        rows["Flagged"] = f"{audited}; aborts would save {share:.1%} of the tokens and lose {lost}"
+    table = Table(box=None, show_header=False, padding=(0, 1))
+    for label, text in rows.items():
+        table.add_row(label, text)
     results.print(f"\nCollection in {mode} mode", style="bold")
     results.print(table)
 
