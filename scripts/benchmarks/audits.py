@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from rich.table import Table
 
 from ...calibration.audits import AuditTally
-from ..console import results
+from ..commands.tables import print_sheet
+from ..report.findings import Sheet
 
 
 @dataclass(frozen=True)
@@ -76,18 +76,15 @@ def simulate(scenario: Scenario, runs: int = 1000, seed: int = 0) -> dict[str, A
 
 
 def main() -> None:
-    table = Table("Episodes", "Audits", "Recall", "Lengths", "Estimate", "Bias", "Coverage", "Width")
+    rows = []
     for scenario in SCENARIOS:
+        settings = list(map(str, (scenario.episodes, scenario.audit_probability, scenario.recall)))
+        lengths = "capped" if scenario.runs_to_cap else "long tail"
         for name, result in simulate(scenario).items():
-            table.add_row(
-                *map(str, (scenario.episodes, scenario.audit_probability, scenario.recall)),
-                "capped" if scenario.runs_to_cap else "long tail",
-                name,
-                f"{result.bias:+.2%} ± {result.standard_error:.2%}",
-                f"{result.coverage:.1%}",
-                f"{result.width:.2f}",
-            )
-    results.print(table)
+            bias = f"{result.bias:+.2%} ± {result.standard_error:.2%}"
+            rows.append([*settings, lengths, name, bias, f"{result.coverage:.1%}", f"{result.width:.2f}"])
+    header = ["Episodes", "Audits", "Recall", "Lengths", "Estimate", "Bias", "Coverage", "Width"]
+    print_sheet(Sheet("SIMULATED runs", header, rows))
 
 
 if __name__ == "__main__":

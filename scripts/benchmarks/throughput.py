@@ -15,8 +15,6 @@ from typing import Annotated
 import numpy as np
 import torch
 import typer
-from rich import box
-from rich.table import Table
 
 from ...calibration import Cascade
 from ...rollout import Collector, Config, Episode, EpisodeSpec, load_config
@@ -25,7 +23,9 @@ from ...rollout.agent.tasks import draw_episodes
 from ...rollout.engines.hf.engine import load_model
 from ...rollout.runtime.cluster import connected
 from ...rollout.storage.runs import read_manifest
+from ..commands.tables import print_sheet
 from ..console import messages, results, show_logs
+from ..report.findings import Sheet
 from .baselines import LockstepEngine, continuous_engine, generation_config, play_batch
 
 MODES = ("off", "shadow", "abort")
@@ -60,9 +60,8 @@ def timed(label: str, play: Callable[[], Iterable[Episode]]) -> Timing:
 
 
 def unseen(config: Config, count: int, repeat: int = 0) -> list[EpisodeSpec]:
-    return list(
-        draw_episodes(config, range(FIRST_VISIT + repeat * count, FIRST_VISIT + (repeat + 1) * count))
-    )
+    first = FIRST_VISIT + repeat * count
+    return list(draw_episodes(config, range(first, first + count)))
 
 
 def time_modes(
@@ -91,9 +90,8 @@ def time_baselines(
     messages.print(f"Baselines on {model.device}, with {torch.get_num_threads()} threads")
     if lockstep:
         engine = LockstepEngine(model, generation_config(config, chat), lockstep)
-        timings["lockstep"] = [
-            timed("lockstep", partial(play_batch, unseen(config, lockstep), config, chat, engine))
-        ]
+        play = partial(play_batch, unseen(config, lockstep), config, chat, engine)
+        timings["lockstep"] = [timed("lockstep", play)]
     if continuous:
         with continuous_engine(model, config, chat) as engine:
             play = partial(play_batch, unseen(config, continuous), config, chat, engine)
@@ -112,16 +110,13 @@ def report(timings: dict[str, list[Timing]]) -> None:
         each = ", ".join(f"{value:.1%}" for value in part / whole)
         results.print(f"{label}: {part.sum() / whole.sum():.1%} (by repeat: {each})", soft_wrap=True)
 
-    table = Table(
-        "", "Episodes", "Solved", "Generated", "Prefilled", "Episodes/s", "Busy", box=box.SIMPLE_HEAD
-    )
-    for name, rows in timings.items():
-        counts = [
-            f"{values(name, field).sum():,}" for field in ("episodes", "successes", "generated", "prefilled")
-        ]
-        busy = [timing.busy for timing in rows if timing.busy is not None]
-        table.add_row(name, *counts, f"{rate(name, 'episodes'):.3f}", f"{min(busy):.1%}" if busy else "")
-    results.print(table)
+    rows, counted = [], ("episodes", "successes", "generated", "prefilled")
+    for name, repeats in timings.items():
+        counts = [f"{values(name, field).sum():,}" for field in counted]
+        busy = [timing.busy for timing in repeats if timing.busy is not None]
+        rows.append([name, *counts, f"{rate(name, 'episodes'):.3f}", f"{min(busy):.1%}" if busy else ""])
+    header = ["", "Episodes", "Solved", "Generated", "Prefilled", "Episodes/s", "Busy"]
+    print_sheet(Sheet("Throughput", header, rows))
     for name in list(timings)[len(MODES) :]:
         episodes, tokens = (rate("off", field) / rate(name, field) for field in ("episodes", "generated"))
         results.print(

@@ -130,7 +130,7 @@ def learning(
 @app.command()
 def step_time(policy: Policy, overrides: Overrides = None, steps: int = 20, warm_up: int = 6000) -> None:
     """Collect batches of one and of four times the slots, on fixed weights, after `warm_up` episodes."""
-    seconds: dict[tuple[int, str], list[float]] = {}
+    spent: dict[tuple[int, str], list[tuple[float, int]]] = {}
     with (
         TrainingCollector(_config(policy, *(overrides or ()), "gate.mode=off")) as whole,
         TrainingCollector(_config(policy, *(overrides or ()))) as gated,
@@ -144,22 +144,15 @@ def step_time(policy: Policy, overrides: Overrides = None, steps: int = 20, warm
             chosen = rng.choices(tasks, k=factor * slots // GROUP)
             for name, collector in (("no aborts", whole), ("aborts", gated)):
                 started, batch = time.perf_counter(), make_batch(collector.collect(chosen, GROUP))
-                seconds.setdefault((factor, name), []).extend(
-                    [time.perf_counter() - started, batch.loss_mask.sum()]
-                )
+                seconds = time.perf_counter() - started
+                spent.setdefault((factor, name), []).append((seconds, batch.loss_mask.sum()))
     rows = []
     for factor in (1, 4):
-        before, after = (
-            np.reshape(seconds[factor, name], (-1, 2)).mean(axis=0) for name in ("no aborts", "aborts")
-        )
-        times, saved = (
-            (f"{before[0]:.2f} s", f"{after[0]:.2f} s"),
-            (f"{share:.1%}" for share in 1 - after / before),
-        )
-        rows.append([f"{factor} x {slots}", *times, *saved])
-    print_sheet(
-        Sheet("Collecting a batch", ["Batch", "No aborts", "Aborts", "Time saved", "Tokens saved"], rows)
-    )
+        before, after = (np.mean(spent[factor, name], axis=0) for name in ("no aborts", "aborts"))
+        saved = (f"{share:.1%}" for share in 1 - after / before)
+        rows.append([f"{factor} x {slots}", f"{before[0]:.2f} s", f"{after[0]:.2f} s", *saved])
+    header = ["Batch", "No aborts", "Aborts", "Time saved", "Tokens saved"]
+    print_sheet(Sheet("Collecting a batch", header, rows))
 
 
 def _config(policy: Path, *overrides: str) -> Config:
