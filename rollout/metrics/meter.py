@@ -26,7 +26,7 @@ class Meter:
         and the estimates that need one chance for all are left out.
         """
         self.seconds = 0.0
-        self._config, self._devices, self._weighted = config, devices, weighted
+        self._config, self.devices, self._weighted = config, devices, weighted
         self._measured: list[float] | None = None
         self._prefilled_after_flag = self._weighted_successes = self._corrected_reward = 0.0
         self._lock = threading.Lock()
@@ -122,7 +122,7 @@ class Meter:
                 "throughput/episodes_per_second": ratio(counts["episodes/total"], seconds),
                 "throughput/tokens_per_second": ratio(counts["tokens/generated"], seconds),
                 "time/wall_seconds": seconds,
-                "time/gpu_seconds": seconds * self._devices,
+                "time/gpu_seconds": seconds * self.devices,
             }
 
     @property
@@ -133,7 +133,7 @@ class Meter:
     @property
     def _observer_gpu_seconds(self) -> float:
         """An observer runs on the first of its worker's GPUs, and the others wait for it."""
-        return self._observer_seconds * self._devices / self._config.workers.count
+        return self._observer_seconds * self.devices / self._config.workers.count
 
     def net_savings(self, tokens: float) -> tuple[float, float, float | None]:
         """What avoiding these generated tokens is worth, less the observer: tokens, device seconds, money."""
@@ -151,11 +151,9 @@ class Meter:
         workers, spent = self._config.workers, self._tax.spent
         if self._measured:
             return (
-                (generated * self._measured[0] + prefilled * self._measured[1])
-                * self._devices
-                / workers.count
+                (generated * self._measured[0] + prefilled * self._measured[1]) * self.devices / workers.count
             )
-        busy = min(self.elapsed, spent["seconds"] / (workers.count * workers.slots)) * self._devices
+        busy = min(self.elapsed, spent["seconds"] / (workers.count * workers.slots)) * self.devices
         return busy * (generated + prefilled) / max(1, spent["generated"] + spent["prefilled"])
 
     def _money(self, tokens: float, gpu_seconds: float) -> float | None:
@@ -166,7 +164,7 @@ class Meter:
 
     def _costs(self, seconds: float) -> Metrics:
         """All that was spent, on aborted episodes too, over the successes that were delivered."""
-        generated, gpu_seconds = self._counts["tokens/generated"], seconds * self._devices
+        generated, gpu_seconds = self._counts["tokens/generated"], seconds * self.devices
         money, successes, wasted = (
             self._money(generated, gpu_seconds),
             self._tally.successes,

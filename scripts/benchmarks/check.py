@@ -25,15 +25,15 @@ def timings(gate: Gate, turns: int, width: int, rng: np.random.Generator) -> lis
     return seconds
 
 
-def main(episodes: int = 200) -> None:
+def main(episodes: int = 200, width: int = 3584) -> None:
     rng, rows = np.random.default_rng(0), []
-    for name, width in (("Messages alone", 0), ("With log-probabilities and an activation", 3584)):
-        gate = Gate(mode="shadow", scorer="both" if width else "auto")
+    for name, size in (("Messages alone", 0), ("With log-probabilities and an activation", width)):
+        gate = Gate(mode="shadow", scorer="both" if size else "auto")
         while not gate.start("task").terms.scored:
-            timings(gate, 3, width, rng)
+            timings(gate, 3, size, rng)
         gate.spawn = lambda *_: Future()  # no further fit, which would take minutes and is not what is timed
         short, long = (
-            [timings(gate, turns, width, rng) for _ in range(20 * episodes // turns)] for turns in (20, 1000)
+            [timings(gate, turns, size, rng) for _ in range(20 * episodes // turns)] for turns in (20, 1000)
         )
         parts = short, np.array(long)[:, :20], np.array(long)[:, -20:]
         rows.append(

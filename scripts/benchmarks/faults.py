@@ -68,7 +68,7 @@ def main(
 
         address, job, out = ray.get_runtime_context().gcs_address, Path(scratch, "job"), Path(scratch, "out")
         settings = f"episodes={episodes}", "workers.count=2", f"workers.cpus={NODE_CPUS}", "engine.device=cpu"
-        watched = f"ray.address={address}", "wandb.mode=offline", "wandb.interval=0.2"
+        watched = "runtime=ray", f"ray.address={address}", "wandb.mode=offline", "wandb.interval=0.2"
         chosen = [*settings, *watched, "gate.mode=abort", *(overrides or ())]
         config = load_config(read_manifest(run).config, chosen)
         job.write_text(config.model_dump_json())

@@ -7,6 +7,7 @@ so that a machine that drifts favours none of them.
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,8 @@ class Timing:
     prefilled: int
     seconds: float
     busy: float | None = None
+    estimated: float = 0.0
+    """The wall-clock seconds that its own metrics say that aborts saved."""
 
 
 def timed(label: str, play: Callable[[], Iterable[Episode]]) -> Timing:
@@ -70,13 +73,17 @@ def time_modes(
     """The timings by mode, and where the model is."""
     timings: dict[str, list[Timing]] = {mode: [] for mode in MODES}
     model_path = config.model.name
-    with connected(config.ray.address):
+    with connected(config.ray.address) if config.runtime == "ray" else nullcontext():
         for repeat in range(repeats):
             for mode in MODES[:: -1 if repeat % 2 else 1]:
                 with Collector(load_config(config, [f"gate.mode={mode}"]), cascade) as collector:
                     list(collector.play([]))  # starts the scorer
                     timing = timed(mode, partial(collector.play, unseen(config, episodes, repeat)))
-                    timings[mode].append(replace(timing, busy=collector.metrics()["slots/busy_fraction"]))
+                    metrics, devices = collector.metrics(), collector.meter.devices
+                    estimated = (metrics["saved/gpu_seconds_estimated"] or 0) / devices
+                    timings[mode].append(
+                        replace(timing, busy=metrics["slots/busy_fraction"], estimated=estimated)
+                    )
                     model_path = collector.model_path
     return timings, model_path
 
@@ -126,6 +133,7 @@ def report(timings: dict[str, list[Timing]]) -> None:
     off, shadow, abort = (values(mode, "seconds") for mode in MODES)
     share("Throughput lost to the tap and the scorer", shadow - off, shadow)
     share("Wall-clock time saved by aborts", off - abort, off)
+    share("The same, as the gated runs estimate it", values("abort", "estimated"), off)
     for label, fields in (
         ("Generated", ["generated"]),
         ("Generated and prefilled", ["generated", "prefilled"]),

@@ -49,14 +49,7 @@ def paired(request, tiny_model):
 
 def test_seconds_and_money_saved_are_those_of_a_paired_run(paired):
     _, _, spent, saved, metrics, _ = paired
-    assert metrics["saved/gpu_seconds_estimated"] == pytest.approx(saved, rel=0.3)
-    print(
-        saved,
-        _,
-        metrics["saved/tokens_estimated"],
-        metrics["saved/gpu_seconds_estimated"],
-        paired[1][-1].token_seconds,
-    )
+    assert metrics["saved/gpu_seconds_estimated"] == pytest.approx(saved, rel=0.25)
     assert metrics["saved/money_estimated"] == pytest.approx(metrics["saved/gpu_seconds_estimated"])
     assert (
         metrics["saved/tokens_estimated"] * spent / metrics["tokens/generated"] > 1.4 * saved
