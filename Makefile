@@ -42,7 +42,7 @@ lint: $(INSTALLED)
 	@# import-linter reads one tree, so the folders are put together as they are installed.
 	@rm -rf build/tree && mkdir -p build/tree && cp -R api build/tree/doomcut
 	@cp -R calibration envs probes rollout scripts build/tree/doomcut
-	PYTHONPATH=build/tree $(BIN)/lint-imports --no-cache
+	PYTHONPATH=build/tree $(BIN)/lint-imports --no-cache --no-logo
 
 install: $(INSTALLED)
 

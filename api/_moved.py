@@ -12,20 +12,19 @@ _MOVES = {
     ("envs", "envs.adapters"): "agentgym gym_suite user_code user_suite",
     ("rollout", "rollout.agent"): "async_env auditor:judge chat draws:tasks episode warm_start",
     ("rollout", "rollout.config"): "config_files:files policy",
-    ("rollout", "rollout.gating"): "gate scorer:predictor",
+    ("rollout", "rollout.gating"): "gate scorer:predictor tabulate:dataset",
     ("rollout", "rollout.metrics"): "latencies tax tracking",
     ("rollout", "rollout.runtime"): "batching_gate:shared_gate cluster crew:recovery dispatcher folders "
     "fleet:worker_pool garbage:process link:transport placement plan worker",
-    ("rollout", "rollout.storage"): "records store:runs tabulate:labelled",
+    ("rollout", "rollout.storage"): "records store:runs",
     ("rollout", "rollout.weights"): "weight_sources:sources weight_transfer:transfer weight_updater:updater",
     ("rollout.engines", "rollout.engines.hf"): "attention constraints packed_linear runner sampler scheduler "
     "transformers_engine:engine",
     ("rollout.engines", "rollout.engines.vllm"): "vllm_engine:engine vllm_tap:tap",
     ("rollout.trainers", "rollout.gating"): "accounts online_scorer:predictor refit:fitting",
-    ("scripts", "rollout.gating"): "scoring:fitting",
     ("scripts", "rollout.storage"): "labelled",
     ("scripts", "scripts.commands"): "analysis auditing:judging collecting comparison evaluating pipeline "
-    "progress tables",
+    "progress scoring:comparison tables",
     ("scripts", "scripts.report"): "advice findings plots scorecard spending",
 }
 MOVED = {

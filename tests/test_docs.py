@@ -1,5 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
+import random
 import re
 
 import numpy as np
@@ -13,6 +15,7 @@ from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.scripts.commands import pipeline
 from support import REPOSITORY
 from support.commands import doomcut
+from support.gates import transcript
 from support.models import tiny_llama
 from support.shop import write_shop
 
@@ -40,6 +43,29 @@ def test_every_known_trap_has_its_tests():
     assert named - set(re.findall(r"def (test_\w+)", source)) == set()
 
 
+def test_the_readme_s_loop(capsys):
+    [code] = examples("../README.md")
+    assert len(code.splitlines()) <= 15
+    random.seed(0)
+    exec(code, {})
+    saved, recall = map(float, capsys.readouterr().out.split())
+    assert saved > 0.3
+    assert recall > 0.85
+
+
+def test_the_frozen_gate_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    for day in ("monday", "tuesday"):
+        lines = (json.dumps(transcript(rng, f"{day} {number}")) + "\n" for number in range(400))
+        (tmp_path / f"{day}.jsonl").write_text("".join(lines))
+    exec(examples("gate.md")[0], {})
+    recall, saved = map(float, capsys.readouterr().out.split())
+    assert recall > 0.8
+    assert saved > 0.3
+    assert (tmp_path / "gate" / "gate.json").exists()
+
+
 def test_the_environment_examples(tmp_path, monkeypatch, capsys):
     exec(examples("environments.md")[0], {})
     assert capsys.readouterr().out == "1.0\n"
@@ -49,6 +75,7 @@ def test_the_environment_examples(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == "click[back to search]\n"
 
 
+@pytest.mark.slow
 def test_a_new_environment_takes_under_30_lines(tiny_model, tmp_path):
     page = "own-environments.md"
     [code], (config, agentgym) = examples(page), examples(page, "yaml")
@@ -81,14 +108,13 @@ def test_the_calibration_example(tmp_path, monkeypatch, capsys):
     assert saved > 0.1
 
 
-def test_the_collector_examples(tiny_model, tmp_path, monkeypatch, capsys):
+def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     config = {
         "model": {"name": tiny_model},
         "env": {"prompt": "plain", "distractors": 0},
         "limits": {"turns": 2, "retries": 0},
         "episodes": 1,
-        "runtime": "local",
     }
     pipeline.run(load_config(config, ["calibration.episodes=4", "wandb.mode=disabled"]), tmp_path)
     (tmp_path / "job.yaml").write_text(yaml.dump(config))

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from doomcut import Gate
 from doomcut.calibration import Cascade, read_scores
 from doomcut.calibration.evaluation import Evaluation
+from doomcut.envs.cache import digest
 from doomcut.rollout import Collector, load_config, read_episodes
 from doomcut.rollout.gating.predictor import scorer_of
 from doomcut.rollout.storage.labelled import read_labelled
@@ -16,9 +18,12 @@ from doomcut.rollout.storage.runs import RunStore, read_manifest
 from doomcut.rollout.trainers import OnlineGate
 from doomcut.scripts.report.page import read_subject
 
-pytestmark = pytest.mark.parametrize(
-    "stored", sorted(Path(__file__).with_name("stored").glob("v*")), ids=lambda path: path.name
-)
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture
+def stored():
+    return STORED / "v1"
 
 
 def totals(folder):
@@ -58,6 +63,21 @@ def test_they_read_as_they_did(stored):
     expected, found = json.loads((stored / "expected.json").read_text()), readings(stored)
     assert found == {name: pytest.approx(values, rel=1e-5, abs=1e-7) for name, values in expected.items()}
     assert read_subject(stored / "run").advice
+
+
+def test_gates_and_cascades_of_version_2_read_as_they_did():
+    logs, expected = (
+        json.loads((STORED / "v2" / name).read_text()) for name in ("logs.json", "expected.json")
+    )
+    for name, figures in expected.items():
+        result = (gate := Gate.load(STORED / "v2" / name)).replay(logs)
+        held = gate.metrics()["episodes/total"], len(getattr(gate.controller, "window", ()))
+        assert [result.recall, result.saved_fraction, *held] == pytest.approx(figures)
+
+
+def test_a_cascade_keeps_the_digest_by_which_runs_name_it(stored):
+    path = stored / "run" / "cascade.json"
+    assert Cascade.load(path).digest == digest(json.loads(path.read_text()))
 
 
 def test_the_run_can_be_resumed_and_its_cascade_still_applies(stored, tiny_model, tmp_path):

@@ -5,10 +5,9 @@ import sys
 from abc import abstractmethod
 from collections import deque
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, JsonValue
 
 from ...calibration import Cascade
 from ...calibration.methods.expected import ThresholdRule
@@ -47,7 +46,7 @@ class Controller(BaseModel):
     def metrics(self) -> Metrics:
         return self.accounts.metrics() | {"recall/bound": None, "gate/fits": 0}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, JsonValue]:
         return self.model_dump(mode="json")
 
 

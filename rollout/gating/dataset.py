@@ -1,9 +1,9 @@
-"""Finished episodes, from sessions, logs or our collector, as the arrays that probes and calibration take."""
+"""Finished episodes, from sessions or from our collector, as the arrays that probes and calibration take."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,17 +28,6 @@ class Example(NamedTuple):
     scores: list[float | None]
 
 
-class Logged(Protocol):
-    """It may also have a `unit`. A dict with these keys serves too."""
-
-    task: str
-    reward: float
-    messages: Sequence[Message]
-
-
-Log = Logged | Mapping[str, object] | Episode
-
-
 def describe(turn: Turn) -> tuple[list[Message], dict[str, Signal]]:
     """A turn of our collector as messages and signals. Live and stored episodes both come this way."""
     messages = [{"role": "assistant", "content": turn.action}, {"role": "user", "content": turn.observation}]
@@ -61,40 +50,6 @@ def example_of(episode: Episode) -> Example:
     scores = [None if np.isnan(score) else score for score in episode.scores]
     return Example(
         outcome, episode.unit or task, transcript.tokens, prefilled, transcript.checkpoints, scores
-    )
-
-
-def read_logs(logs: Sequence[Log], success_at: float, characters: bool = False) -> list[Example]:
-    """If any episode has no counts of tokens, all are counted in characters."""
-    examples = []
-    for number, log in enumerate(logs, 1):
-        try:
-            examples.append(
-                example_of(log) if isinstance(log, Episode) else _logged(log, success_at, characters)
-            )
-            if examples[-1].outcome.reward is None or not np.isfinite(examples[-1].outcome.reward):
-                raise ValueError("it has no reward; use logs that were made without aborts, less any errors")
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"episode {number} of the logs: {error}") from None
-    if not examples:
-        raise ValueError("the logs hold no episodes")
-    mixed = len({each.outcome.counted == "characters" for each in examples}) > 1
-    return read_logs(logs, success_at, characters=True) if mixed and not characters else examples
-
-
-def _logged(log: Logged | Mapping[str, object], success_at: float, characters: bool) -> Example:
-    task, unit, reward, messages = (
-        log.get(name) if isinstance(log, Mapping) else getattr(log, name, None)
-        for name in ("task", "unit", "reward", "messages")
-    )
-    transcript = Transcript(characters)
-    if task is None or not isinstance(messages, list | tuple) or not transcript.read(messages, {}):
-        raise ValueError("it needs a `task`, and a list of `messages` with at least one from the assistant")
-    value, tokens = None if reward is None else float(reward), transcript.tokens  # pyright: ignore[reportArgumentType]
-    success = value is not None and value >= success_at
-    outcome = Outcome(str(task), len(tokens), value, success, tokens=sum(tokens), counted=transcript.counted)
-    return Example(
-        outcome, str(task if unit is None else unit), tokens, transcript.prefilled, transcript.checkpoints, []
     )
 
 
@@ -135,6 +90,10 @@ def table_of(examples: Sequence[Example]) -> ScoreTable:
     tasks, units = np.array([(each.outcome.task, each.unit) for each in examples], dtype=object).T
     success = np.array([bool(example.outcome.success) for example in examples])
     return ScoreTable(tasks, units, success, lengths, np.full(tokens.shape, np.nan), tokens, prefilled)
+
+
+def tabulate(episodes: Sequence[Episode]) -> tuple[ScoreTable, Rounds]:
+    return (data := dataset_of(list(map(example_of, episodes)))).table, data.rounds
 
 
 def decisions_of(examples: Sequence[Example]) -> list[tuple[int, Checkpoint]]:

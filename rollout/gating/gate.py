@@ -1,6 +1,7 @@
 """The gate. It sorts sessions into batches, each of which is judged by one rule from its controller."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -8,18 +9,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from ...calibration import Cascade, Replay
 from ...calibration.methods.online import RecallBudget
-from ...calibration.replay import replay
-from ...calibration.splits import split_episodes
-from ...calibration.types import Method, Promise, check_settings
+from ...calibration.types import Method, Promise
 from ..types import Metrics, Terms, last_line
 from . import files
 from .controller import Controller, FrozenController, OnlineController
-from .dataset import Example, Log, dataset_of, decisions_of, read_logs, table_of
-from .fitting import Refit, fit_scoring, refit
+from .dataset import Example
+from .fitting import Refit, refit
+from .logs import Log, fit_logs, replay_logs
 from .predictor import Query, Rule, Verdict
 from .session import SessionSource
 from .settings import Settings
@@ -30,10 +28,12 @@ Spawn = Callable[..., Future]
 """Starts a fit, as `Executor.submit` does."""
 
 LEAST_BATCH = 16
-MOST_BATCHES = 8
+MOST_BATCHES = 32
 """With more out, the oldest is closed, and its unfinished sessions count as lost."""
 PATIENCE = 100
 """Episodes without a success, before the gate says so."""
+
+_FORGOTTEN = Verdict(None, problem="the gate no longer has their rule")
 
 
 def inline(function: Callable[..., Refit], *arguments: object) -> Future[Refit]:
@@ -92,20 +92,7 @@ class Gate(SessionSource):
     ) -> Self:
         """A frozen gate from episodes that all ran to their end. Half of them fit, and half calibrate."""
         chosen = Settings.model_validate({"recall": recall} | settings)
-        check_settings(recall, method, promise=promise)
-        data = dataset_of(read_logs(list(logs), chosen.success_at))
-        if not data.table.success.any():
-            highest = f"the highest reward is {data.rewards.max():g}, and success_at is {chosen.success_at:g}"
-            raise ValueError(f"the logs hold no success: {highest}")
-        if not len(data.rounds.round):
-            raise ValueError("every episode of the logs ends after one reply, so there is nothing to abort")
-        split = split_episodes(data.table.unit, promise, 0.5, 0, chosen.seed)
-        scoring = fit_scoring(data, split.fit, chosen.scorer, chosen.seed)
-        cascade = scoring.cascade(scoring.chosen, split, recall, method, promise, chosen.delta, chosen.cost)
-        if cascade.note:
-            log.warning("%s", cascade.note)
-        conditions = {"tokens": "characters"} if data.characters else {}
-        cascade = cascade.model_copy(update={"conditions": conditions})
+        cascade = fit_logs(list(logs), method, promise, chosen)
         return cls(controller=FrozenController(cascade=cascade, settings=chosen))
 
     @classmethod
@@ -136,20 +123,7 @@ class Gate(SessionSource):
         with self._lock:
             rule = self.open_batch(1)
             self.cancel_batch(rule)
-        examples = read_logs(
-            list(logs), self.settings.success_at, bool(rule.predictor and rule.predictor.characters)
-        )
-        table, rows = table_of(examples), decisions_of(examples)
-        if (predictor := rule.predictor) and rows:
-            if lack := next(filter(None, (predictor.lacks(checkpoint) for _, checkpoint in rows)), None):
-                raise ValueError(f"the gate needs {lack}, which the logs lack")
-            table.scores[table.decisions] = predictor.scores([checkpoint for _, checkpoint in rows])
-        values = (
-            predictor.priority(table.scores, table.tokens)
-            if predictor and predictor.priority
-            else table.scores
-        )
-        return replay(values > np.take(rule.thresholds, np.arange(values.shape[1]), mode="clip"), table)
+        return replay_logs(list(logs), rule, self.settings.success_at)
 
     def metrics(self) -> Metrics:
         """Totals so far and the latest rule, under the keys that W&B gets."""
@@ -182,9 +156,8 @@ class Gate(SessionSource):
     def follow(self, rule: Rule, still_used: Sequence[int]) -> None:
         """Judge by a rule that another gate has issued, and forget the rules that are not `still_used`."""
         with self._lock:
-            self._rules = {n: each for n, each in self._rules.items() if n in still_used} | {
-                rule.number: rule
-            }
+            self._rules = {number: each for number, each in self._rules.items() if number in still_used}
+            self._rules[rule.number] = rule
 
     def abandon_fit(self) -> None:
         """Before the executor behind `spawn` goes away. The next episode starts another."""
@@ -204,15 +177,12 @@ class Gate(SessionSource):
             return self._latest.terms, controller.next_visit - 1
 
     def decide(self, queries: list[Query]) -> list[Verdict]:
-        verdicts = [Verdict(None, problem="the gate no longer has their rule")] * len(queries)
         with self._lock:
-            for number in {query.rule for query in queries} & self._rules.keys():
-                rows = [row for row, query in enumerate(queries) if query.rule == number]
-                for row, verdict in zip(
-                    rows, self._rules[number].decide([queries[r] for r in rows]), strict=True
-                ):
-                    verdicts[row] = verdict
-        return verdicts
+            answers = {
+                number: iter(self._rules[number].decide([query for query in queries if query.rule == number]))
+                for number in {query.rule for query in queries} & self._rules.keys()
+            }
+        return [next(answers[query.rule]) if query.rule in answers else _FORGOTTEN for query in queries]
 
     def observe(self, example: Example) -> None:
         with self._lock:
@@ -223,10 +193,11 @@ class Gate(SessionSource):
                 accounts.lost -= 1  # it was counted when its batch closed
             self.controller.observe(self._rules.get(number), example)
             if accounts.episodes == PATIENCE and not accounts.succeeded:
+                least = self.settings.success_at
                 log.warning(
-                    "None of %d episodes has succeeded, with a reward of at least %g. If that is not what a "
-                    "success is, set success_at.",
-                    *(PATIENCE, self.settings.success_at),
+                    "No reward in %d episodes reached %g; if less is a success, set success_at",
+                    PATIENCE,
+                    least,
                 )
         self._learn()
 
@@ -285,6 +256,6 @@ def describe_rule(rule: Rule | None) -> Metrics:
     rule = rule if rule and rule.predictor else None
     return {
         "gate/audit_probability": rule and rule.audit_probability,
-        "gate/aborts_allowed": 0 if rule is None else rule.aborts if rule.aborts < np.inf else None,
+        "gate/aborts_allowed": 0 if rule is None else rule.aborts if rule.aborts < math.inf else None,
         "gate/threshold": rule.threshold if rule and abs(rule.threshold) < 1e300 else None,
     }

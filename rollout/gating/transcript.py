@@ -99,14 +99,14 @@ class Transcript:
         )
         layers = states if isinstance(states, Mapping) else {ANY_LAYER: states}
         activations = {layer: _vector("activation", each, np.float32) for layer, each in layers.items()}
-        numbers = {name: _number(name, value) for name, value in given.items()}
+        numbers = {name: as_number(f"the signal {name}", value) for name, value in given.items()}
         (length, action), count = _reply(reply), numbers.pop("tokens", len(logprobs) or None)
         usage = (reply.get("usage") or {}).get("completion_tokens")
         # A reply without a count is converted at the rate of the earlier ones, so that units never mix.
         rate = self._generated / self._written if self._written else 1
         tokens = length * rate
         if not self._characters and (known := usage if count is None else count) is not None:
-            if not 0 <= (tokens := _number("tokens", known)) < math.inf:
+            if not 0 <= (tokens := as_number("the count of tokens", known)) < math.inf:
                 raise ValueError(f"tokens is the count that this turn generated, so it cannot be {known}")
             self.counted = "usage" if count is None else "tokens"
         tokens = round(tokens)
@@ -147,11 +147,11 @@ def _reply(message: Message) -> tuple[int, str]:
     return len(text) + len(_text(thinking)) + len(called), called or text.rpartition("Action:")[2]
 
 
-def _number(name: str, value: Any) -> float:
+def as_number(name: str, value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):
-        raise ValueError(f"the signal {name} must be one number, not {value!r:.60}") from None
+        raise ValueError(f"{name} must be one number, not {value!r:.60}") from None
 
 
 def _vector(name: str, value: object, kind: type = np.float64) -> np.ndarray:

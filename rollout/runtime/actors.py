@@ -105,7 +105,7 @@ class LoopThread:
         self._thread = threading.Thread(target=self._main, name="doomcut", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit(self, work: Coroutine[object, object, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def close(self) -> None:

@@ -11,7 +11,8 @@ from typing import Any, Self
 from ...calibration import Replay
 from ..gating import Gate
 from ..gating.controller import Controller
-from ..gating.dataset import Example, Log
+from ..gating.dataset import Example
+from ..gating.logs import Log
 from ..gating.predictor import Query, Verdict
 from ..gating.session import SessionSource, warn_once
 from ..gating.settings import Settings

@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from ..types import Episode, EpisodeSpec, StopReason
 from .actors import Actor
@@ -94,7 +93,7 @@ class Tray:
         elif orders.line != self._line:
             raise RuntimeError("it restarted, and lost the episodes in progress")
 
-    def start(self, ticket: int, spec: EpisodeSpec, play: Coroutine[Any, Any, Episode]) -> None:
+    def start(self, ticket: int, spec: EpisodeSpec, play: Coroutine[object, object, Episode]) -> None:
         task = asyncio.create_task(play)
         self._playing.add(task)
         task.add_done_callback(partial(self._finish, self._line, ticket, spec))

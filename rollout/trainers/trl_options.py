@@ -1,6 +1,9 @@
 """The options of TRL's `GRPOConfig` that would bias the gradient, or that doomcut takes over."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trl.trainer.grpo_config import GRPOConfig
 
 _SET = {
     "scale_rewards": ("none", "a group's standard deviation depends on its aborts"),
@@ -20,7 +23,7 @@ _WARNED = {
 _IGNORED = {"min_p": None, "repetition_penalty": 1.0, "generation_kwargs": None, "chat_template_kwargs": None}
 
 
-def adapt(args: Any) -> list[str]:
+def adapt(args: "GRPOConfig") -> list[str]:
     """Change `args` in place, and return a notice for each option that was changed or that does harm."""
     notices, changes = [], dict(_SET)
     if args.loss_type == "dapo":  # TRL's default

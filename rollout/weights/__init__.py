@@ -1,5 +1,5 @@
 """Bringing a trainer's weights to the engines."""
 
-from .files import Adapter, WeightFiles, read_shapes, read_weights
+from .files import ADAPTER_CONFIG, INDEX, Adapter, Shapes, WeightFiles, read_shapes, read_weights
 
-__all__ = ["Adapter", "WeightFiles", "read_shapes", "read_weights"]
+__all__ = ["ADAPTER_CONFIG", "INDEX", "Adapter", "Shapes", "WeightFiles", "read_shapes", "read_weights"]

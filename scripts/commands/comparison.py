@@ -7,9 +7,9 @@ from ...calibration import Cascade, Replay
 from ...calibration.baselines import counter_stop
 from ...calibration.evaluation import LABELS
 from ...calibration.replay import overhead_share
-from ...calibration.splits import split_episodes
+from ...calibration.splits import Split, split_episodes
 from ...rollout import Config
-from ...rollout.gating.fitting import fit_scoring
+from ...rollout.gating.fitting import Scoring, fit_scoring
 from ...rollout.metrics.meter import Metrics
 from ...rollout.storage.labelled import Labelled
 
@@ -65,12 +65,16 @@ def prepared(data: Labelled, config: Config) -> Labelled:
     return data
 
 
+def score_split(data: Labelled, split: Split, config: Config) -> Scoring:
+    return fit_scoring(data, split.fit, config.probes.scorer, config.seed)
+
+
 def compare(data: Labelled, config: Config) -> Comparison:
     data, settings = prepared(data, config), config.calibration
     split = split_episodes(
         data.table.unit, settings.promise, settings.calibrate_share, settings.test_share, config.seed
     )
-    scoring = fit_scoring(data, split.fit, config.probes.scorer, config.seed)
+    scoring = score_split(data, split, config)
 
     conditions = dict(data.manifest.conditions)
     if settings.promise == "new_tasks":

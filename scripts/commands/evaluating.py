@@ -24,13 +24,12 @@ FILE = "evaluation.json"
 
 def evaluate_run(data: "Labelled", config: "Config", splits: int) -> Evaluation:
     """The scorer `default` is whichever one the config would use in each split."""
-    from ...rollout.gating.fitting import fit_scoring
-    from .comparison import prepared
+    from .comparison import prepared, score_split
 
     data, settings = prepared(data, config), config.calibration
 
     def score(split: Split) -> Scored:
-        scoring, overheads = fit_scoring(data, split.fit, config.probes.scorer, config.seed), {}
+        scoring, overheads = score_split(data, split, config), {}
         tables = {"default": scoring.tables[scoring.chosen], **scoring.tables}
         if data.auditor_tokens is not None:
             overheads = {name: data.auditor_tokens for name in tables if tables[name] is tables["auditor"]}

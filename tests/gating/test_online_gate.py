@@ -113,12 +113,12 @@ def test_the_first_release_s_gate_opens_and_saves(tmp_path):
 def test_a_session_that_is_kept_but_never_finished_holds_up_nothing():
     gate, logs, _ = taught(200)
     forgotten = gate.start("forgotten")
-    outcomes = [run(gate, log) for log in logs * 3]
+    outcomes = [run(gate, log) for log in logs * 5]
     assert sum(outcome.aborted for outcome in outcomes[-200:]) > 40
     assert gate.metrics()["episodes/lost"] == 1
     assert not forgotten.check(turn(answer="Error") * 7).stop
     forgotten.finish(1)
-    assert (gate.metrics()["episodes/lost"], gate.metrics()["episodes/total"]) == (0, 801)
+    assert (gate.metrics()["episodes/lost"], gate.metrics()["episodes/total"]) == (0, 1201)
 
 
 def test_threads_share_a_gate_that_fits_in_the_background():

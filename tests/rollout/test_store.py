@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -123,7 +125,7 @@ def test_metrics_by_hand():
         episode(3, StopReason.ABORTED, turns=1, flag_round=1),
         episode(4, StopReason.ERROR, turns=0),
     ]:
-        meter.add(one)
+        meter.add(replace(one, token_seconds=[0.5, 0.1]))
     metrics = meter.snapshot()
     assert metrics.keys() == empty.keys()
     expected = {
@@ -134,8 +136,8 @@ def test_metrics_by_hand():
         "tokens/prefilled": 40,
         "saved/tokens_estimated": 20,
         "saved/fraction_estimated": 0.5,
-        "saved/gpu_seconds_estimated": 20,
-        "saved/money_estimated": 0.2,
+        "saved/gpu_seconds_estimated": 20 * 0.5 + 40 * 0.1,
+        "saved/money_estimated": 0.14,
         "success/rate_estimated": 0.25,  # an error is not a failure
         "throughput/tokens_per_second": 2,
     }

@@ -4,6 +4,7 @@ import pytest
 
 from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn, TurnStatus, load_config
 from doomcut.rollout.metrics.meter import Meter
+from doomcut.rollout.trainers import OnlineGate
 
 STATUSES = {"o": TurnStatus.OK, "r": TurnStatus.REJECTED, "m": TurnStatus.MALFORMED, "c": TurnStatus.CUT_OFF}
 
@@ -46,7 +47,7 @@ def test_the_check_values():
 
 def test_tokens_time_and_money():
     episodes = [episode("mcor", False), episode("oo", True), episode("om", True)]
-    found = metrics(episodes, "price.gpu_hour=4")
+    found = metrics([*episodes[:2], episode("om", True, token_seconds=[2, 1])], "price.gpu_hour=4")
     expected = {
         "calls/total": 8,
         "calls/productive": 5,  # a refused action is not a parse failure
@@ -58,8 +59,8 @@ def test_tokens_time_and_money():
         "tax/seconds": 9,
         "tax/seconds_fraction": 9 / 14,
         "tax/cascade_estimated": 0.5,
-        "tax/gpu_seconds_estimated": 1800 * 3 / 8,
-        "tax/money_estimated": 2 * 3 / 8,
+        "tax/gpu_seconds_estimated": 30 * 2 + 21 * 1,
+        "tax/money_estimated": 81 * 4 / 3600,
         "cost/tokens_per_success": 40,
         "cost/money_per_success": 1,
     }
@@ -75,6 +76,18 @@ def test_aborts_do_not_hide_the_cascade_tax():
     assert metrics(gated)["tax/cascade_estimated"] is None
     audited = metrics([*gated, episode("mo", False, flag_round=1)])
     assert audited["tax/cascade_estimated"] == whole["tax/cascade_estimated"] == 0.75
+
+
+def test_in_training_each_audit_counts_by_its_own_chance():
+    """Three successes ran on since the budget was closed. One audit at a chance of a quarter failed."""
+    flags = [(True, 1.0)] * 3 + [(False, 0.25)] + [(None, 0.25)] * 3
+    episodes = [episode("mooo", won, flag_round=1, audit_probability=chance) for won, chance in flags]
+    gate = OnlineGate(load_config("quickstart"))
+    gate.close(gate.open(8), [*episodes, episode("oooo", False)])
+    found = gate.metrics()
+    assert found["success/rate_estimated"] == 3 / 8
+    assert found["tax/adjusted_accuracy_estimated"] == pytest.approx(3 / 8 * (1 - 7 / 25))
+    assert found["tax/cascade_estimated"] == pytest.approx(-3 / 7)
 
 
 def test_what_is_undefined_is_null_and_accuracy_stops_at_zero():

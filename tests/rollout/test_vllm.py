@@ -19,7 +19,7 @@ from support.models import assert_played_by, tiny_llama
 def vllm_config(model, *overrides, **arguments):
     engine = {"type": "vllm", "device": "cpu", "options": ON_CPU | arguments}
     source = gym_config(model, "Cue-v0", [f"task {number}" for number in range(300)], engine=engine)
-    return load_config(source, ["limits.context_tokens=512", *overrides])
+    return load_config(source, ["limits.context_tokens=512", "runtime=ray", *overrides])
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def run(tiny_model, tmp_path_factory):
 
 
 def test_throughput(run, capsys):
-    throughput.main(run, episodes=40, repeats=1, lockstep=4)
+    throughput.main(run, ["gate.audit_probability=0.3"], episodes=40, repeats=1, lockstep=4)
     shown = capsys.readouterr().out
     rows = dict(re.findall(r"^ +(off|shadow|abort|lockstep) +(\d+ +\d+ +\d+)", shown, re.MULTILINE))
     assert rows["off"] == rows["shadow"] != rows["abort"]

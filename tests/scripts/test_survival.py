@@ -69,6 +69,7 @@ def test_signals_leave_no_process_and_a_run_to_resume(job):
     finish(job, out)
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_what_was_collected(job, tmp_path):
     (tmp_path / "disk").mkdir()
     script = 'mount -t tmpfs -o size=700k none disk || exit 9; "$@"; code=$?; cp -r disk kept; exit $code'

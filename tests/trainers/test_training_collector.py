@@ -122,7 +122,7 @@ def test_groups_and_play_go_through_the_gate(collector, history):
 
 def test_once_a_survey_has_chosen_a_layer_no_other_is_shipped(config):
     with TrainingCollector(
-        load_config(config, ["training.window=128", "training.refit_every=64"])
+        load_config(config, ["training.window=64", "training.refit_every=64", "limits.reply_tokens=4"])
     ) as collector:
         layers = []
         while len(layers) < 40 and [key for key, _ in itertools.groupby(layers)] != [2, 1, 2]:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from omegaconf import OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ...config import Config
 from ...config.files import load_config
@@ -29,7 +29,7 @@ _WARNED = {
 }
 
 
-def settings(verl: Any) -> Config:
+def settings(verl: DictConfig) -> Config:
     """From `+doomcut=NAME_OR_PATH`, or keys under `+doomcut.`. The model and the sampling are verl's."""
     if (source := verl.get(NAME)) is None:
         raise ValueError("verl's config needs doomcut's: add +doomcut=NAME_OR_PATH")
@@ -60,7 +60,7 @@ def settings(verl: Any) -> Config:
     return config
 
 
-def adapt(verl: Any, config: Config) -> list[str]:
+def adapt(verl: DictConfig, config: Config) -> list[str]:
     """Change verl's config in place, and return a notice for each option that was set or does harm."""
     if verl.algorithm.adv_estimator not in ("gae", "grpo", "rloo"):
         raise ValueError(
@@ -68,7 +68,7 @@ def adapt(verl: Any, config: Config) -> list[str]:
         )
     if verl.algorithm.use_kl_in_reward:
         raise ValueError("algorithm.use_kl_in_reward cannot be corrected for aborts; turn it off")
-    changes: dict[str, tuple[Any, str]] = dict(_SET)
+    changes: dict[str, tuple[object, str]] = dict(_SET)
     for role in ("actor_rollout_ref.actor", "critic"):
         mode, scale = (
             OmegaConf.select(verl, f"{role}.{key}") for key in ("loss_agg_mode", "loss_scale_factor")

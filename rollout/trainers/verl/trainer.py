@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import transfer_queue
-from omegaconf import open_dict
+from omegaconf import DictConfig, open_dict
 from tensordict import TensorDict
 from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 from verl.utils.tensordict_utils import assign_non_tensor_stack
@@ -34,7 +34,7 @@ OBSERVER_TRIAL = 5000
 
 @register_trainer(NAME)
 class Trainer(PPOTrainerSync):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: DictConfig) -> None:
         self.settings = ours = settings(config)
         for notice in adapt(config, ours):
             log.warning("%s", notice)
