@@ -86,7 +86,8 @@ class Cascade(BaseModel, frozen=True):
                 log.warning(
                     "This cascade does not record its tasks. The bound holds only if these are others."
                 )
-            fresh = table.take(~np.array([self.has_seen(unit) for unit in table.unit]))
+            seen = [any(map(self.has_seen, names)) for names in zip(table.task, table.unit, strict=True)]
+            fresh = table.take(~np.array(seen))
         if not len(fresh):
             raise ValueError(
                 "the cascade was fitted or calibrated on every one of these tasks; it needs new ones"

@@ -30,7 +30,8 @@ class Behaviour:
     """Follows one episode. Live play and fitting both use it, so they cannot disagree."""
 
     def __init__(self) -> None:
-        self._rounds = self._tokens = self._errors = self._repeats = self._retries = self._scored = 0
+        self.generated = 0
+        self._rounds = self._errors = self._repeats = self._retries = self._scored = 0
         self._logprob_total = 0.0
         self._actions: set[str | None] = set()
 
@@ -54,7 +55,7 @@ class Behaviour:
         if math.isfinite(logprob):
             self._scored, self._logprob_total = self._scored + 1, self._logprob_total + logprob
         self._rounds += 1
-        self._tokens += tokens
+        self.generated += tokens
         self._errors += error
         self._retries += retry
         self._repeats += action in self._actions
@@ -65,7 +66,7 @@ class Behaviour:
                 earlier,
                 min(logprobs, default=math.nan),
                 math.log(tokens),
-                math.log(self._tokens),
+                math.log(self.generated),
                 math.log(max(1, context_tokens)),
                 math.log(self._rounds),
                 error,

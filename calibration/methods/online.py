@@ -93,7 +93,7 @@ class RecallBudget(BaseModel):
         self.lost_estimate += audited_successes * (1 - chance) / chance
         weight = min(1, grant.episodes / 128)
         self.flag_rate += weight * (flagged / grant.episodes - self.flag_rate)
-        if grant.aborts and chance < 1:
+        if (grant.aborts or audited_successes) and chance < 1:
             self.evidence = [
                 None
                 if held is None or (cost := _cost(bet, chance)) is None

@@ -37,7 +37,7 @@ class Controller(BaseModel):
         """The rule for a batch, of which `concurrent` may be out at a time."""
 
     def observe(self, rule: Rule | None, example: Example) -> None:
-        """Without a rule, the episode has outlasted its batch."""
+        """`rule` is the one that scored it, if that is still known."""
         self.accounts.add(example)
 
     def close(self, rule: Rule) -> None:
@@ -111,19 +111,9 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
         super().observe(rule, example)
         outcome = example.outcome
         self.budget.successes += bool(outcome.success)
-        if rule:
-            rule.tally.update(
-                reported=1,
-                flags=int(outcome.flag_turn is not None),
-                reported_aborts=int(outcome.aborted),
-                reported_audits=int(outcome.audited),
-                failed_audits=int(outcome.audited and outcome.success is False),
-            )
         if rule and rule.predictor and outcome.success:
-            self.peaks = [
-                *self.peaks[1 - RECENT_SUCCESSES :],
-                (_peak(rule.predictor, example), outcome.weight),
-            ]
+            peak = _peak(rule.predictor, example), outcome.weight
+            self.peaks = [*self.peaks[1 - RECENT_SUCCESSES :], peak]
         if outcome.reward is None or not outcome.turns or self.settings.mode == "off":
             return
         self.window.append(self.slimmed(example))
@@ -134,9 +124,10 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
         """An audit that is not known to have failed counts as a success."""
         assert rule.grant
         tally = rule.tally
-        aborts, audits = (max(tally[name], tally[f"reported_{name}"]) for name in ("aborts", "audits"))
-        grant = replace(rule.grant, episodes=max(1, tally["reported"]))
-        self.budget.settle(grant, 0, tally["flags"], aborts, audits - tally["failed_audits"])
+        grant = replace(rule.grant, episodes=max(1, tally["episodes"]))
+        self.budget.settle(
+            grant, 0, tally["flags"], tally["aborts"], tally["audits"] - tally["failed_audits"]
+        )
 
     def due_fit(self) -> list[Example] | None:
         """The examples to `refit` on, if it is time. Give the result to `adopt`."""

@@ -26,6 +26,8 @@ class Example(NamedTuple):
     prefilled: list[int]
     checkpoints: list[Checkpoint]
     scores: list[float | None]
+    audit: int | None = None
+    """As in its `Verdict`."""
 
 
 def describe(turn: Turn) -> tuple[list[Message], dict[str, Signal]]:
@@ -63,6 +65,7 @@ class Dataset:
     rewards: np.ndarray
     weights: np.ndarray
     characters: bool
+    plain: bool
 
     def rounds_of(self, episodes: np.ndarray) -> tuple[np.ndarray, Rounds]:
         """For a mask over the episodes: the mask over the rows of `rounds`, and those rows."""
@@ -106,13 +109,15 @@ def decisions_of(examples: Sequence[Example]) -> list[tuple[int, Checkpoint]]:
 def dataset_of(examples: Sequence[Example]) -> Dataset:
     """It has the signals and layers that nearly all decisions have, and the decisions that have them all."""
     table, rows = table_of(examples), decisions_of(examples)
-    characters = 2 * sum(checkpoint.characters for _, checkpoint in rows) > len(rows)
-    held = Counter(key for _, checkpoint in rows for key in (*checkpoint.signals, *checkpoint.activations))
+    held = Counter(key for _, checkpoint in rows for key in _keys(checkpoint))
     keys = [key for key in held if held[key] >= 0.95 * len(rows)]
-    features, layers = tuple(k for k in keys if isinstance(k, str)), [k for k in keys if isinstance(k, int)]
-    rows = [
-        (row, c) for row, c in rows if c.characters == characters and {*c.signals, *c.activations} >= {*keys}
-    ]
+    features, layers = (
+        tuple(k for k in keys if isinstance(k, str)),
+        [k[0] for k in keys if isinstance(k, tuple)],
+    )
+    forms = Counter((checkpoint.characters, checkpoint.plain) for _, checkpoint in rows)
+    form = max(forms, key=forms.__getitem__, default=(False, False))
+    rows = [(row, c) for row, c in rows if (c.characters, c.plain) == form and {*_keys(c)}.issuperset(keys)]
     owner, turns = np.array([(row, checkpoint.turn) for row, checkpoint in rows], dtype=int).reshape(-1, 2).T
     signals = np.reshape(
         [[c.signals[name] for name in features] for _, c in rows], (len(rows), len(features))
@@ -121,4 +126,9 @@ def dataset_of(examples: Sequence[Example]) -> Dataset:
     rewards, weights = np.array([(each.outcome.reward, each.outcome.weight) for each in examples]).T
     folds = table.unit[owner] if len(set(table.unit)) >= FEWEST_TASKS else owner
     rounds = Rounds(folds, turns, ~table.success[owner], signals, activations, None, weights[owner], features)
-    return Dataset(table, rounds, (owner, turns - 1), rewards, weights, characters)
+    return Dataset(table, rounds, (owner, turns - 1), rewards, weights, *form)
+
+
+def _keys(checkpoint: Checkpoint) -> list[str | tuple[int, int]]:
+    """Its signals' names, and its layers with their widths."""
+    return [*checkpoint.signals, *((layer, len(state)) for layer, state in checkpoint.activations.items())]

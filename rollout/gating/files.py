@@ -18,8 +18,9 @@ STATE, WINDOW, CASCADE = "gate.json", "window.parquet", "cascade.json"
 
 
 def frozen(cascade: Cascade) -> FrozenController:
-    success_at = cascade.conditions.get("env.success_reward", 1.0)
-    return FrozenController(cascade=cascade, settings=Settings(recall=cascade.recall, success_at=success_at))
+    success_at = cascade.conditions.get("env.success_reward")
+    known = {} if success_at is None else {"success_at": success_at}
+    return FrozenController(cascade=cascade, settings=Settings(recall=cascade.recall, **known))
 
 
 def save(controller: Controller, folder: Path) -> None:

@@ -90,6 +90,7 @@ def refit(examples: Sequence[Example], settings: Settings) -> Refit:
         failure_reward=failure,
         success_reward=success,
         characters=data.characters,
+        plain=data.plain,
     )
     peaks = table.peaks(priority(table.scores, table.tokens)).tolist(), data.weights[table.success].tolist()
     probe = scoring.scorers.get("probe")

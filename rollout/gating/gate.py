@@ -1,4 +1,4 @@
-"""The gate. It sorts sessions into batches, each of which is judged by one rule from its controller."""
+"""The gate: a controller, the rules that it has issued, and a lock around both."""
 
 import logging
 import math
@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from ...calibration import Cascade, Replay
 from ...calibration.methods.online import RecallBudget
 from ...calibration.types import Method, Promise
 from ..types import Metrics, Terms, last_line
 from . import files
+from .batches import Batches
 from .controller import Controller, FrozenController, OnlineController
 from .dataset import Example
 from .fitting import Refit, refit
@@ -27,9 +28,6 @@ log = logging.getLogger(__name__)
 Spawn = Callable[..., Future]
 """Starts a fit, as `Executor.submit` does."""
 
-LEAST_BATCH = 16
-MOST_BATCHES = 32
-"""With more out, the oldest is closed, and its unfinished sessions count as lost."""
 PATIENCE = 100
 """Episodes without a success, before the gate says so."""
 
@@ -74,12 +72,15 @@ class Gate(SessionSource):
                 raise ValueError("training needs audit_probability above 0, for its gradient and its recall")
             self._online.budget.audit_probability = self.settings.audit_probability or 1
         self._rules: dict[int, Rule] = {} if self._online else {0: controller.open(0)}
-        self._running: dict[int, int] = {}
-        """The unfinished sessions of each batch that `start` has opened."""
-        self._latest: Rule | None = self._rules.get(0)
-        self._task, self._started, self._size, self._peak = "", 0, LEAST_BATCH, 0
-        """Of the batch that is filling: its last task, its sessions, its room, and the most open at once."""
+        """Those from `open_batch` and `follow`, or a frozen gate's only one."""
+        self._batches = self._online and Batches(self._online)
+        self._latest = self._rules.get(0)
         self._fitting: tuple[Future[Refit] | None, bool] | None = None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "copies of a gate would not share what they learn; use SharedGate.of, or save and load"
+        )
 
     @classmethod
     def fit(
@@ -102,7 +103,7 @@ class Gate(SessionSource):
         """A saved gate, a cascade, or a run's folder. Settings that the promise rests on cannot change."""
         controller = files.frozen(path) if isinstance(path, Cascade) else files.load(Path(path))
         before = controller.settings.model_dump()
-        for name in ("recall", "delta", "guarantee"):
+        for name in controller.settings.model_fields_set & {"recall", "delta", "guarantee", "success_at"}:
             if settings.get(name, before[name]) != before[name]:
                 raise ValueError(
                     f"cannot resume from {path}: the {name} is {settings[name]!r}, but was {before[name]!r}"
@@ -111,12 +112,13 @@ class Gate(SessionSource):
         return cls(spawn=spawn, controller=controller)
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """An online gate counts the sessions that are still open as lost, and lets them run to their end."""
+        """In the saved gate, the sessions that are still open count as lost."""
         with self._lock:
-            self._settle(everything=True)
+            self._count_dropped()
             self._adopt_fit()
+            controller = self._batches.settled() if self._batches else self.controller
             unfitted = {"next_fit": 0} if self._fitting else {}
-            files.save(self.controller.model_copy(update=unfitted), Path(folder))
+            files.save(controller.model_copy(update=unfitted), Path(folder))
 
     def replay(self, logs: Iterable[Log]) -> Replay:
         """What it would have done to episodes that ran to their end: a stop at the first flag, no audits."""
@@ -128,7 +130,7 @@ class Gate(SessionSource):
     def metrics(self) -> Metrics:
         """Totals so far and the latest rule, under the keys that W&B gets."""
         with self._lock:
-            self._settle()
+            self._count_dropped()
             return self.controller.metrics() | describe_rule(self._latest)
 
     def open_batch(self, episodes: int, concurrent: int = 1) -> Rule:
@@ -141,8 +143,10 @@ class Gate(SessionSource):
     def close_batch(self, rule: Rule, examples: Iterable[Example]) -> None:
         """Close batches in the order in which they were opened."""
         with self._lock:
+            rule.tally.clear()
             for example in examples:
                 self.controller.observe(rule, example)
+                rule.count(example.outcome)
             self.controller.close(rule)
             self._latest = self._rules.pop(rule.number, rule) if self._online else rule
         self._learn()
@@ -167,10 +171,11 @@ class Gate(SessionSource):
     def admit(self, task: str) -> tuple[Terms, int]:
         with self._lock:
             controller = self.controller
-            if self._online:
-                self._join_batch(task)
+            self._count_dropped()
+            if self._batches:
+                self._adopt_fit()
+                self._latest = self._batches.join(task)
             elif isinstance(controller, FrozenController):
-                self._settle()
                 controller.accounts.unseen_tasks += not controller.cascade.has_seen(task)
             assert self._latest
             controller.next_visit += 1
@@ -178,20 +183,22 @@ class Gate(SessionSource):
 
     def decide(self, queries: list[Query]) -> list[Verdict]:
         with self._lock:
-            answers = {
-                number: iter(self._rules[number].decide([query for query in queries if query.rule == number]))
-                for number in {query.rule for query in queries} & self._rules.keys()
-            }
+            answers = {}
+            for number in {query.rule for query in queries}:
+                own = [query for query in queries if query.rule == number]
+                if rule := self._rules.get(number):
+                    answers[number] = iter(rule.decide(own, rule))
+                elif self._batches and (rule := self._batches.rules.get(number)):
+                    answers[number] = iter(rule.decide(own, self._batches.filling))
         return [next(answers[query.rule]) if query.rule in answers else _FORGOTTEN for query in queries]
 
     def observe(self, example: Example) -> None:
         with self._lock:
             number, accounts = example.outcome.rule, self.controller.accounts
-            if number in self._running:
-                self._running[number] -= 1
-            elif self._online and number >= 0:
-                accounts.lost -= 1  # it was counted when its batch closed
-            self.controller.observe(self._rules.get(number), example)
+            batches, failed = self._batches, example.outcome.success is False
+            self.controller.observe(batches and batches.rules.get(number), example)
+            if batches and not batches.leave(number, example.audit, failed) and number >= 0:
+                accounts.lost -= 1
             if accounts.episodes == PATIENCE and not accounts.succeeded:
                 least = self.settings.success_at
                 log.warning(
@@ -201,34 +208,10 @@ class Gate(SessionSource):
                 )
         self._learn()
 
-    def _join_batch(self, task: str) -> None:
-        """A batch holds about as many sessions as run at once. It waits for a group's end, within limits."""
-        rule, started = self._latest, self._started
-        running = self._running.get(rule.number) if rule else None
-        full = started >= self._size or (started >= LEAST_BATCH and not running)
-        if running is None or (full and (task != self._task or started >= self._size + 3 * LEAST_BATCH)):
-            self._latest = None
-            self._settle()
-            self._size, self._started, self._peak = max(LEAST_BATCH, self._peak), 0, 0
-            self._latest = rule = self.open_batch(self._size, 2 if self._running else 1)
-        assert rule
-        self._running[rule.number] = self._running.get(rule.number, 0) + 1
-        self._task, self._started = task, self._started + 1
-        self._peak = max(self._peak, sum(self._running.values()))
-
-    def _settle(self, everything: bool = False) -> None:
-        """Count the dropped sessions, and close the oldest batches while they are finished or overdue."""
-        accounts = self.controller.accounts
+    def _count_dropped(self) -> None:
         while self.dropped:
-            if (number := self.dropped.popleft()) in self._running:
-                self._running[number] -= 1
-            accounts.lost += number in self._running or not self._online
-        for number in list(self._running):
-            waits = self._running[number] or self._rules[number] is self._latest
-            if waits and not everything and len(self._running) <= MOST_BATCHES:
-                return
-            accounts.lost += self._running.pop(number)
-            self.controller.close(self._rules.pop(number))
+            number, audit = self.dropped.popleft()
+            self.controller.accounts.lost += not self._batches or self._batches.leave(number, audit, False)
 
     def _learn(self) -> None:
         with self._lock:

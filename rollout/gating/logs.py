@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -46,7 +47,8 @@ def fit_logs(logs: Sequence[Log], method: Method, promise: Promise, settings: Se
     terms = settings.recall, method, promise, settings.delta, settings.cost
     if (cascade := scoring.cascade(scoring.chosen, split, *terms)).note:
         log.warning("%s", cascade.note)
-    return cascade.model_copy(update={"conditions": {"tokens": "characters"} if data.characters else {}})
+    unit = {"tokens": "characters"} if data.characters else {}
+    return cascade.model_copy(update={"conditions": {"env.success_reward": settings.success_at} | unit})
 
 
 def replay_logs(logs: Sequence[Log], rule: Rule, success_at: float) -> Replay:
@@ -67,27 +69,31 @@ def _examples(logs: Sequence[Log], success_at: float, characters: bool = False) 
     examples = []
     for number, each in enumerate(logs, 1):
         try:
-            example = example_of(each) if isinstance(each, Episode) else _read(each, success_at, characters)
-            if example.outcome.reward is None or not math.isfinite(example.outcome.reward):
+            example = example_of(each) if isinstance(each, Episode) else _read(each, characters)
+            if (reward := example.outcome.reward) is None or not math.isfinite(reward):
                 raise ValueError("it has no reward; use logs that were made without aborts, less any errors")
         except ValueError as error:
             raise ValueError(f"episode {number} of the logs: {error}") from None
-        examples.append(example)
+        examples.append(example._replace(outcome=replace(example.outcome, success=reward >= success_at)))
     if not examples:
         raise ValueError("the logs hold no episodes")
     mixed = len({example.outcome.counted == "characters" for example in examples}) > 1
     return _examples(logs, success_at, characters=True) if mixed and not characters else examples
 
 
-def _read(logged: Logged | Mapping[str, object], success_at: float, characters: bool) -> Example:
+def _read(logged: Logged | Mapping[str, object], characters: bool) -> Example:
     task, unit, given, messages = (
         logged.get(name) if isinstance(logged, Mapping) else getattr(logged, name, None)
         for name in ("task", "unit", "reward", "messages")
     )
     read = Transcript(characters)
-    if task is None or not isinstance(messages, list | tuple) or not (turns := read.read(messages, {})):
+    if (
+        task is None
+        or not isinstance(messages, list | tuple | np.ndarray)
+        or not (turns := read.read([*messages], {}))
+    ):
         raise ValueError("it needs a `task`, and a list of `messages` with at least one from the assistant")
     reward, tokens = math.nan if given is None else as_number("the reward", given), sum(read.tokens)
-    outcome = Outcome(str(task), turns, reward, reward >= success_at, tokens=tokens, counted=read.counted)
+    outcome = Outcome(str(task), turns, reward, None, tokens=tokens, counted=read.counted)
     unit = task if unit is None else unit
     return Example(outcome, str(unit), read.tokens, read.prefilled, read.checkpoints, [])

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from ...calibration.priority import NO_TREND, Priority
 from ...probes import Scorer
 from ...probes.features import OWN_SIGNAL
 from ..types import Terms
+from .outcome import Outcome
 from .transcript import ANY_LAYER, Checkpoint
 
 JUDGE, SCORE = OWN_SIGNAL + "judge", OWN_SIGNAL + "score"
@@ -49,6 +50,8 @@ class Verdict(NamedTuple):
     audit_probability: float = 1.0
     problem: str = ""
     """Why there is no forecast."""
+    audit: int | None = None
+    """If the coin chose an audit: the batch that it is booked to."""
 
 
 class Predictor(BaseModel, frozen=True):
@@ -61,6 +64,8 @@ class Predictor(BaseModel, frozen=True):
     """The mean rewards, which turn a score into a predicted reward."""
     characters: bool = False
     """Whether it was fitted on counts of characters, for want of tokens."""
+    plain: bool = False
+    """Whether it was fitted on plain text, for want of messages."""
 
     @classmethod
     def of(cls, cascade: Cascade) -> Self:
@@ -91,9 +96,13 @@ class Predictor(BaseModel, frozen=True):
         if self.scorer and self.scorer.probe and self.layer is not None:
             width = self.scorer.probe.matrix.shape[1] - 1
             if len(self._activation(checkpoint)) != width:
-                return f"activation= of width {width}" + (f", from layer {self.layer}" if self.layer else "")
+                return f"a finite activation= of width {width}" + (
+                    f", from layer {self.layer}" if self.layer else ""
+                )
         if checkpoint.characters != self.characters and (self.priority or "reply_tokens" in self.signals):
             return "replies without counts of tokens" if self.characters else "tokens="
+        if checkpoint.plain != self.plain and self.scorer and "errors" in self.signals:
+            return "plain text, as it was fitted on" if self.plain else "messages, as it was fitted on"
         return None
 
     def scores(self, checkpoints: Sequence[Checkpoint]) -> np.ndarray:
@@ -142,24 +151,37 @@ class Rule:
     def threshold(self) -> float:
         return self.thresholds[0]
 
-    def decide(self, queries: Sequence[Query]) -> list[Verdict]:
+    def count(self, outcome: Outcome) -> None:
+        """Tally an episode that was judged elsewhere."""
+        audits, flags = int(outcome.audited), int(outcome.flag_turn is not None)
+        failed = audits * (outcome.success is False)
+        self.tally.update(
+            episodes=1, flags=flags, aborts=int(outcome.aborted), audits=audits, failed_audits=failed
+        )
+
+    def decide(self, queries: Sequence[Query], payer: "Rule | None") -> list[Verdict]:
+        """Coins are tossed at the chance of the `payer`, and only while that has aborts left."""
         assert self.predictor
         lacking = [self.predictor.lacks(query.checkpoint) for query in queries]
         whole = [query for query, lack in zip(queries, lacking, strict=True) if not lack]
-        verdicts = map(self._verdict, whole, self.predictor.forecast(whole) if whole else ())
+        verdicts = map(partial(self._verdict, payer), whole, self.predictor.forecast(whole) if whole else ())
         return [
             Verdict(None, problem=f"the gate needs {lack}") if lack else next(verdicts) for lack in lacking
         ]
 
-    def _verdict(self, query: Query, forecast: Forecast) -> Verdict:
+    def _verdict(self, payer: "Rule | None", query: Query, forecast: Forecast) -> Verdict:
         if math.isnan(forecast.score):
             return Verdict(None, problem="the score is not a number")
         flagged = forecast.priority > self.thresholds[min(query.checkpoint.turn, len(self.thresholds)) - 1]
         # The chance is set before the coin is read, and flags ignore the budget. Unbiasedness needs both.
-        if not flagged or query.coin is None or self.tally["aborts"] >= self.aborts:
+        if not flagged or query.coin is None or payer is None:
             return Verdict(forecast, flagged)
-        self.tally["audits" if query.coin < self.audit_probability else "aborts"] += 1
-        return Verdict(forecast, True, self.audit_probability)
+        payer.tally["flags"] += 1
+        if not self.terms.aborts or payer.tally["aborts"] >= payer.aborts:
+            return Verdict(forecast, True)
+        audited = query.coin < payer.audit_probability
+        payer.tally["audits" if audited else "aborts"] += 1
+        return Verdict(forecast, True, payer.audit_probability, audit=payer.number if audited else None)
 
 
 def scorer_of(cascade: Cascade) -> Scorer:

@@ -1,5 +1,6 @@
 """One episode's decisions, its audit coin and its weight. It lives in the process that runs the episode."""
 
+import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -35,14 +36,15 @@ class SessionSource(ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.dropped: deque[int] = deque()
-        """The rules of sessions that were never finished. A destructor may not take a lock, or call Ray."""
+        self.dropped: deque[tuple[int, int | None]] = deque()
+        """The rule and the audit of each session never finished. A destructor may not lock, or call Ray."""
+        self._samples = lru_cache(maxsize=4096)(lambda _task, _visit: itertools.count())
 
     def start(
         self,
         task: str,
         visit: int | None = None,
-        sample: int = 0,
+        sample: int | None = None,
         *,
         seed: int | None = None,
         terms: Terms | None = None,
@@ -50,9 +52,12 @@ class SessionSource(ABC):
         """Begin an episode. Its audit coin follows from the gate's `seed`, `task`, `visit` and `sample`.
 
         To pair two runs, number the groups by `visit` and their episodes by `sample`, and repeat no pair.
+        Without `sample`, a visit's episodes are numbered in the order in which this process starts them.
         With the `terms` of a rule from `open_batch`, the caller reports the episode to `close_batch`.
         """
         joined, number = (terms, 0) if terms else self.admit(str(task))
+        if sample is None:
+            sample = 0 if visit is None else next(self._samples(str(task), visit))
         visit, seed = number if visit is None else int(visit), self.settings.seed if seed is None else seed
         spec = EpisodeSpec(str(task), visit, int(sample), seed)
         return Session(self, spec, joined, reports=terms is None)
@@ -82,10 +87,11 @@ class Session:
         self._decisions: dict[int, Decision] = {}
         self._flag: tuple[int, float, float] | None = None
         """Its turn, the chance of running on, and the predicted reward."""
+        self._audit: int | None = None
 
     def __del__(self) -> None:
         if self._reports and self.outcome is None:
-            self._gate.dropped.append(self.terms.rule)
+            self._gate.dropped.append((self.terms.rule, self._audit))
 
     @property
     def may_stop(self) -> bool:
@@ -114,28 +120,20 @@ class Session:
         reward, transcript = None if reward is None or self._stopped else float(reward), self._transcript
         if reward is not None and not math.isfinite(reward):
             raise ValueError(f"the reward must be a finite number, or None if it is unknown, not {reward}")
-        if messages is not None:
+        if messages is not None and not (self._stopped and isinstance(messages, str)):
             transcript.read(messages, signals)
         elif reward is not None:
             transcript.read_last(signals)
         turn, chance, predicted = self._flag or (None, None, None)
         success = None if reward is None else reward >= self._gate.settings.success_at
-        tokens, flag = transcript.tokens, (self._stopped, turn, chance, predicted)
-        self.outcome = Outcome(
-            self.spec.task,
-            len(tokens),
-            reward,
-            success,
-            *flag,
-            sum(tokens),
-            transcript.counted,
-            self.terms.rule,
-        )
+        task, tokens, flag = self.spec.task, transcript.tokens, (self._stopped, turn, chance, predicted)
+        counts = sum(tokens), transcript.counted
+        self.outcome = Outcome(task, len(tokens), reward, success, *flag, *counts, self.terms.rule)
         if self._reports:
             asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
             scores = self.scores if self.terms.scored else []
             self._gate.observe(
-                Example(self.outcome, self.spec.task, tokens, transcript.prefilled, asked, scores)
+                Example(self.outcome, task, tokens, transcript.prefilled, asked, scores, self._audit)
             )
         return self.outcome
 
@@ -180,7 +178,7 @@ class Session:
             return self._decided(turn, None, f"It runs on without a score, since {verdict.problem}.")
         self._trend = forecast.trend
         if verdict.flagged and not self._flag and not self.outcome:
-            self._flag = turn, chance, forecast.reward
+            self._flag, self._audit = (turn, chance, forecast.reward), verdict.audit
         action = "It goes on"
         if self._flag:
             why = "as an audit" if self._flag[1] < 1 else "since the gate may make no abort now"

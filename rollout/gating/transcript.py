@@ -4,6 +4,7 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,9 @@ ANY_LAYER = 0
 """The key of an activation that came without its layer's number."""
 
 _ERROR = re.compile(
-    r"(error|exception)\b(?!\W+(null|none|false))|traceback|invalid|failed|not found|could ?n.?t|can ?n.?t",
+    r"(?<!no )(?<!0 )(\b(errors?|exception|failed)|(?-i:\wError|\wException))\b"
+    r"(?!\W*(null|none|false|0\b|\"\"|\[\]))"
+    r"|traceback|invalid|not found|\bcould ?n.?t|\bcan ?n.?t",
     re.IGNORECASE,
 )
 _ERROR_WITHIN = 120
@@ -35,10 +38,12 @@ class Checkpoint(NamedTuple):
     """Generated so far."""
     characters: bool
     """Whether characters stand in for tokens."""
+    plain: bool
+    """Whether it was read from plain text, in which prompts, replies and answers run together."""
     signals: dict[str, float]
     """The behaviour features and the caller's own numbers. One that is unknown or not finite is left out."""
     activations: dict[int, np.ndarray]
-    """Layer to `[width]`."""
+    """Layer to `[width]`. One that is not finite is left out."""
 
 
 class Transcript:
@@ -63,13 +68,16 @@ class Transcript:
         if isinstance(messages, str):
             if self._text.startswith(messages):
                 return bisect_left(self._starts, len(messages))
-            text = messages.removeprefix(self._text)
-            self._add({"content": text}, bool(_ERROR.search(text)), signals)
+            # A loop may have rewritten the end of the last text, such as the opening of the next reply.
+            known = self._text if messages.startswith(self._text) else commonprefix([self._text, messages])  # noqa: RUF071
+            text = messages[len(known) :]
+            self._add({"content": text}, bool(_ERROR.search(text)), signals, plain=True)
             self._starts.append(len(messages) - len(text))
             self._text = messages
             return len(self.tokens)
-        new = messages[self._read :] if isinstance(messages, Sequence) else [messages]
-        if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) and "role" in m for m in new):
+        listed = isinstance(messages, Sequence | np.ndarray)
+        new = [messages[index] for index in range(self._read, len(messages))] if listed else []
+        if not listed or not all(isinstance(message, Mapping) and "role" in message for message in new):
             raise ValueError("messages must be a list of dicts that each have a `role`, or else a string")
         replies = [index for index, message in enumerate(new) if message["role"] == "assistant"]
         if not replies:
@@ -77,37 +85,36 @@ class Transcript:
             if turn and _reply(messages[self._starts[turn - 1]])[1] != self._actions[turn - 1]:
                 raise ValueError("the messages changed; pass the whole episode, with new ones at the end")
             return turn
-        self._unseen += sum(len(_text(message.get("content"))) for message in new[: replies[0]])
-        first = self._read
+        late, length = _answers(new[: replies[0]])  # the prompt, or answers that came after the last check
+        first, self._unseen = self._read, self._unseen + length
         for start, end in zip(replies, [*replies[1:], len(new)], strict=True):
-            answers = [(_text(each.get("content")), each.get("is_error")) for each in new[start + 1 : end]]
-            error = any(marked or _ERROR.search(text[:_ERROR_WITHIN]) for text, marked in answers)
+            error, length = _answers(new[start + 1 : end])
+            error |= late and bool(first) and start == replies[0]
             self._add(new[start], error, signals if end == len(new) else {})
             self._starts.append(first + start)
-            self._read, self._unseen = first + end, sum(len(text) for text, _ in answers)
+            self._read, self._unseen = first + end, length
         return len(self.tokens)
 
     def read_last(self, signals: Mapping[str, Signal]) -> None:
         """Count a last reply whose text is unknown."""
         self._add({}, False, signals)
 
-    def _add(self, reply: Message, error: bool, signals: Mapping[str, Signal]) -> None:
+    def _add(self, reply: Message, error: bool, signals: Mapping[str, Signal], plain: bool = False) -> None:
         given = {name: value for name, value in signals.items() if value is not None}
-        logprobs, states = (
-            _vector("logprobs", given.pop("logprobs", [])).tolist(),
-            given.pop("activation", {}),
-        )
-        layers = states if isinstance(states, Mapping) else {ANY_LAYER: states}
-        activations = {layer: _vector("activation", each, np.float32) for layer, each in layers.items()}
+        logprobs = _vector("logprobs", given.pop("logprobs", [])).tolist()
+        activations = _activations(given.pop("activation", {}))
         numbers = {name: as_number(f"the signal {name}", value) for name, value in given.items()}
         (length, action), count = _reply(reply), numbers.pop("tokens", len(logprobs) or None)
         usage = (reply.get("usage") or {}).get("completion_tokens")
-        # A reply without a count is converted at the rate of the earlier ones, so that units never mix.
+        # A reply without a count is converted at the rate of those that have one, so that units never mix.
         rate = self._generated / self._written if self._written else 1
         tokens = length * rate
         if not self._characters and (known := usage if count is None else count) is not None:
             if not 0 <= (tokens := as_number("the count of tokens", known)) < math.inf:
                 raise ValueError(f"tokens is the count that this turn generated, so it cannot be {known}")
+            if self.counted == "characters" and self.tokens:
+                self.tokens = [round(earlier * tokens / max(1, length)) for earlier in self.tokens]
+                self._generated = self._behaviour.generated = self._context = sum(self.tokens)
             self.counted = "usage" if count is None else "tokens"
         tokens = round(tokens)
         self._written, self._generated = self._written + length, self._generated + tokens
@@ -115,36 +122,46 @@ class Transcript:
         self._context = int(numbers.pop("context_tokens", self._context + prompt + tokens))
         faults = bool(numbers.pop("error", error)), bool(numbers.pop("malformed", False))
         features = self._behaviour.after(logprobs, self._context, action, *faults, tokens).tolist()
-        named = [
-            *zip(BEHAVIOUR_FEATURES, features, strict=True),
-            *((OWN_SIGNAL + n, v) for n, v in numbers.items()),
-        ]
+        own = ((OWN_SIGNAL + name, value) for name, value in numbers.items())
+        named = [*zip(BEHAVIOUR_FEATURES, features, strict=True), *own]
         finite = {name: value for name, value in named if math.isfinite(value)}
         self.tokens.append(tokens)
         self.prefilled.append(prompt)
         self._actions.append(action)
         turn, characters = len(self.tokens), self.counted == "characters"
-        self.checkpoints.append(Checkpoint(turn, self._generated, characters, finite, activations))
+        self.checkpoints.append(Checkpoint(turn, self._generated, characters, plain, finite, activations))
 
 
 def _text(content: object) -> str:
-    if isinstance(content, list):  # parts, of which an image has no text
+    if isinstance(content, list | np.ndarray):  # parts, of which an image has no text
         return "".join(_text(part.get("text") if isinstance(part, Mapping) else part) for part in content)
     return "" if content is None else str(content)
 
 
 def _reply(message: Message) -> tuple[int, str]:
     """Its length in characters, and its action: the tool calls, or else what follows its last `Action:`."""
-    text, thinking = (
-        _text(message.get("content")),
-        message.get("reasoning_content") or message.get("reasoning"),
-    )
-    calls = (
-        c.get("function", c) if isinstance(c, Mapping) else {"name": c}
-        for c in message.get("tool_calls") or ()
-    )
-    called = "".join(f"{call.get('name')}{call.get('arguments', '')}" for call in calls)
-    return len(text) + len(_text(thinking)) + len(called), called or text.rpartition("Action:")[2]
+    text, calls = _text(message.get("content")), message.get("tool_calls")
+    thinking = _text(message.get("reasoning_content") or message.get("reasoning"))
+    called = ""
+    for call in filter(None, [*(() if calls is None else calls), message.get("function_call")]):
+        function = call.get("function", call) if isinstance(call, Mapping) else {"name": call}
+        called += f"{function.get('name')}{function.get('arguments', '')}"
+    return len(text) + len(thinking) + len(called), called or text.rpartition("Action:")[2]
+
+
+def _answers(messages: Sequence[Message]) -> tuple[bool, int]:
+    """Whether any reads as an error, and their length in characters."""
+    texts = [_text(message.get("content")) for message in messages]
+    marked = any(message.get("is_error") for message in messages)
+    return marked or any(_ERROR.search(text[:_ERROR_WITHIN]) for text in texts), sum(map(len, texts))
+
+
+def _activations(given: Signal) -> dict[int, np.ndarray]:
+    layers = given if isinstance(given, Mapping) else {ANY_LAYER: given}
+    if not all(isinstance(layer, int | np.integer) for layer in layers):
+        raise ValueError(f"the keys of activation must be the layers' numbers, not {list(layers)!r:.60}")
+    states = {int(layer): _vector("activation", each, np.float32) for layer, each in layers.items()}
+    return {layer: state for layer, state in states.items() if np.isfinite(state).all()}
 
 
 def as_number(name: str, value: Any) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
@@ -30,9 +31,20 @@ class GateActor:
     def __init__(self, controller: Controller | None) -> None:
         self._gate = Gate(controller=controller, spawn=ThreadPoolExecutor(1).submit)
 
-    def call(self, method: str, arguments: tuple[object, ...], dropped: Iterable[int] = ()) -> object:
+    def call(
+        self, method: str, arguments: tuple[object, ...], dropped: Iterable[tuple[int, int | None]] = ()
+    ) -> object:
         self._gate.dropped.extend(dropped)
         return getattr(self._gate, method)(*arguments)
+
+
+class _Queue(threading.local):
+    """Each thread has its own, since it has its own event loop."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Query, asyncio.Future[Verdict]]] = []
+        self.sender: asyncio.Task[None] | None = None
+        self.deadline = 0.0
 
 
 class SharedGate(SessionSource):
@@ -43,10 +55,7 @@ class SharedGate(SessionSource):
 
     def __init__(self, actor: Actor, settings: Settings, timeout: float) -> None:
         super().__init__(settings)
-        self.actor, self._timeout = actor, timeout
-        self._waiting: list[tuple[Query, asyncio.Future[Verdict]]] = []
-        self._sender: asyncio.Task[None] | None = None
-        self._deadline = 0.0
+        self.actor, self._timeout, self._queue = actor, timeout, _Queue()
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return SharedGate, (self.actor, self.settings, self._timeout)
@@ -89,26 +98,26 @@ class SharedGate(SessionSource):
 
     async def adecide(self, query: Query) -> Verdict:
         """One call is in flight at a time; queries that arrive meanwhile go together in the next."""
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            self._deadline = loop.time() + self._timeout
-        self._waiting.append((query, answer := loop.create_future()))
-        if self._sender is None or self._sender.done():
-            self._sender = asyncio.create_task(self._send())
+        loop, queue = asyncio.get_running_loop(), self._queue
+        if not queue.waiting:
+            queue.deadline = loop.time() + self._timeout
+        queue.waiting.append((query, answer := loop.create_future()))
+        if queue.sender is None or queue.sender.done():
+            queue.sender = asyncio.create_task(self._send(queue))
         return await answer
 
-    async def _send(self) -> None:
-        while waiting := [(query, answer) for query, answer in self._waiting if not answer.done()]:
-            self._waiting = []
+    async def _send(self, queue: _Queue) -> None:
+        while waiting := [(query, answer) for query, answer in queue.waiting if not answer.done()]:
+            queue.waiting = []
             try:
-                async with asyncio.timeout_at(self._deadline):  # that of the oldest query
+                async with asyncio.timeout_at(queue.deadline):  # that of the oldest query
                     verdicts = await self.actor.call("call", "decide", ([query for query, _ in waiting],))
             except (RuntimeError, TimeoutError):
                 verdicts = [_SILENT] * len(waiting)
             for (_, answer), verdict in zip(waiting, verdicts, strict=True):
                 if not answer.done():
                     answer.set_result(verdict)
-        self._waiting = []
+        queue.waiting = []
 
     def _call(self, timeout: float | None, method: str, *arguments: object) -> Any:
         dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]

@@ -1,5 +1,6 @@
 """Fit and calibrate every scorer on a labelled collection, and replay each beside the simple stops."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from ...rollout import Config
 from ...rollout.gating.fitting import Scoring, fit_scoring
 from ...rollout.metrics.meter import Metrics
 from ...rollout.storage.labelled import Labelled
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,10 @@ def compare(data: Labelled, config: Config) -> Comparison:
     scoring = score_split(data, split, config)
 
     conditions = dict(data.manifest.conditions)
+    if "model.dtype" not in conditions:
+        log.warning(
+            "This run does not record its dtype, revision or depths, so its cascade cannot check them"
+        )
     if settings.promise == "new_tasks":
         del conditions["env.tasks"]
     provenance = {

@@ -90,6 +90,7 @@ def test_a_certificate_leaves_out_the_tasks_that_made_the_cascade():
     cascade = calibrate(made_from)
     found = cascade.certify(later)
     assert found == replace(cascade.certify(later.take(later.task >= 400)), left_out=800)
+    assert cascade.certify(replace(later, unit=later.unit + 10**6)).left_out == 800
     with pytest.raises(ValueError, match="every one of these tasks"):
         cascade.certify(later.take(later.task < 400))
     pooled = calibrate(made_from, promise="pool")

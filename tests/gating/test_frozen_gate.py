@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from doomcut import Gate
@@ -40,6 +41,25 @@ def test_the_predicted_reward_is_on_the_rewards_scale():
     predicted, true = np.mean([(outcome.predicted_reward, reward) for reward, outcome in flagged], axis=0)
     assert true < -30
     assert predicted == pytest.approx(true, abs=10)
+
+
+def test_a_gate_fitted_on_messages_does_not_judge_plain_text():
+    decision = Gate.fit(logs(0)).start("task").check("Error " * 99)
+    assert (decision.score, "needs messages" in decision.reason) == (None, True)
+
+
+def test_success_at_binds_stored_episodes_and_saved_gates(tmp_path):
+    with pytest.raises(ValueError, match="no success"):
+        Gate.fit(read_episodes(STORED / "run" / "labelled"), success_at=5)
+    Gate.fit(logs(0), success_at=0.5).save(tmp_path)
+    with pytest.raises(ValueError, match=r"success_at is 0\.3, but was 0\.5"):
+        Gate.load(tmp_path, success_at=0.3)
+
+
+def test_logs_from_parquet(tmp_path):
+    pd.DataFrame(logs(1)).to_parquet(tmp_path / "logs.parquet")
+    gate = Gate.fit(logs(0))
+    assert gate.replay(pd.read_parquet(tmp_path / "logs.parquet").itertuples()) == gate.replay(logs(1))
 
 
 def test_a_gate_keeps_to_the_unit_that_it_was_fitted_in():

@@ -121,6 +121,49 @@ def test_a_session_that_is_kept_but_never_finished_holds_up_nothing():
     assert (gate.metrics()["episodes/lost"], gate.metrics()["episodes/total"]) == (0, 1201)
 
 
+def test_slow_sessions_and_saves_cost_the_others_few_aborts(tmp_path):
+    gate, logs, outcomes = taught(1500)
+    other, held, aborts = Gate(recall=0.8), {}, 0
+    for number, log in enumerate(logs):
+        if number % 100 == 0:
+            held[number + 200] = other.start("slow")
+            other.save(tmp_path)
+        if number in held:
+            held.pop(number).finish(0, turn())
+        aborts += run(other, log).aborted
+    assert aborts > 0.85 * sum(outcome.aborted for outcome in outcomes)
+    assert (other.metrics()["episodes/lost"], Gate.load(tmp_path).metrics()["episodes/lost"]) == (0, 3)
+    assert gate.metrics()["recall/bound"] >= 0.8
+
+
+def test_recall_holds_when_episodes_overlap_and_every_flag_is_blind():
+    """Successes run far longer than failures, so audits and stragglers are nearly all successes."""
+    gate, rng, running, kept, wins = Gate(recall=0.8, refit_every=4000), np.random.default_rng(0), [], 0, 0
+    for number in range(6000):
+        won = rng.random() < 0.5
+        running.append([gate.start(str(number)), won, number + rng.integers(200 if won else 20), False])
+        for entry in [each for each in running if each[2] <= number]:
+            session, won, _, checked = entry
+            if not checked and not session.check("a turn", hint=rng.normal()).stop:
+                entry[2:] = number + rng.integers(200 if won else 20), True
+                continue
+            running.remove(entry)
+            kept, wins = kept + bool(session.finish(won, "a turn, and another").success), wins + won
+            assert kept >= 0.8 * wins
+    assert kept < 0.95 * wins
+
+
+def test_one_bad_activation_does_not_stop_the_fits(tmp_path):
+    gate, rng = Gate(scorer="probe"), np.random.default_rng(0)
+    for number, wins in enumerate(rng.random(120) < 0.5):
+        state = {5: [np.nan, 1], 6: [1, 2, 3]}.get(number, [wins + rng.normal(), 1])
+        session = gate.start(str(number))
+        session.check(turn(), activation={np.int64(12): state})
+        session.finish(wins, turn() * 2)
+    gate.save(tmp_path)
+    assert Gate.load(tmp_path).start("task").terms.layer == 12
+
+
 def test_threads_share_a_gate_that_fits_in_the_background():
     rng = np.random.default_rng(0)
     logs = [transcript(rng, f"task {number}") for number in range(500)]

@@ -6,12 +6,13 @@ import json
 import pickle
 import subprocess
 import sys
-from collections import UserList
+from collections import UserList, deque
 
 import numpy as np
 import pytest
 
 from doomcut import Gate, Outcome
+from doomcut.rollout.gating.transcript import Transcript
 from support.gates import flags_from, turn
 
 
@@ -97,6 +98,49 @@ def test_plain_text():
     assert session.finish(None).turns == 3
 
 
+def test_plain_text_whose_end_is_rewritten():
+    session, text = Gate().start("task"), ""
+    for _ in range(3):
+        text += "0123456789"
+        session.check(text + "Next:")
+    outcome = session.finish(1, text + "0123456789")
+    assert (outcome.turns, outcome.tokens) == (4, 55)
+
+
+def test_counts_that_begin_late_do_not_mix_with_characters():
+    session = Gate().start("task")
+    session.check(turn("x" * 400) * 3, tokens=100)
+    assert session.finish(1, deque(turn("x" * 400) * 4)).tokens == 400
+
+
+@pytest.mark.parametrize(
+    ("answer", "error"),
+    [
+        *(
+            (text, True)
+            for text in ("ValueError: no", '{"errors": ["bad"]}', "Could not find it", "2 failed")
+        ),
+        *(
+            (text, False)
+            for text in ('{"error": ""}', '{"error": null}', "12 passed, 0 failed", "Terror Street")
+        ),
+    ],
+)
+def test_which_answers_read_as_errors_even_if_they_come_after_the_check(answer, error):
+    prompt, late, messages = Transcript(), Transcript(), turn(answer=answer)
+    prompt.read(messages, {})
+    late.read(messages[:1], {})
+    late.read(messages + messages[:1], {})
+    assert prompt.checkpoints[0].signals["error"] == late.checkpoints[1].signals["error"] == error
+
+
+def test_a_visit_s_episodes_have_coins_of_their_own():
+    gate = flags_from(1, audit_probability=0.5)
+    stops = [gate.start("task", visit=7).check(turn()).stop for _ in range(20)]
+    assert stops == [gate.start("task", visit=7, sample=n).check(turn()).stop for n in range(20)]
+    assert set(stops) == {True, False}
+
+
 def test_each_message_is_read_once():
     class Counting(UserList):
         reads = 0
@@ -118,7 +162,7 @@ def test_each_message_is_read_once():
     [
         ({}, "activation= of width 2"),
         ({"activation": [1, 2, 3]}, "width 2"),
-        ({"activation": [np.nan, 1]}, "not a number"),
+        ({"activation": [np.nan, 1]}, "finite activation"),
     ],
 )
 def test_without_its_signals_an_episode_runs_on_and_is_counted(signals, problem):
@@ -151,6 +195,7 @@ def test_a_session_that_is_never_finished_is_lost_and_no_reward(make):
         (lambda s: s.check(turn(), mine=[1, 2]), "mine must be one number"),
         (lambda s: s.check(turn(), logprobs=[{"logprob": -1}]), "logprobs must be a flat list"),
         (lambda s: s.check(turn(), activation=np.ones((2, 2))), "activation must be a flat list"),
+        (lambda s: s.check(turn(), activation={"l12": [1]}), "layers' numbers"),
         (lambda s: s.finish(np.nan), "finite number"),
     ],
 )
@@ -170,6 +215,8 @@ def test_misuse_is_refused():
     session.finish(1)
     with pytest.raises(RuntimeError, match="finished"):
         session.check(turn() * 2)
+    with pytest.raises(TypeError, match="SharedGate"):
+        pickle.dumps(Gate())
     for settings in ({"recall": 90}, {"audit_probability": 0}, {"guarantee": "always"}, {"recal": 0.9}):
         with pytest.raises(ValueError, match=next(iter(settings))):
             Gate(**settings)

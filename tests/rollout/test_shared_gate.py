@@ -1,5 +1,6 @@
 import asyncio
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -31,6 +32,19 @@ def test_waiting_sessions_share_one_call():
 
     assert [decision.stop for decision in asyncio.run(main())] == [False, True, True]
     assert actor.target.sizes == [3]
+    actor.kill()
+
+
+def test_each_thread_may_have_an_event_loop():
+    actor = LocalActor(Slow(0.05))
+    gate = SharedGate(actor, Gate().settings, 30)
+
+    async def decide():
+        return await asyncio.wait_for(gate.start("task").acheck(turn() * 2), 20)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(lambda _: asyncio.run(decide()).stop, range(8)))
+    assert actor.target.sizes == [1] * 8
     actor.kill()
 
 
