@@ -23,6 +23,7 @@ def light(tmp_path):
     return {"env": os.environ | {"PYTHONPATH": str(tmp_path), "COLUMNS": "120"}, "cwd": tmp_path}
 
 
+@pytest.mark.slow
 def test_evaluate_and_report(light, tmp_path):
     shown = doomcut("evaluate", "<b>scores.csv", "--splits", 2, "--out", "out", **light)
     for words in ("certified", "best single gate", "uniform budgets", "turn cap", "oracle", "Turn aborts on"):
@@ -39,6 +40,7 @@ def test_evaluate_and_report(light, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_calibrate_and_certify(light, tmp_path):
     doomcut(
         "calibrate", "<b>scores.csv", "--method", "certified", "--delta", 1e-4, "--out", "c.json", **light

@@ -87,6 +87,7 @@ def test_a_full_disk_keeps_what_was_collected(job, tmp_path):
     assert len(set(visits(out))) == len(visits(out))
 
 
+@pytest.mark.slow
 def test_an_unreachable_wandb_is_logged_offline(job, tmp_path):
     program = (
         "import sys; from pathlib import Path; from doomcut.rollout import load_config\n"
