@@ -164,6 +164,8 @@ class Session:
         if not self.terms.scored:
             return self._decided(turn, None, self.terms.note)
         checkpoint, layer = self._transcript.checkpoints[-1], self.terms.layer
+        if not self._reports:  # nothing will read the earlier ones, whose activations are large
+            del self._transcript.checkpoints[:-1]
         if len(checkpoint.activations) > 1:  # the others are kept for fitting, and need not travel
             wanted = {key: state for key, state in checkpoint.activations.items() if key == layer}
             checkpoint = checkpoint._replace(activations=wanted)

@@ -43,7 +43,17 @@ class Checkpoint(NamedTuple):
     signals: dict[str, float]
     """The behaviour features and the caller's own numbers. One that is unknown or not finite is left out."""
     activations: dict[int, np.ndarray]
-    """Layer to `[width]`. One that is not finite is left out."""
+    """Layer to float32 `[width]`. One that is not finite is left out."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Ray sends bytes many times faster than small arrays."""
+        return _unpickled, (self[:-1], {layer: state.tobytes() for layer, state in self.activations.items()})
+
+
+def _unpickled(fields: tuple[object, ...], states: dict[int, bytes]) -> Checkpoint:
+    return Checkpoint._make(
+        [*fields, {layer: np.frombuffer(each, np.float32) for layer, each in states.items()}]
+    )
 
 
 class Transcript:
@@ -85,12 +95,14 @@ class Transcript:
             if turn and _reply(messages[self._starts[turn - 1]])[1] != self._actions[turn - 1]:
                 raise ValueError("the messages changed; pass the whole episode, with new ones at the end")
             return turn
-        late, length = _answers(new[: replies[0]])  # the prompt, or answers that came after the last check
+        # These are the prompt, or answers that came after the last check.
+        late, length = _answers(new[: replies[0]], search=bool(self._read)) if replies[0] else (False, 0)
         first, self._unseen = self._read, self._unseen + length
         for start, end in zip(replies, [*replies[1:], len(new)], strict=True):
-            error, length = _answers(new[start + 1 : end])
-            error |= late and bool(first) and start == replies[0]
-            self._add(new[start], error, signals if end == len(new) else {})
+            given = signals if end == len(new) else {}
+            error, length = _answers(new[start + 1 : end], search=given.get("error") is None)
+            error |= late and start == replies[0]
+            self._add(new[start], error, given)
             self._starts.append(first + start)
             self._read, self._unseen = first + end, length
         return len(self.tokens)
@@ -149,11 +161,13 @@ def _reply(message: Message) -> tuple[int, str]:
     return len(text) + len(thinking) + len(called), called or text.rpartition("Action:")[2]
 
 
-def _answers(messages: Sequence[Message]) -> tuple[bool, int]:
+def _answers(messages: Sequence[Message], search: bool = True) -> tuple[bool, int]:
     """Whether any reads as an error, and their length in characters."""
     texts = [_text(message.get("content")) for message in messages]
-    marked = any(message.get("is_error") for message in messages)
-    return marked or any(_ERROR.search(text[:_ERROR_WITHIN]) for text in texts), sum(map(len, texts))
+    errors = (
+        m.get("is_error") or _ERROR.search(t[:_ERROR_WITHIN]) for m, t in zip(messages, texts, strict=True)
+    )
+    return search and any(errors), sum(map(len, texts))
 
 
 def _activations(given: Signal) -> dict[int, np.ndarray]:
