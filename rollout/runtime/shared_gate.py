@@ -1,6 +1,7 @@
 """One gate for many processes: a `Gate` in an actor, and sessions wherever their episodes run."""
 
 import asyncio
+import pickle
 import sys
 import threading
 from collections.abc import Iterable
@@ -36,6 +37,10 @@ class GateActor:
     ) -> object:
         self._gate.dropped.extend(dropped)
         return getattr(self._gate, method)(*arguments)
+
+    def decide(self, queries: bytes) -> bytes:
+        """Both ways as plain pickles, since Ray's own pickler calls Python code for every object."""
+        return pickle.dumps(self._gate.decide(pickle.loads(queries)))
 
 
 class _Queue(threading.local):
@@ -111,7 +116,8 @@ class SharedGate(SessionSource):
             queue.waiting = []
             try:
                 async with asyncio.timeout_at(queue.deadline):  # that of the oldest query
-                    verdicts = await self.actor.call("call", "decide", ([query for query, _ in waiting],))
+                    queries = pickle.dumps([query for query, _ in waiting])
+                    verdicts = pickle.loads(await self.actor.call("decide", queries))
             except (RuntimeError, TimeoutError):
                 verdicts = [_SILENT] * len(waiting)
             for (_, answer), verdict in zip(waiting, verdicts, strict=True):

@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,10 +18,13 @@ class Slow(GateActor):
         self.seconds, self.sizes = seconds, []
 
     async def call(self, method, arguments, dropped=()):
-        if method == "decide":
-            self.sizes.append(len(arguments[0]))
-            await asyncio.sleep(self.seconds)
+        await asyncio.sleep(self.seconds * (method == "decide"))
         return super().call(method, arguments, dropped)
+
+    async def decide(self, queries):
+        self.sizes.append(len(pickle.loads(queries)))
+        await asyncio.sleep(self.seconds)
+        return super().decide(queries)
 
 
 def test_waiting_sessions_share_one_call():
