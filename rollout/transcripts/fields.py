@@ -1,0 +1,123 @@
+"""Finds a record's fields, and reads their values as ids, rewards and text."""
+
+import ast
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+MISSING: Any = object()
+"""A field that is not there, as opposed to one that is null."""
+
+IDS = ("task_id", "instance_id", "example_id", "item_id", "problem_id", "question_id", "prompt_id")
+NAMES = ("task", "task_name", "outcome.task")
+"""Unlike an id, such a field may name the whole benchmark."""
+TASKS = (*IDS, *NAMES, "info.task_id", "info.instance_id", "metadata.task_id", "extra_info.index")
+REWARDS = (
+    *("reward", "final_reward", "total_reward", "outcome.reward", "info.reward", "reward_info.reward"),
+    *("metadata.reward", "score", "success", "resolved", "passed", "correct", "is_correct"),
+)
+_WORDS = {
+    **dict.fromkeys(["true", "yes", "pass", "passed", "success"], 1.0),
+    **dict.fromkeys(["false", "no", "fail", "failed", "failure"], 0.0),
+    **dict.fromkeys(["", "none", "null", "na", "n/a"], math.nan),
+}
+
+
+class Record:
+    """Top-level names match whatever their case and separators, since spreadsheets change those."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields, self._folded = fields, {_fold(name): value for name, value in fields.items()}
+
+    def get(self, path: str, default: Any = None) -> Any:
+        """The value at a dotted path, which may pass through lists and through JSON held in a string."""
+        if (value := self.fields.get(path, self._folded.get(_fold(path), MISSING))) is not MISSING:
+            return value
+        head, *rest = path.split(".")
+        value = self._folded.get(_fold(head), MISSING)
+        for key in rest:
+            if isinstance(value := decoded(value), list) and key.isdecimal() and int(key) < len(value):
+                value = value[int(key)]
+            else:
+                value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
+        return default if value is MISSING else value
+
+    def first(self, paths: Iterable[str]) -> str | None:
+        return next((path for path in paths if self.get(path, MISSING) is not MISSING), None)
+
+    def lacks(self, path: str) -> str:
+        parent = path.rpartition(".")[0]
+        inner = decoded(self.get(parent)) if parent else None
+        names = [f"{parent}.{name}" for name in inner] if isinstance(inner, dict) else self.fields
+        return f"no field is named {path!r}; the fields are {listed(map(repr, names), 30)}"
+
+    def need_id(self, path: str) -> str:
+        if (value := self.get(path, MISSING)) is MISSING:
+            raise ValueError(self.lacks(path))
+        if not (name := as_id(value)):
+            raise ValueError(f"{path!r} is empty")
+        return name
+
+
+@lru_cache(1024)
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def decoded(value: Any) -> Any:
+    """The list or dict that a string holds as JSON, or as pandas writes one to a CSV; else the value."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            return json.loads(value)
+        with suppress(ValueError, SyntaxError, TypeError):
+            return ast.literal_eval(value.strip())
+    return value
+
+
+def is_null(value: Any) -> bool:
+    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any) -> str:
+    """Text that can be written as UTF-8: half of a surrogate pair becomes a question mark."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def as_id(value: Any) -> str:
+    """One spelling for 7, 7.0, "7" and "7.0", and an empty one for null. "007" and "1.10" stay."""
+    if isinstance(value, list | dict):
+        return digest(value)
+    text = "" if is_null(value) else as_text(str(value)).strip()
+    return text[:-2] if re.fullmatch(r"(0|-?[1-9]\d*)\.0", text) else text
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def as_reward(value: Any, field: str) -> float | None:
+    number = math.nan if value is None else value
+    if isinstance(value, str):
+        word = value.strip().lower()
+        # A comma is a decimal point, unless it could be a separator of thousands.
+        number = word if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", word) else word.replace(",", ".")
+        number = _WORDS.get(word, number)
+    with suppress(TypeError, ValueError, OverflowError):
+        if not math.isinf(reward := float(number)):
+            return None if math.isnan(reward) else reward
+    raise ValueError(f"the reward in {field!r} must be one finite number, true or false, not {value!r:.60}")
+
+
+def is_true(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "yes", "1", "1.0")
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most:,} more" if distinct[most:] else "")

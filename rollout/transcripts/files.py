@@ -1,0 +1,140 @@
+"""From files to plain values, each with its place, such as "line 12"."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+TABLES = (".csv", ".tsv", ".parquet")
+_KINDS = (".jsonl", ".ndjson", ".json", ".traj", ".eval", *TABLES)
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+
+
+def plain_name(path: Path) -> Path:
+    return Path(_COMPRESSED.sub("", path.name))
+
+
+def kind(path: Path) -> str:
+    return plain_name(path).suffix.lower()
+
+
+def log_files(folder: Path) -> list[Path]:
+    def hidden(path: Path) -> bool:
+        return any(part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts)
+
+    return sorted(p for p in folder.rglob("*") if kind(p) in _KINDS and not hidden(p) and not p.is_dir())
+
+
+@contextmanager
+def naming(*place: str) -> Iterator[None]:
+    """Put the place before an error's cause. Nested, it gives "a.jsonl, line 3: cause"."""
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        joint = ", " if re.match(r"(line|row|record) \d+: ", str(error)) else ": "
+        raise ValueError(f"{', '.join(filter(None, place))}{joint}{error}") from None
+
+
+def values(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each row of a table as a dict, or each top-level value of a JSON file."""
+    if kind(path) == ".eval":
+        yield "", _inspect_log(path)
+    elif kind(path) in TABLES:
+        table = rows(path)
+        _, header = next(table, ("", []))
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise ValueError(f"two columns are named {twice[0]!r}")
+        for place, cells in table:
+            if any(cells[len(header) :]):
+                raise ValueError(f"{place}: it has {len(cells)} cells, and the header has {len(header)}")
+            yield place, dict(zip(header, cells, strict=False))
+    else:
+        yield from _json_values(_lines(path))
+
+
+def rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
+    """The header, and then the rows that are not empty."""
+    if kind(path) == ".parquet":
+        import pyarrow.parquet as pq
+
+        with _opened(path, mode="rb") as file:
+            table = pq.ParquetFile(file)
+            yield "", table.schema_arrow.names
+            records = chain.from_iterable(batch.to_pylist() for batch in table.iter_batches(256))
+            yield from ((f"row {number}", list(row.values())) for number, row in enumerate(records, 1))
+        return
+    lines = _lines(path)
+    number, header = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, ""))
+    csv.field_size_limit(2**31 - 1)  # a whole episode is one cell
+    delimiter = max(",;\t|", key=header.count)
+    reader, start = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=True), number
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield f"line {start}", cells
+            start = number + reader.line_num
+    except csv.Error as error:
+        raise ValueError(f"line {start}: {error}") from None
+
+
+@contextmanager
+def _opened(path: Path, **options: Any) -> Iterator[Any]:
+    from fsspec.implementations.local import LocalFileSystem
+
+    try:
+        # Unlike fsspec.open, this takes brackets and stars in a name literally.
+        with LocalFileSystem().open(str(path), compression="infer", **options) as file:
+            yield file
+    except (ValueError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has an error of its own
+        raise ValueError(f"the file is damaged or cannot be read ({error})") from None
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with _opened(path, mode="rt", encoding="utf-8-sig", newline="") as file:
+        read = 0
+        try:
+            for line in file:
+                read += 1
+                yield line
+        except UnicodeDecodeError as error:
+            number = read + error.object.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"line {number}: it is not UTF-8 text; save the file in UTF-8") from None
+
+
+def _json_values(lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield f"line {number}", json.loads(line)
+        except json.JSONDecodeError:  # a value may span lines, so only the whole of the rest can tell
+            yield from _spanning_values("".join(chain([line], lines)), number)
+
+
+def _spanning_values(text: str, first: int) -> Iterator[tuple[str, Any]]:
+    decoder, number, counted, end = json.JSONDecoder(), first, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        number, counted = number + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            at = f"{error.msg.removesuffix(' at')} at line {first + error.lineno - 1}, column {error.colno}"
+            raise ValueError(f"line {number}: what starts here is not valid JSON ({at})") from None
+        yield f"line {number}", value
+
+
+def _inspect_log(path: Path) -> dict[str, Any]:
+    try:
+        from inspect_ai.log import read_eval_log  # pyright: ignore[reportMissingImports]
+    except ImportError:
+        raise ValueError("an .eval log needs Inspect's reader: pip install 'doomcut[inspect]'") from None
+    try:
+        return read_eval_log(path, format="eval").model_dump(mode="json", exclude_none=True)
+    except Exception as error:  # it passes on whatever its zip, JSON and validation libraries raise
+        raise ValueError(f"Inspect cannot read it ({error})") from None

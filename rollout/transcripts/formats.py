@@ -1,0 +1,146 @@
+"""Where each tool keeps its episodes, and the messages in them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .fields import MISSING, REWARDS, Record, decoded, is_null
+from .messages import are_messages, unflatten
+
+MESSAGES = {"messages": "chat messages", "conversations": "conversations", "traj": "tau-bench"}
+"""Fields that can mean nothing else, so that anything but messages in them is damage."""
+PAIRS = (("prompt", "completion"), ("prompt", "response"), ("input", "output"))
+_INSPECT_TASK = "inspect_task"
+_GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
+
+
+class Found(NamedTuple):
+    format: str
+    field: str
+    """Where the messages were, for a person."""
+    messages: Any
+    prompt: int = 0
+    """How many of them were given to the agent."""
+    tasks: tuple[str, ...] = ()
+    rewards: tuple[str, ...] = ()
+    """Like `tasks`, fields to try before the usual ones."""
+    failed: bool = False
+    """Whether the harness failed, so that the reward says nothing about the agent."""
+    scope: str = ""
+    """What the task's id is unique within."""
+
+
+def records(place: str, value: Any, messages: str | None) -> Iterator[tuple[str, Any]]:
+    """The episodes in one top-level value: itself, or those of the list that it is or wraps."""
+    if are_messages(value):
+        items = None
+    elif isinstance(value, dict) and isinstance(value.get("eval"), dict) and "plan" in value:
+        items = [sample | {_INSPECT_TASK: value["eval"].get("task")} for sample in value.get("samples") or []]
+    elif isinstance(value, dict) and not _is_episode(value, messages):
+        lists = [each for each in value.values() if isinstance(each, list)]
+        items = [
+            item for each in lists if any(_is_episode(i, messages) for i in each) for item in each
+        ] or None
+    else:
+        items = value if isinstance(value, list) else None
+    if items is None:
+        yield place, value
+    for number, item in enumerate(items or [], 1):
+        yield (f"record {number}" if place in ("", "line 1") else f"{place}, record {number}"), item
+
+
+def as_record(value: Any) -> Record:
+    return Record({"messages": value} if are_messages(value) else value if isinstance(value, dict) else {})
+
+
+def _is_episode(value: Any, messages: str | None) -> bool:
+    try:
+        return find(as_record(value), messages) is not None
+    except ValueError:  # a damaged one, which is reported when its place is known
+        return True
+
+
+def find(record: Record, named: str | None) -> Found | None:
+    """None for a record that has no messages."""
+    if _INSPECT_TASK in record.fields:
+        return _inspect(record, named or "messages")
+    steps = record.get("steps")
+    if named in (None, "steps") and isinstance(steps, list) and "ATIF" in str(record.get("schema_version")):
+        return Found("Harbor ATIF", "'steps'", [message for step in steps for message in _atif(step)])
+    field = named or record.first(MESSAGES)
+    for given, generated in PAIRS:
+        if field in (None, generated) and (found := _pair(record, given, generated)):
+            return found
+    field = field or _field_of_messages(record)
+    if not field or (value := record.get(field, MISSING)) is MISSING:
+        return None
+    name = MESSAGES.get(field, "chat messages")
+    messages = [] if is_null(value) and record.get("error") else _as_list(value, field)
+    if field == "history" and record.first(["trajectory"]):
+        name = "SWE-agent"
+    elif field == "conversations":
+        name = "ShareGPT" if are_messages(messages) and "from" in messages[0] else "AgentGym"
+    elif "mini-swe" in str(record.get("trajectory_format")):
+        name = "mini-SWE-agent"
+    if (system := record.get("system")) and are_messages(messages) and messages[0].get("role") != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    return Found(name, repr(field), messages, failed=field == "traj" and bool(record.get("info.error")))
+
+
+def _as_list(value: Any, field: str) -> list[Any]:
+    if not isinstance(messages := decoded(value), list):
+        raise ValueError(f"{field!r} must be a list of messages, or one as valid JSON, not {value!r:.60}")
+    return messages
+
+
+def _field_of_messages(record: Record) -> str | None:
+    fields = [name for name, value in record.fields.items() if are_messages(decoded(value))]
+    if len(fields := [name for name in fields if name != "prompt"]) > 1:
+        raise ValueError(f"{fields[0]!r} and {fields[1]!r} both hold messages; say which with --messages")
+    return fields[0] if fields else None
+
+
+def _pair(record: Record, given: str, generated: str) -> Found | None:
+    if not (record.first([given]) and record.first([generated])):
+        return None
+    # A config may have an input and an output too, and a log may have them beside its real messages.
+    if generated != "completion" and not are_messages(decoded(record.get(generated))):
+        scored = record.first([*REWARDS, "gts", "step"]) or "\nassistant" in str(record.get(given))
+        if not scored or _field_of_messages(record) not in (None, given):
+            return None
+    prompt, reply = _side(record, given, "user"), _side(record, generated, "assistant")
+    name, failed = "verl" if given == "input" else "verifiers", not is_null(record.get("error") or None)
+    return Found(name, f"{given!r} and {generated!r}", prompt + reply, len(prompt), failed=failed)
+
+
+def _side(record: Record, field: str, role: str) -> list[Any]:
+    if is_null(value := record.get(field)) or value == "[]":
+        return []
+    if isinstance(value, str) and not value.startswith(('[{"role"', "[{'role'", '[{"content"')):
+        return inner if are_messages(inner := decoded(value)) else unflatten(value, role)
+    return _as_list(value, field)
+
+
+def _atif(step: Any) -> Iterator[Any]:
+    if not isinstance(step, dict):
+        raise ValueError(f"a step must be an object, not {step!r:.60}")
+    yield step | {"role": step.get("source"), "content": step.get("message"), "usage": step.get("metrics")}
+    for result in _as_list(Record(step).get("observation.results") or [], "observation.results"):
+        call, content = (as_record(result).get(key) for key in ("source_call_id", "content"))
+        role = "tool" if call or step.get("tool_calls") else "user"
+        yield {"role": role, "tool_call_id": call, "content": content}
+
+
+def _inspect(record: Record, field: str) -> Found:
+    # A message has no count of tokens, but the event of the model's call that made it does.
+    calls = [Record(event) for event in record.get("events") or [] if event.get("event") == "model"]
+    usage = {call.get("output.choices.0.message.id"): call.get("output.usage") for call in calls}
+    messages = [
+        each | {"usage": usage.get(each["id"])} if isinstance(each, dict) and each.get("id") else each
+        for each in _as_list(record.get(field), field)
+    ]
+    scores = record.get("scores") or {}
+    # As top-level fields, the graded values are found even where a scorer's name has a dot.
+    graded = {f"scores.{name}.value": score.get("value") for name, score in scores.items()}
+    record.fields |= {name: _GRADES.get(str(value), value) for name, value in graded.items()}
+    failed, scope = bool(record.get("error")), str(record.get(_INSPECT_TASK))
+    return Found("Inspect", repr(field), messages, 0, ("id",), tuple(graded), failed, scope)

@@ -1,0 +1,160 @@
+"""Reads a file or a folder of logs. A record that cannot be read is an error, and is never left out."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+from os import PathLike
+from pathlib import Path
+
+from .fields import REWARDS, TASKS, Record, as_id, as_reward, as_text, decoded, digest, is_true, listed
+from .files import TABLES, kind, log_files, naming, rows, values
+from .formats import MESSAGES, PAIRS, Found, as_record, find, records
+from .messages import are_messages, convert, without_echoes
+from .tasks import Clues, name_tasks, read_rewards
+from .types import LoggedEpisode, Transcripts
+
+
+def read_transcripts(
+    path: str | PathLike[str],
+    *,
+    task: str | None = None,
+    reward: str | None = None,
+    messages: str | None = None,
+    unit: str | None = None,
+    rewards: str | PathLike[str] | None = None,
+) -> Transcripts:
+    """Read the episodes in a log, or in every log under a folder, with their messages in OpenAI's format.
+
+    `task`, `reward`, `messages` and `unit` name fields, as dotted paths, where the usual names do not fit.
+    `rewards` is a separate table, which is joined by task and replaces the log's own rewards. Raises
+    ValueError, naming the file and the line, for a record that cannot be read.
+    """
+    path, table = Path(path).expanduser(), None if rewards is None else Path(rewards).expanduser()
+    for each in filter(None, (path, table)):
+        if not each.exists():
+            raise FileNotFoundError(f"{each} does not exist")
+    known = read_rewards(table, task, reward) if table else {}
+    log = _Log(task, reward, messages, unit, joined=table is not None)
+    if not path.is_dir():
+        log.read(path, path.name)
+    else:
+        for file in log_files(path):
+            if not table or file.resolve() != table.resolve():
+                log.read(file, file.relative_to(path).as_posix())
+    if not log.episodes:
+        reason = next(filter(None, log.skipped.values()), None)
+        raise ValueError(reason or f"{path} holds no episodes; logs are JSONL, JSON, Parquet, CSV or .eval")
+    if reward and not table and not log.reward_fields:
+        raise ValueError(log.no_reward)
+    tasks, origins = name_tasks(log.clues, known)
+    if table and known.keys().isdisjoint(tasks):
+        ours, theirs = listed(map(repr, tasks)), listed(map(repr, known)) or "none"
+        raise ValueError(f"{table.name} has none of the log's tasks: the log has {ours}, and it has {theirs}")
+    episodes = []
+    for each, name, failed in zip(log.episodes, tasks, log.failed, strict=True):
+        value = None if failed else known.get(name) if table else each.reward
+        episodes.append(replace(each, task=name, unit=each.unit or name, reward=value))
+    notes = log.notes(listed(origins), table.name if table else listed(log.reward_fields))
+    if table and (absent := [name for name in tasks if name not in known]):
+        notes.append(f"{table.name} has no reward for {listed(map(repr, absent))}.")
+    return Transcripts(episodes, map(as_text, notes))
+
+
+def is_score_table(path: str | PathLike[str]) -> bool:
+    """Whether it is a CSV, TSV or Parquet file in which no column could hold messages."""
+    if kind(path := Path(path).expanduser()) not in TABLES or not path.is_file():
+        return False
+    with suppress(ValueError, StopIteration):  # the reader of score tables says what is wrong with it
+        table = rows(path)
+        header = Record(dict.fromkeys(next(table)[1]))
+        if header.first(MESSAGES) or any(all(header.first([name]) for name in pair) for pair in PAIRS):
+            return False
+        cells = [decoded(cell) for cell in next(table)[1]]
+        inner = [value for cell in cells if isinstance(cell, dict) for value in cell.values()]
+        return not any(map(are_messages, cells + inner))
+    return True
+
+
+class _Log:
+    """Gathers episodes, whose tasks stay open until all are in. It keeps no raw record."""
+
+    def __init__(
+        self, task: str | None, reward: str | None, messages: str | None, unit: str | None, joined: bool
+    ) -> None:
+        self._task, self._reward, self._messages, self._unit, self._joined = (
+            task,
+            reward,
+            messages,
+            unit,
+            joined,
+        )
+        self.episodes: list[LoggedEpisode] = []
+        self.clues: list[Clues] = []
+        self.failed: list[bool] = []
+        self.skipped: dict[str, str | None] = {}
+        """Each file without episodes, and what its first record lacks."""
+        self.reward_fields: Counter[str] = Counter()
+        self.no_reward, self._echoes = "", 0
+        self._formats: Counter[tuple[str, str]] = Counter()
+
+    def read(self, file: Path, name: str) -> None:
+        before, lacking = len(self.episodes), None
+        with naming(name):
+            for outer, value in values(file):
+                for place, item in records(outer, value, self._messages):
+                    record, source = as_record(item), as_text(f"{name}, {place}")
+                    with naming(place):
+                        if found := find(record, self._messages):
+                            self._add(record, found, file, source)
+                    if not found and not lacking:
+                        cause = record.lacks(self._messages or "messages")
+                        lacking = f"{source}: {cause if record.fields else f'{item!r:.60} is not an episode'}"
+        if len(self.episodes) == before:
+            self.skipped[name] = lacking
+        elif lacking:
+            raise ValueError(lacking)
+
+    def _add(self, record: Record, found: Found, file: Path, source: str) -> None:
+        converted = convert(found.messages, found.prompt)
+        messages = without_echoes(converted)
+        self._echoes += len(converted) - len(messages)
+        self._formats[found.format, found.field] += 1
+
+        reward, fields = None, [self._reward] if self._reward else [*found.rewards, *REWARDS]
+        if not self._joined and (field := record.first(fields)):
+            reward = as_reward(record.get(field), field)
+            self.reward_fields[repr(field)] += 1
+        elif not self.no_reward:
+            self.no_reward = f"{source}: {record.lacks(fields[0])}"
+        stop = str(record.get("stop_reason") or record.get("outcome.stop_reason"))
+        aborted = (
+            stop == "aborted" or is_true(record.get("aborted")) or is_true(record.get("outcome.aborted"))
+        )
+        unit = record.need_id(self._unit) if self._unit else as_id(record.get("unit"))
+        self.episodes.append(LoggedEpisode("", unit, reward, messages, source, aborted))
+        self.failed.append(found.failed or stop in ("error", "cancelled"))
+
+        if self._task:
+            ids = {self._task: record.need_id(self._task)}
+        else:
+            ids = {
+                name: as_id(value) for name in found.tasks or TASKS if (value := record.get(name)) is not None
+            }
+            ids = {name: value for name, value in ids.items() if value not in ("", "default")}
+        prompt = [each["content"] for each in takewhile(lambda each: each["role"] != "assistant", messages)]
+        # A record with a unit was written for doomcut, so its `task` means what it does here.
+        trusted = bool(self._task or record.first(["unit"]))
+        self.clues.append(Clues(source, file, ids, trusted, digest(prompt), found.scope))
+
+    def notes(self, tasks: str, rewards: str) -> list[str]:
+        names, fields = (listed(column, 5) for column in zip(*self._formats, strict=True))
+        reward = f"the reward from {rewards}" if rewards else "no field gives a reward"
+        notes = [f"Read as {names}: the messages come from {fields}; the task from {tasks}; {reward}."]
+        if self.skipped:
+            notes.append(f"Skipped files that hold no episodes: {listed(self.skipped)}.")
+        if self._echoes:
+            notes.append(f"Observations that were logged twice in a row are read once ({self._echoes:,}).")
+        if failed := sum(self.failed):
+            notes.append(f"Episodes that ended in an error of the harness have no reward ({failed:,}).")
+        return notes

@@ -1,0 +1,30 @@
+"""What reading a log returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LoggedEpisode:
+    task: str
+    unit: str
+    """What a split keeps together: the task, unless the record says otherwise."""
+    reward: float | None
+    """None where the record has none, or ended in an error of the harness."""
+    messages: list[Message]
+    """In OpenAI's format. Each assistant message is a turn: examples in a prompt have the role `user`."""
+    source: str
+    """Its file and place, such as "rollouts.jsonl, line 12"."""
+    aborted: bool = False
+    """Whether the record says that a gate cut it short."""
+
+
+class Transcripts(list[LoggedEpisode]):
+    """The episodes in the order of their files, and `notes`: sentences on what was understood or changed."""
+
+    def __init__(self, episodes: Iterable[LoggedEpisode] = (), notes: Iterable[str] = ()) -> None:
+        super().__init__(episodes)
+        self.notes: list[str] = list(notes)
