@@ -51,7 +51,8 @@ def values(path: Path) -> Iterator[tuple[str, Any]]:
             raise ValueError(f"two columns are named {twice[0]!r}")
         for place, cells in table:
             if any(cells[len(header) :]):
-                raise ValueError(f"{place}: it has {len(cells)} cells, and the header has {len(header)}")
+                names = f"the first row, which must name the columns, has {len(header)}"
+                raise ValueError(f"{place}: it has {len(cells)} cells, but {names}")
             yield place, dict(zip(header, cells, strict=False))
     else:
         yield from _json_values(_lines(path))
@@ -69,17 +70,19 @@ def rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
             yield from ((f"row {number}", list(row.values())) for number, row in enumerate(records, 1))
         return
     lines = _lines(path)
-    number, header = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, ""))
+    filled = ((n, line) for n, line in enumerate(lines, 1) if not re.fullmatch(r"(sep=.)?\s*", line))
+    number, header = next(filled, (1, ""))
     csv.field_size_limit(2**31 - 1)  # a whole episode is one cell
     delimiter = max(",;\t|", key=header.count)
-    reader, start = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=True), number
+    reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    start = number
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield f"line {start}", cells
             start = number + reader.line_num
     except csv.Error as error:
-        raise ValueError(f"line {start}: {error}") from None
+        raise ValueError(f"line {start}: it is not valid CSV ({error})") from None
 
 
 @contextmanager

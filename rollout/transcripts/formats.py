@@ -34,7 +34,8 @@ def records(place: str, value: Any, messages: str | None) -> Iterator[tuple[str,
     if are_messages(value):
         items = None
     elif isinstance(value, dict) and isinstance(value.get("eval"), dict) and "plan" in value:
-        items = [sample | {_INSPECT_TASK: value["eval"].get("task")} for sample in value.get("samples") or []]
+        samples = _as_list(value.get("samples") or [], "samples")
+        items = [as_record(each).fields | {_INSPECT_TASK: value["eval"].get("task")} for each in samples]
     elif isinstance(value, dict) and not _is_episode(value, messages):
         lists = [each for each in value.values() if isinstance(each, list)]
         items = [
@@ -96,6 +97,10 @@ def _field_of_messages(record: Record) -> str | None:
     fields = [name for name, value in record.fields.items() if are_messages(decoded(value))]
     if len(fields := [name for name in fields if name != "prompt"]) > 1:
         raise ValueError(f"{fields[0]!r} and {fields[1]!r} both hold messages; say which with --messages")
+    if not fields and record.first(REWARDS):  # an episode may have ended before its first message
+        fields = [
+            name for name in ("trajectory", "history", "conversation") if decoded(record.get(name)) == []
+        ]
     return fields[0] if fields else None
 
 
@@ -132,7 +137,7 @@ def _atif(step: Any) -> Iterator[Any]:
 
 def _inspect(record: Record, field: str) -> Found:
     # A message has no count of tokens, but the event of the model's call that made it does.
-    calls = [Record(event) for event in record.get("events") or [] if event.get("event") == "model"]
+    calls = [event for event in map(as_record, record.get("events") or []) if event.get("event") == "model"]
     usage = {call.get("output.choices.0.message.id"): call.get("output.usage") for call in calls}
     messages = [
         each | {"usage": usage.get(each["id"])} if isinstance(each, dict) and each.get("id") else each
@@ -140,7 +145,7 @@ def _inspect(record: Record, field: str) -> Found:
     ]
     scores = record.get("scores") or {}
     # As top-level fields, the graded values are found even where a scorer's name has a dot.
-    graded = {f"scores.{name}.value": score.get("value") for name, score in scores.items()}
+    graded = {f"scores.{name}.value": as_record(score).get("value") for name, score in scores.items()}
     record.fields |= {name: _GRADES.get(str(value), value) for name, value in graded.items()}
     failed, scope = bool(record.get("error")), str(record.get(_INSPECT_TASK))
     return Found("Inspect", repr(field), messages, 0, ("id",), tuple(graded), failed, scope)

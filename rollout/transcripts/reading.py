@@ -107,9 +107,9 @@ class _Log:
                     with naming(place):
                         if found := find(record, self._messages):
                             self._add(record, found, file, source)
-                    if not found and not lacking:
-                        cause = record.lacks(self._messages or "messages")
-                        lacking = f"{source}: {cause if record.fields else f'{item!r:.60} is not an episode'}"
+                        elif not lacking:
+                            cause = record.lacks(self._messages or "messages") if record.fields else None
+                            lacking = f"{source}: it holds no messages; {cause or f'it is {item!r:.60}'}"
         if len(self.episodes) == before:
             self.skipped[name] = lacking
         elif lacking:
@@ -135,17 +135,17 @@ class _Log:
         self.episodes.append(LoggedEpisode("", unit, reward, messages, source, aborted))
         self.failed.append(found.failed or stop in ("error", "cancelled"))
 
+        # A record with a unit was written for doomcut, so its `task` means what it does here.
+        ours = bool(unit and not self._unit)
         if self._task:
             ids = {self._task: record.need_id(self._task)}
         else:
-            ids = {
-                name: as_id(value) for name in found.tasks or TASKS if (value := record.get(name)) is not None
-            }
-            ids = {name: value for name, value in ids.items() if value not in ("", "default")}
+            names = found.tasks or (("task", *TASKS) if ours else TASKS)
+            ids = {name: text for name in names if (text := as_id(record.get(name)))}
+            if found.format == "verifiers" and ids.get("task") == "default":
+                del ids["task"]
         prompt = [each["content"] for each in takewhile(lambda each: each["role"] != "assistant", messages)]
-        # A record with a unit was written for doomcut, so its `task` means what it does here.
-        trusted = bool(self._task or record.first(["unit"]))
-        self.clues.append(Clues(source, file, ids, trusted, digest(prompt), found.scope))
+        self.clues.append(Clues(source, file, ids, ours or bool(self._task), digest(prompt), found.scope))
 
     def notes(self, tasks: str, rewards: str) -> list[str]:
         names, fields = (listed(column, 5) for column in zip(*self._formats, strict=True))
