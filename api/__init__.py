@@ -12,9 +12,12 @@ from ._moved import MovedModules
 if TYPE_CHECKING:
     from .rollout.gating import Decision, Gate, Outcome, Session, advantages
     from .rollout.runtime.shared_gate import SharedGate
+    from .rollout.transcripts import read_transcripts
 
-__all__ = ["Decision", "Gate", "Outcome", "Session", "SharedGate", "advantages"]
+__all__ = ["Decision", "Gate", "Outcome", "Session", "SharedGate", "advantages", "read_transcripts"]
 __version__ = metadata.version("doomcut")
+
+_HOMES = {"SharedGate": "runtime.shared_gate", "read_transcripts": "transcripts"}
 
 sys.meta_path.append(MovedModules())
 
@@ -23,5 +26,4 @@ def __getattr__(name: str) -> object:
     """Late, so that `doomcut --help` loads no numerical library."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = ".rollout.runtime.shared_gate" if name == "SharedGate" else ".rollout.gating"
-    return getattr(import_module(home, __name__), name)
+    return getattr(import_module(f".rollout.{_HOMES.get(name, 'gating')}", __name__), name)

@@ -15,8 +15,12 @@ def counter_stop(
 ) -> tuple[int | None, Replay]:
     """Stop once an `[episodes, rounds]` count reaches a limit: the limit, if any, and its held-out result."""
     threshold = count_threshold(counts, table, split, recall)
-    limit = None if threshold == math.inf else int(max(threshold + 1, counts.min()))
-    return limit, replay(counts[split.test] > threshold, table.take(split.test))
+    return limit_of(threshold, counts), replay(counts[split.test] > threshold, table.take(split.test))
+
+
+def limit_of(threshold: float, counts: np.ndarray) -> int | None:
+    """The least count that stops an episode."""
+    return None if threshold == math.inf else int(max(threshold + 1, counts.min()))
 
 
 def count_threshold(counts: np.ndarray, table: ScoreTable, split: Split, recall: float) -> float:

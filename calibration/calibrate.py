@@ -1,9 +1,15 @@
 """From a score table to a cascade."""
 
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from .baselines import count_threshold, limit_of
 from .cascade import Cascade
 from .files import digest
 from .methods import certified, expected, paper
-from .priority import Priority, fit_priority
+from .priority import TOKEN_CAP, Priority, fit_priority
 from .splits import Split, split_episodes
 from .table import ScoreTable
 from .types import Cost, Method, Promise, check_settings
@@ -31,47 +37,114 @@ def calibrate(
     table.check_scores()
     table.costs(cost)
     split = split or split_episodes(table.unit, promise, calibrate_share=0.5, test_share=0, seed=seed)
-    fit, calibration, size = table.take(split.fit), table.take(split.calibrate), split.sample_size
-    risk = delta if method == "certified" else None
-    names = {*fit.task, *fit.unit, *calibration.task, *calibration.unit}
-    origin = {"seen": tuple(sorted(map(digest, map(str, names)))), "source": {"table": table.checksum()}}
-    idle = Cascade(method=method, promise=promise, recall=recall, delta=risk, cost=cost, rule=None, **origin)
+    parts = Calibration(table, split, promise, delta, cost, priority)
+    seen = tuple(sorted(digest(str(name)) for name in {*parts.known.task, *parts.known.unit}))
+    return parts.cascade(recall, method).model_copy(
+        update={"seen": seen, "source": {"table": table.checksum()}}
+    )
 
-    found = calibration.success.sum()
-    if method == "paper":
-        needs = [
-            (paper.SUCCESSES_REQUIRED, (fit.success & (fit.rounds > 1)).sum(), fit),
-            (1, found, calibration),
-        ]
-    elif method == "expected":
-        needs = [(expected.successes_required(recall, size), found, calibration)]
-    else:
-        needs = [(certified.successes_required(calibration, recall, size, delta), found, calibration)]
-    for required, held, part in needs:
-        if held < required:
-            note = _shortage(required, held, len(part), len(table), 1 if method == "paper" else size)
-            return idle.model_copy(update={"note": note, "successes_needed": int(required - held)})
 
-    if method == "paper":
-        if rule := paper.fit_paper(fit, calibration, recall, cost):
-            return idle.model_copy(update={"rule": rule})
-        note = f"No budgets save tokens at a recall of {recall + paper.MARGIN:g}; nothing will be aborted."
-        return idle.model_copy(update={"note": note})
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """One split of a table. What all targets and methods have in common is worked out once."""
 
-    priority = priority or fit_priority(fit, cost)
-    values = priority(calibration.scores, calibration.tokens)
-    if method == "expected":
-        threshold = expected.risk_threshold(values, calibration, recall, size)
-    else:
-        threshold = certified.certified_threshold(values, calibration, recall, size, delta)
-    return idle.model_copy(update={"rule": expected.ThresholdRule(priority=priority, threshold=threshold)})
+    table: ScoreTable
+    split: Split
+    promise: Promise
+    delta: float
+    cost: Cost
+    given_priority: Priority | None = None
+
+    @cached_property
+    def fit(self) -> ScoreTable:
+        return self.table.take(self.split.fit)
+
+    @cached_property
+    def held(self) -> ScoreTable:
+        samples = self.split.samples
+        return (self.table if samples is None else replace(self.table, unit=samples)).take(
+            self.split.calibrate
+        )
+
+    @cached_property
+    def known(self) -> ScoreTable:
+        return self.table.take(~self.split.test)
+
+    @cached_property
+    def search(self) -> paper.BudgetSearch:
+        return paper.BudgetSearch(self.fit, self.held, self.cost)
+
+    @cached_property
+    def _priority(self) -> tuple[Priority | None, np.ndarray]:
+        """With its values on the calibration part."""
+        if self.held.priorities is not None and not self.given_priority:
+            return None, self.held.priorities
+        priority = self.given_priority or fit_priority(self.fit, self.cost)
+        return priority, priority(self.held.scores, self.held.tokens)
+
+    def cascade(self, recall: float, method: Method) -> Cascade:
+        size, delta = self.split.sample_size, self.delta if method == "certified" else None
+        idle = Cascade(
+            method=method, promise=self.promise, recall=recall, delta=delta, cost=self.cost, rule=None
+        )
+        for required, found, part in self._needs(recall, method):
+            if found < required:
+                advice = _shortage(
+                    required, found, len(part), len(self.table), 1 if method == "paper" else size
+                )
+                rule, outcome = self._token_cap(recall) if method == "expected" else _NO_RULE
+                note = f"Too few successes to calibrate{outcome}: {advice}"
+                return idle.model_copy(
+                    update={"rule": rule, "note": note, "successes_needed": required - found}
+                )
+        if method == "paper":
+            if rule := self.search.best(recall):
+                return idle.model_copy(update={"rule": rule})
+            note = (
+                f"No budgets save tokens at a recall of {recall + paper.MARGIN:g}; nothing will be aborted."
+            )
+            return idle.model_copy(update={"note": note})
+        priority, values = self._priority
+        if method == "expected":
+            threshold = expected.risk_threshold(values, self.held, recall, size)
+        else:
+            threshold = certified.certified_threshold(values, self.held, recall, size, self.delta)
+        return idle.model_copy(
+            update={"rule": expected.ThresholdRule(priority=priority, threshold=threshold)}
+        )
+
+    def _needs(self, recall: float, method: Method) -> list[tuple[int, int, ScoreTable]]:
+        """The successes required of a part, and those found there."""
+        fit, held, size, found = self.fit, self.held, self.split.sample_size, int(self.held.success.sum())
+        if method == "paper":
+            return [
+                (paper.SUCCESSES_REQUIRED, int((fit.success & (fit.rounds > 1)).sum()), fit),
+                (1, found, held),
+            ]
+        if method == "expected":
+            return [(expected.successes_required(recall, size), found, held)]
+        return [(certified.successes_required(held, recall, size, self.delta), found, held)]
+
+    def _token_cap(self, recall: float) -> tuple[expected.ThresholdRule | None, str]:
+        """For a scorer with the simple rules among its candidates. A cap can calibrate on both parts."""
+        if self.table.priorities is None:
+            return _NO_RULE
+        tokens = self.table.tokens.cumsum(axis=1)
+        if (limit := limit_of(count_threshold(tokens, self.table, self.split, recall), tokens)) is None:
+            return _NO_RULE
+        threshold = float(TOKEN_CAP(np.zeros((1, 1)), np.array([[limit - 0.5]]))[0, 0])
+        rule = expected.ThresholdRule(priority=TOKEN_CAP, threshold=threshold)
+        return rule, f" the scorer, so the rule is a token cap of {limit:,}"
+
+
+_NO_RULE = None, ", so nothing will be aborted"
 
 
 def _shortage(required: int, held: int, part: int, episodes: int, sample_size: int) -> str:
     lacking = required - held
     note = (
-        f"Too few successes to calibrate, so nothing will be aborted: {part} episodes held {held} "
-        f"of the {required} required; {lacking} more {'is' if lacking == 1 else 'are'} needed."
+        f"{part} episodes held {held} of the {required} required; "
+        f"{lacking} more {'is' if lacking == 1 else 'are'} needed."
     )
     if held:
         note += f" At this success rate, collect about {round(episodes * required / held)} episodes."

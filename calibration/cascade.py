@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Cascade(BaseModel, frozen=True):
-    format_version: int = 2
+    format_version: int = 3
     method: Method
     promise: Promise
     recall: float
@@ -65,8 +65,14 @@ class Cascade(BaseModel, frozen=True):
         """`[episodes, rounds]` in and out: whether to abort after each round. A NaN score never flags."""
         return np.zeros(scores.shape, dtype=bool) if self.rule is None else self.rule.flags(scores, tokens)
 
+    def flags_in(self, table: ScoreTable) -> np.ndarray:
+        """As `flags`, for a scorer with priorities of its own too."""
+        if isinstance(self.rule, ThresholdRule) and not self.rule.priority and table.priorities is not None:
+            return table.priorities > self.rule.threshold
+        return self.flags(table.scores, table.tokens)
+
     def replay(self, table: ScoreTable) -> Replay:
-        return replay(self.flags(table.scores, table.tokens), table)
+        return replay(self.flags_in(table), table)
 
     def watch(self) -> Watch:
         """Follow one episode in a loop of your own."""
@@ -93,7 +99,7 @@ class Cascade(BaseModel, frozen=True):
                 "the cascade was fitted or calibrated on every one of these tasks; it needs new ones"
             )
         size = sample_size(fresh.unit, self.promise)
-        found = certificate(self.flags(fresh.scores, fresh.tokens), fresh, size, delta)
+        found = certificate(self.flags_in(fresh), fresh, size, delta)
         return replace(found, left_out=len(table) - len(fresh))
 
     def check_conditions(self, current: dict[str, Any]) -> None:

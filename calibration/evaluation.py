@@ -1,19 +1,23 @@
 """What an evaluation found: every rule's recall and saving in every split, and their summaries."""
 
+import math
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel
+from scipy.special import stdtrit
 
 from .files import read_versioned, write_json
 from .types import Cost, Method, Promise
 
 TARGETS = (0.90, 0.92, 0.95, 0.97)
-CURVE = (0.80, 0.85, *TARGETS, 0.98, 0.99)
-"""The further targets trace each rule's curve, on which rules are compared at equal recall."""
+CURVE = (0.50, 0.70, 0.75, 0.80, 0.85, 0.88, *TARGETS, 0.98, 0.99)
+"""The further targets trace each rule's curve, on which rules are compared at equal recall. A count moves in
+whole steps, so only a low target finds its step below 0.90."""
 
 RULES = {
     "expected": "expected",
@@ -22,7 +26,12 @@ RULES = {
     "single_gate": "best single gate",
     "uniform": "uniform budgets",
 }
-SIMPLE_STOPS = {"turn_cap": "turn cap", "repeated_action": "repeated action", "error_count": "error count"}
+SIMPLE_STOPS = {
+    "token_cap": "token cap",
+    "turn_cap": "turn cap",
+    "repeated_action": "repeated action",
+    "error_count": "error count",
+}
 LABELS = RULES | SIMPLE_STOPS | {"oracle": "oracle"}
 
 
@@ -37,7 +46,11 @@ class Result(BaseModel):
     saved: list[float] = []
     """Less the `overhead`."""
     overhead: list[float] = []
-    """The scorer's own compute, as a share of the policy's. Only an auditor has any."""
+    """The scorer's own compute, as a share of the policy's. Only a judge has any."""
+    saved_as_published: list[float] = []
+    """The same aborts, by the more generous count of Ruan et al."""
+    limit: int | None = None
+    """For a simple rule: the count at which to stop, set on all the episodes."""
 
 
 class Auc(BaseModel, frozen=True):
@@ -59,7 +72,7 @@ class Band(BaseModel, frozen=True):
 
 
 class Evaluation(BaseModel, frozen=True):
-    format_version: int = 1
+    format_version: int = 2
     episodes: int
     successes: int
     units: int
@@ -76,9 +89,24 @@ class Evaluation(BaseModel, frozen=True):
     method: Method = "expected"
     audit_probability: float | None = None
     """These two are those of the job that the advice is for."""
+    sample_size: int = 1
+    unit: Literal["tokens", "characters"] = "tokens"
+    notes: list[str] = []
+    """What was understood of the logs."""
+    published: list[Result] = []
+    """The published method as its authors run it, with its own scorer and splits. It needs activations."""
 
     def result(self, scorer: str, rule: str, target: float) -> Result:
         return next(r for r in self.results if (r.scorer, r.rule, r.target) == (scorer, rule, target))
+
+    def interval(self, values: Sequence[float] | np.ndarray) -> tuple[float, float]:
+        """95%, for the mean of a figure over the splits. These share their episodes, for which Nadeau and
+        Bengio's correction allows."""
+        mean, count, test = float(np.mean(values)), len(values), self.shares[2]
+        if count < 2:
+            return -math.inf, math.inf
+        margin = stdtrit(count - 1, 0.975) * np.std(values, ddof=1) * math.sqrt(1 / count + test / (1 - test))
+        return mean - float(margin), mean + float(margin)
 
     def summary(self) -> pd.DataFrame:
         """A row for each scorer, rule and target, with means and standard deviations over the splits.
@@ -96,16 +124,21 @@ class Evaluation(BaseModel, frozen=True):
                 "under_target": np.mean(np.array(result.recall) < result.target),
                 "saved": np.mean(result.saved),
                 "saved_sd": np.std(result.saved),
-                "overhead": np.mean(result.overhead),
+                "overhead": np.mean(result.overhead or 0),
+                "saved_at_target": math.nan,
+                "saved_low": max(-1.0 if any(result.overhead) else 0.0, self.interval(result.saved)[0]),
+                "saved_high": min(1.0, self.interval(result.saved)[1]),
+                "saved_as_published": np.mean(result.saved_as_published or math.nan),
+                "limit": result.limit,
             }
-            for result in self.results
+            for result in [*self.results, *self.published]
         )
         for _, curve in rows.groupby(["scorer", "rule"]):
             points = [*zip(curve["recall"], curve["saved"], strict=True), (1.0, 0.0)]
             recall = sorted({kept for kept, _ in points})
             saved = [max(saving for kept, saving in points if kept >= least) for least in recall]
             rows.loc[curve.index, "saved_at_target"] = np.interp(curve["target"], recall, saved)
-        return rows
+        return rows.astype({"limit": "Int64"})
 
     def save(self, path: str | PathLike[str]) -> None:
         write_json(Path(path), self.model_dump(mode="json"))

@@ -84,6 +84,10 @@ class Priority(BaseModel, frozen=True):
         return log_remaining - log_expit(linear(self.success_logit)), log_remaining
 
 
+TOKEN_CAP = Priority(features=("log_tokens",), success_logit=(0, 0), log_remaining=(1, 0))
+"""It rises with the tokens so far, and reads nothing else."""
+
+
 def fit_priority(table: ScoreTable, cost: Cost = "generated", weights: np.ndarray | None = None) -> Priority:
     """`weights` say how many episodes each stands for, where aborts hid some outcomes."""
     # Imported here, so that applying a cascade does not pay for scikit-learn's start-up.

@@ -52,6 +52,25 @@ def avoided_rounds(flags: np.ndarray, table: ScoreTable) -> np.ndarray:
     return avoided
 
 
+def published_share(avoided: np.ndarray, table: ScoreTable) -> float:
+    """The saving as Ruan et al. count it, from the `avoided_rounds`.
+
+    They add the tokens of observations and templates, and those of the scored round, which are spent by then.
+    """
+    costs = published_costs(table)
+    counted = avoided.copy()
+    counted[:, :-1] |= avoided[:, 1:]
+    return float(costs[counted].sum() / max(1, costs.sum()))
+
+
+def published_costs(table: ScoreTable) -> np.ndarray:
+    """`[episodes, rounds]`: each reply with the observation that answers it. The first prompt is left out."""
+    costs = table.tokens.copy()
+    if table.prefilled is not None:
+        costs[:, :-1] += table.prefilled[:, 1:]
+    return costs
+
+
 def overhead_share(flags: np.ndarray, spent: np.ndarray, table: ScoreTable) -> float:
     """What a scorer `spent` on the rounds still played, over the policy's generated and prefilled tokens."""
     return float(spent[~avoided_rounds(flags, table)].sum() / max(1, table.costs("total").sum()))

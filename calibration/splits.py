@@ -1,6 +1,6 @@
 """The one splitter: which episodes fit, which calibrate, and which are held out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,8 @@ class Split:
     test: np.ndarray
     sample_size: int
     """G: the most episodes in one independent sample."""
+    samples: np.ndarray | None = None
+    """Each episode's sample, where that is not its unit."""
 
 
 def split_episodes(
@@ -36,6 +38,26 @@ def split_episodes(
         test = place < test_share
         calibrate = ~test & (place < test_share + calibrate_share)
     return Split(~calibrate & ~test, calibrate, test, sample_size(unit, promise))
+
+
+def split_samples(samples: np.ndarray, calibrate_share: float, test_share: float, seed: int) -> Split:
+    """Each sample goes whole to one part.
+
+    Under `pool`, a scorer that learns the tasks must be tested on more episodes of those same tasks, as it
+    will be used. A sample is then a group of rollouts, and a task may be in all three parts.
+    """
+    return replace(split_episodes(samples, "new_tasks", calibrate_share, test_share, seed), samples=samples)
+
+
+def rotation(samples: np.ndarray, seed: int, parts: int = 4) -> list[Split]:
+    """Splits whose test parts hold each episode exactly once. The rest fits and calibrates, half each."""
+    names, sample = np.unique(samples, return_inverse=True)
+    place, size = (
+        np.random.default_rng(seed).permutation(len(names))[sample],
+        sample_size(sample, "new_tasks"),
+    )
+    tests, odd = (place % parts == part for part in range(parts)), place // parts % 2 == 1
+    return [Split(~test & ~odd, ~test & odd, test, size, samples) for test in tests if test.any()]
 
 
 def sample_size(units: np.ndarray, promise: Promise) -> int:

@@ -26,6 +26,8 @@ class ScoreTable:
     """`[episodes, rounds]`, generated in each round; 0 past the episode's end."""
     prefilled: np.ndarray | None = None
     """`[episodes, rounds]`: the prompt tokens computed for each round, where they are known."""
+    priorities: np.ndarray | None = None
+    """`[episodes, rounds]`, from a scorer that forecasts the tokens to come too, and so needs no `Priority`."""
 
     def __len__(self) -> int:
         return len(self.task)

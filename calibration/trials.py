@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .baselines import count_threshold, round_numbers
-from .calibrate import calibrate
+from .baselines import count_threshold, limit_of, round_numbers
+from .calibrate import Calibration
 from .diagnostics import AUC_ROUNDS, difficulty_bands, ordered_pairs
 from .evaluation import CURVE, TARGETS, Auc, Band, Evaluation, Result
-from .methods.paper import fit_paper
-from .priority import Priority, fit_priority
-from .replay import avoided_rounds, overhead_share
-from .splits import Split, split_episodes
+from .methods.expected import risk_threshold
+from .methods.paper import uniform_rule
+from .replay import avoided_rounds, overhead_share, published_share
+from .splits import Split, split_episodes, split_samples
 from .table import ScoreTable
 from .types import Cost, Promise, check_settings
 
@@ -43,10 +43,12 @@ def evaluate(
     score: Callable[[Split], Scored] | None = None,
     counters: dict[str, np.ndarray] | None = None,
     track: Callable[[range], Iterable[int]] = iter,
+    samples: np.ndarray | None = None,
 ) -> Evaluation:
     """By default the table's own scores are used, and half of what is not held out calibrates.
 
     `score` refits scorers in their place. `counters` are the `[episodes, rounds]` counts of the simple stops.
+    `samples` are kept whole in place of the units, as in `split_samples`.
     """
     check_settings(TARGETS[0], delta=delta, promise=promise, cost=cost)
     table.costs(cost)
@@ -55,9 +57,16 @@ def evaluate(
         raise ValueError(f"a test share of {test_share:g} leaves nothing to test, to fit or to calibrate on")
     if splits < 1:
         raise ValueError(f"splits must be at least 1, not {splits}")
-    trials = _Trials(table, promise, cost, delta, counters or {"turn_cap": round_numbers(table)})
+    counters = counters or {"token_cap": table.tokens.cumsum(axis=1), "turn_cap": round_numbers(table)}
+    trials, size = _Trials(table, promise, cost, delta, counters), 1
     for index in track(range(splits)):
-        split = split_episodes(table.unit, promise, calibrate_share, test_share, seed + index)
+        shares = calibrate_share, test_share, seed + index
+        split = (
+            split_episodes(table.unit, promise, *shares)
+            if samples is None
+            else split_samples(samples, *shares)
+        )
+        size = split.sample_size
         if table.success[split.test].any():
             trials.add(split, score(split) if score else Scored({"scores": table}))
     if not trials.results:
@@ -65,6 +74,11 @@ def evaluate(
             f"{len(table)} episodes of {len(set(table.unit))} tasks, with {table.success.sum()} successes, "
             "are too few to evaluate: no split held out a success"
         )
+    for rule, counts in counters.items():
+        for target in CURVE:
+            trials.results["", rule, target].limit = limit_of(
+                risk_threshold(counts, table, target, size), counts
+            )
     first = next(iter(trials.results.values()))
     return Evaluation(
         episodes=len(table),
@@ -79,6 +93,7 @@ def evaluate(
         results=list(trials.results.values()),
         aucs=trials.aucs(),
         bands=trials.bands(),
+        sample_size=size,
     )
 
 
@@ -100,14 +115,13 @@ class _Trials:
     def add(self, split: Split, scored: Scored) -> None:
         test, default = self._table.take(split.test), next(iter(scored.tables))
         costs = test.costs(self._cost)
-        priorities = {
-            table: fit_priority(table.take(split.fit), self._cost) for table in scored.tables.values()
+        terms = self._promise, self._delta, self._cost
+        parts = {
+            table: (Calibration(table, split, *terms), table.take(split.test))
+            for table in scored.tables.values()
         }
         for target in CURVE:
-            by_table = {
-                table: dict(self._scored_flags(table, split, target, fit))
-                for table, fit in priorities.items()
-            }
+            by_table = {table: dict(_scored_flags(*each, target)) for table, each in parts.items()}
             rules = {scorer: by_table[table] for scorer, table in scored.tables.items()}
             rules[""] = self._simple_flags(split, target)
             for scorer, rule, flags in (
@@ -122,6 +136,7 @@ class _Trials:
                 result.recall.append(float(kept[test.success].mean()))
                 result.saved.append(float(costs[avoided].sum() / max(1, costs.sum())) - overhead)
                 result.overhead.append(overhead)
+                result.saved_as_published.append(published_share(avoided, test) - overhead)
                 if target == TARGETS[0] and scorer in (default, "") and rule != "oracle":
                     self._kept[rule][:, split.test] += kept, np.ones(len(kept))
         for name, table in (scored.tables | scored.ranked).items():
@@ -134,29 +149,6 @@ class _Trials:
             for rule, counts in self._counters.items()
         }
         return flags | {"oracle": (self._table.decisions & ~self._table.success[:, None])[split.test]}
-
-    def _scored_flags(
-        self, table: ScoreTable, split: Split, target: float, priority: Priority
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        test = table.take(split.test)
-        for method in ("expected", "certified", "paper"):
-            cascade = calibrate(
-                table,
-                target,
-                method,
-                self._promise,
-                delta=self._delta,
-                cost=self._cost,
-                split=split,
-                priority=priority,
-            )
-            yield method, cascade.flags(test.scores, test.tokens)
-        gates, validation = table.take(split.fit), table.take(split.calibrate)
-        for search in ("single_gate", "uniform"):
-            rule = (
-                fit_paper(gates, validation, target, self._cost, search) if validation.success.any() else None
-            )
-            yield search, rule.flags(test.scores, test.tokens) if rule else np.zeros_like(test.decisions)
 
     def aucs(self) -> list[Auc]:
         alive = self._table.decisions[:, :AUC_ROUNDS].mean(axis=0)
@@ -181,6 +173,14 @@ class _Trials:
             )
             for name, band in self._bands.items()
         ]
+
+
+def _scored_flags(parts: Calibration, test: ScoreTable, target: float) -> Iterator[tuple[str, np.ndarray]]:
+    for method in ("expected", "certified", "paper"):
+        yield method, parts.cascade(target, method).flags_in(test)
+    single = parts.search.best(target, "single_gate")
+    yield "single_gate", single.flags(test.scores, test.tokens) if single else np.zeros_like(test.decisions)
+    yield "uniform", uniform_rule(parts.known, target).flags(test.scores, test.tokens)
 
 
 def _ratio(part: float, whole: float) -> float | None:

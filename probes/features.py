@@ -5,21 +5,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-BEHAVIOUR_FEATURES = (
-    "logprob",
-    "earlier_logprob",
-    "least_logprob",
-    "reply_tokens",
-    "generated_tokens",
-    "context_tokens",
-    "round",
-    "error",
-    "errors",
-    "error_share",
-    "repeats",
-    "retry",
-    "retries",
-)
+BEHAVIOUR_CAUSES = {
+    "logprob": "its log-probabilities",
+    "earlier_logprob": "its log-probabilities",
+    "least_logprob": "its log-probabilities",
+    "reply_tokens": "its length",
+    "generated_tokens": "its length",
+    "context_tokens": "its length",
+    "round": "its length",
+    "error": "errors",
+    "errors": "errors",
+    "error_share": "errors",
+    "repeats": "repetition",
+    "retry": "errors",
+    "retries": "errors",
+}
+"""Each feature, with the cause that an explanation gives for it."""
+BEHAVIOUR_FEATURES = tuple(BEHAVIOUR_CAUSES)
 """Stored scorers name the features that they read, so features may be added, but never changed."""
 
 OWN_SIGNAL = "signal:"

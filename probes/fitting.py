@@ -1,7 +1,8 @@
 """Fit scorers, choosing the layer and the regularisation by cross-validation grouped by task."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from .scorer import RoundModels, Scorer
+from .scorer import STACK_FEATURES, RoundModels, Scorer, as_counts
 from .types import Rounds, ScorerKind
 
 FOLDS = 5
@@ -28,6 +29,8 @@ class Fitted:
     """Each row's score from models that never saw its task."""
     loss: float
     """The log loss of those scores."""
+    logits: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """The same scores, as log-odds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +48,7 @@ def fit_scorers(rounds: Rounds, seed: int = 0) -> dict[ScorerKind, Fitted]:
 
 def fit_all(rounds: Rounds, seed: int = 0) -> tuple[dict[ScorerKind, Fitted], dict[int, Fitted]]:
     """The best scorer of each kind, and the best probe of each layer."""
-    tasks, task = np.unique(rounds.task, return_inverse=True)
-    fold = np.random.default_rng(seed).permutation(len(tasks))[task] % FOLDS
+    fold = folds_of(rounds.task, seed)
     model = np.minimum(rounds.round, _model_count(rounds)) - 1
     weight = np.ones(len(model)) if rounds.weight is None else rounds.weight
 
@@ -71,7 +73,7 @@ def fit_all(rounds: Rounds, seed: int = 0) -> tuple[dict[ScorerKind, Fitted], di
         return train(chosen.inputs, chosen.regularisation, np.ones(len(model), dtype=bool))
 
     def fitted(chosen: _Trial, **parts: Any) -> Fitted:
-        return Fitted(Scorer(**parts), expit(chosen.logits), chosen.loss)
+        return Fitted(Scorer(**parts), expit(chosen.logits), chosen.loss, chosen.logits)
 
     # Many small fits: BLAS threads cost more than they give, and one thread repeats to the bit.
     with threadpool_limits(1):
@@ -90,6 +92,48 @@ def fit_all(rounds: Rounds, seed: int = 0) -> tuple[dict[ScorerKind, Fitted], di
             auditor = best(rounds.auditor[1][:, np.newaxis], HEAD_REGULARISATION)
             found.append(fitted(auditor, auditor=rounds.auditor[0], probe=final(auditor)))
     return {fit.scorer.kind: fit for fit in found}, by_layer
+
+
+def fit_stack(rounds: Rounds, layer: int, seed: int = 0) -> Fitted:
+    """The published scorer: for each round a probe, and over its logit and four counts a second model.
+
+    Both are logistic with C = 1. The scores are cross-fitted by task, with the probe's folds inside those.
+    """
+    features = tuple(name for name in STACK_FEATURES if name in rounds.features)
+    counts = as_counts(rounds.behaviour[:, [rounds.features.index(name) for name in features]], features)
+    states, model = rounds.activations[layer], np.minimum(rounds.round, OWN_ROUNDS + 1) - 1
+
+    def train(inputs: np.ndarray, rows: np.ndarray) -> RoundModels:
+        parts = [rows & (model == index) for index in range(model.max(initial=0) + 1)]
+        weights = [_logistic(inputs[part], rounds.failed[part], np.ones(part.sum()), 1.0) for part in parts]
+        return RoundModels(weights=weights, regularisation=1.0)
+
+    def cross_fitted(rows: np.ndarray, logits_of: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        logits, fold = np.zeros(len(rows)), np.full(len(rows), -1)
+        fold[rows] = folds_of(rounds.task[rows], seed)
+        for held in (fold == index for index in np.unique(fold[rows])):
+            logits[held] = logits_of(rows & ~held)[held]
+        return logits
+
+    def stack(rows: np.ndarray) -> tuple[RoundModels, RoundModels]:
+        probed = cross_fitted(rows, lambda part: train(states, part).logits(rounds.round, states))
+        return train(states, rows), train(np.column_stack([counts, probed]), rows)
+
+    def stacked_logits(rows: np.ndarray) -> np.ndarray:
+        probe, head = stack(rows)
+        return head.logits(rounds.round, np.column_stack([counts, probe.logits(rounds.round, states)]))
+
+    with threadpool_limits(1):
+        logits = cross_fitted(everything := np.ones(len(model), dtype=bool), stacked_logits)
+        probe, head = stack(everything)
+    loss = -log_expit(np.where(rounds.failed, logits, -logits)).sum() / max(1, len(logits))
+    scorer = Scorer(layer=layer, probe=probe, features=features, head=head, stack=True)
+    return Fitted(scorer, expit(logits), float(loss), logits)
+
+
+def folds_of(tasks: np.ndarray, seed: int) -> np.ndarray:
+    names, task = np.unique(tasks, return_inverse=True)
+    return np.random.default_rng(seed).permutation(len(names))[task] % FOLDS
 
 
 def _model_count(rounds: Rounds) -> int:

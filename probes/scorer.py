@@ -7,8 +7,17 @@ import numpy as np
 from pydantic import BaseModel, FiniteFloat, model_validator
 from scipy.special import expit
 
+from .combined import Combined
 from .features import BEHAVIOUR_FEATURES, OWN_SIGNAL
 from .types import Rounds, ScorerKind
+
+STACK_FEATURES = ("logprob", "reply_tokens", "context_tokens", "errors")
+"""Those that Ruan et al. set beside the probe's logit."""
+
+
+def as_counts(columns: np.ndarray, features: tuple[str, ...]) -> np.ndarray:
+    """The published stack reads plain counts, where our features are logarithms."""
+    return np.where([name == "logprob" for name in features], columns, np.exp(columns))
 
 
 class RoundModels(BaseModel, frozen=True):
@@ -37,6 +46,10 @@ class Scorer(BaseModel, frozen=True):
     features: tuple[str, ...] = ()
     head: RoundModels | None = None
     """Reads `features`, and after them the probe's logit if there is a probe."""
+    stack: bool = False
+    """Whether the head reads its features `as_counts`."""
+    combined: Combined | None = None
+    """In place of a head. It also reads the text, so only a gate can apply it."""
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
@@ -44,7 +57,8 @@ class Scorer(BaseModel, frozen=True):
             *BEHAVIOUR_FEATURES
         }:
             raise ValueError(f"unknown behaviour features {sorted(unknown)}; upgrade doomcut")
-        if not (self.probe or self.head) or (self.probe is None) != (self.layer is None and not self.auditor):
+        unprobed = self.layer is None and not self.auditor
+        if not (self.probe or self.head or self.combined) or (self.probe is None) != unprobed:
             raise ValueError("a scorer needs a probe with its layer, a head, or both")
         if self.probe and self.probe.matrix.ndim != 2:
             raise ValueError("the probe has no weights")
@@ -56,6 +70,8 @@ class Scorer(BaseModel, frozen=True):
     def kind(self) -> ScorerKind:
         if self.auditor:
             return "auditor"
+        if self.combined or self.stack:
+            return "combined" if self.combined else "stack"
         return "behaviour" if self.probe is None else "probe" if self.head is None else "both"
 
     def read(self, rounds: Rounds) -> np.ndarray:
@@ -72,7 +88,10 @@ class Scorer(BaseModel, frozen=True):
         features: tuple[str, ...] = BEHAVIOUR_FEATURES,
     ) -> np.ndarray:
         """The probability of failure for `[rows]`, `[rows, features]` and `[rows, width]`."""
-        columns = [behaviour[:, [features.index(name) for name in self.features]]]
+        if self.combined:
+            raise ValueError("the scorer `combined` reads an episode's text; apply it with doomcut.Gate.load")
+        own = behaviour[:, [features.index(name) for name in self.features]]
+        columns = [as_counts(own, self.features) if self.stack else own]
         if self.probe:
             assert activations is not None
             columns.append(self.probe.logits(rounds, activations))

@@ -7,9 +7,10 @@ import numpy as np
 
 from .features import BEHAVIOUR_FEATURES
 
-ScorerKind = Literal["probe", "behaviour", "both", "auditor"]
-"""A scorer reads the activation, the behaviour features, the probe's score beside those features, or what a
-second language model makes of the episode."""
+ScorerKind = Literal["probe", "behaviour", "both", "auditor", "combined", "stack"]
+"""A scorer reads the activation; the behaviour features; the probe's score beside those features; what a
+second language model makes of the episode; or all that is free, with the text and the task's history.
+`stack` is the published method's."""
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,8 @@ class Terms:
     """Whether the rule counts characters in place of tokens."""
     note: str = "The gate is off."
     """Why it is not scored."""
+    text: bool = True
+    """Whether the rule, or a later fit, reads the words."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,28 @@
 """Where the commands write. Markup is off, so that text from users and models is shown as it is."""
 
 import logging
+import re
+from typing import Any
 
 from rich.console import Console
+from rich.text import Text
 
-results = Console(markup=False, emoji=False, highlight=False)
-messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters by which a log could move the cursor, retitle a window or reorder a line."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        shown = printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
+        return super().render_str(shown, **options)
+
+
+results = _Console(markup=False, emoji=False, highlight=False)
+messages = _Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 class _Handler(logging.Handler):

@@ -19,10 +19,13 @@ _ROUNDING = 1e-9
 
 class ThresholdRule(BaseModel, frozen=True):
     type: Literal["threshold"] = "threshold"
-    priority: Priority
+    priority: Priority | None
+    """None where the scorer brings its own."""
     threshold: FiniteFloat
 
     def flags(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        if self.priority is None:
+            raise ValueError("this cascade needs more than scores; apply it with doomcut.Gate.load")
         return self.priority(scores, tokens) > self.threshold
 
 

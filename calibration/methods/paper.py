@@ -5,6 +5,7 @@ saves most on validation episodes, at a margin above the target, is taken. The m
 """
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -23,7 +24,7 @@ SUCCESSES_REQUIRED = math.ceil(math.log(ALPHA) / math.log(BUDGETS[0]))
 """With fewer alive at a round, not even the loosest budget can be shown to hold."""
 
 Search = Literal["any", "single_gate", "uniform"]
-"""The vectors of budgets to try: all, or the paper's baselines of one gate and of one budget for all."""
+"""The vectors of budgets to try: all, those with one gate, or those with one budget for all gates."""
 
 
 class RoundRule(BaseModel, frozen=True):
@@ -36,45 +37,64 @@ class RoundRule(BaseModel, frozen=True):
         return scores > (limits + [math.inf] * scores.shape[1])[: scores.shape[1]]
 
 
-def gate_thresholds(table: ScoreTable, index: int) -> np.ndarray:
+def gate_thresholds(table: ScoreTable, index: int, budgets: Sequence[float] = BUDGETS) -> np.ndarray:
     """For each budget, the least score that confidently keeps that share of a round's successes."""
     scores = np.sort(table.scores[table.success & table.decisions[:, index], index])
     kept = np.arange(1, len(scores) + 1)
     clopper_pearson = betaincinv(kept, len(scores) - kept + 1, ALPHA)
-    return np.append(scores, np.inf)[np.searchsorted(clopper_pearson, BUDGETS)]
+    return np.append(scores, np.inf)[np.searchsorted(clopper_pearson, budgets)]
+
+
+def uniform_rule(table: ScoreTable, recall: float) -> RoundRule:
+    """The paper's baseline with no search: each of R gates gets the budget recall^(1/R)."""
+    rounds = min(ROUNDS, max(1, table.rounds.max() - 1))
+    return _rule(gate_thresholds(table, index, [recall ** (1 / rounds)])[0] for index in range(rounds))
+
+
+class BudgetSearch:
+    """What every vector of budgets saves and keeps on the validation episodes."""
+
+    def __init__(self, gates: ScoreTable, validation: ScoreTable, cost: Cost = "generated") -> None:
+        rounds = min(ROUNDS, gates.scores.shape[1], validation.scores.shape[1])
+        self._thresholds = [gate_thresholds(gates, index) for index in range(rounds)]
+        # An episode passes a gate under the budgets from its level up, so the survivors of every vector at
+        # once are cumulative sums over a histogram of levels.
+        scores = np.where(validation.decisions, validation.scores, -np.inf)
+        levels = [np.searchsorted(self._thresholds[index], scores[:, index]) for index in range(rounds)]
+
+        def surviving(weights: np.ndarray, first_gates: int) -> np.ndarray:
+            shape = (len(BUDGETS),) * first_gates + (1,) * (rounds - first_gates)
+            totals = np.zeros(shape)
+            cells = levels[:first_gates] + [np.zeros(len(weights), dtype=int)] * (rounds - first_gates)
+            np.add.at(totals, tuple(cells), weights)
+            for axis in range(first_gates):
+                totals = totals.cumsum(axis)
+            return totals
+
+        after = validation.cost_after(cost)
+        self._saved = sum(surviving(after[:, r], r) - surviving(after[:, r], r + 1) for r in range(rounds))
+        self._kept, self._successes = surviving(validation.success, rounds), validation.success.sum()
+        self._budgets = np.indices(self._kept.shape, np.int8)
+
+    def best(self, recall: float, search: Search = "any") -> RoundRule | None:
+        """None when no vector of budgets both meets the target and saves anything."""
+        feasible = self._kept >= min(1, recall + MARGIN) * self._successes - 1e-9
+        if search == "single_gate":
+            feasible &= (self._budgets < len(BUDGETS) - 1).sum(axis=0) <= 1
+        elif search == "uniform":
+            feasible &= (self._budgets == self._budgets[0]).all(axis=0)
+        saved = np.where(feasible, self._saved, 0)
+        if not saved.any() or not self._successes:
+            return None
+        best = np.argwhere(saved == saved.max())[-1]  # of equal savings, the most cautious
+        return _rule(options[budget] for options, budget in zip(self._thresholds, best, strict=True))
 
 
 def fit_paper(
     gates: ScoreTable, validation: ScoreTable, recall: float, cost: Cost = "generated", search: Search = "any"
 ) -> RoundRule | None:
-    """None when no vector of budgets both meets the target and saves anything."""
-    rounds = min(ROUNDS, gates.scores.shape[1], validation.scores.shape[1])
-    thresholds = [gate_thresholds(gates, index) for index in range(rounds)]
-    # An episode passes a gate under the budgets from its level up, so the survivors of every vector at
-    # once are cumulative sums over a histogram of levels.
-    scores = np.where(validation.decisions, validation.scores, -np.inf)
-    levels = [np.searchsorted(thresholds[index], scores[:, index]) for index in range(rounds)]
+    return BudgetSearch(gates, validation, cost).best(recall, search)
 
-    def surviving(weights: np.ndarray, first_gates: int) -> np.ndarray:
-        shape = (len(BUDGETS),) * first_gates + (1,) * (rounds - first_gates)
-        totals = np.zeros(shape)
-        cells = levels[:first_gates] + [np.zeros(len(weights), dtype=int)] * (rounds - first_gates)
-        np.add.at(totals, tuple(cells), weights)
-        for axis in range(first_gates):
-            totals = totals.cumsum(axis)
-        return totals
 
-    remaining = validation.cost_after(cost)
-    saved = sum(surviving(remaining[:, r], r) - surviving(remaining[:, r], r + 1) for r in range(rounds))
-    feasible = surviving(validation.success, rounds) >= (recall + MARGIN) * validation.success.sum() - 1e-9
-    budgets = np.indices(feasible.shape)
-    if search == "single_gate":
-        feasible &= (budgets < len(BUDGETS) - 1).sum(axis=0) <= 1
-    elif search == "uniform":
-        feasible &= (budgets == budgets[0]).all(axis=0)
-    saved = np.where(feasible, saved, 0)
-    if not saved.any():
-        return None
-    best = np.argwhere(saved == saved.max())[-1]  # of equal savings, the most cautious
-    chosen = (float(options[budget]) for options, budget in zip(thresholds, best, strict=True))
-    return RoundRule(thresholds=tuple(limit if math.isfinite(limit) else None for limit in chosen))
+def _rule(limits: Iterable[float]) -> RoundRule:
+    return RoundRule(thresholds=tuple(float(limit) if math.isfinite(limit) else None for limit in limits))

@@ -15,7 +15,7 @@ from ...envs.grammar import Constraint, reply_grammar
 from ...envs.prompt import CUT_OFF_NOTICE
 from ..config import LimitsConfig
 from ..engines import Engine, Generation, Request
-from ..gating.dataset import describe
+from ..gating.dataset import describe, opening
 from ..gating.session import Session, SessionSource
 from ..gating.transcript import Message
 from ..types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Terms, Turn, TurnStatus
@@ -110,7 +110,7 @@ class _Play:
         sampling = self.spec.stream("sampling")
         first = await self.env.reset(self.spec.task, self.spec.env_seed)
         self.first_observation, self.actions = first.observation, first.actions
-        self.unit = self.suite.unit_of(self.spec.task)
+        self.unit, self.messages = self.suite.unit_of(self.spec.task), opening(first.observation)
         context = self.chat.begin(self.first_observation)
         if not self.fits(context):
             raise ValueError(

@@ -2,9 +2,11 @@
 
 It sees the first observation, the actions and their answers, and nothing of the policy's insides. Its verdict
 is the log-odds of "No" over "Yes" in one forward pass. Its KV cache spares it the earlier rounds.
+A folder that holds a `TrainedJudge` is asked as it was trained.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,9 @@ from ..config import Config, SamplingConfig
 from ..config.policy import model_shape
 from ..engines import Request
 from ..engines.hf.engine import TransformersEngine, load_model
+from ..gating.dataset import messages_of
 from ..types import Turn
+from .trained_judge import FILE, TrainedJudge
 
 OPENING = "Below is the log of an agent that is part of the way through a task.\n\n"
 QUESTION = "\n\nWill the agent complete the task? Answer Yes or No."
@@ -32,6 +36,9 @@ class Reading(NamedTuple):
 class Judge:
     def __init__(self, name: str, config: Config) -> None:
         shape = model_shape(name, "probes.auditor")
+        self._trained = TrainedJudge.load(name) if Path(name, FILE).is_file() else None
+        if self._trained:
+            self._trained.model = None  # the engine has its own copy
         self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
         prompt, answers = f"{OPENING}{_LOG}{QUESTION}\nAnswer:", (" No", " Yes")
         if self._tokenizer.chat_template:
@@ -46,7 +53,7 @@ class Judge:
         self._room = positions - len(self._before) - len(self._after) - 1
         self._layer = shape.num_hidden_layers
         no, yes = (self._tokenizer.encode(answer, add_special_tokens=False) for answer in answers)
-        if no[0] == yes[0]:
+        if no[0] == yes[0] and not self._trained:
             raise ValueError(f"{name} cannot be a judge: its tokenizer begins Yes and No with one token")
 
         rows: list[np.ndarray] = []
@@ -62,6 +69,8 @@ class Judge:
 
     def prompt(self, first_observation: str, steps: Sequence[Turn]) -> list[int]:
         """A log too long for the model loses its middle."""
+        if self._trained:
+            return self._trained.render(messages_of(first_observation, steps))[0]
         rounds = (f"\n\nAgent: {turn.action or '(no action)'}\nResult: {turn.observation}" for turn in steps)
         log = first_observation + "".join(rounds)
         ids = self._tokenizer.encode(log, add_special_tokens=False, split_special_tokens=True, verbose=False)
@@ -73,9 +82,11 @@ class Judge:
         prompt = self.prompt(first_observation, steps)
         seen = await self.engine.generate(Request(episode_id, prompt, 1, frozenset(), 0, (self._layer,)))
         assert seen.activations is not None
-        return Reading(
-            float(seen.activations[0] @ self._direction), seen.prefilled_tokens, self.engine.charge()
+        state, trained = seen.activations[0], self._trained
+        logit = (
+            trained.answer(torch.tensor(state, device=trained.device)) if trained else state @ self._direction
         )
+        return Reading(float(logit), seen.prefilled_tokens, self.engine.charge())
 
     def release(self, episode_id: str) -> None:
         self.engine.release(episode_id)

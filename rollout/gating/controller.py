@@ -12,6 +12,7 @@ from pydantic import AliasChoices, BaseModel, Field, JsonValue
 from ...calibration import Cascade
 from ...calibration.methods.expected import ThresholdRule
 from ...calibration.methods.online import RecallBudget, steered_threshold
+from ...probes.history import History, Past, StoredHistory
 from ..types import Metrics, Terms
 from .accounts import Accounts
 from .dataset import Example
@@ -27,7 +28,7 @@ WINDOWS_BETWEEN_SURVEYS = 4
 
 
 class Controller(BaseModel):
-    format_version: int = 2
+    format_version: int = 3
     settings: Settings = Settings()
     accounts: Accounts = Accounts()
     next_visit: int = 0
@@ -35,6 +36,10 @@ class Controller(BaseModel):
     @abstractmethod
     def open(self, episodes: int, concurrent: int = 1) -> Rule:
         """The rule for a batch, of which `concurrent` may be out at a time."""
+
+    def preview(self) -> Rule:
+        """The rule that the next batch would get. Nothing changes."""
+        return self.open(1)
 
     def observe(self, rule: Rule | None, example: Example) -> None:
         """`rule` is the one that scored it, if that is still known."""
@@ -63,7 +68,8 @@ class FrozenController(Controller):
             by_turn = (*(limits.thresholds if limits else ()), None)
             thresholds = tuple(math.inf if limit is None else limit for limit in by_turn)
         aborts, scored = settings.mode == "abort" and settings.audit_probability < 1, settings.mode != "off"
-        terms = Terms(0, scored, aborts, predictor.layer if scored else None, (), predictor.characters)
+        layer, text = predictor.layer if scored else None, bool(predictor.combined)
+        terms = Terms(0, scored, aborts, layer, (), predictor.characters, text=text)
         return Rule(terms, predictor, thresholds, settings.audit_probability, math.inf if aborts else 0)
 
 
@@ -81,6 +87,7 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
     next_survey: int = 0
     """Both in episodes."""
     next_rule: int = 0
+    history: StoredHistory = Field(default_factory=History)
     window: deque[Example] = Field(default_factory=deque, exclude=True)
 
     @property
@@ -94,23 +101,36 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
         if self.accounts.episodes >= self.next_survey:
             self.layer = None
         grant = self.budget.grant(episodes, concurrent)
-        keep = () if self.layer is None else (self.layer,)
+        terms = Terms(number, keep=() if self.layer is None else (self.layer,), text=self._reads_text)
         if predictor is None or mode == "off":
             note = (
                 f"The gate is still learning. It needs {LEAST_OF_EACH_OUTCOME} failures and as many "
                 f"successes (rewards of at least {self.settings.success_at:g}), each of more than one turn."
             )
-            terms = Terms(number, keep=keep) if mode == "off" else Terms(number, keep=keep, note=note)
+            terms = terms if mode == "off" else replace(terms, note=note)
             return Rule(terms, None, (math.inf,), grant.audit_probability, 0, grant)
         threshold = steered_threshold(np.reshape(self.peaks, (-1, 2)), grant.flag_share)
         aborts = grant.aborts if mode == "abort" and grant.audit_probability < 1 else 0
-        terms = Terms(number, True, aborts > 0, predictor.layer, keep)
-        return Rule(terms, predictor, (threshold,), grant.audit_probability, aborts, grant)
+        terms = replace(terms, scored=True, aborts=aborts > 0, layer=predictor.layer)
+        history = self.history if predictor.combined else None
+        return Rule(terms, predictor, (threshold,), grant.audit_probability, aborts, grant, history=history)
+
+    def preview(self) -> Rule:
+        return self.model_copy(update={"budget": self.budget.model_copy(deep=True)}).open(1)
+
+    @property
+    def _reads_text(self) -> bool:
+        fitted = bool(self.predictor and self.predictor.combined)
+        return self.settings.mode != "off" and (fitted or self.settings.scorer in ("auto", "combined"))
 
     def observe(self, rule: Rule | None, example: Example) -> None:
         super().observe(rule, example)
         outcome = example.outcome
         self.budget.successes += bool(outcome.success)
+        if self._reads_text:
+            example = example._replace(past=self.history.of(outcome.task, example.group))
+            if added := _as_past(example):
+                self.history.add(outcome.task, example.group, added)
         if rule and rule.predictor and outcome.success:
             peak = _peak(rule.predictor, example), outcome.weight
             self.peaks = [*self.peaks[1 - RECENT_SUCCESSES :], peak]
@@ -174,9 +194,25 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
         return example._replace(checkpoints=checkpoints, scores=[])
 
 
+def _as_past(example: Example) -> Past | None:
+    """An aborted episode counts by its forecast. Without it, a task's few survivors would speak for all."""
+    outcome = example.outcome
+    if outcome.aborted:
+        scores = [score for score in example.scores if score is not None]
+        return Past(1, 1 - scores[-1] if scores else 0)
+    return (
+        None if outcome.success is None else Past(1, int(outcome.success), 1, outcome.tokens, outcome.turns)
+    )
+
+
 def _peak(predictor: Predictor, example: Example) -> float:
     """An episode that was never scored cannot be flagged by any threshold."""
-    scores = np.array([example.scores], dtype=float)
-    assert predictor.priority
-    values = predictor.priority(scores, np.array([example.tokens[: scores.size]]))[0] if scores.size else []
+    scores, values = np.array([example.scores], dtype=float), []
+    turns = {turn for turn, score in enumerate(example.scores, 1) if score is not None}
+    if predictor.priority and turns:
+        values = predictor.priority(scores, np.array([example.tokens[: scores.size]]))[0]
+    elif scored := [c for c in example.checkpoints if c.turn in turns and not predictor.lacks(c)]:
+        values = predictor.read(
+            scored, np.zeros(len(scored)), [example.past or Past()] * len(scored)
+        ).priorities
     return float(np.fmax.reduce(values, initial=-sys.float_info.max))

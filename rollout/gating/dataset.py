@@ -8,13 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ...calibration import ScoreTable
+from ...calibration.baselines import round_numbers
+from ...calibration.types import Promise
 from ...probes import Rounds
+from ...probes.history import Past
+from ...probes.text import TextRows
 from ..types import Episode, StopReason, Turn, TurnStatus
 from .outcome import Outcome
 from .transcript import Checkpoint, Message, Signal, Transcript
 
 FEWEST_TASKS = 5
 """With fewer, cross-validation keeps episodes together, and not tasks."""
+_TEXT = object()
 
 
 class Example(NamedTuple):
@@ -28,6 +33,14 @@ class Example(NamedTuple):
     scores: list[float | None]
     audit: int | None = None
     """As in its `Verdict`."""
+    group: int | None = None
+    """With the task, it names the rollouts that were made together."""
+    past: Past | None = None
+    """In an online gate: the task's history when the episode ran."""
+
+
+def opening(first_observation: str) -> list[Message]:
+    return [{"role": "user", "content": first_observation}]
 
 
 def describe(turn: Turn) -> tuple[list[Message], dict[str, Signal]]:
@@ -37,8 +50,12 @@ def describe(turn: Turn) -> tuple[list[Message], dict[str, Signal]]:
     return [*messages], {"logprobs": turn.logprobs, "context_tokens": turn.start + turn.tokens, **faults}
 
 
+def messages_of(first_observation: str, steps: Sequence[Turn]) -> list[Message]:
+    return [*opening(first_observation), *(message for turn in steps for message in describe(turn)[0])]
+
+
 def example_of(episode: Episode) -> Example:
-    transcript, messages = Transcript(), []
+    transcript, messages = Transcript(), opening(episode.first_observation)
     for index, turn in enumerate(episode.steps):
         added, signals = describe(turn)
         messages += added
@@ -50,9 +67,8 @@ def example_of(episode: Episode) -> Example:
     outcome = Outcome(task, episode.calls, episode.reward, episode.success, *flag, episode.generated_tokens)
     prefilled = [turn.prefilled_tokens for turn in episode.steps]
     scores = [None if np.isnan(score) else score for score in episode.scores]
-    return Example(
-        outcome, episode.unit or task, transcript.tokens, prefilled, transcript.checkpoints, scores
-    )
+    read = transcript.tokens, prefilled, transcript.checkpoints, scores
+    return Example(outcome, episode.unit or task, *read, group=episode.spec.visit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,16 +82,39 @@ class Dataset:
     weights: np.ndarray
     characters: bool
     plain: bool
+    text: TextRows | None
+    """For the rows of `rounds`."""
+    groups: np.ndarray
+    """A number for each episode. Those that share one were made together, of one task."""
+    past: np.ndarray | None
+    """`[episodes, 5]`, from an online gate."""
+
+    def samples(self, promise: Promise) -> np.ndarray:
+        """What a split keeps together, for a scorer that learns the tasks under the promise `pool`."""
+        return self.groups if promise == "pool" else self.table.unit
+
+    def counters(self) -> dict[str, np.ndarray]:
+        """By simple rule: the `[episodes, rounds]` count that it reads."""
+        counts = {"token_cap": self.table.tokens.cumsum(axis=1), "turn_cap": round_numbers(self.table)}
+        if self.text:
+            for name, values in (("repeated_action", self.text.repeats), ("error_count", self.text.errors)):
+                counts[name] = np.zeros_like(self.table.tokens)
+                counts[name][self.cells] = values
+        return counts
 
     def rounds_of(self, episodes: np.ndarray) -> tuple[np.ndarray, Rounds]:
         """For a mask over the episodes: the mask over the rows of `rounds`, and those rows."""
         return (rows := episodes[self.cells[0]]), self.rounds.take(rows)
 
-    def scored(self, scores: np.ndarray) -> ScoreTable:
+    def scored(self, scores: np.ndarray, priorities: np.ndarray | None = None) -> ScoreTable:
         """The table, given a score for each row of `rounds`."""
-        filled = self.table.scores.copy()
-        filled[self.cells] = scores
-        return replace(self.table, scores=filled)
+
+        def filled(values: np.ndarray) -> np.ndarray:
+            (cells := self.table.scores.copy())[self.cells] = values
+            return cells
+
+        own = None if priorities is None else filled(priorities)
+        return replace(self.table, scores=filled(scores), priorities=own)
 
     def mean_rewards(self) -> tuple[float, float]:
         """Of the failures and of the successes. Where there is none of a kind, of all."""
@@ -111,10 +150,8 @@ def dataset_of(examples: Sequence[Example]) -> Dataset:
     table, rows = table_of(examples), decisions_of(examples)
     held = Counter(key for _, checkpoint in rows for key in _keys(checkpoint))
     keys = [key for key in held if held[key] >= 0.95 * len(rows)]
-    features, layers = (
-        tuple(k for k in keys if isinstance(k, str)),
-        [k[0] for k in keys if isinstance(k, tuple)],
-    )
+    features = tuple(key for key in keys if isinstance(key, str))
+    layers = [key[0] for key in keys if isinstance(key, tuple)]
     forms = Counter((checkpoint.characters, checkpoint.plain) for _, checkpoint in rows)
     form = max(forms, key=forms.__getitem__, default=(False, False))
     rows = [(row, c) for row, c in rows if (c.characters, c.plain) == form and {*_keys(c)}.issuperset(keys)]
@@ -126,9 +163,15 @@ def dataset_of(examples: Sequence[Example]) -> Dataset:
     rewards, weights = np.array([(each.outcome.reward, each.outcome.weight) for each in examples]).T
     folds = table.unit[owner] if len(set(table.unit)) >= FEWEST_TASKS else owner
     rounds = Rounds(folds, turns, ~table.success[owner], signals, activations, None, weights[owner], features)
-    return Dataset(table, rounds, (owner, turns - 1), rewards, weights, *form)
+    text = TextRows.of([c.text for _, c in rows if c.text], owner) if _TEXT in keys else None
+    numbers: dict[object, int] = {}
+    names = (row if e.group is None else (e.outcome.task, e.group) for row, e in enumerate(examples))
+    groups = np.array([numbers.setdefault(name, len(numbers)) for name in names])
+    past = np.array([e.past or Past() for e in examples]) if any(e.past for e in examples) else None
+    return Dataset(table, rounds, (owner, turns - 1), rewards, weights, *form, text, groups, past)
 
 
-def _keys(checkpoint: Checkpoint) -> list[str | tuple[int, int]]:
-    """Its signals' names, and its layers with their widths."""
-    return [*checkpoint.signals, *((layer, len(state)) for layer, state in checkpoint.activations.items())]
+def _keys(checkpoint: Checkpoint) -> list[object]:
+    """Its signals' names, its layers with their widths, and whether it has text."""
+    layers = ((layer, len(state)) for layer, state in checkpoint.activations.items())
+    return [*checkpoint.signals, *layers, *[_TEXT] * (checkpoint.text is not None)]

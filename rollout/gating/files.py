@@ -1,6 +1,7 @@
 """A gate on disk: `gate.json`, and for an online gate the episodes that it fits on, in `window.parquet`."""
 
 import json
+from array import array
 from collections import deque
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from ...calibration import Cascade
 from ...calibration.files import read_versioned, write_atomically, write_json
+from ...probes.history import Past
+from ...probes.text import Text
 from .controller import Controller, FrozenController, OnlineController
 from .dataset import Example, example_of
 from .outcome import Outcome
@@ -42,7 +45,7 @@ def load(path: Path) -> Controller:
         return read_versioned(path / STATE, FrozenController, "gate state, or lacks its window")
     controller = read_versioned(path / STATE, OnlineController, "gate state")
     if controller.format_version > 1:
-        controller.window = _read_window(path / WINDOW)
+        controller.window, controller.format_version = _read_window(path / WINDOW), 3
         return controller
     from ..storage.records import from_parquet
 
@@ -50,7 +53,7 @@ def load(path: Path) -> Controller:
     controller.window = deque(map(example_of, from_parquet(path / WINDOW)))
     controller.settings = Settings(**budget.model_dump(include=set(Settings.model_fields)))
     accounts.succeeded, accounts.aborted = budget.successes, budget.aborted
-    accounts.lost_successes, controller.format_version = budget.lost_estimate, 2
+    accounts.lost_successes, controller.format_version = budget.lost_estimate, 3
     return controller
 
 
@@ -60,8 +63,11 @@ def _window_bytes(window: deque[Example]) -> bytes:
     from ..storage.records import parquet_bytes
 
     def text(example: Example) -> str:
-        checkpoints = [(*each[:-1], list(each.activations)) for each in example.checkpoints]
-        return json.dumps([vars(example.outcome), *example[1:4], checkpoints])
+        checkpoints = [(*each[:-2], list(each.activations)) for each in example.checkpoints]
+        texts = [each.text for each in example.checkpoints if each.text]
+        turns = [(*each[:3], each.words.tolist(), each.length) for each in texts]
+        words = turns, texts[-1].known.tolist() if texts else [], example.group, example.past
+        return json.dumps([vars(example.outcome), *example[1:4], checkpoints, *words])
 
     states = [
         [state for each in example.checkpoints for state in each.activations.values()] for example in window
@@ -77,10 +83,14 @@ def _read_window(path: Path) -> deque[Example]:
     try:
         table = pq.read_table(path)
         for text, stored in zip(table["example"].to_pylist(), table["activations"], strict=True):
-            (outcome, unit, tokens, prefilled, rows), states = json.loads(text), iter(stored)
+            (outcome, unit, tokens, prefilled, rows, *more), states = json.loads(text), iter(stored)
+            turns, known, group, past = more or ([], [], None, None)  # format version 2 has none of these
+            known = array("H", known)
+            texts = (Text(tuple(each[0]), *each[1:3], array("H", each[3]), known, each[4]) for each in turns)
             kept = ({layer: np.array(next(states).values) for layer in row[-1]} for row in rows)
-            checkpoints = [Checkpoint._make([*row[:-1], next(kept)]) for row in rows]
-            window.append(Example(Outcome(**outcome), unit, tokens, prefilled, checkpoints, []))
+            checkpoints = [Checkpoint._make([*row[:-1], next(kept), next(texts, None)]) for row in rows]
+            read = unit, tokens, prefilled, checkpoints, []
+            window.append(Example(Outcome(**outcome), *read, group=group, past=past and Past(*past)))
     except (OSError, KeyError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not doomcut's: {error}") from None
     return window

@@ -47,31 +47,50 @@ class Scoring:
         return cascade.model_copy(update=fitted)
 
 
-def fit_scoring(data: Dataset, fit: np.ndarray, scorer: ScorerKind | Literal["auto"], seed: int) -> Scoring:
-    """`fit` is a mask over the episodes."""
-    from ...probes.fitting import fit_all  # scikit-learn is slow to import, and applying a gate needs none
+def fit_scoring(
+    data: Dataset,
+    fit: np.ndarray,
+    scorer: ScorerKind | Literal["auto"],
+    seed: int,
+    promise: Promise = "new_tasks",
+    cost: Cost = "generated",
+) -> Scoring:
+    """`fit` is a mask over the episodes. `auto` chooses among `probe`, `behaviour` and `both`."""
+    # scikit-learn is slow to import, and applying a gate needs none
+    from ...probes.fitting import fit_all, fit_stack
+    from .combining import combine
 
     fit_rows, fit_rounds = data.rounds_of(fit)
-    fitted, by_layer = fit_all(fit_rounds, seed)
+    if scorer == "combined" and not fit_rows.any():
+        scorer = "auto"
+    alone = scorer == "combined" and not fit_rounds.activations and not fit_rounds.auditor
+    fitted, by_layer = ({}, {}) if alone else fit_all(fit_rounds, seed)
 
     def table(each: "Fitted") -> ScoreTable:
         scores = each.scorer.read(data.rounds)
         scores[fit_rows] = each.out_of_fold
         return data.scored(scores)
 
-    kinds: list[ScorerKind] = [kind for kind in ("probe", "behaviour", "both", "auditor") if kind in fitted]
-    if scorer == "auto":  # a judge costs compute, which its loss does not show
-        free: list[ScorerKind] = [kind for kind in kinds if kind != "auditor"]
-        scorer = min(free, key=lambda kind: fitted[kind].loss)
-    elif scorer not in kinds:
+    kinds: list[ScorerKind] = [kind for kind in ("probe", "behaviour", "both") if kind in fitted]
+    best = min(kinds, key=lambda kind: fitted[kind].loss, default="behaviour")
+    if scorer == "stack" and by_layer:
+        fitted["stack"] = fit_stack(fit_rounds, min(by_layer, key=lambda layer: by_layer[layer].loss), seed)
+    kinds += [kind for kind in ("auditor", "stack") if kind in fitted]
+    scorers: dict[ScorerKind, Scorer] = {kind: fitted[kind].scorer for kind in kinds}
+    tables: dict[ScorerKind, ScoreTable] = {kind: table(fitted[kind]) for kind in kinds}
+    if scorer == "combined":
+        probe = None if best == "behaviour" else fitted["probe"]
+        scorers[scorer], tables[scorer] = combine(data, fit, probe, promise == "pool", cost, seed)
+    if (chosen := best if scorer == "auto" else scorer) not in scorers:
         raise ValueError(f"the scorer `{scorer}` needs activations, and these episodes have none")
-    return Scoring(
-        data,
-        scorer,
-        {kind: fitted[kind].scorer for kind in kinds},
-        {kind: table(fitted[kind]) for kind in kinds},
-        {layer: table(each) for layer, each in by_layer.items()},
-    )
+    return Scoring(data, chosen, scorers, tables, {layer: table(each) for layer, each in by_layer.items()})
+
+
+def scorer_for(data: Dataset, settings: Settings) -> ScorerKind | Literal["auto"]:
+    """A gate's `auto` is `combined`, wherever there is text to read."""
+    if settings.scorer in ("auto", "combined"):
+        return "combined" if data.text else "auto"
+    return settings.scorer
 
 
 Refit = tuple[Predictor, list[tuple[float, float]], int | None]
@@ -80,10 +99,14 @@ Refit = tuple[Predictor, list[tuple[float, float]], int | None]
 def refit(examples: Sequence[Example], settings: Settings) -> Refit:
     """Also gives each success's highest priority out of fold with its weight, and the best probe's layer."""
     data = dataset_of(examples)
-    scorer = settings.scorer if data.rounds.activations else "auto"
-    scoring = fit_scoring(data, np.ones(len(examples), dtype=bool), scorer, settings.seed)
+    scorer = scorer_for(data, settings)
+    scorer = scorer if data.rounds.activations or scorer == "combined" else "auto"
+    scoring = fit_scoring(data, np.ones(len(examples), bool), scorer, settings.seed, "pool", settings.cost)
     table, (failure, success) = scoring.tables[scoring.chosen], data.mean_rewards()
-    priority = fit_priority(table, settings.cost, data.weights)
+    priority, values = None, table.priorities
+    if values is None:
+        priority = fit_priority(table, settings.cost, data.weights)
+        values = priority(table.scores, table.tokens)
     predictor = Predictor(
         scorer=scoring.scorers[scoring.chosen],
         priority=priority,
@@ -92,6 +115,6 @@ def refit(examples: Sequence[Example], settings: Settings) -> Refit:
         characters=data.characters,
         plain=data.plain,
     )
-    peaks = table.peaks(priority(table.scores, table.tokens)).tolist(), data.weights[table.success].tolist()
+    peaks = table.peaks(values).tolist(), data.weights[table.success].tolist()
     probe = scoring.scorers.get("probe")
     return predictor, list(zip(*peaks, strict=True)), probe.layer if probe else None

@@ -123,8 +123,8 @@ class Gate(SessionSource):
     def replay(self, logs: Iterable[Log]) -> Replay:
         """What it would have done to episodes that ran to their end: a stop at the first flag, no audits."""
         with self._lock:
-            rule = self.open_batch(1)
-            self.cancel_batch(rule)
+            self._adopt_fit()
+            rule = self.controller.preview()
         return replay_logs(list(logs), rule, self.settings.success_at)
 
     def metrics(self) -> Metrics:

@@ -13,14 +13,18 @@ from pydantic import BaseModel
 from ...calibration import Cascade
 from ...calibration.methods.expected import ThresholdRule
 from ...calibration.methods.online import Grant
-from ...calibration.priority import NO_TREND, Priority
+from ...calibration.priority import NO_TREND, TOKEN_CAP, Priority
 from ...probes import Scorer
+from ...probes.combined import LIMITS, Combined, Inputs
 from ...probes.features import OWN_SIGNAL
+from ...probes.history import History, Past
+from ...probes.text import TextRows
 from ..types import Terms
 from .outcome import Outcome
 from .transcript import ANY_LAYER, Checkpoint
 
 JUDGE, SCORE = OWN_SIGNAL + "judge", OWN_SIGNAL + "score"
+_NO_PAST = Past()
 
 
 class Query(NamedTuple):
@@ -31,6 +35,8 @@ class Query(NamedTuple):
     trend: Sequence[float] = NO_TREND
     coin: float | None = None
     """Until the first flag: the episode is audited if this is under the chance given."""
+    task: str = ""
+    group: int | None = None
 
 
 class Forecast(NamedTuple):
@@ -44,6 +50,16 @@ class Forecast(NamedTuple):
     trend: Sequence[float]
 
 
+class Reading(NamedTuple):
+    """What a scorer makes of some checkpoints, before any `Priority`."""
+
+    scores: np.ndarray
+    remaining: np.ndarray
+    priorities: np.ndarray
+    effects: np.ndarray | None
+    """`[checkpoints, inputs]`, from the scorer `combined`."""
+
+
 class Verdict(NamedTuple):
     forecast: Forecast | None
     flagged: bool = False
@@ -52,13 +68,17 @@ class Verdict(NamedTuple):
     """Why there is no forecast."""
     audit: int | None = None
     """If the coin chose an audit: the batch that it is booked to."""
+    cause: str = ""
+    """Of a first flag, where the scorer can name one."""
 
 
 class Predictor(BaseModel, frozen=True):
     scorer: Scorer | None
     """Without one, the caller brings the signal `score`."""
     priority: Priority | None
-    """Without one, the score itself is the priority."""
+    """Without one, the priority is the scorer's own, or else the score."""
+    by_score: bool = False
+    """Whether the thresholds are on the score, even if the scorer has a priority."""
     failure_reward: float = 0.0
     success_reward: float = 1.0
     """The mean rewards, which turn a score into a predicted reward."""
@@ -73,6 +93,7 @@ class Predictor(BaseModel, frozen=True):
         return cls(
             scorer=scorer_of(cascade) if cascade.scorer else None,
             priority=cascade.rule.priority if isinstance(cascade.rule, ThresholdRule) else None,
+            by_score=not isinstance(cascade.rule, ThresholdRule),
             failure_reward=failure,
             success_reward=success,
             characters=cascade.conditions.get("tokens") == "characters",
@@ -81,6 +102,10 @@ class Predictor(BaseModel, frozen=True):
     @property
     def layer(self) -> int | None:
         return self.scorer.layer if self.scorer else None
+
+    @property
+    def combined(self) -> Combined | None:
+        return self.scorer and self.scorer.combined
 
     @cached_property
     def signals(self) -> tuple[str, ...]:
@@ -99,30 +124,55 @@ class Predictor(BaseModel, frozen=True):
                 return f"a finite activation= of width {width}" + (
                     f", from layer {self.layer}" if self.layer else ""
                 )
+        if self.combined and checkpoint.text is None:
+            return "the episode's text"
         if checkpoint.characters != self.characters and (self.priority or "reply_tokens" in self.signals):
             return "replies without counts of tokens" if self.characters else "tokens="
         if checkpoint.plain != self.plain and self.scorer and "errors" in self.signals:
             return "plain text, as it was fitted on" if self.plain else "messages, as it was fitted on"
         return None
 
-    def scores(self, checkpoints: Sequence[Checkpoint]) -> np.ndarray:
-        """`[checkpoints]`, of which none may lack anything."""
+    def read(self, checkpoints: Sequence[Checkpoint], episodes: np.ndarray, past: Sequence[Past]) -> Reading:
+        """Of checkpoints that lack nothing. `episodes` numbers theirs in rising order; `past` is their tasks'."""
         columns = np.array([[each.signals[name] for name in self.signals] for each in checkpoints])
-        if not self.scorer or not checkpoints:
-            return columns.ravel()
+        turns, tokens = np.array([each[:2] for each in checkpoints]).T
+        unknown = np.full(len(turns), np.nan)
+        if not (scorer := self.scorer):
+            return Reading(columns.ravel(), unknown, columns.ravel(), None)
         probed = columns[:, -1:] if self.layer is None else np.array(list(map(self._activation, checkpoints)))
-        return self.scorer.score(np.array([each.turn for each in checkpoints]), columns, probed, self.signals)
+        if not scorer.combined:
+            return Reading(
+                scores := scorer.score(turns, columns, probed, self.signals), unknown, scores, None
+            )
+        signals = dict(zip(self.signals, columns.T, strict=True))
+        if scorer.probe:
+            signals["probe"] = scorer.probe.logits(turns, probed)
+        text = TextRows.of([each.text for each in checkpoints if each.text], episodes)
+        found, effects = scorer.combined.forecast(Inputs(turns, tokens, signals, text, np.array(past)))
+        priorities = found.failure if self.by_score else found.priority
+        return Reading(found.failure, found.remaining, priorities, effects)
 
-    def forecast(self, queries: Sequence[Query]) -> list[Forecast]:
-        scores = priorities = self.scores([query.checkpoint for query in queries])
-        remaining, trends = np.full(len(scores), np.nan), np.array([query.trend for query in queries])
+    def cause(self, effects: np.ndarray | None) -> str:
+        """Why a checkpoint was flagged, from its row of a `Reading`'s effects."""
+        if self.priority == TOKEN_CAP:
+            return LIMITS["token_cap"]
+        if effects is None or not (combined := self.combined):
+            return ""
+        return (
+            combined.signs(effects)
+            if self.by_score or combined.ranking == "forecast"
+            else LIMITS[combined.ranking]
+        )
+
+    def forecast(self, queries: Sequence[Query], past: Sequence[Past]) -> tuple[list[Forecast], Reading]:
+        read = self.read([query.checkpoint for query in queries], np.arange(len(queries)), past)
+        (scores, remaining, priorities, _), trends = read, np.array([query.trend for query in queries])
         if self.priority:
             turns, tokens = np.array([query.checkpoint[:2] for query in queries]).T
             priorities, remaining, trends = self.priority.step(scores, turns, tokens, trends)
         rewards = self.success_reward + scores.clip(0, 1) * (self.failure_reward - self.success_reward)
-        return list(
-            map(Forecast, *(each.tolist() for each in (scores, rewards, remaining, priorities, trends)))
-        )
+        columns = (each.tolist() for each in (scores, rewards, remaining, priorities, trends))
+        return list(map(Forecast, *columns)), read
 
     def _activation(self, checkpoint: Checkpoint) -> Sequence[float] | np.ndarray:
         return checkpoint.activations.get(self.layer or ANY_LAYER, checkpoint.activations.get(ANY_LAYER, ()))
@@ -130,7 +180,7 @@ class Predictor(BaseModel, frozen=True):
 
 @dataclass
 class Rule:
-    """How one batch of episodes is judged. Only its `tally` ever changes."""
+    """How one batch of episodes is judged. Its predictor and its thresholds never change."""
 
     terms: Terms
     predictor: Predictor | None
@@ -142,6 +192,8 @@ class Rule:
     grant: Grant | None = None
     """Its part of an online gate's budget."""
     tally: Counter[str] = field(default_factory=Counter)
+    history: History | None = None
+    """An online gate's, which goes on growing. Without it, the scorer's own is read."""
 
     @property
     def number(self) -> int:
@@ -150,6 +202,11 @@ class Rule:
     @property
     def threshold(self) -> float:
         return self.thresholds[0]
+
+    def past(self, task: str, group: int | None) -> Past:
+        combined = self.predictor and self.predictor.combined
+        history = combined and (self.history or combined.history)
+        return history.of(task, group) if history else _NO_PAST
 
     def count(self, outcome: Outcome) -> None:
         """Tally an episode that was judged elsewhere."""
@@ -164,10 +221,18 @@ class Rule:
         assert self.predictor
         lacking = [self.predictor.lacks(query.checkpoint) for query in queries]
         whole = [query for query, lack in zip(queries, lacking, strict=True) if not lack]
-        verdicts = map(partial(self._verdict, payer), whole, self.predictor.forecast(whole) if whole else ())
+        verdicts = iter(self._verdicts(self.predictor, whole, payer) if whole else ())
         return [
             Verdict(None, problem=f"the gate needs {lack}") if lack else next(verdicts) for lack in lacking
         ]
+
+    def _verdicts(self, predictor: Predictor, queries: list[Query], payer: "Rule | None") -> list[Verdict]:
+        forecasts, read = predictor.forecast(queries, [self.past(each.task, each.group) for each in queries])
+        verdicts = list(map(partial(self._verdict, payer), queries, forecasts))
+        for row, (query, verdict) in enumerate(zip(queries, verdicts, strict=True)):
+            if verdict.flagged and query.coin is not None and read.effects is not None:
+                verdicts[row] = verdict._replace(cause=predictor.cause(read.effects[row]))
+        return verdicts
 
     def _verdict(self, payer: "Rule | None", query: Query, forecast: Forecast) -> Verdict:
         if math.isnan(forecast.score):

@@ -56,11 +56,12 @@ class SessionSource(ABC):
         With the `terms` of a rule from `open_batch`, the caller reports the episode to `close_batch`.
         """
         joined, number = (terms, 0) if terms else self.admit(str(task))
+        group = joined.rule if visit is None else int(visit)
         if sample is None:
             sample = 0 if visit is None else next(self._samples(str(task), visit))
         visit, seed = number if visit is None else int(visit), self.settings.seed if seed is None else seed
         spec = EpisodeSpec(str(task), visit, int(sample), seed)
-        return Session(self, spec, joined, reports=terms is None)
+        return Session(self, spec, joined, reports=terms is None, group=group)
 
     @abstractmethod
     def admit(self, task: str) -> tuple[Terms, int]:
@@ -79,11 +80,13 @@ class SessionSource(ABC):
 class Session:
     """Made by `Gate.start`. Call `check` wherever another reply would follow, and `finish` at the end."""
 
-    def __init__(self, gate: SessionSource, spec: EpisodeSpec, terms: Terms, reports: bool) -> None:
-        self.spec, self.terms = spec, terms
+    def __init__(
+        self, gate: SessionSource, spec: EpisodeSpec, terms: Terms, reports: bool, group: int | None = None
+    ) -> None:
+        self.spec, self.terms, self._group = spec, terms, group
         self.outcome: Outcome | None = None
         self._gate, self._reports = gate, reports
-        self._transcript, self._trend = Transcript(terms.characters), NO_TREND
+        self._transcript, self._trend = Transcript(terms.characters, terms.text), NO_TREND
         self._decisions: dict[int, Decision] = {}
         self._flag: tuple[int, float, float] | None = None
         """Its turn, the chance of running on, and the predicted reward."""
@@ -132,9 +135,8 @@ class Session:
         if self._reports:
             asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
             scores = self.scores if self.terms.scored else []
-            self._gate.observe(
-                Example(self.outcome, task, tokens, transcript.prefilled, asked, scores, self._audit)
-            )
+            read = tokens, transcript.prefilled, asked, scores
+            self._gate.observe(Example(self.outcome, task, *read, self._audit, self._group))
         return self.outcome
 
     @property
@@ -169,7 +171,8 @@ class Session:
         if len(checkpoint.activations) > 1:  # the others are kept for fitting, and need not travel
             wanted = {key: state for key, state in checkpoint.activations.items() if key == layer}
             checkpoint = checkpoint._replace(activations=wanted)
-        return Query(self.terms.rule, checkpoint, self._trend, None if self._flag else self._coin)
+        coin = None if self._flag else self._coin
+        return Query(self.terms.rule, checkpoint, self._trend, coin, self.spec.task, self._group)
 
     def _take(self, query: Query, verdict: Verdict) -> Decision:
         turn, forecast, chance = query.checkpoint.turn, verdict.forecast, verdict.audit_probability
@@ -187,9 +190,8 @@ class Session:
             action = "Aborted" if self._stopped else f"Flagged at turn {self._flag[0]}, it runs on {why}"
         unit = "characters" if query.checkpoint.characters else "tokens"
         seen = f"after turn {turn} and {query.checkpoint.tokens:,} {unit}"
-        return self._decided(
-            turn, forecast.score, f"{action}: {seen}, its failure score is {forecast.score:.2f}."
-        )
+        found = f"its failure score is {forecast.score:.2f}" + (verdict.cause and f"; {verdict.cause}")
+        return self._decided(turn, forecast.score, f"{action}: {seen}, {found}.")
 
     def _decided(self, turn: int, score: float | None, reason: str) -> Decision:
         self._decisions[turn] = Decision(

@@ -21,7 +21,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     guarantee: Guarantee = "anytime"
     delta: float = Field(default=0.05, gt=0, lt=1)
     """The chance that the guarantee fails."""
-    scorer: Literal["auto", "behaviour", "probe", "both"] = "auto"
+    scorer: Literal["auto", "behaviour", "probe", "both", "combined"] = "auto"
     cost: Cost = "generated"
     window: int = Field(default=2048, ge=32)
     """The latest episodes, which an online gate fits on."""

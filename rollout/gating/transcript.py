@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...probes.features import BEHAVIOUR_FEATURES, OWN_SIGNAL, Behaviour
+from ...probes.text import Said, Text, TextReader
 from .outcome import Counted
 
 Message = Mapping[str, Any]
@@ -26,6 +27,12 @@ _ERROR = re.compile(
     r"|traceback|invalid|not found|\bcould ?n.?t|\bcan ?n.?t",
     re.IGNORECASE,
 )
+_REFUSAL = re.compile(
+    r"provide a valid|not (a )?valid|unable to|no such|unknown (action|command|function|tool)|not allowed"
+    r"|denied|nothing happens|does ?n.?t exist",
+    re.IGNORECASE,
+)
+"""Further wording, for the text features. Stored scorers hold `_ERROR` to what it was fitted as."""
 _ERROR_WITHIN = 120
 """Characters from an observation's start. Further on, such words are more often part of a document."""
 
@@ -44,28 +51,31 @@ class Checkpoint(NamedTuple):
     """The behaviour features and the caller's own numbers. One that is unknown or not finite is left out."""
     activations: dict[int, np.ndarray]
     """Layer to float32 `[width]`. One that is not finite is left out."""
+    text: Text | None = None
+    """None where no scorer will read it, and in the window of a gate of format version 2."""
 
     def __reduce__(self) -> tuple[object, ...]:
         """Ray sends bytes many times faster than small arrays."""
-        return _unpickled, (self[:-1], {layer: state.tobytes() for layer, state in self.activations.items()})
+        states = {layer: state.tobytes() for layer, state in self.activations.items()}
+        return _unpickled, (self[:-2], states, self.text)
 
 
-def _unpickled(fields: tuple[object, ...], states: dict[int, bytes]) -> Checkpoint:
-    return Checkpoint._make(
-        [*fields, {layer: np.frombuffer(each, np.float32) for layer, each in states.items()}]
-    )
+def _unpickled(fields: tuple[object, ...], states: dict[int, bytes], text: Text | None) -> Checkpoint:
+    activations = {layer: np.frombuffer(each, np.float32) for layer, each in states.items()}
+    return Checkpoint._make([*fields, activations, text])
 
 
 class Transcript:
     """Follows one episode. A turn is an assistant message, with the messages that answer it."""
 
-    def __init__(self, characters: bool = False) -> None:
-        """With `characters`, counts of tokens are ignored."""
+    def __init__(self, characters: bool = False, text: bool = True) -> None:
+        """With `characters`, counts of tokens are ignored. Without `text`, the words are not read."""
         self.checkpoints: list[Checkpoint] = []
         self.tokens: list[int] = []
         self.prefilled: list[int] = []
         self.counted: Counted = "characters"
         self._characters, self._behaviour = characters, Behaviour()
+        self._reader = TextReader() if text else None
         self._starts: list[int] = []
         """Where each turn begins in the messages, or in the text."""
         self._actions: list[str] = []
@@ -81,7 +91,7 @@ class Transcript:
             # A loop may have rewritten the end of the last text, such as the opening of the next reply.
             known = self._text if messages.startswith(self._text) else commonprefix([self._text, messages])  # noqa: RUF071
             text = messages[len(known) :]
-            self._add({"content": text}, bool(_ERROR.search(text)), signals, plain=True)
+            self._add({"content": text}, [], signals, plain=True)
             self._starts.append(len(messages) - len(text))
             self._text = messages
             return len(self.tokens)
@@ -92,31 +102,33 @@ class Transcript:
         replies = [index for index, message in enumerate(new) if message["role"] == "assistant"]
         if not replies:
             turn = bisect_left(self._starts, len(messages))
-            if turn and _reply(messages[self._starts[turn - 1]])[1] != self._actions[turn - 1]:
+            if turn and read_reply(messages[self._starts[turn - 1]])[1].action != self._actions[turn - 1]:
                 raise ValueError("the messages changed; pass the whole episode, with new ones at the end")
             return turn
         # These are the prompt, or answers that came after the last check.
-        late, length = _answers(new[: replies[0]], search=bool(self._read)) if replies[0] else (False, 0)
-        first, self._unseen = self._read, self._unseen + length
+        before, first = new[: replies[0]], self._read
+        self._unseen += _length(before)
+        if self._reader and not self.tokens:
+            self._reader = TextReader(prompt_of(before))
         for start, end in zip(replies, [*replies[1:], len(new)], strict=True):
-            given = signals if end == len(new) else {}
-            error, length = _answers(new[start + 1 : end], search=given.get("error") is None)
-            error |= late and start == replies[0]
-            self._add(new[start], error, given)
+            answers, late = new[start + 1 : end], before if first and start == replies[0] else []
+            self._add(new[start], [*late, *answers], signals if end == len(new) else {})
             self._starts.append(first + start)
-            self._read, self._unseen = first + end, length
+            self._read, self._unseen = first + end, _length(answers)
         return len(self.tokens)
 
     def read_last(self, signals: Mapping[str, Signal]) -> None:
         """Count a last reply whose text is unknown."""
-        self._add({}, False, signals)
+        self._add({}, [], signals)
 
-    def _add(self, reply: Message, error: bool, signals: Mapping[str, Signal], plain: bool = False) -> None:
+    def _add(
+        self, reply: Message, answers: Sequence[Message], signals: Mapping[str, Signal], plain: bool = False
+    ) -> None:
         given = {name: value for name, value in signals.items() if value is not None}
         logprobs = _vector("logprobs", given.pop("logprobs", [])).tolist()
         activations = _activations(given.pop("activation", {}))
         numbers = {name: as_number(f"the signal {name}", value) for name, value in given.items()}
-        (length, action), count = _reply(reply), numbers.pop("tokens", len(logprobs) or None)
+        (length, said), count = read_reply(reply), numbers.pop("tokens", len(logprobs) or None)
         usage = (reply.get("usage") or {}).get("completion_tokens")
         # A reply without a count is converted at the rate of those that have one, so that units never mix.
         rate = self._generated / self._written if self._written else 1
@@ -132,42 +144,56 @@ class Transcript:
         self._written, self._generated = self._written + length, self._generated + tokens
         prompt = round(self._unseen * self._generated / max(1, self._written))
         self._context = int(numbers.pop("context_tokens", self._context + prompt + tokens))
-        faults = bool(numbers.pop("error", error)), bool(numbers.pop("malformed", False))
-        features = self._behaviour.after(logprobs, self._context, action, *faults, tokens).tolist()
+        texts = [text_of(answer.get("content")) for answer in answers]
+        if "error" in numbers:
+            error = refused = bool(numbers.pop("error"))
+        else:
+            openings = [said.reply] if plain else [text[:_ERROR_WITHIN] for text in texts]
+            error = any(answer.get("is_error") for answer in answers) or any(map(_ERROR.search, openings))
+            refused = error or any(map(_REFUSAL.search, openings))
+        faults = error, bool(numbers.pop("malformed", False))
+        features = self._behaviour.after(logprobs, self._context, said.action, *faults, tokens).tolist()
+        by_user = any(answer["role"] == "user" for answer in answers)
+        said = said._replace(answer=" ".join(texts), by_user=by_user)
+        text = self._reader and self._reader.after(said, refused, tokens)
         own = ((OWN_SIGNAL + name, value) for name, value in numbers.items())
         named = [*zip(BEHAVIOUR_FEATURES, features, strict=True), *own]
         finite = {name: value for name, value in named if math.isfinite(value)}
         self.tokens.append(tokens)
-        self.prefilled.append(prompt)
-        self._actions.append(action)
+        # Hidden reasoning inflates the rate, which says nothing of the observations.
+        self.prefilled.append(prompt if self.counted == "characters" else min(prompt, self._unseen // 3))
+        self._actions.append(said.action)
         turn, characters = len(self.tokens), self.counted == "characters"
-        self.checkpoints.append(Checkpoint(turn, self._generated, characters, plain, finite, activations))
+        self.checkpoints.append(
+            Checkpoint(turn, self._generated, characters, plain, finite, activations, text)
+        )
 
 
-def _text(content: object) -> str:
+def text_of(content: object) -> str:
     if isinstance(content, list | np.ndarray):  # parts, of which an image has no text
-        return "".join(_text(part.get("text") if isinstance(part, Mapping) else part) for part in content)
+        return "".join(text_of(part.get("text") if isinstance(part, Mapping) else part) for part in content)
     return "" if content is None else str(content)
 
 
-def _reply(message: Message) -> tuple[int, str]:
-    """Its length in characters, and its action: the tool calls, or else what follows its last `Action:`."""
-    text, calls = _text(message.get("content")), message.get("tool_calls")
-    thinking = _text(message.get("reasoning_content") or message.get("reasoning"))
+def prompt_of(messages: Sequence[Message]) -> str:
+    """Of those before the first reply. A system message is the same for every task, and so tells nothing."""
+    return " ".join(text_of(each.get("content")) for each in messages if each["role"] != "system")
+
+
+def read_reply(message: Message) -> tuple[int, Said]:
+    """Its length in characters, and its text. The action is the tool calls, or else what follows `Action:`."""
+    text, calls = text_of(message.get("content")), message.get("tool_calls")
+    thinking = text_of(message.get("reasoning_content") or message.get("reasoning"))
     called = ""
     for call in filter(None, [*(() if calls is None else calls), message.get("function_call")]):
         function = call.get("function", call) if isinstance(call, Mapping) else {"name": call}
         called += f"{function.get('name')}{function.get('arguments', '')}"
-    return len(text) + len(thinking) + len(called), called or text.rpartition("Action:")[2]
+    parts, action = (thinking, text, called), called or text.rpartition("Action:")[2]
+    return sum(map(len, parts)), Said("\n".join(filter(None, parts)), action, called=bool(called))
 
 
-def _answers(messages: Sequence[Message], search: bool = True) -> tuple[bool, int]:
-    """Whether any reads as an error, and their length in characters."""
-    texts = [_text(message.get("content")) for message in messages]
-    errors = (
-        m.get("is_error") or _ERROR.search(t[:_ERROR_WITHIN]) for m, t in zip(messages, texts, strict=True)
-    )
-    return search and any(errors), sum(map(len, texts))
+def _length(messages: Sequence[Message]) -> int:
+    return sum(len(text_of(message.get("content"))) for message in messages)
 
 
 def _activations(given: Signal) -> dict[int, np.ndarray]:

@@ -8,7 +8,9 @@ import numpy as np
 
 from ...calibration import Cascade, ScoreTable
 from ...calibration.types import Promise
-from ..gating.dataset import Dataset, dataset_of, example_of
+from ..gating.dataset import Dataset, Example, dataset_of, example_of
+from ..gating.files import frozen
+from ..gating.logs import follow
 from ..types import Episode, TurnStatus
 from .runs import Manifest, read_episodes, read_manifest
 
@@ -32,6 +34,11 @@ class Labelled(Dataset):
     """Without their activations."""
     auditor_tokens: np.ndarray | None = None
     """`[episodes, rounds]`: what the judge's readings cost, in the policy's tokens."""
+
+    def counters(self) -> dict[str, np.ndarray]:
+        """A run knows its errors, and its retries, which are no turns."""
+        own = {"turn_cap": self.turns, "repeated_action": self.repeats, "error_count": self.errors}
+        return super().counters() | own
 
     def check_promise(self, promise: Promise) -> None:
         if promise == "pool" and self.manifest.config["calibration"]["promise"] != "pool":
@@ -63,6 +70,13 @@ def read_labelled(folder: Path) -> Labelled:
     return _arrays(manifest, stored[-1].spec.visit + 1, episodes)
 
 
+def examples_in(folder: Path, data: Labelled) -> list[Example]:
+    """The episodes of `read_labelled(folder)`, read again with their activations."""
+    folder = folder / LABELLED if read_manifest(folder).phase == "gated" else folder
+    stored = {episode.spec.episode_id: episode for episode in read_episodes(folder)}
+    return [example_of(stored[episode.spec.episode_id]) for episode in data.episodes]
+
+
 def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
     """The scores that this cascade's scorer gave, in a collection that it had no part in and left whole."""
     manifest = read_manifest(folder)
@@ -72,6 +86,10 @@ def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
         raise ValueError(f"{folder} repeats the episodes that the cascade learnt from; set another seed")
     data = read_labelled(folder)
     data.check_promise(cascade.promise)
+    if cascade.scorer and cascade.scorer.get("combined"):  # its priorities are not stored
+        if cascade.scorer["layer"] is not None and not data.rounds.activations:
+            raise ValueError(f"{folder} has no activations, from which to work out this scorer's priorities")
+        return follow(examples_in(folder, data), frozen(cascade).preview()).table
     return data.scored(
         np.array([data.episodes[row].scores[turn] for row, turn in zip(*data.cells, strict=True)])
     )

@@ -57,8 +57,8 @@ class OnlineGate:
 
     def __init__(self, config: Config, layers: tuple[int, ...] = (), spawn: Spawn = on_ray) -> None:
         """`layers` are those that episodes can record. `spawn` starts a fit, as `Executor.submit` does."""
-        if config.probes.scorer == "auditor":
-            raise ValueError("probes.scorer=auditor cannot be refitted in training; choose another scorer")
+        if (scorer := config.probes.scorer) in ("auditor", "stack"):
+            raise ValueError(f"probes.scorer={scorer} cannot be refitted in training; choose another scorer")
         self.config, self.layers, self.mode = config, layers, config.gate.mode or "abort"
         self.core = Gate(spawn=spawn, **self._settings())
         self._metrics: Metrics = {}
@@ -119,11 +119,12 @@ class OnlineGate:
         self.core.abandon_fit()
 
     def forget_activations(self) -> None:
-        """Go on with the behaviour scorer, while no batch is out."""
+        """Go on with a scorer that needs none, while no batch is out."""
         self.layers, state = (), self.state
         state.settings = state.settings.model_copy(update={"scorer": "behaviour"})
         state.predictor, state.layer, state.next_fit = None, None, 0
         state.window = deque(map(state.slimmed, state.window))
+        state.settings = state.settings.model_copy(update={"scorer": self._settings()["scorer"]})
         self.core = Gate(spawn=self.core.spawn, controller=state)
 
     def save(self, folder: str | PathLike[str]) -> None:
@@ -141,13 +142,13 @@ class OnlineGate:
         self.core = core
 
     def _settings(self) -> dict[str, Any]:
-        config = self.config
+        config, scorer = self.config, self.config.probes.scorer
         return {
             **config.calibration.model_dump(include={"recall", "delta", "cost"}),
             **config.training.model_dump(include={"guarantee", "window", "refit_every"}),
             "audit_probability": config.gate.audit_probability,
             "success_at": config.env.success_reward,
-            "scorer": config.probes.scorer if self.layers else "behaviour",
+            "scorer": scorer if self.layers or scorer in ("auto", "combined") else "behaviour",
             "mode": self.mode,
             "seed": config.seed,
         }

@@ -17,6 +17,7 @@ IDS = ("task_id", "instance_id", "example_id", "item_id", "problem_id", "questio
 NAMES = ("task", "task_name", "outcome.task")
 """Unlike an id, such a field may name the whole benchmark."""
 TASKS = (*IDS, *NAMES, "info.task_id", "info.instance_id", "metadata.task_id", "extra_info.index")
+GROUPS = ("group", "group_id", "visit", "step", "global_step")
 REWARDS = (
     *("reward", "final_reward", "total_reward", "outcome.reward", "info.reward", "reward_info.reward"),
     *("metadata.reward", "score", "success", "resolved", "passed", "correct", "is_correct"),

@@ -2,12 +2,24 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 
-from .fields import REWARDS, TASKS, Record, as_id, as_reward, as_text, decoded, digest, is_true, listed
+from .fields import (
+    GROUPS,
+    REWARDS,
+    TASKS,
+    Record,
+    as_id,
+    as_reward,
+    as_text,
+    decoded,
+    digest,
+    is_true,
+    listed,
+)
 from .files import TABLES, kind, log_files, naming, rows, values
 from .formats import MESSAGES, PAIRS, Found, as_record, find, records
 from .messages import are_messages, convert, without_echoes
@@ -22,11 +34,12 @@ def read_transcripts(
     reward: str | None = None,
     messages: str | None = None,
     unit: str | None = None,
+    group: str | None = None,
     rewards: str | PathLike[str] | None = None,
 ) -> Transcripts:
     """Read the episodes in a log, or in every log under a folder, with their messages in OpenAI's format.
 
-    `task`, `reward`, `messages` and `unit` name fields, as dotted paths, where the usual names do not fit.
+    `task`, `reward`, `messages`, `unit` and `group` name fields, as dotted paths, if the usual do not fit.
     `rewards` is a separate table, which is joined by task and replaces the log's own rewards. Raises
     ValueError, naming the file and the line, for a record that cannot be read.
     """
@@ -35,7 +48,7 @@ def read_transcripts(
         if not each.exists():
             raise FileNotFoundError(f"{each} does not exist")
     known = read_rewards(table, task, reward) if table else {}
-    log = _Log(task, reward, messages, unit, joined=table is not None)
+    log = _Log(task, reward, messages, unit, group, joined=table is not None)
     if not path.is_dir():
         log.read(path, path.name)
     else:
@@ -76,19 +89,18 @@ def is_score_table(path: str | PathLike[str]) -> bool:
     return True
 
 
+@dataclass
 class _Log:
     """Gathers episodes, whose tasks stay open until all are in. It keeps no raw record."""
 
-    def __init__(
-        self, task: str | None, reward: str | None, messages: str | None, unit: str | None, joined: bool
-    ) -> None:
-        self._task, self._reward, self._messages, self._unit, self._joined = (
-            task,
-            reward,
-            messages,
-            unit,
-            joined,
-        )
+    _task: str | None
+    _reward: str | None
+    _messages: str | None
+    _unit: str | None
+    _group: str | None
+    joined: bool
+
+    def __post_init__(self) -> None:
         self.episodes: list[LoggedEpisode] = []
         self.clues: list[Clues] = []
         self.failed: list[bool] = []
@@ -122,7 +134,7 @@ class _Log:
         self._formats[found.format, found.field] += 1
 
         reward, fields = None, [self._reward] if self._reward else [*found.rewards, *REWARDS]
-        if not self._joined and (field := record.first(fields)):
+        if not self.joined and (field := record.first(fields)):
             reward = as_reward(record.get(field), field)
             self.reward_fields[repr(field)] += 1
         elif not self.no_reward:
@@ -132,7 +144,9 @@ class _Log:
             stop == "aborted" or is_true(record.get("aborted")) or is_true(record.get("outcome.aborted"))
         )
         unit = record.need_id(self._unit) if self._unit else as_id(record.get("unit"))
-        self.episodes.append(LoggedEpisode("", unit, reward, messages, source, aborted))
+        grouped = self._group or record.first(GROUPS)
+        group = record.need_id(self._group) if self._group else grouped and as_id(record.get(grouped))
+        self.episodes.append(LoggedEpisode("", unit, reward, messages, source, aborted, group or None))
         self.failed.append(found.failed or stop in ("error", "cancelled"))
 
         # A record with a unit was written for doomcut, so its `task` means what it does here.

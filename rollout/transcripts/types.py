@@ -20,6 +20,8 @@ class LoggedEpisode:
     """Its file and place, such as "rollouts.jsonl, line 12"."""
     aborted: bool = False
     """Whether the record says that a gate cut it short."""
+    group: str | None = None
+    """With the task, it names the rollouts that were made together, where the record says."""
 
 
 class Transcripts(list[LoggedEpisode]):

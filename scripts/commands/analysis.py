@@ -1,34 +1,42 @@
 """The commands that work on what has been collected. On a table of scores, they import no torch or Ray."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ..console import results
-
-if TYPE_CHECKING:
-    from ...rollout import Config
-    from ...rollout.storage.labelled import Labelled
-
-Source = Annotated[Path, typer.Argument(help="A run collected without aborts, or a table of scores.")]
-Method = Annotated[str | None, typer.Option(help="`expected`, `certified` or `paper`.")]
-Promise = Annotated[str | None, typer.Option(help="`new_tasks` or `pool`.")]
-Scorer = Annotated[
-    str | None, typer.Option(help="For a run: `probe`, `behaviour`, `both`, `auditor` or `auto`.")
-]
-Auditor = Annotated[str | None, typer.Option(help="For a run: a judge, a model that reads the episodes.")]
-Cost = Annotated[str | None, typer.Option(help="Save `generated` tokens, or `total`: prefill too.")]
-Delta = Annotated[float | None, typer.Option(help="For `certified`: the chance of missing the target.")]
-Seed = Annotated[int | None, typer.Option(min=0, help="Of the split.")]
-
-_RUN_ONLY = ("scorer", "auditor")
+from .options import (
+    FIELDS,
+    Auditor,
+    Cost,
+    Delta,
+    Group,
+    Judge,
+    JudgeLayers,
+    JudgeTokens,
+    Messages,
+    Method,
+    Options,
+    PolicyBillions,
+    Promise,
+    Recall,
+    Reward,
+    Rewards,
+    Scorer,
+    Seed,
+    Source,
+    SuccessAt,
+    Task,
+    Unit,
+)
 
 
 def calibrate(
     source: Source,
     out: Annotated[Path, typer.Option(help="The cascade file to write.")],
-    recall: Annotated[float | None, typer.Option(help="The share of successes to keep.")] = None,
+    recall: Recall = None,
     method: Method = None,
     promise: Promise = None,
     scorer: Scorer = None,
@@ -36,8 +44,20 @@ def calibrate(
     delta: Delta = None,
     cost: Cost = None,
     auditor: Auditor = None,
+    task: Task = None,
+    reward: Reward = None,
+    messages: Messages = None,
+    unit: Unit = None,
+    group: Group = None,
+    rewards: Rewards = None,
+    success_at: SuccessAt = None,
+    judge: Judge = None,
+    judge_layers: JudgeLayers = None,
+    judge_tokens: JudgeTokens = None,
+    policy_billions: PolicyBillions = None,
 ) -> None:
-    """Make a cascade. Defaults are the run's own settings; for a table, 0.9, `expected` and `new_tasks`."""
+    """Make a cascade. Defaults are 0.9, `expected` and `new_tasks`, or a run's own settings."""
+    options = Options(**locals())
     from ... import calibration
 
     if out.exists():
@@ -45,16 +65,24 @@ def calibrate(
             calibration.Cascade.load(out)
         except (ValueError, OSError):
             raise ValueError(f"{out} exists and is not a cascade; choose another --out") from None
-    given = _given(source, recall=recall, method=method, promise=promise, seed=seed, delta=delta, cost=cost)
-    given |= _given(source, scorer=scorer, auditor=auditor)
-    if source.is_dir():
+    if options.kind == "run":
         from .comparison import compare
         from .tables import print_comparison
 
-        comparison = compare(*_read_run(source, given))
-        print_comparison(comparison)
+        data, config = options.run()
+        print_comparison(comparison := compare(data, config, options.judge(config, out.parent)))
         cascade = comparison.cascade
+    elif options.kind == "logs":
+        from .log_trials import calibrate_on
+        from .logs import read_logs
+
+        job, logs = options.job(), read_logs(source, **options.among(*FIELDS)).rewarded()
+        cascade = calibrate_on(logs, job, options.judge(folder=out.parent))
+        results.print(
+            "Half of the episodes fit, and half calibrate. `doomcut evaluate` says what it will save."
+        )
     else:
+        given = options.among("recall", "method", "promise", "seed", "delta", "cost")
         table = calibration.read_scores(source)
         cascade = calibration.calibrate(table, **given)
         result = cascade.replay(table)
@@ -66,6 +94,8 @@ def calibrate(
         )
     verb = "Replaced" if out.exists() else "Wrote"
     cascade.save(out)
+    if judge and cascade.scorer:
+        results.print(f"The cascade needs its judge: {cascade.scorer['auditor']}", soft_wrap=True)
     if cascade.note:
         results.print(cascade.note, style="yellow", soft_wrap=True)
     results.print(
@@ -85,33 +115,59 @@ def evaluate(
     cost: Cost = None,
     auditor: Auditor = None,
     method: Method = None,
+    task: Task = None,
+    reward: Reward = None,
+    messages: Messages = None,
+    unit: Unit = None,
+    group: Group = None,
+    rewards: Rewards = None,
+    success_at: SuccessAt = None,
+    judge: Judge = None,
+    judge_layers: JudgeLayers = None,
+    judge_tokens: JudgeTokens = None,
+    policy_billions: PolicyBillions = None,
 ) -> None:
-    """Replay every method and baseline on held-out tasks, over repeated splits."""
+    """Say what aborts would save, beside every baseline, by replays of held-out episodes."""
+    options = Options(**locals())
     from ...calibration import read_scores, trials
     from ...calibration.types import check_settings
     from ..report import findings
-    from ..report.advice import advise
-    from ..report.page import Subject, write_report
+    from ..report.page import read_subject, write_report
     from . import evaluating
     from .tables import print_advice, print_sheet
 
     evaluating.check_folder(out)
-    given = _given(source, test_share=test_share, promise=promise, seed=seed, delta=delta, cost=cost)
-    given |= _given(source, scorer=scorer, auditor=auditor)
-    if source.is_dir():
-        found = evaluating.evaluate_run(*_read_run(source, given | _given(source, method=method)), splits)
+    if options.kind == "run":
+        data, config = options.run()
+        found = evaluating.evaluate_run(data, config, splits, options.judge(config))
+        published = evaluating.as_published(source, data, splits, config.seed)
+        evaluating.write_evaluation(found := found.model_copy(update={"published": published}), out)
+    elif options.kind == "logs":
+        from .log_trials import evaluate_logs, write_episodes
+        from .logs import read_logs
+
+        job, logs = options.job(), read_logs(source, **options.among(*FIELDS)).rewarded()
+        found = evaluate_logs(logs, job, splits, judge=options.judge(), **options.among("test_share"))
+        evaluating.write_evaluation(found, out)
+        write_episodes(logs, job, out)
     else:
-        check_settings(0.9, **(chosen := _given(source, method=method)))
+        check_settings(0.9, **(chosen := options.among("method")))
+        given = options.among("test_share", "promise", "seed", "delta", "cost")
         found = trials.evaluate(read_scores(source), splits, track=evaluating.show_progress, **given)
-        found = found.model_copy(update=chosen)
-    evaluating.write_evaluation(found, out)
-    advice = advise(found)
-    write_report(None, out / "report.html", [Subject(source.resolve().name, advice, found)])
+        evaluating.write_evaluation(found := found.model_copy(update=chosen), out)
+    subject = replace(read_subject(out), name=source.resolve().name)
+    write_report(None, out / "report.html", [subject])
     results.print(findings.basis(found))
-    print_sheet(findings.results_sheet(found, [found.default_scorer, ""], "Held-out tasks, replayed exactly"))
-    print_sheet(findings.difficulty_sheet(found, [*dict.fromkeys([found.method, "paper", "turn_cap"])]))
-    print_advice(advice)
-    results.print(f"\nEvery scorer, the AUCs and the plots: {out / 'report.html'}", soft_wrap=True)
+    print_sheet(
+        findings.results_sheet(found, [found.default_scorer, "judge", ""], "Held out, and replayed exactly")
+    )
+    if found.published:
+        print_sheet(findings.counts_sheet(found))
+    print_sheet(
+        findings.difficulty_sheet(found, [*dict.fromkeys([found.method, "paper", "token_cap", "turn_cap"])])
+    )
+    results.print(f"\nThe report, with the AUCs and the plots: {out / 'report.html'}", soft_wrap=True)
+    print_advice(subject.advice)
 
 
 def report(
@@ -192,25 +248,3 @@ def plan(
     )
     header = ["Method", "To abort at all", "To save most of what it can"]
     print_sheet(Sheet(f"Tasks needed for a recall of {recall:g}", header, rows, note))
-
-
-def _given(source: Path, **options: Any) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
-    for name in _RUN_ONLY:
-        if name in given and not source.is_dir():
-            raise ValueError(f"--{name} applies to a run; a table brings its own scores")
-    return given
-
-
-def _read_run(folder: Path, given: dict[str, Any]) -> tuple["Labelled", "Config"]:
-    from ...rollout import load_config
-    from ...rollout.storage.labelled import read_labelled
-
-    data = read_labelled(folder)
-    settings = {
-        key: dict(value) if isinstance(value, dict) else value for key, value in data.manifest.config.items()
-    }
-    for name, value in given.items():
-        section = settings if name == "seed" else settings["probes" if name in _RUN_ONLY else "calibration"]
-        section[name] = value
-    return data, load_config(settings)

@@ -2,17 +2,21 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ...calibration import Cascade, Replay
 from ...calibration.baselines import counter_stop
 from ...calibration.evaluation import LABELS
 from ...calibration.replay import overhead_share
-from ...calibration.splits import Split, split_episodes
+from ...calibration.splits import Split, split_episodes, split_samples
 from ...rollout import Config
+from ...rollout.gating.dataset import messages_of
 from ...rollout.gating.fitting import Scoring, fit_scoring
 from ...rollout.metrics.meter import Metrics
 from ...rollout.storage.labelled import Labelled
+from .training_judge import Recipe, with_judge
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +34,10 @@ class Comparison:
     cascade: Cascade
     chosen: str
     rows: dict[str, Row]
-    """By scorer, then `turn_cap`, `repeated_action` and `error_count`."""
+    """By scorer, then by simple rule."""
     heldout_tasks: int
+    new_tasks: bool = True
+    """Whether the held-out episodes are of tasks that no scorer was fitted on."""
 
     def metrics(self) -> Metrics:
         chosen = self.rows[self.chosen].heldout
@@ -57,7 +63,7 @@ class Comparison:
 def prepared(data: Labelled, config: Config) -> Labelled:
     """Refuse settings that the collection cannot serve, and add the judge's readings if there is one."""
     data.check_promise(config.calibration.promise)
-    if config.probes.scorer in ("probe", "both") and not data.rounds.activations:
+    if config.probes.scorer in ("probe", "both", "stack") and not data.rounds.activations:
         raise ValueError(
             f"the scorer `{config.probes.scorer}` needs activations: collect in shadow mode, with no cascade"
         )
@@ -68,16 +74,36 @@ def prepared(data: Labelled, config: Config) -> Labelled:
     return data
 
 
+def samples_of(data: Labelled, config: Config) -> np.ndarray | None:
+    """Only `combined` learns the tasks of a pool. The other scorers are tested on tasks that are new to them."""
+    learns = config.probes.scorer == "combined" and config.calibration.promise == "pool"
+    return data.groups if learns else None
+
+
 def score_split(data: Labelled, split: Split, config: Config) -> Scoring:
-    return fit_scoring(data, split.fit, config.probes.scorer, config.seed)
+    settings, scorer = config.calibration, config.probes.scorer
+    if settings.method == "paper" and scorer in ("auto", "stack") and data.rounds.activations:
+        # As published, it is cross-fitted over the calibration part too.
+        return fit_scoring(data, ~np.isin(data.table.unit, data.table.unit[split.test]), "stack", config.seed)
+    return fit_scoring(data, split.fit, scorer, config.seed, settings.promise, settings.cost)
 
 
-def compare(data: Labelled, config: Config) -> Comparison:
+def judge_split(data: Labelled, split: Split, judge: Recipe, seed: int) -> Labelled:
+    messages = [messages_of(each.first_observation, each.steps) for each in data.episodes]
+    judged = with_judge(data, messages, split.fit, judge, seed)
+    return replace(judged.data, auditor_tokens=judged.cost)
+
+
+def compare(data: Labelled, config: Config, judge: Recipe | None = None) -> Comparison:
     data, settings = prepared(data, config), config.calibration
-    split = split_episodes(
-        data.table.unit, settings.promise, settings.calibrate_share, settings.test_share, config.seed
-    )
-    scoring = score_split(data, split, config)
+    shares, samples = (settings.calibrate_share, settings.test_share, config.seed), samples_of(data, config)
+    by_unit = split_episodes(data.table.unit, settings.promise, *shares)
+    split = by_unit if samples is None else split_samples(samples, *shares)
+    if judge:
+        data = judge_split(data, split, judge, config.seed)
+        scoring = fit_scoring(data, split.fit, "auditor", config.seed)
+    else:
+        scoring = score_split(data, split, config)
 
     conditions = dict(data.manifest.conditions)
     if "model.dtype" not in conditions:
@@ -104,13 +130,16 @@ def compare(data: Labelled, config: Config) -> Comparison:
             )
         rows[kind] = Row(label, cascade.replay(test), overhead)
 
-    for name, counts, form in (
-        ("turn_cap", data.turns, "turn cap of {}"),
-        ("repeated_action", data.repeats, "stop at repeat {}"),
-        ("error_count", data.errors, "stop at error {}"),
+    counters = data.counters()
+    for name, form in (
+        ("token_cap", "token cap of {}"),
+        ("turn_cap", "turn cap of {}"),
+        ("repeated_action", "stop at repeat {}"),
+        ("error_count", "stop at error {}"),
     ):
-        limit, result = counter_stop(counts, data.table, split, settings.recall)
+        limit, result = counter_stop(counters[name], data.table, split, settings.recall)
         rows[name] = Row(
             f"{LABELS[name]} (too few successes)" if limit is None else form.format(limit), result
         )
-    return Comparison(cascades[scoring.chosen], scoring.chosen, rows, len(set(data.table.task[split.test])))
+    tasks = len(set(data.table.task[split.test]))
+    return Comparison(cascades[scoring.chosen], scoring.chosen, rows, tasks, samples is None)

@@ -1,14 +1,17 @@
-"""What `doomcut evaluate` does: from a run or a score table to a folder of results."""
+"""What `doomcut evaluate` does: from a run, logs or a score table to a folder of results."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 from rich.progress import track
 
-from ...calibration.evaluation import Evaluation
+from ...calibration.evaluation import Evaluation, Result
 from ...calibration.files import write_atomically
+from ...calibration.published import evaluate_published
 from ...calibration.splits import Split
 from ...calibration.trials import Scored, evaluate
 from ..console import messages
@@ -16,15 +19,19 @@ from ..console import messages
 if TYPE_CHECKING:
     from ...rollout import Config
     from ...rollout.storage.labelled import Labelled
+    from .training_judge import Recipe
 
 FOLDER = "evaluation"
 """Where `doomcut run` keeps its own."""
-FILE = "evaluation.json"
+FILE, STORIES = "evaluation.json", "episodes.json"
 
 
-def evaluate_run(data: "Labelled", config: "Config", splits: int) -> Evaluation:
+def evaluate_run(
+    data: "Labelled", config: "Config", splits: int, judge: "Recipe | None" = None
+) -> Evaluation:
     """The scorer `default` is whichever one the config would use in each split."""
-    from .comparison import prepared, score_split
+    from ...rollout.gating.fitting import fit_scoring
+    from .comparison import judge_split, prepared, samples_of, score_split
 
     data, settings = prepared(data, config), config.calibration
 
@@ -33,6 +40,10 @@ def evaluate_run(data: "Labelled", config: "Config", splits: int) -> Evaluation:
         tables = {"default": scoring.tables[scoring.chosen], **scoring.tables}
         if data.auditor_tokens is not None:
             overheads = {name: data.auditor_tokens for name in tables if tables[name] is tables["auditor"]}
+        if judge:
+            judged = judge_split(data, split, judge, config.seed)
+            tables["judge"] = fit_scoring(judged, split.fit, "auditor", config.seed).tables["auditor"]
+            overheads["judge"] = np.asarray(judged.auditor_tokens)
         return Scored(tables, {f"layer {layer}": table for layer, table in scoring.layers.items()}, overheads)
 
     found = evaluate(
@@ -45,12 +56,30 @@ def evaluate_run(data: "Labelled", config: "Config", splits: int) -> Evaluation:
         calibrate_share=settings.calibrate_share,
         seed=config.seed,
         score=score,
-        counters={"turn_cap": data.turns, "repeated_action": data.repeats, "error_count": data.errors},
+        counters=data.counters(),
         track=show_progress,
+        samples=samples_of(data, config),
     )
     return found.model_copy(
         update={"method": settings.method, "audit_probability": config.gate.audit_probability}
     )
+
+
+def as_published(folder: Path, data: "Labelled", splits: int, seed: int) -> list[Result]:
+    """The published method whole: its scorer, at the best probe's layer, with last rounds scored too."""
+    from ...probes.fitting import fit_all, fit_stack
+    from ...rollout.gating.dataset import dataset_of
+    from ...rollout.storage.labelled import examples_in
+
+    if not data.rounds.activations:
+        return []
+    by_layer = fit_all(data.rounds, seed)[1]
+    examples = examples_in(folder, data)
+    # An empty turn at the end makes a decision of the last real one.
+    longer = dataset_of([e._replace(tokens=[*e.tokens, 0], prefilled=[*e.prefilled, 0]) for e in examples])
+    stack = fit_stack(longer.rounds, min(by_layer, key=lambda layer: by_layer[layer].loss), seed)
+    scores = longer.scored(stack.out_of_fold).scores[:, :-1]
+    return evaluate_published(replace(data.table, scores=scores), splits, seed)
 
 
 def show_progress(splits: range) -> Iterable[int]:
@@ -68,6 +97,8 @@ def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Path]:
 
     out.mkdir(parents=True, exist_ok=True)
     evaluation.save(out / FILE)
+    for name in (STORIES, "episodes.csv"):  # of an earlier evaluation, of logs
+        (out / name).unlink(missing_ok=True)
     bands = [{"band": band.name, "successes": band.successes, **band.recall} for band in evaluation.bands]
     tables = {
         "results": evaluation.summary(),

@@ -17,12 +17,14 @@ def print_comparison(comparison: Comparison) -> None:
     if not chosen.episodes:
         results.print("\nNo episodes were held out, so there is nothing to replay.")
         return
+    kind = "tasks" if comparison.new_tasks else "episodes"
     results.print(
-        f"\nHeld-out tasks, replayed exactly, at a recall target of {cascade.recall:g}", style="bold"
+        f"\nHeld-out {kind}, replayed exactly, at a recall target of {cascade.recall:g}", style="bold"
     )
+    unseen = " that no scorer was fitted on" if comparison.new_tasks else " of the same pool"
     results.print(
-        f"{chosen.episodes} episodes ({chosen.successes} successes) on {comparison.heldout_tasks} tasks "
-        f"that no scorer was fitted on.\nMethod: {cascade.method}. Promise: {cascade.promise}."
+        f"{chosen.episodes} episodes ({chosen.successes} successes) on {comparison.heldout_tasks} tasks"
+        f"{unseen}.\nMethod: {cascade.method}. Promise: {cascade.promise}."
     )
     header = "Stop rule", "Recall", "95% interval", "Tokens saved", "With prefill", ""
     table = Table(*header, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)  # fits 80 columns
@@ -30,7 +32,7 @@ def print_comparison(comparison: Comparison) -> None:
         column.justify = "right"
     for name, row in comparison.rows.items():
         result, used = row.heldout, name == comparison.chosen
-        if name == "turn_cap":
+        if name == "token_cap":
             table.add_section()
         table.add_row(
             row.label,
@@ -43,7 +45,7 @@ def print_comparison(comparison: Comparison) -> None:
         )
     results.print(table)
     if auditor := comparison.rows.get("auditor"):
-        results.print(f"The auditor itself adds an estimated {auditor.overhead:.1%} of the policy's compute.")
+        results.print(f"The judge itself adds an estimated {auditor.overhead:.1%} of the policy's compute.")
 
 
 def print_collection(metrics: Metrics, mode: Mode) -> None:
@@ -110,7 +112,9 @@ def print_sheet(sheet: Sheet) -> None:
 
 
 def print_advice(advice: Advice) -> None:
-    results.print(f"\n{advice.headline}", style="bold")
+    if advice.sheet:
+        print_sheet(advice.sheet)
+    results.print(f"\n{advice.headline}", style="bold", soft_wrap=True)
     for reason in advice.reasons:
         results.print(f"- {reason}")
 

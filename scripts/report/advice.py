@@ -1,82 +1,168 @@
-"""From an evaluation to an answer: should aborts be turned on, and at what target?"""
+"""From an evaluation to an answer: turn aborts on, set a simple rule, or do neither."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from ...calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
+from ...calibration.methods.expected import successes_required
+from .findings import Sheet
 
 WORTHWHILE = 1.05
 """Successes for each token, against a run without aborts, that must remain one standard deviation down."""
 ENOUGH_OF_THE_BEST = 0.8
 """The highest target with this share of the best gain is advised, since lost successes bias training."""
+LEAST_LEAD = 0.02
+"""Of all tokens. A gate must save so much more than a simple rule, after its audits, to be worth its upkeep."""
 FEW_SUCCESSES = 100
 AUDITS = 0.1
 """The gate's default, for an evaluation that does not say."""
+
+_SETTINGS = {
+    "token_cap": "a token cap of {limit:,}{unit}",
+    "turn_cap": "a turn cap of {limit:,}",
+    "error_count": "an error limit of {limit:,}",
+    "repeated_action": "a limit of {limit:,} on repeated actions",
+}
 
 
 @dataclass(frozen=True)
 class Advice:
     target: float | None
-    """None advises against aborts."""
+    """None advises against a gate."""
     headline: str
     reasons: list[str]
+    sheet: Sheet | None = None
+    """The saving at each target, beside the best simple rule's."""
 
 
 def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Advice:
     """For the default scorer and the job's method. Audits return their share of the successes and tokens."""
     chances = audit_probability, evaluation.audit_probability, AUDITS
-    audit_probability, method = next(each for each in chances if each is not None), evaluation.method
-    live = {}
-    for target in TARGETS:
-        result = evaluation.result(evaluation.default_scorer, evaluation.method, target)
-        recall = 1 - (1 - audit_probability) * (1 - np.array(result.recall))
-        saved = (1 - audit_probability) * np.array(result.saved) - audit_probability * np.array(
-            result.overhead
-        )
-        live[target] = recall, saved, recall / (1 - saved)
-    gains = {at: gain.mean() - 1 for at, (*_, gain) in live.items() if gain.mean() - gain.std() > WORTHWHILE}
-    advised = max((at for at in gains if gains[at] >= ENOUGH_OF_THE_BEST * max(gains.values())), default=None)
-    target = advised or TARGETS[0]
-    recall, saved, gain = live[target]
+    audit_probability = next(each for each in chances if each is not None)
+    rows = evaluation.summary().set_index(["scorer", "rule", "target"])
+    stops = [rule for rule in SIMPLE_STOPS if ("", rule, TARGETS[0]) in rows.index]
+    best = {at: max(stops, key=lambda rule: rows.at[("", rule, at), "saved_at_target"]) for at in TARGETS}
+    gate = {
+        at: _live(evaluation, evaluation.default_scorer, evaluation.method, at, audit_probability)
+        for at in TARGETS
+    }
+    simple = {at: _live(evaluation, "", best[at], at, 0) for at in TARGETS}
+    advised, capped = _target(gate), _target(simple)
+    target = advised or capped or TARGETS[0]
+    ours, theirs = (
+        rows.loc[evaluation.default_scorer, evaluation.method, target],
+        rows.loc["", best[target], target],
+    )
+    lead = (1 - audit_probability) * ours["saved_at_target"] - theirs["saved_at_target"]
+
+    recall, saved, gain = gate[target]
     audits = f", with {audit_probability:.0%} of the flagged episodes audited," if audit_probability else ""
     reasons = [
-        f"With `{method}` at a target of {target:.2f}, a run{audits} should keep {recall.mean():.1%} of its "
-        f"successes (± {recall.std():.1%}) and save {saved.mean():.1%} of its {evaluation.cost} tokens "
+        f"With `{evaluation.method}` at a target of {target:.2f}, a run{audits} should keep {recall.mean():.1%} "
+        f"of its successes (± {recall.std():.1%}) and save {saved.mean():.1%} of its {evaluation.cost} tokens "
         f"(± {saved.std():.1%}): {gain.mean():.2f} times the successes for each token.",
-        _against_simple_stops(evaluation, target),
+        _against(ours, theirs, best[target]),
+        *_cautions(evaluation),
     ]
-    bands = [(band.recall[method], band) for band in evaluation.bands if band.successes >= 10]
-    reasons += [
-        f"The losses are uneven: at a target of {TARGETS[0]:.2f}, recall on {band.name} is {kept:.2f}."
-        for kept, band in bands
-        if kept is not None and kept < TARGETS[0] - 0.1
-    ]
-    if evaluation.successes < FEW_SUCCESSES:
-        reasons.append(f"With only {evaluation.successes} successes, all this is rough. More may change it.")
-    if advised:
+    sheet = _sheet(evaluation, rows, best)
+    if (
+        capped
+        and (not advised or lead < LEAST_LEAD)
+        and (setting := _setting(evaluation, best[capped], capped))
+    ):
+        recall, saved, _ = simple[capped]
+        reasons.insert(
+            0,
+            f"Checked between turns, that rule keeps {recall.mean():.1%} of the successes and saves "
+            f"{saved.mean():.1%} of the tokens. In training, it biases the gradient against the successes that it "
+            "cuts, and goes stale as the policy changes. A gate corrects both, at the price of its audits.",
+        )
+        return Advice(None, f"Set {setting}: you do not need doomcut for this job.", reasons, sheet)
+    if not advised:
+        return Advice(None, "Leave aborts off: these episodes show no clear gain.", reasons, sheet)
+    headline = f"Turn aborts on, at a recall target of {advised:.2f}"
+    if not evaluation.notes:  # a user's logs are paid for already
         episodes = round(evaluation.episodes / (recall + saved - 1).mean())
+        headline += f", for a job of over {episodes:,} episodes"
         reasons.append(
             f"Calibration took {evaluation.episodes:,} episodes without aborts. If they serve nothing else, "
             f"about {episodes:,} gated episodes repay them, and a shorter job is cheaper without a cascade."
         )
-        headline = (
-            f"Turn aborts on, at a recall target of {advised:.2f}, for a job of over {episodes:,} episodes."
-        )
-        return Advice(advised, headline, reasons)
-    return Advice(None, "Leave aborts off: these episodes show no clear gain.", reasons)
+    return Advice(advised, f"{headline}.", reasons, sheet)
 
 
-def _against_simple_stops(evaluation: Evaluation, target: float) -> str:
-    rows = evaluation.summary().set_index(["scorer", "rule", "target"])
-    ours = rows.loc[evaluation.default_scorer, evaluation.method, target]
-    stops = {rule: rows.loc["", rule, target] for rule in SIMPLE_STOPS if ("", rule, target) in rows.index}
-    best = max(stops, key=lambda rule: stops[rule]["saved_at_target"])
-    lead = ours["saved_at_target"] - stops[best]["saved_at_target"]
+Live = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""For each split: the recall, the saving, and the successes for each token against a run without aborts."""
+
+
+def _live(evaluation: Evaluation, scorer: str, rule: str, target: float, audits: float) -> Live:
+    result = evaluation.result(scorer, rule, target)
+    recall = 1 - (1 - audits) * (1 - np.array(result.recall))
+    saved = (1 - audits) * np.array(result.saved) - audits * np.array(result.overhead)
+    return recall, saved, recall / (1 - saved).clip(1e-9)
+
+
+def _target(live: dict[float, Live]) -> float | None:
+    gains = {at: gain.mean() - 1 for at, (*_, gain) in live.items() if gain.mean() - gain.std() > WORTHWHILE}
+    return max((at for at in gains if gains[at] >= ENOUGH_OF_THE_BEST * max(gains.values())), default=None)
+
+
+def _setting(evaluation: Evaluation, rule: str, target: float) -> str | None:
+    limit, unit = evaluation.result("", rule, target).limit, " characters" * (evaluation.unit == "characters")
+    return None if limit is None else _SETTINGS[rule].format(limit=limit, unit=unit)
+
+
+def _against(ours: pd.Series, theirs: pd.Series, rule: str) -> str:
+    lead = ours["saved_at_target"] - theirs["saved_at_target"]
     verdict = "is ahead of" if lead > 0 else "is behind"
     if abs(lead) <= ours["saved_sd"]:
         verdict = "is within noise of"
     return (
-        f"At equal recall and without audits, the cascade {verdict} the best simple stop ({LABELS[best]}): "
-        f"{ours['saved_at_target']:.1%} against {stops[best]['saved_at_target']:.1%}."
+        f"At equal recall and without audits, the cascade {verdict} the best simple stop ({LABELS[rule]}): "
+        f"{ours['saved_at_target']:.1%} against {theirs['saved_at_target']:.1%}."
     )
+
+
+def _cautions(evaluation: Evaluation) -> list[str]:
+    bands = [(band.recall[evaluation.method], band) for band in evaluation.bands if band.successes >= 10]
+    cautions = [
+        f"The losses are uneven: at a target of {TARGETS[0]:.2f}, recall on {band.name} is {kept:.2f}."
+        for kept, band in bands
+        if kept is not None and kept < TARGETS[0] - 0.1
+    ]
+    needed = math.ceil(successes_required(TARGETS[0], evaluation.sample_size) / evaluation.shares[1])
+    if evaluation.successes < needed:
+        cautions.append(
+            f"A scorer needs about {needed:,} successes to calibrate at {TARGETS[0]:.2f}, and there are "
+            f"{evaluation.successes:,}. Collect more tasks, with fewer episodes of each."
+        )
+    elif evaluation.successes < FEW_SUCCESSES:
+        cautions.append(f"With only {evaluation.successes} successes, all this is rough. More may change it.")
+    if evaluation.notes and evaluation.promise == "new_tasks" and evaluation.sample_size > 1:
+        cautions.append("This is for new tasks. If your job repeats the same tasks, try --promise pool.")
+    return cautions
+
+
+def _sheet(evaluation: Evaluation, rows: pd.DataFrame, best: dict[float, str]) -> Sheet:
+    def saving(row: pd.Series) -> list[str]:
+        interval = " ({saved_low:.0%}-{saved_high:.0%})" if evaluation.splits > 1 else ""
+        return [("{saved:.1%}" + interval).format(**row), f"{row['recall']:.3f}"]
+
+    cells = []
+    for target, rule in best.items():
+        limit = evaluation.result("", rule, target).limit
+        ours, theirs = (
+            rows.loc[evaluation.default_scorer, evaluation.method, target],
+            rows.loc["", rule, target],
+        )
+        name = LABELS[rule] + ("" if limit is None else f" {limit:,}")
+        cells.append([f"{target:.2f}", *saving(ours), name, *saving(theirs)])
+    header = ["Target", "doomcut saves", "Recall", "Best simple rule", "It saves", "Recall"]
+    note = (
+        f"The share of the {evaluation.cost} {evaluation.unit} saved on held-out episodes, without audits, and its "
+        "95% interval. Recall is the share of the successes that are kept."
+    )
+    return Sheet("What aborts would save", header, cells, note)

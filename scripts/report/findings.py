@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 from ...calibration.evaluation import LABELS, TARGETS, Evaluation
+from ...calibration.published import SCORER
+
+_COUNTED_AT = (0.90, 0.95)
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ def basis(evaluation: Evaluation) -> str:
     fit, calibrate, test = evaluation.shares
     return (
         f"{evaluation.episodes:,} episodes ({evaluation.successes:,} successes) of {evaluation.units:,} "
-        f"tasks, split {evaluation.splits} times: {fit:.0%} to fit, {calibrate:.0%} to calibrate, {test:.0%} "
+        f"tasks or units, split {evaluation.splits} times: {fit:.0%} to fit, {calibrate:.0%} to calibrate, {test:.0%} "
         f"to test. Promise: {evaluation.promise}. ± is the standard deviation over the splits."
     )
 
@@ -37,8 +40,27 @@ def results_sheet(evaluation: Evaluation, scorers: list[str], title: str) -> She
         "recall is exactly the target]. The oracle stops every failure after its first round."
     )
     if any(any(result.overhead) for result in evaluation.results if result.scorer in scorers):
-        note += " The auditor's savings are net of its compute, estimated from its tokens and its size."
+        note += " The judge's savings are net of its compute, estimated from its tokens and its size."
     return Sheet(title, ["Target", *(f"{target:.2f}" for target in TARGETS)], rows, note)
+
+
+def counts_sheet(evaluation: Evaluation) -> Sheet:
+    """Our count beside the published one."""
+    summary, rows = evaluation.summary().dropna(subset="saved_as_published"), []
+    shown = summary["scorer"].isin([evaluation.default_scorer, "", SCORER]) & summary["target"].isin(
+        _COUNTED_AT
+    )
+    for (scorer, rule), cells in (
+        summary[shown].set_index(["scorer", "rule"]).groupby(level=[0, 1], sort=False)
+    ):
+        form = "{saved:.1%}\n{saved_as_published:.1%}\n{recall:.3f}"
+        label = f"{LABELS[rule]}, as published" if scorer == SCORER else LABELS[rule]
+        rows.append([label, *(form.format(**cell) for cell in cells.to_dict("records"))])
+    note = (
+        "Each cell: the saving by our count; by that of Ruan et al., which adds observations and the scored "
+        "round; and the recall. Rows marked as published use their scorer, their splits and their count to search."
+    )
+    return Sheet("Both counts of the saving", ["Target", *(f"{at:.2f}" for at in _COUNTED_AT)], rows, note)
 
 
 def auc_sheet(evaluation: Evaluation) -> Sheet:

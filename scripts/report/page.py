@@ -11,15 +11,17 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from ...calibration.evaluation import Evaluation
-from ...calibration.files import write_atomically
+from ...calibration.files import read_versioned, write_atomically
 from ...rollout import load_config
 from ...rollout.storage.labelled import read_labelled
 from ...rollout.storage.runs import read_manifest
 from ..commands import evaluating
+from ..console import printable
 from . import findings
 from .advice import Advice, advise
 from .scorecard import FOOTNOTE, Scorecard
 from .spending import Spending, read_spending
+from .stories import Stories
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Subject:
     advice: Advice
     evaluation: Evaluation | None = None
     spending: Spending | None = None
+    stories: Stories | None = None
 
 
 def read_subject(folder: Path) -> Subject:
@@ -41,7 +44,9 @@ def read_subject(folder: Path) -> Subject:
     name = folder.resolve().name
     if (folder / evaluating.FILE).exists():
         evaluation = Evaluation.load(folder / evaluating.FILE)
-        return Subject(name, advise(evaluation), evaluation)
+        told = folder / evaluating.STORIES
+        stories = read_versioned(told, Stories, "file of episodes") if told.exists() else None
+        return Subject(name, advise(evaluation), evaluation, stories=stories)
     manifest, stored = read_manifest(folder), folder / evaluating.FOLDER / evaluating.FILE
     if stored.exists():
         evaluation = Evaluation.load(stored)
@@ -72,7 +77,9 @@ def write_report(card: Scorecard | None, out: Path, subjects: Sequence[Subject] 
     source = resources.files("doomcut.scripts.report").joinpath("page.html").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(source)
     evidence = [subject.evaluation and _evidence(subject.evaluation) for subject in subjects]
-    page = template.render(card=card, footnote=FOOTNOTE, subjects=list(zip(subjects, evidence, strict=True)))
+    stories = [each.stories or (each.spending and each.spending.stories()) for each in subjects]
+    sections = list(zip(subjects, evidence, stories, strict=True))
+    page = printable(template.render(card=card, footnote=FOOTNOTE, subjects=sections))
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, page.encode(errors="replace"))
 
@@ -89,6 +96,7 @@ def _evidence(evaluation: Evaluation) -> dict[str, Any]:
         "plots": {name: base64.b64encode(image).decode() for name, image in draw_plots(evaluation).items()},
         "results": findings.results_sheet(evaluation, [default, ""], "Every rule, with the default scorer"),
         "others": findings.results_sheet(evaluation, others, "Every other scorer"),
+        "counts": findings.counts_sheet(evaluation),
         "auc": findings.auc_sheet(evaluation),
         "difficulty": findings.difficulty_sheet(evaluation),
     }

@@ -7,17 +7,26 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ...calibration.evaluation import CURVE, LABELS, Evaluation
+from ...calibration.evaluation import LABELS, TARGETS, Evaluation
 
 _RULE_STYLES = {
     "expected": ("#0072b2", "o-"),
     "certified": ("#56b4e9", "o-"),
     "paper": ("#d55e00", "s-"),
+    "token_cap": ("#e69f00", "P--"),
     "turn_cap": ("#555555", "^--"),
     "repeated_action": ("#cc79a7", "v--"),
     "error_count": ("#009e73", "D--"),
 }
-_SCORER_COLOURS = {"probe": "#e69f00", "behaviour": "#009e73", "both": "#0072b2", "auditor": "#cc79a7"}
+_SCORER_COLOURS = {
+    "probe": "#e69f00",
+    "behaviour": "#009e73",
+    "both": "#0072b2",
+    "combined": "#000000",
+    "stack": "#d55e00",
+    "auditor": "#cc79a7",
+    "judge": "#cc79a7",
+}
 
 
 def draw_plots(evaluation: Evaluation) -> dict[str, bytes]:
@@ -60,16 +69,19 @@ def draw_rules(axes: Any, evaluation: Evaluation) -> None:
                 line.set_zorder(3)
                 low, high = curve["saved"] - curve["saved_sd"], curve["saved"] + curve["saved_sd"]
                 axes.fill_between(curve["recall"], low, high, color=colour, alpha=0.12, linewidth=0)
-    oracle = np.mean(evaluation.result("", "oracle", CURVE[0]).saved)
+    oracle = np.mean(evaluation.result("", "oracle", TARGETS[0]).saved)
     axes.axhline(oracle, color="black", linestyle=":", linewidth=1, label=LABELS["oracle"])
-    axes.set(xlabel="Recall on held-out tasks", xlim=(CURVE[0] - 0.01, 1.005))
+    axes.set(xlabel="Held-out recall", xlim=(0.79, 1.005))
     axes.set_ylim(bottom=min(0, rows["saved"].min()))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
 def auc_plot(evaluation: Evaluation) -> Figure:
     figure = Figure((10, 3.6), layout="constrained")
-    names = [name for name in dict.fromkeys(auc.scorer for auc in evaluation.aucs) if name != "default"]
+    names = list(dict.fromkeys(auc.scorer for auc in evaluation.aucs))
+    names = [
+        name for name in names if name != "default" or "behaviour" not in names
+    ]  # else it is one of them
     layers = [name for name in names if name.startswith("layer ")]
     alive = {auc.round: auc.alive for auc in evaluation.aucs}
     panels = figure.subplots(1, 2, sharey=True)

@@ -1,22 +1,26 @@
-"""One pass over a run's episodes: where its tokens went, and a few that the gate flagged."""
+"""One pass over a run's episodes: where its tokens went, and the episodes that its report shows."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...rollout import Episode, StopReason, read_episodes
 from .findings import Sheet
-
-SAMPLES = 3
-"""Of the aborted episodes, and of the audits that succeeded."""
+from .stories import SAMPLES, Stories, tell_episode
 
 
 @dataclass(frozen=True)
 class Spending:
     sheet: Sheet
     aborted: list[Episode]
+    """A few of them."""
     misjudged: list[Episode]
-    """Flagged, played on, and successful."""
+    """All that were flagged, ran on, and succeeded."""
+
+    def stories(self) -> Stories:
+        stopped, lost = (list(map(tell_episode, each)) for each in (self.aborted, self.misjudged))
+        note = "An aborted episode has no outcome. The lost successes shown are those flagged episodes that ran on."
+        return Stories(stopped=stopped, lost=lost, note=note)
 
 
 def read_spending(folder: Path) -> Spending:
@@ -27,9 +31,10 @@ def read_spending(folder: Path) -> Spending:
         kind = {True: "Successes", False: "Failures", None: "Errors"}[episode.success]
         if episode.stop_reason == StopReason.ABORTED:
             kind = "Aborted"
-        if episode.flag_round and (episode.success or kind == "Aborted"):
-            samples = misjudged if episode.success else aborted
-            samples += [episode][: SAMPLES - len(samples)]
+        if episode.flag_round and episode.success:
+            misjudged.append(replace(episode, activations=None))
+        elif kind == "Aborted" and len(aborted) < SAMPLES:
+            aborted.append(episode)
         for index, turn in enumerate(episode.steps):
             flagged = episode.flag_round is not None and index >= episode.flag_round
             totals[f"{kind}, after a flag" if flagged else kind].update(

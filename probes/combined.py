@@ -1,0 +1,157 @@
+"""The scorer `combined`: behaviour, text, the task's history and a probe, in the form that is stored.
+
+It forecasts both the chance of failure and the tokens to come, and so brings a priority of its own.
+"""
+
+import base64
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+from pydantic import BaseModel, FiniteFloat, model_validator
+from scipy.special import expit, log_expit
+
+from .features import BEHAVIOUR_CAUSES, OWN_SIGNAL
+from .history import HISTORY_FEATURES, StoredHistory, history_features
+from .text import BUCKETS, TEXT_FEATURES, TextRows, so_far
+
+WORD_FEATURES = ("turn_words_failure", "turn_words_cost", "all_words_failure", "all_words_cost")
+CAUSES = {
+    **BEHAVIOUR_CAUSES,
+    **TEXT_FEATURES,
+    **dict.fromkeys(HISTORY_FEATURES, "the task's history"),
+    **dict.fromkeys(WORD_FEATURES, "its wording"),
+    "probe": "its hidden state",
+}
+COST_EXPONENT = 0.7
+"""Under 1, since an episode with far to go can still be stopped after the next turn, when more is known."""
+
+Ranking = Literal["forecast", "token_cap", "turn_cap", "error_count"]
+"""What the threshold is set on: the two forecasts, or the count of a simple rule."""
+LIMITS: dict[Ranking, str] = {
+    "token_cap": "it has reached the token cap",
+    "turn_cap": "it has reached the turn cap",
+    "error_count": "it has reached the limit on errors",
+}
+
+WORD_ROW = np.dtype([("word", "<u2"), ("weights", "<i2", 2)])
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """One row for each decision."""
+
+    turns: np.ndarray
+    tokens: np.ndarray
+    """Generated so far."""
+    signals: dict[str, np.ndarray]
+    """Behaviour features and the caller's own, and `probe`, a probe's logit."""
+    text: TextRows
+    past: np.ndarray | None
+    """`[rows, 5]`: each task's `Past`, where the scorer may use that."""
+
+    def counts(self) -> dict[Ranking, np.ndarray]:
+        return {"token_cap": self.tokens, "turn_cap": self.turns, "error_count": self.text.errors}
+
+    def columns(self, typical: tuple[float, float, float]) -> dict[str, np.ndarray]:
+        """By name, all but the `WORD_FEATURES`."""
+        columns = self.signals | dict(zip(TEXT_FEATURES, self.text.features.T, strict=True))
+        if self.past is not None:
+            history = history_features(self.past, typical, self.turns, self.tokens)
+            columns |= zip(HISTORY_FEATURES, history.T, strict=True)
+        return columns
+
+
+class Forecasts(NamedTuple):
+    """Each is `[rows]`."""
+
+    failure: np.ndarray
+    remaining: np.ndarray
+    priority: np.ndarray
+
+    @classmethod
+    def of(cls, logits: np.ndarray, log_remaining: np.ndarray) -> Self:
+        # Rounded, so that equal episodes tie exactly, whatever the size of the batch that they came in.
+        priority = (COST_EXPONENT * log_remaining - log_expit(-logits)).round(8)
+        return cls(expit(logits), np.exp(log_remaining.clip(max=30)), priority)
+
+
+class WordWeights(BaseModel, frozen=True):
+    """For each known word, its weight for failure and for cost. They are integers, so sums are exact."""
+
+    rows: str
+    """`WORD_ROW`s, in base 64."""
+    unit: FiniteFloat
+
+    @classmethod
+    def of(cls, words: np.ndarray, weights: np.ndarray) -> Self:
+        rows, unit = np.zeros(len(words), WORD_ROW), float(np.abs(weights).max(initial=1e-9)) / 32_000
+        rows["word"], rows["weights"] = words, (weights / unit).round()
+        return cls(rows=base64.b64encode(rows.tobytes()).decode(), unit=unit)
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        """`[BUCKETS, 3]`; the last column is 1 for a known word."""
+        rows = np.frombuffer(base64.b64decode(self.rows, validate=True), WORD_ROW)
+        table = np.zeros((BUCKETS, 3), np.int16)
+        table[rows["word"], :2], table[rows["word"], 2] = rows["weights"], 1
+        return table
+
+    def outputs(self, sums: np.ndarray) -> np.ndarray:
+        return self.unit * sums[:, :2] / np.sqrt(np.maximum(1, sums[:, 2:]))
+
+
+class Combined(BaseModel, frozen=True):
+    inputs: tuple[str, ...]
+    means: tuple[FiniteFloat, ...]
+    failure_logit: tuple[FiniteFloat, ...]
+    log_remaining: tuple[FiniteFloat, ...]
+    """Two linear models over the inputs less their means. The last weight of each is its intercept."""
+    turn_words: WordWeights
+    all_words: WordWeights
+    typical: tuple[FiniteFloat, FiniteFloat, FiniteFloat]
+    """The mean success, tokens and turns of an episode."""
+    history: StoredHistory | None = None
+    """Of the episodes that it was fitted on. An online gate keeps its own."""
+    ranking: Ranking = "forecast"
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if unknown := [name for name in self.inputs if name not in CAUSES and OWN_SIGNAL not in name]:
+            raise ValueError(f"unknown features {unknown}; upgrade doomcut")
+        if {len(self.failure_logit), len(self.log_remaining), len(self.means) + 1} != {len(self.inputs) + 1}:
+            raise ValueError("the weights do not match the inputs")
+        return self
+
+    def forecast(self, inputs: Inputs) -> tuple[Forecasts, np.ndarray]:
+        """Also gives `[rows, inputs]`: how far each input moved the log-odds of failure."""
+        text, columns = inputs.text, inputs.columns(self.typical)
+        turn = self.turn_words.outputs(text.words.sums(self.turn_words.table))
+        whole = self.all_words.outputs(so_far(text.added.sums(self.all_words.table), text.first))
+        columns |= zip(WORD_FEATURES, (*turn.T, *whole.T), strict=True)
+        centred = np.array([columns[name] for name in self.inputs]).T - self._weights[0]
+        effects = centred * self._weights[1]
+        found = Forecasts.of(
+            effects.sum(axis=1) + self.failure_logit[-1], centred @ self._weights[2] + self.log_remaining[-1]
+        )
+        if self.ranking != "forecast":
+            found = found._replace(priority=inputs.counts()[self.ranking].astype(float))
+        return found, effects
+
+    def signs(self, effects: np.ndarray) -> str:
+        """From one row's effects: the end of a sentence on why it was flagged."""
+        totals: dict[str, float] = {}
+        for name, effect in zip(self.inputs, effects.tolist(), strict=True):
+            cause = CAUSES.get(name) or f"the signal {name.removeprefix(OWN_SIGNAL)}"
+            totals[cause] = totals.get(cause, 0) + effect
+        first, second = sorted(totals, key=totals.__getitem__, reverse=True)[:2]
+        if totals[first] < 0.1:
+            return "many tokens are still to come"
+        if totals[second] > totals[first] / 3:
+            return f"the main signs are {first} and {second}"
+        return f"the main sign is {first}"
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        return np.array([self.means, self.failure_logit[:-1], self.log_remaining[:-1]])

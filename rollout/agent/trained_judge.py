@@ -1,0 +1,173 @@
+"""The trained judge: a small language model, fine-tuned on an agent's logs to tell failure from a prefix.
+
+The log is one sequence, with a question after each turn. A causal model thus answers for every prefix in one
+pass, in training, and reads each turn once, live.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from transformers import AutoModel, AutoTokenizer
+
+from ...calibration.files import read_versioned, write_json
+from ..gating.transcript import Message, prompt_of, read_reply, text_of
+
+FILE = "judge.json"
+BATCH, LEARNING_RATE, HEAD_RATE = 4, 2e-4, 1e-3
+LEAST_STEPS, MOST_PASSES = 100, 3
+"""A small log is passed over more than once."""
+
+Rendered = tuple[list[int], list[int]]
+"""The token ids, and for each turn that fits the length at which its question ends."""
+
+
+class _Stored(BaseModel):
+    format_version: int = 1
+    tokens: int
+    head: list[float]
+
+
+class TrainedJudge:
+    """Pass `judge.follow()(messages)` to `check` as `judge=`, for a gate that was calibrated with it."""
+
+    def __init__(self, name: str, layers: int | None = None, tokens: int = 2048) -> None:
+        """Untrained, from the first `layers` of a causal model. It reads at most `tokens` of an episode."""
+        if tokens < 128:
+            raise ValueError(f"a judge needs room for at least 128 tokens, not {tokens}")
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        self.model: Any = AutoModel.from_pretrained(name, dtype=torch.float32)
+        if layers is not None:
+            if not 0 < layers <= len(blocks := getattr(self.model, "layers", ())):
+                raise ValueError(f"{name} cannot be cut to {layers} layers: it has {len(blocks)} in `layers`")
+            config, self.model.layers = self.model.config, self.model.layers[:layers]
+            config.num_hidden_layers = layers
+            if getattr(config, "layer_types", None):
+                config.layer_types = config.layer_types[:layers]
+        self.tokens = min(tokens, getattr(self.model.config, "max_position_embeddings", tokens))
+        self.head = torch.zeros(self.model.config.hidden_size + 1, device=self.device)
+        self.model.to(self.device).eval()
+        on_gpu = self.device.type == "cuda"
+        self._half = (
+            torch.cuda.is_bf16_supported() if on_gpu else torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str]) -> Self:
+        stored = read_versioned(Path(folder, FILE), _Stored, "judge")
+        judge = cls(str(folder), tokens=stored.tokens)
+        judge.head = torch.tensor(stored.head, device=judge.device)
+        return judge
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        write_json(Path(folder, FILE), _Stored(tokens=self.tokens, head=self.head.tolist()).model_dump())
+
+    @property
+    def parameters(self) -> int:
+        """Without the embeddings, so that the cost of a token is proportional to it."""
+        return self.model.num_parameters(exclude_embeddings=True)
+
+    def render(self, messages: Sequence[Message]) -> Rendered:
+        """A long reply keeps its end, where the action is, and a long answer its start."""
+        most = self.tokens // 16
+
+        def encode(text: str, end: bool = False, room: int = most) -> list[int]:
+            text = (text[-8 * room :] if end else text[: 8 * room]).encode(errors="replace").decode()
+            ids = self.tokenizer.encode(
+                text, add_special_tokens=False, split_special_tokens=True, verbose=False
+            )
+            return ids[-room:] if end else ids[:room]
+
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        ids, ends = encode(prompt_of(messages[: min(replies, default=0)]), True, 2 * most), []
+        agent, result, question = map(encode, ("\nAgent:", "\nResult:", "\nFail?"))
+        for start, end in pairwise([*replies, len(messages)]):
+            answer = " ".join(text_of(each.get("content")) for each in messages[start + 1 : end])
+            turn = (
+                agent
+                + encode(read_reply(messages[start])[1].reply, True)
+                + result
+                + encode(answer)
+                + question
+            )
+            if len(ids) + len(turn) > self.tokens:
+                break
+            ids += turn
+            ends.append(len(ids))
+        return ids, ends
+
+    def train(self, logs: Sequence[Rendered], failed: Sequence[bool], seed: int = 0) -> None:
+        """The logs end at their last decision."""
+        rows = [(each, float(label)) for each, label in zip(logs, failed, strict=True) if each[1]]
+        steps = math.ceil(len(rows) / BATCH)
+        passes, rng = min(MOST_PASSES, math.ceil(LEAST_STEPS / max(1, steps))), np.random.default_rng(seed)
+        self.model.get_input_embeddings().requires_grad_(False)
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        groups = [{"params": weights}, {"params": [self.head.requires_grad_()], "lr": HEAD_RATE}]
+        optimizer, total = torch.optim.AdamW(groups, LEARNING_RATE, fused=True), max(1, steps * passes)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: min((at + 1) / 10, 1 - at / total))
+        for _ in range(passes):
+            for batch in np.array_split(rng.permutation(len(rows)), steps) if rows else ():
+                for (ids, ends), label in map(rows.__getitem__, batch):  # one at a time needs no padding
+                    logits = self._logits(ids, ends)
+                    torch.nn.functional.softplus((1 - 2 * label) * logits).mean().div(BATCH).backward()
+                torch.nn.utils.clip_grad_norm_(weights, 1.0)
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+        self.head = self.head.detach()
+
+    @torch.inference_mode()
+    def read(self, rendered: Rendered, turns: int) -> tuple[np.ndarray, np.ndarray]:
+        """`[turns]`: the log-odds of failure, and the tokens read for each. Once it is full, the last stands."""
+        ids, ends = rendered
+        if not ends:
+            return np.zeros(turns), np.zeros(turns)
+        logits, missing = self._logits(ids, ends).cpu().numpy(), (0, turns - len(ends))
+        return np.pad(logits, missing, "edge"), np.pad(np.diff([0, *ends]), missing)
+
+    def follow(self) -> "Following":
+        """For one live episode."""
+        return Following(self)
+
+    def _logits(self, ids: list[int], ends: list[int]) -> torch.Tensor:
+        return self.answer(self.run(ids, use_cache=False).last_hidden_state[0, [end - 1 for end in ends]])
+
+    def run(self, ids: list[int], **options: object) -> Any:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._half):
+            return self.model(torch.tensor([ids], device=self.device), **options)
+
+    def answer(self, states: torch.Tensor) -> torch.Tensor:
+        return (
+            torch.nn.functional.layer_norm(states.float(), states.shape[-1:]) @ self.head[:-1] + self.head[-1]
+        )
+
+
+class Following:
+    """Call it with the whole episode so far, for the log-odds of failure. It keeps a KV cache."""
+
+    def __init__(self, judge: TrainedJudge) -> None:
+        self.tokens = 0
+        """Those read so far."""
+        self._judge, self._ids, self._cache, self._logit = judge, [], None, 0.0
+
+    @torch.inference_mode()
+    def __call__(self, messages: Sequence[Message]) -> float:
+        ids, ends = self._judge.render(messages)
+        if ends and ids != self._ids:
+            if ids[: len(self._ids)] != self._ids:
+                self._ids, self._cache = [], None
+            output = self._judge.run(ids[len(self._ids) :], past_key_values=self._cache, use_cache=True)
+            self.tokens += len(ids) - len(self._ids)
+            self._ids, self._cache = ids, output.past_key_values
+            self._logit = float(self._judge.answer(output.last_hidden_state[0, -1]))
+        return self._logit

@@ -1,0 +1,83 @@
+"""Every set of logs in a folder: the default beside each simple rule, the paper's rule and the oracle."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ...calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
+from ...calibration.files import write_atomically
+from ...calibration.types import Promise
+from ...rollout.gating.settings import Settings
+from ...rollout.transcripts.files import log_files
+from ..commands.log_trials import Job, evaluate_logs
+from ..commands.logs import read_logs
+from ..commands.training_judge import Recipe
+from ..console import results
+
+RECALL = TARGETS[0]
+
+
+def compare_sets(
+    folder: Path, out: Path, splits: int, promises: list[Promise], judge: Recipe | None, seed: int
+) -> None:
+    """Each file directly in the folder is a set."""
+    if not (files := [file for file in log_files(folder) if file.parent == folder]):
+        raise ValueError(f"{folder} is not a folder with files of logs directly in it")
+    out.mkdir(parents=True, exist_ok=True)
+    found: dict[Promise, dict[str, Evaluation]] = {promise: {} for promise in promises}
+    for file in files:
+        results.print(f"\n{file.name}", style="bold")
+        logs, job = read_logs(file).rewarded(), Job(Settings(seed=seed))
+        name = file.name.partition(".json")[0]
+        for promise in promises:
+            found[promise][name] = evaluate_logs(logs, replace(job, promise=promise), splits, judge=judge)
+    rows = pd.concat(
+        {(promise, name): each.summary() for promise, sets in found.items() for name, each in sets.items()},
+        names=["promise", "set", None],
+    ).droplevel(2)
+    page = "\n".join(_section(promise, sets, splits) for promise, sets in found.items())
+    write_atomically(out / "results.csv", rows.to_csv(float_format="%.4f").encode())
+    write_atomically(out / "table.md", page.encode())
+    results.print(f"\n{page}\nWrote {out / 'table.md'} and {out / 'results.csv'}", soft_wrap=True)
+
+
+def _section(promise: Promise, sets: dict[str, Evaluation], splits: int) -> str:
+    summaries = [
+        each.summary().query(f"target == {RECALL}").set_index(["scorer", "rule"]) for each in sets.values()
+    ]
+    rules = {"default": ("default", "expected"), "the paper's rule, on the same scores": ("default", "paper")}
+    rules |= (
+        {"trained judge, net of its cost": ("judge", "expected")} if "judge" in summaries[0].index else {}
+    )
+    rules |= {LABELS[rule]: ("", rule) for rule in (*SIMPLE_STOPS, "oracle")}
+
+    def column(key: tuple[str, str], name: str) -> np.ndarray:
+        return np.array([each.at[key, name] for each in summaries])
+
+    def line(label: str, cells: list[str]) -> str:
+        return f"| {' | '.join([label, *cells])} |"
+
+    def with_mean(label: str, values: np.ndarray, form: str = ".1f") -> str:
+        return line(label, [format(100 * value, form) for value in (*values, values.mean())])
+
+    exact = {label: column(key, "saved_at_target") for label, key in rules.items()}
+    best = np.max([exact[LABELS[rule]] for rule in SIMPLE_STOPS], axis=0)
+    header = [line("Rule", [*sets, "Mean"]), "|---" + "|--:" * (len(sets) + 1) + "|"]
+    lines = [
+        f"## {promise}, {splits} splits\n",
+        f"Percent saved at a recall of exactly {RECALL:.2f}:\n",
+        *header,
+    ]
+    lines += [with_mean(label, values) for label, values in exact.items()]
+    lines += [with_mean("default's lead over the best simple rule", exact["default"] - best, "+.1f")]
+    lines += [
+        f"\nCalibrated to a target of {RECALL:.2f}: our count / the published count (recall):\n",
+        *header,
+    ]
+    for label, key in rules.items():
+        figures = np.column_stack([column(key, name) for name in ("saved", "saved_as_published", "recall")])
+        cells = [f"{100 * a:.1f} / {100 * b:.1f} ({c:.3f})" for a, b, c in (*figures, figures.mean(axis=0))]
+        lines.append(line(label, cells))
+    return "\n".join(lines) + "\n"
