@@ -27,7 +27,7 @@ class ScoreTable:
     prefilled: np.ndarray | None = None
     """`[episodes, rounds]`: the prompt tokens computed for each round, where they are known."""
     priorities: np.ndarray | None = None
-    """`[episodes, rounds]`, from a scorer that forecasts the tokens to come too, and so needs no `Priority`."""
+    """`[episodes, rounds]`, from a scorer that forecasts the cost too, and so needs no `Priority`."""
 
     def __len__(self) -> int:
         return len(self.task)

@@ -90,11 +90,18 @@ class WordWeights(BaseModel, frozen=True):
         rows["word"], rows["weights"] = words, (weights / unit).round()
         return cls(rows=base64.b64encode(rows.tobytes()).decode(), unit=unit)
 
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        self._rows()
+        return self
+
+    def _rows(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.rows, validate=True), WORD_ROW)
+
     @cached_property
     def table(self) -> np.ndarray:
         """`[BUCKETS, 3]`; the last column is 1 for a known word."""
-        rows = np.frombuffer(base64.b64decode(self.rows, validate=True), WORD_ROW)
-        table = np.zeros((BUCKETS, 3), np.int16)
+        rows, table = self._rows(), np.zeros((BUCKETS, 3), np.int16)
         table[rows["word"], :2], table[rows["word"], 2] = rows["weights"], 1
         return table
 

@@ -272,7 +272,10 @@ class Collector:
                 self.cascade, mode=self.mode, audit_probability=self.config.gate.audit_probability
             )
             actors = pool.start_gates(self.config.gate.replicas, gate.controller)
-            plan = GatePlan(actors, gate.open_batch(0).terms, layers, scorer_of(self.cascade).auditor)
+            terms, scorer = gate.open_batch(0).terms, scorer_of(self.cascade)
+            if scorer.combined and self.mode == "shadow":  # `certify` works out its priorities again
+                terms = replace(terms, keep=layers)
+            plan = GatePlan(actors, terms, layers, scorer.auditor)
         else:
             pool.start_gates(0, None)
         self._follow(pool, plan)

@@ -6,6 +6,7 @@ pass, in training, and reads each turn once, live.
 
 import math
 from collections.abc import Sequence
+from inspect import signature
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from pydantic import BaseModel
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, DynamicCache
 
 from ...calibration.files import read_versioned, write_json
 from ..gating.transcript import Message, prompt_of, read_reply, text_of
@@ -128,7 +129,7 @@ class TrainedJudge:
 
     @torch.inference_mode()
     def read(self, rendered: Rendered, turns: int) -> tuple[np.ndarray, np.ndarray]:
-        """`[turns]`: the log-odds of failure, and the tokens read for each. Once it is full, the last stands."""
+        """`[turns]`: the log-odds of failure, and the tokens read. When full, its last answer stands."""
         ids, ends = rendered
         if not ends:
             return np.zeros(turns), np.zeros(turns)
@@ -158,16 +159,19 @@ class Following:
     def __init__(self, judge: TrainedJudge) -> None:
         self.tokens = 0
         """Those read so far."""
-        self._judge, self._ids, self._cache, self._logit = judge, [], None, 0.0
+        self._judge, self._ids, self._logit = judge, [], 0.0
+        self._cache = DynamicCache(config=judge.model.config)
+        # transformers has renamed this argument.
+        self._keyword = "cache" if "cache" in signature(judge.model.forward).parameters else "past_key_values"
 
     @torch.inference_mode()
     def __call__(self, messages: Sequence[Message]) -> float:
         ids, ends = self._judge.render(messages)
         if ends and ids != self._ids:
             if ids[: len(self._ids)] != self._ids:
-                self._ids, self._cache = [], None
-            output = self._judge.run(ids[len(self._ids) :], past_key_values=self._cache, use_cache=True)
+                self._ids, self._cache = [], DynamicCache(config=self._judge.model.config)
+            output = self._judge.run(ids[len(self._ids) :], use_cache=True, **{self._keyword: self._cache})
             self.tokens += len(ids) - len(self._ids)
-            self._ids, self._cache = ids, output.past_key_values
+            self._ids = ids
             self._logit = float(self._judge.answer(output.last_hidden_state[0, -1]))
         return self._logit

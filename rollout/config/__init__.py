@@ -189,8 +189,9 @@ class GateConfig(Section):
 class ProbesConfig(Section):
     scorer: ScorerKind | Literal["auto"] = Field(
         default="auto",
-        description="`probe`, `behaviour`, `both`, `combined`, `stack` or `auditor`. `auto` cross-validates the "
-        "first three; it is `stack` for the method `paper`, and `combined` in training.",
+        description="`probe`, `behaviour`, `both`, `combined`, `stack` or `auditor`. "
+        "`auto` cross-validates the first three; it is `stack` for the method `paper`, and `combined` in "
+        "training.",
     )
     auditor: str | None = Field(default=None, description="The judge's model: a Hugging Face id or a folder.")
     layers: list[PositiveInt] | None = Field(

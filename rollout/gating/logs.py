@@ -53,12 +53,13 @@ def check_logs(data: Dataset, success_at: float) -> None:
     if not data.table.success.any():
         raise ValueError(
             f"the logs hold no success: the highest reward is {data.rewards.max():g}, and success_at is "
-            f"{success_at:g}. If less is a success, lower that; or else collect until a hundred episodes succeed"
+            f"{success_at:g}. If less is a success, lower that; or else collect until a hundred episodes "
+            "succeed"
         )
     if not len(data.rounds.round):
         raise ValueError(
-            "every episode of the logs ends after one reply, so there is nothing to abort. A gate acts between "
-            "turns: collect episodes of several, with each reply as a message of its own"
+            "every episode of the logs ends after one reply, so there is nothing to abort. A gate acts "
+            "between turns: collect episodes of several, with each reply as a message of its own"
         )
 
 

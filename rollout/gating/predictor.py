@@ -133,7 +133,7 @@ class Predictor(BaseModel, frozen=True):
         return None
 
     def read(self, checkpoints: Sequence[Checkpoint], episodes: np.ndarray, past: Sequence[Past]) -> Reading:
-        """Of checkpoints that lack nothing. `episodes` numbers theirs in rising order; `past` is their tasks'."""
+        """None may lack anything. `episodes` numbers theirs in rising order, and `past` is their tasks'."""
         columns = np.array([[each.signals[name] for name in self.signals] for each in checkpoints])
         turns, tokens = np.array([each[:2] for each in checkpoints]).T
         unknown = np.full(len(turns), np.nan)

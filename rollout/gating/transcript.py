@@ -181,7 +181,7 @@ def prompt_of(messages: Sequence[Message]) -> str:
 
 
 def read_reply(message: Message) -> tuple[int, Said]:
-    """Its length in characters, and its text. The action is the tool calls, or else what follows `Action:`."""
+    """Its length in characters, and its text. The action is the tool calls, or what follows `Action:`."""
     text, calls = text_of(message.get("content")), message.get("tool_calls")
     thinking = text_of(message.get("reasoning_content") or message.get("reasoning"))
     called = ""

@@ -87,8 +87,6 @@ def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
     data = read_labelled(folder)
     data.check_promise(cascade.promise)
     if cascade.scorer and cascade.scorer.get("combined"):  # its priorities are not stored
-        if cascade.scorer["layer"] is not None and not data.rounds.activations:
-            raise ValueError(f"{folder} has no activations, from which to work out this scorer's priorities")
         return follow(examples_in(folder, data), frozen(cascade).preview()).table
     return data.scored(
         np.array([data.episodes[row].scores[turn] for row, turn in zip(*data.cells, strict=True)])

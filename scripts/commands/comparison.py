@@ -75,7 +75,7 @@ def prepared(data: Labelled, config: Config) -> Labelled:
 
 
 def samples_of(data: Labelled, config: Config) -> np.ndarray | None:
-    """Only `combined` learns the tasks of a pool. The other scorers are tested on tasks that are new to them."""
+    """Only `combined` learns the tasks of a pool. The others are tested on tasks that are new to them."""
     learns = config.probes.scorer == "combined" and config.calibration.promise == "pool"
     return data.groups if learns else None
 

@@ -113,8 +113,8 @@ def write_episodes(logs: Logs, job: Job, out: Path) -> None:
         stopped=[logs.story(row, verdicts[row]) for row in stopped[:: 1 + len(stopped) // SAMPLES]],
         lost=[logs.story(row, verdicts[row]) for row in lost],
         note=(
-            f"Each episode is replayed once, under a gate with a target of {job.settings.recall:g} that was not "
-            "made from it. `doomcut show`, with the same logs and options, prints any of them whole."
+            f"Each episode is replayed once, under a gate with a target of {job.settings.recall:g} that was "
+            "not made from it. `doomcut show`, with the same logs and options, prints any of them whole."
         ),
     )
     write_json(out / STORIES, stories.model_dump())

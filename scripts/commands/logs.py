@@ -43,8 +43,8 @@ class Logs:
         """The episodes that have an outcome. Raises ValueError if these cannot support an answer."""
         if cut := [each for each in self.episodes if each.aborted]:
             raise ValueError(
-                f"a gate cut {len(cut):,} of these episodes short (the first: {cut[0].source}), so the successes "
-                "that it lost are hidden. Collect episodes with the gate off, or in shadow mode"
+                f"a gate cut {len(cut):,} of these episodes short (the first: {cut[0].source}), so the "
+                "successes that it lost are hidden. Collect episodes with the gate off, or in shadow mode"
             )
         if not (rows := [row for row, each in enumerate(self.episodes) if each.reward is not None]):
             raise ValueError(
@@ -57,14 +57,15 @@ class Logs:
         check_logs(logs.data, self.success_at)
         if table.success.all():
             raise ValueError(
-                f"every episode is a success, with a reward of at least {self.success_at:g}, so there is nothing "
-                "to abort. If a success needs more, raise --success-at; or else collect failures too"
+                f"every episode is a success, with a reward of at least {self.success_at:g}, so there is "
+                "nothing to abort. If a success needs more, raise --success-at; or else collect failures too"
             )
         if len(set(table.unit)) == 1:
             kind = "task" if len(set(table.task)) == 1 else "unit"
             raise ValueError(
-                f"all the episodes are of one {kind}, {table.unit[0]!r:.60}, so none can be held out. If another "
-                f"field names the {kind}, give it with --{kind}; or else collect a hundred tasks or more"
+                f"all the episodes are of one {kind}, {table.unit[0]!r:.60}, so none can be held out. If "
+                f"another field names the {kind}, give it with --{kind}; or else collect a hundred tasks or "
+                "more"
             )
         return logs
 
@@ -75,8 +76,8 @@ def read_logs(path: Path, success_at: float = 1.0, characters: bool = False, **f
     numbers = [n for n, each in enumerate(read, 1) if any(m["role"] == "assistant" for m in each.messages)]
     if not numbers:
         raise ValueError(
-            f"no episode in {path} has a message from the assistant. If the replies are in another field, name "
-            "it with --messages"
+            f"no episode in {path} has a message from the assistant. If the replies are in another field, "
+            "name it with --messages"
         )
     episodes = [read[number - 1] for number in numbers]
     examples = examples_of(episodes, success_at, characters, need_rewards=False)

@@ -15,7 +15,7 @@ WORTHWHILE = 1.05
 ENOUGH_OF_THE_BEST = 0.8
 """The highest target with this share of the best gain is advised, since lost successes bias training."""
 LEAST_LEAD = 0.02
-"""Of all tokens. A gate must save so much more than a simple rule, after its audits, to be worth its upkeep."""
+"""Of all tokens. After its audits, a gate must save so much more than a simple rule to be worth having."""
 FEW_SUCCESSES = 100
 AUDITS = 0.1
 """The gate's default, for an evaluation that does not say."""
@@ -61,9 +61,10 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
     recall, saved, gain = gate[target]
     audits = f", with {audit_probability:.0%} of the flagged episodes audited," if audit_probability else ""
     reasons = [
-        f"With `{evaluation.method}` at a target of {target:.2f}, a run{audits} should keep {recall.mean():.1%} "
-        f"of its successes (± {recall.std():.1%}) and save {saved.mean():.1%} of its {evaluation.cost} tokens "
-        f"(± {saved.std():.1%}): {gain.mean():.2f} times the successes for each token.",
+        f"With `{evaluation.method}` at a target of {target:.2f}, a run{audits} should keep "
+        f"{recall.mean():.1%} of its successes (± {recall.std():.1%}) and save {saved.mean():.1%} of its "
+        f"{evaluation.cost} tokens (± {saved.std():.1%}): {gain.mean():.2f} times the successes for each "
+        "token.",
         _against(ours, theirs, best[target]),
         *_cautions(evaluation),
     ]
@@ -77,8 +78,9 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
         reasons.insert(
             0,
             f"Checked between turns, that rule keeps {recall.mean():.1%} of the successes and saves "
-            f"{saved.mean():.1%} of the tokens. In training, it biases the gradient against the successes that it "
-            "cuts, and goes stale as the policy changes. A gate corrects both, at the price of its audits.",
+            f"{saved.mean():.1%} of the tokens. In training, it biases the gradient against the successes "
+            "that it cuts, and goes stale as the policy changes. A gate corrects both, at the price of its "
+            "audits.",
         )
         return Advice(None, f"Set {setting}: you do not need doomcut for this job.", reasons, sheet)
     if not advised:
@@ -162,7 +164,7 @@ def _sheet(evaluation: Evaluation, rows: pd.DataFrame, best: dict[float, str]) -
         cells.append([f"{target:.2f}", *saving(ours), name, *saving(theirs)])
     header = ["Target", "doomcut saves", "Recall", "Best simple rule", "It saves", "Recall"]
     note = (
-        f"The share of the {evaluation.cost} {evaluation.unit} saved on held-out episodes, without audits, and its "
-        "95% interval. Recall is the share of the successes that are kept."
+        f"The share of the {evaluation.cost} {evaluation.unit} saved on held-out episodes, without audits, "
+        "and its 95% interval. Recall is the share of the successes that are kept."
     )
     return Sheet("What aborts would save", header, cells, note)

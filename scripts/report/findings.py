@@ -20,8 +20,8 @@ def basis(evaluation: Evaluation) -> str:
     fit, calibrate, test = evaluation.shares
     return (
         f"{evaluation.episodes:,} episodes ({evaluation.successes:,} successes) of {evaluation.units:,} "
-        f"tasks or units, split {evaluation.splits} times: {fit:.0%} to fit, {calibrate:.0%} to calibrate, {test:.0%} "
-        f"to test. Promise: {evaluation.promise}. ± is the standard deviation over the splits."
+        f"tasks or units, split {evaluation.splits} times: {fit:.0%} to fit, {calibrate:.0%} to calibrate, "
+        f"{test:.0%} to test. Promise: {evaluation.promise}. ± is the standard deviation over the splits."
     )
 
 
@@ -58,7 +58,8 @@ def counts_sheet(evaluation: Evaluation) -> Sheet:
         rows.append([label, *(form.format(**cell) for cell in cells.to_dict("records"))])
     note = (
         "Each cell: the saving by our count; by that of Ruan et al., which adds observations and the scored "
-        "round; and the recall. Rows marked as published use their scorer, their splits and their count to search."
+        "round; and the recall. Rows marked as published use their scorer, their splits and their count to "
+        "search."
     )
     return Sheet("Both counts of the saving", ["Target", *(f"{at:.2f}" for at in _COUNTED_AT)], rows, note)
 

@@ -19,7 +19,7 @@ class Spending:
 
     def stories(self) -> Stories:
         stopped, lost = (list(map(tell_episode, each)) for each in (self.aborted, self.misjudged))
-        note = "An aborted episode has no outcome. The lost successes shown are those flagged episodes that ran on."
+        note = "An aborted episode has no outcome, so a lost success shows only where a flagged one ran on."
         return Stories(stopped=stopped, lost=lost, note=note)
 
 

@@ -119,7 +119,8 @@ def _wrong_turn(scores: list[float | None]) -> tuple[int | None, str]:
         return turn, f"It looked wrong from turn {turn}, with a failure score of {score:.2f}."
     return (
         turn,
-        f"It went wrong at turn {turn}: its failure score rose from {known[index - 1][1]:.2f} to {score:.2f}.",
+        f"It went wrong at turn {turn}: its failure score rose from {known[index - 1][1]:.2f} to "
+        f"{score:.2f}.",
     )
 
 

@@ -97,7 +97,7 @@ def test_a_saved_cascade_is_the_same_cascade(tmp_path, method):
         (lambda text: text[:50], "is damaged"),
         (lambda text: "[]", "is not a cascade"),
         (lambda text: text.replace('"log_round",', ""), "weights do not match"),
-        (lambda text: json.dumps(json.loads(text) | {"format_version": 3}), "format version 3"),
+        (lambda text: json.dumps(json.loads(text) | {"format_version": 99}), "format version 99"),
     ],
 )
 def test_a_damaged_or_newer_cascade_is_refused(tmp_path, damage, message):

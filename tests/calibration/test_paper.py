@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from scipy.stats import beta
 
-from doomcut.calibration import calibrate
-from doomcut.calibration.methods.paper import BUDGETS, fit_paper
-from doomcut.calibration.replay import replay
+from doomcut.calibration import ScoreTable, calibrate
+from doomcut.calibration.methods.paper import BUDGETS, fit_paper, uniform_rule
+from doomcut.calibration.published import evaluate_published
+from doomcut.calibration.replay import avoided_rounds, published_share, replay
 from doomcut.scripts.benchmarks.invented_scores import simulated_table
 
 
@@ -60,7 +61,37 @@ def test_it_gates_the_first_six_rounds_alone():
 
 def test_it_aborts_nothing_when_it_cannot_meet_the_target():
     table = simulated_table(np.random.default_rng(4), 400)
-    assert calibrate(table, 0.99, "paper").rule is None
+    assert calibrate(replace(table, scores=np.zeros_like(table.scores)), 0.99, "paper").rule is None
     few = calibrate(table.take(np.arange(40)), 0.9, "paper")
     assert few.rule is None
     assert f"of the 19 required; {few.successes_needed} more" in few.note
+
+
+def test_the_uniform_baseline_shares_the_target_among_its_gates():
+    table = simulated_table(np.random.default_rng(5), 6000, rounds=12)
+    for index, limit in enumerate(uniform_rule(table, 0.8).thresholds):
+        alive = table.scores[table.success & table.decisions[:, index], index]
+        assert 0.8 ** (1 / 6) < np.mean(alive <= limit) < 0.8 ** (1 / 6) + 0.02
+
+
+def test_the_published_count_adds_observations_and_the_scored_round():
+    names, tokens, prefilled = (
+        np.array(["a", "b"]),
+        np.array([[10, 20, 30], [5, 0, 0]]),
+        np.array([[99, 1, 2], [99, 0, 0]]),
+    )
+    table = ScoreTable(
+        names, names, np.array([False, True]), np.array([3, 1]), np.zeros((2, 3)), tokens, prefilled
+    )
+    avoided = avoided_rounds(np.array([[False, True, False], [False] * 3]), table)
+    assert tokens[avoided].sum() == 30
+    assert published_share(avoided, table) == (20 + 2 + 30) / (11 + 22 + 30 + 5)
+
+
+def test_as_published_an_abort_on_the_last_round_counts_and_really_saves_nothing():
+    names, success = np.arange(2000), np.arange(2000) % 2 == 0
+    scores = np.column_stack([np.zeros(2000), ~success])  # failure shows only in the last of two rounds
+    table = ScoreTable(names, names, success, np.full(2000, 2), scores, np.full((2000, 2), 10))
+    [result] = [each for each in evaluate_published(table, 3) if (each.rule, each.target) == ("paper", 0.9)]
+    assert (result.recall, result.saved) == ([1] * 3, [0] * 3)
+    assert result.saved_as_published == pytest.approx([0.25] * 3, abs=0.02)

@@ -25,9 +25,10 @@ def test_recall_holds_under_drift_where_a_frozen_gate_fails(change, at_once):
     assert ours.aborts[:4000].sum() > 100 < ours.aborts[4000:].sum()
 
 
-def test_the_guarantee_holds_even_if_the_gate_never_refits():
+def test_the_guarantee_holds_with_a_scorer_that_goes_stale():
     stale = trial(0, 8000, 16, "flip", "anytime", refit_every=10**9, window=10**5)
     assert stale.worst_recall >= 0.9
+    assert stale.aborts.sum() > 100
 
 
 def test_the_expected_mode_steers_to_the_target():

@@ -11,10 +11,11 @@ from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, StopReason, load_config, read_episodes
 from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.gating.predictor import scorer_of
-from doomcut.rollout.storage.labelled import read_labelled
+from doomcut.rollout.storage.labelled import read_labelled, read_shadowed
 from doomcut.rollout.storage.runs import read_manifest
 from doomcut.scripts.commands import pipeline
 from doomcut.scripts.commands.comparison import compare, prepared
+from support.commands import invoke
 from support.envs import gym_config
 from support.tracking import wandb_points, wandb_records
 
@@ -217,3 +218,43 @@ def test_an_observer_aborts_as_the_tap_does_and_its_cost_is_taken_off(collector,
     assert gross > 0
     assert metrics["saved/net_fraction_estimated"] < metrics["saved/fraction_estimated"]
     assert 0 < metrics["gate/latency_p50_seconds"] <= metrics["gate/latency_p99_seconds"]
+
+
+def test_the_combined_scorer_stacks_the_probe_gates_the_collector_and_can_be_certified(
+    config, folder, tmp_path
+):
+    invoke("calibrate", folder, "--scorer", "combined", "--out", tmp_path / "c.json")
+    cascade = Cascade.load(tmp_path / "c.json")
+    assert "probe" in scorer_of(cascade).combined.inputs
+    tasks = f"env.tasks={[f'new {number}' for number in range(150)]}"
+    shadow = load_config(config, [tasks, "seed=1", "gate.mode=shadow", "episodes=150", "wandb.mode=disabled"])
+    pipeline.collect(shadow, tmp_path / "shadow", tmp_path / "c.json")
+    table, live = read_shadowed(tmp_path / "shadow", cascade), read_labelled(tmp_path / "shadow").episodes
+    flags = cascade.flags_in(table)
+    assert [each.flag_round for each in live] == [row.argmax() + 1 if row.any() else None for row in flags]
+    assert cascade.replay(table).saved_fraction > 0.4
+    assert cascade.certify(table).lower_bound > 0.7
+
+
+def test_paper_uses_the_published_stack_and_both_counts_are_shown(folder, tmp_path):
+    invoke("calibrate", folder, "--method", "paper", "--out", tmp_path / "c.json")
+    scorer = scorer_of(Cascade.load(tmp_path / "c.json"))
+    assert (scorer.kind, scorer.features) == (
+        "stack",
+        ("logprob", "reply_tokens", "context_tokens", "errors"),
+    )
+    assert "paper, as published" in invoke("evaluate", folder, "--splits", 1, "--out", tmp_path / "out")
+    row = (
+        pd.read_csv(tmp_path / "out" / "results.csv")
+        .set_index(["scorer", "rule", "target"])
+        .loc["published", "paper", 0.9]
+    )
+    assert row.saved_as_published > row.saved > 0.3
+
+
+def test_show_explains_a_live_abort_and_scores_a_labelled_episode(folder):
+    aborted = next(each for each in read_episodes(folder) if each.stop_reason == StopReason.ABORTED)
+    shown = invoke("show", folder, aborted.spec.visit)
+    assert f"failure score {aborted.scores[-1]:.2f}" in shown
+    assert f"The gate stopped it after turn {aborted.flag_round}" in shown
+    assert "Turn 1, failure score" in invoke("show", folder / "labelled", "00000003-000")

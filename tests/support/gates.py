@@ -40,3 +40,12 @@ def run(gate, log, signals=lambda: {}, **start):
         if session.check(messages[:end], **signals()).stop:
             return session.finish(None, messages[:end])
     return session.finish(log["reward"], messages)
+
+
+def worded(rng, task, wins, clue=True, turns=6):
+    """All episodes are alike in length, errors and repeats. With `clue`, one word tells their outcome."""
+    messages = [{"role": "user", "content": "Do it."}]
+    for number in range(turns):
+        word = ("sunny" if wins else "murky") if clue and number == 1 else "plain"
+        messages += turn(f"step {rng.integers(1000, 9999)}", f"It is {word}, {rng.integers(1000, 9999)}.")
+    return {"task": task, "reward": float(wins), "messages": messages}

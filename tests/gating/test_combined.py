@@ -1,0 +1,174 @@
+"""The scorer `combined`: what it reads, what it must not read, and its simple candidates."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from doomcut import Gate
+from doomcut.probes.history import History, Past
+from doomcut.probes.text import MOST_WORDS, Said, TextReader
+from doomcut.rollout.gating import combining
+from doomcut.rollout.gating.dataset import dataset_of
+from doomcut.rollout.gating.logs import examples_of, follow
+from support.gates import run, transcript, turn, worded
+
+
+def by_words(seed, count=400):
+    rng = np.random.default_rng(seed)
+    return [worded(rng, f"{seed} {number}", rng.random() < 0.5) for number in range(count)]
+
+
+def by_task(seed, passes, tasks=40, **fields):
+    """Only the task's name tells the outcome."""
+    rng = np.random.default_rng(seed)
+    return [
+        worded(rng, f"task {n % tasks}", n % tasks % 2, clue=False) | fields for n in range(passes * tasks)
+    ]
+
+
+def test_it_reads_words_that_behaviour_cannot_see():
+    ours, blind = (Gate.fit(by_words(0), scorer=name).replay(by_words(1)) for name in ("auto", "behaviour"))
+    assert ours.recall > 0.8
+    assert ours.saved_fraction > 0.3 > 0.15 > blind.saved_fraction
+
+
+def test_live_verdicts_equal_the_replay_after_a_save_and_name_their_cause(tmp_path):
+    Gate.fit(by_words(0)).save(tmp_path)
+    gate, logs = Gate.load(tmp_path, audit_probability=0), by_words(1, 60)
+    table, flags, causes = follow(examples_of(logs, 1), gate.controller.preview())
+    assert 20 < len(causes) < 50
+    for row, log in enumerate(logs):
+        session = gate.start(log["task"])
+        decisions = [session.check(log["messages"][:end]) for end in range(3, 13, 2)]
+        assert [each.stop for each in decisions] == np.logical_or.accumulate(flags[row, :5]).tolist()
+        assert decisions[0].score == pytest.approx(table.scores[row, 0])
+        if not log["reward"] and flags[row].argmax() == 1:
+            assert "its wording" in decisions[-1].reason
+
+
+def test_a_score_reads_nothing_that_comes_later():
+    rule, [log] = Gate.fit(by_words(0)).controller.preview(), by_words(1, 1)
+    other = log | {"messages": log["messages"][:7] + turn("murky murky", "Error") * 3}
+    first, second = follow(examples_of([log, other], 1), rule).table.scores
+    assert first[:3].tolist() == second[:3].tolist()
+    assert first[3] != second[3]
+
+
+def test_history_serves_a_pool_and_never_new_tasks():
+    pool, new = (Gate.fit(by_task(0, 8), promise=promise) for promise in ("pool", "new_tasks"))
+    assert pool.replay(by_task(1, 8)).saved_fraction > 0.38
+    assert new.replay(by_task(1, 8)).saved_fraction < 0.2
+    session = pool.start("a task that it never saw")
+    assert 0.2 < session.check(turn("step 1234", "It is plain, 1234.")).score < 0.8
+
+
+def test_history_holds_neither_an_episode_s_group_nor_the_other_parts():
+    logs = [log | {"group": number // 80} for number, log in enumerate(by_task(0, 6))]
+    data = dataset_of(examples_of(logs, 1))
+    totals = np.ones((240, 5)) * (np.arange(240) < 160)[:, None]
+    history, past = combining._history(data, totals)
+    assert past[:, 0].tolist() == [2] * 160 + [4] * 80
+    assert history.of("task 0").episodes == 4
+
+
+def test_one_group_a_task_gives_a_pool_nothing_to_learn():
+    gate = Gate.fit(by_task(0, 4, tasks=200, group=7), promise="pool")
+    assert gate.replay(by_task(1, 2, tasks=200)).saved_fraction < 0.2
+
+
+def test_an_online_gate_learns_from_earlier_groups(tmp_path):
+    gate = Gate(guarantee="expected", refit_every=160)
+    for number, log in enumerate(by_task(0, 20)):
+        run(gate, log, visit=number)
+    gate.save(tmp_path)
+    for each in (gate, Gate.load(tmp_path)):
+        scores = [
+            each.start(f"task {n}", 10**6).check(turn("step 1234", "It is plain.")).score for n in (0, 1)
+        ]
+        assert scores[0] > 0.8 > 0.2 > scores[1]
+        assert each.controller.window[-1].past.episodes > 2
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_an_online_gate_never_reads_the_episode_s_own_group(numbered):
+    gate, rng = Gate(mode="shadow"), np.random.default_rng(0)
+    for group in range(12):
+        for _ in range(24):
+            log = worded(rng, f"task {group}", group % 2, clue=False, turns=3)
+            run(gate, log, **({"visit": group} if numbered else {}))
+    assert gate.controller.history.of("task 3") == Past(24, 24, 24, 24 * 27, 24 * 3)
+    assert {example.past for example in gate.controller.window} == {Past()}
+
+
+def test_old_groups_fade_and_the_number_of_tasks_is_bounded(monkeypatch):
+    monkeypatch.setattr("doomcut.probes.history.MOST_TASKS", 2)
+    history = History()
+    for group in range(0, 500, 5):
+        history.add("a", group, Past(1, group >= 400))
+    assert history.of("a").successes / history.of("a").episodes > 0.99
+    assert History.loads(history.dumps()) == history
+    history.add("b", 0, Past(1))
+    history.add("c", 0, Past(1))
+    assert (history.of("a"), history.of("b")) == (Past(), Past(1))
+
+
+@pytest.mark.parametrize(("handicap", "ranking"), [(False, "forecast"), (True, "turn_cap")])
+def test_a_simple_rule_takes_over_where_it_clearly_leads(monkeypatch, handicap, ranking):
+    if handicap:  # the forecasts learn nothing
+        for name in ("FAILURE_PENALTY", "COST_PENALTY"):
+            monkeypatch.setattr(f"doomcut.probes.combined_fitting.{name}", 1e15)
+    rng = np.random.default_rng(0)
+    logs = [worded(rng, str(n), n % 2, turns=4 if n % 2 else 12) for n in range(400)]
+    gate = Gate.fit(logs[:200], audit_probability=0)
+    chosen = gate.controller.cascade.scorer["combined"]["ranking"]
+    assert chosen.replace("token", "turn") == ranking
+    assert run(gate, logs[200]).flag_turn == 4 if handicap else run(gate, logs[200]).flag_turn <= 2
+    assert gate.replay(logs[200:]).recall > 0.8
+
+
+def test_with_too_few_successes_for_a_scorer_it_is_a_token_cap_that_keeps_its_promise(caplog):
+    rng, recalls = np.random.default_rng(0), []
+    later = [transcript(rng, f"later {number}") for number in range(200)]
+    for _ in range(30):
+        gate = Gate.fit([transcript(rng, str(number)) for number in range(32)])
+        recalls.append((result := gate.replay(later)).recall)
+        if "a token cap of" in gate.controller.cascade.note:
+            assert result.saved_fraction > 0.2
+    assert caplog.text.count("so the rule is a token cap of") > 15
+    assert np.mean(recalls) >= 0.9
+
+
+def test_scores_alone_cannot_apply_it():
+    cascade = Gate.fit(by_words(0, 200)).controller.cascade
+    with pytest.raises(ValueError, match=r"Gate\.load"):
+        cascade.watch().should_abort(0.5, 10)
+
+
+def test_damaged_weights_are_refused(tmp_path):
+    content = Gate.fit(by_words(0, 200)).controller.cascade.model_dump(mode="json")
+    content["scorer"]["combined"]["all_words"]["rows"] = "not base 64"
+    (tmp_path / "cascade.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="base64"):
+        Gate.load(tmp_path / "cascade.json")
+
+
+def test_what_is_kept_of_an_episode_s_words_is_bounded():
+    reader, rng = TextReader("日本語 \ud83d"), np.random.default_rng(0)
+    texts = [
+        reader.after(Said(" ".join(map(str, rng.integers(10**6, size=999))), ""), False, 9)
+        for _ in range(200)
+    ]
+    assert (texts[0].length, texts[-1].length) == (len(texts[0].words) + 4, MOST_WORDS)
+    assert len(pickle.dumps(texts)) < 200 * 600
+
+
+def test_replays_cost_an_online_gate_nothing():
+    gate, logs = Gate(), by_words(0, 100)
+    for log in logs:
+        run(gate, log)
+    gate.replay(logs)
+    before = gate.controller.state_dict()
+    gate.replay(logs)
+    assert gate.controller.state_dict() == before

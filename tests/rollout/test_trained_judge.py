@@ -1,0 +1,93 @@
+"""A judge that is fine-tuned on logs: it learns, its cost counts, and it reads the same everywhere."""
+
+import asyncio
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from doomcut import Gate
+from doomcut.rollout import Turn, TurnStatus, load_config
+from doomcut.rollout.agent import trained_judge
+from doomcut.rollout.agent.judge import Judge
+from doomcut.rollout.agent.trained_judge import TrainedJudge
+from doomcut.rollout.gating.dataset import messages_of
+from support.commands import invoke
+from support.gates import turn
+
+
+def log(number, turns=3):
+    answer = "aaaaaa" if number % 2 else "zzzzzz"
+    return {"task": number, "reward": number % 2, "messages": turn("go", answer) * turns}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    path = tmp_path_factory.mktemp("judged") / "logs.jsonl"
+    path.write_text("".join(json.dumps(log(number)) + "\n" for number in range(120)))
+    return path
+
+
+@pytest.fixture(scope="module")
+def cascade(source, tiny_model):
+    invoke(
+        "calibrate", source, "--judge", tiny_model, "--judge-layers", 2, "--out", source.with_name("c.json")
+    )
+    return source.with_name("c.json")
+
+
+@pytest.fixture(scope="module")
+def folder(cascade):
+    return json.loads(cascade.read_text())["scorer"]["auditor"]
+
+
+def test_it_learns_and_gates_a_loop(cascade, folder):
+    gate, judge = Gate.load(cascade, audit_probability=0), TrainedJudge.load(folder)
+    assert len(judge.model.layers) == 2
+    for number in (1000, 1001):
+        messages = log(number, 1)["messages"]
+        assert gate.start(number).check(messages, judge=judge.follow()(messages)).stop == (number == 1000)
+    assert "needs a finite judge=" in gate.start(0).check(messages).reason
+
+
+def test_one_pass_a_kv_cache_and_the_collector_s_engine_agree(folder, tiny_model):
+    steps = [Turn(0, [0.0], 0, "go", answer, TurnStatus.OK, 0) for answer in ("aaaaaa", "zzzzzz", "azaz")]
+    judge, prefixes = TrainedJudge.load(folder), [steps[:end] for end in (1, 2, 3)]
+    whole, tokens = judge.read(judge.render(messages_of("Start.", steps)), 3)
+    following = judge.follow()
+    assert [following(messages_of("Start.", each)) for each in prefixes] == pytest.approx(whole, abs=0.05)
+    assert following.tokens == tokens.sum()
+
+    async def served():
+        live = Judge(folder, load_config({"model": {"name": tiny_model}}))
+        readings = [(await live.read("episode", "Start.", each)).logit for each in prefixes]
+        live.engine.close()
+        return readings
+
+    assert np.ptp(whole) > 0.2
+    assert asyncio.run(served()) == pytest.approx(whole, abs=0.05)
+
+
+def test_once_it_is_full_its_last_answer_stands_and_costs_nothing(folder):
+    judge = TrainedJudge.load(folder)
+    judge.tokens = 128
+    logits, tokens = judge.read(judge.render(log(0, 40)["messages"]), 40)
+    assert 64 < tokens.sum() <= 128
+    assert set(logits[tokens == 0]) == {logits[tokens > 0][-1]}
+
+
+def test_it_trains_on_the_fit_part_alone_and_its_cost_is_taken_off(source, tiny_model, tmp_path, monkeypatch):
+    sizes, train = [], TrainedJudge.train
+    monkeypatch.setattr(trained_judge, "MOST_PASSES", 1)
+    monkeypatch.setattr(TrainedJudge, "train", lambda *given: sizes.append(len(given[1])) or train(*given))
+    judge = "--judge", tiny_model, "--policy-billions", 0.01
+    assert "judge: expected" in invoke("evaluate", source, *judge, "--splits", 1, "--out", tmp_path)
+    rows = (
+        pd.read_csv(tmp_path / "results.csv")
+        .query("target == 0.9 and rule == 'expected'")
+        .set_index("scorer")
+    )
+    assert sizes == [45]
+    assert rows.overhead["judge"] > 0 == rows.overhead["default"]
+    assert rows.saved["judge"] == pytest.approx(rows.saved["default"] - rows.overhead["judge"], abs=1e-3)
