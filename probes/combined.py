@@ -24,6 +24,8 @@ CAUSES = {
     **dict.fromkeys(WORD_FEATURES, "its wording"),
     "probe": "its hidden state",
 }
+CLIP = 2.5
+"""Standard deviations."""
 COST_EXPONENT = 0.7
 """Under 1, since an episode with far to go can still be stopped after the next turn, when more is known."""
 
@@ -112,9 +114,11 @@ class WordWeights(BaseModel, frozen=True):
 class Combined(BaseModel, frozen=True):
     inputs: tuple[str, ...]
     means: tuple[FiniteFloat, ...]
+    scales: tuple[FiniteFloat, ...]
+    """1 over each input's standard deviation."""
     failure_logit: tuple[FiniteFloat, ...]
     log_remaining: tuple[FiniteFloat, ...]
-    """Two linear models over the inputs less their means. The last weight of each is its intercept."""
+    """Two linear models over the `standardised` inputs. The last weight of each is its intercept."""
     turn_words: WordWeights
     all_words: WordWeights
     typical: tuple[FiniteFloat, FiniteFloat, FiniteFloat]
@@ -127,7 +131,9 @@ class Combined(BaseModel, frozen=True):
     def _whole(self) -> Self:
         if unknown := [name for name in self.inputs if name not in CAUSES and OWN_SIGNAL not in name]:
             raise ValueError(f"unknown features {unknown}; upgrade doomcut")
-        if {len(self.failure_logit), len(self.log_remaining), len(self.means) + 1} != {len(self.inputs) + 1}:
+        count = len(self.inputs)
+        sizes = [len(each) for each in (self.means, self.scales, self.failure_logit, self.log_remaining)]
+        if sizes != [count, count, count + 1, count + 1]:
             raise ValueError("the weights do not match the inputs")
         return self
 
@@ -137,11 +143,9 @@ class Combined(BaseModel, frozen=True):
         turn = self.turn_words.outputs(text.words.sums(self.turn_words.table))
         whole = self.all_words.outputs(so_far(text.added.sums(self.all_words.table), text.first))
         columns |= zip(WORD_FEATURES, (*turn.T, *whole.T), strict=True)
-        centred = np.array([columns[name] for name in self.inputs]).T - self._weights[0]
-        effects = centred * self._weights[1]
-        found = Forecasts.of(
-            effects.sum(axis=1) + self.failure_logit[-1], centred @ self._weights[2] + self.log_remaining[-1]
-        )
+        means, scales, failure, remaining = self._arrays
+        matrix = standardised(np.array([columns[name] for name in self.inputs]).T, means, scales)
+        found, effects = Forecasts.of(matrix @ failure, matrix @ remaining), (matrix * failure)[:, :-1]
         if self.ranking != "forecast":
             found = found._replace(priority=inputs.counts()[self.ranking].astype(float))
         return found, effects
@@ -160,5 +164,10 @@ class Combined(BaseModel, frozen=True):
         return f"the main sign is {first}"
 
     @cached_property
-    def _weights(self) -> np.ndarray:
-        return np.array([self.means, self.failure_logit[:-1], self.log_remaining[:-1]])
+    def _arrays(self) -> list[np.ndarray]:
+        return [np.array(each) for each in (self.means, self.scales, self.failure_logit, self.log_remaining)]
+
+
+def standardised(inputs: np.ndarray, means: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """With a column of ones. The clip keeps one odd value from deciding alone."""
+    return np.hstack([((inputs - means) * scales).clip(-CLIP, CLIP), np.ones((len(inputs), 1))])

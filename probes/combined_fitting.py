@@ -9,11 +9,11 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from threadpoolctl import threadpool_limits
 
-from .combined import WORD_FEATURES, Combined, Forecasts, Inputs, WordWeights
+from .combined import WORD_FEATURES, Combined, Forecasts, Inputs, WordWeights, standardised
 from .fitting import FOLDS
 from .text import BUCKETS, Bags, so_far
 
-WORD_PENALTY, FAILURE_PENALTY, COST_PENALTY = 1.0, 15.0, 60.0
+WORD_PENALTY, FAILURE_PENALTY, COST_PENALTY = 0.4, 15.0, 60.0
 """L2, against a loss that counts each episode about once."""
 WORD_STEPS = 10
 """Of conjugate gradients. To stop early regularises too."""
@@ -49,8 +49,8 @@ def fit_combined(
         columns |= zip(WORD_FEATURES, (*turn.T, *whole.T), strict=True)
         matrix = np.column_stack(list(columns.values()))
         means, spread = matrix.mean(axis=0), matrix.std(axis=0)
-        spread[spread < 1e-6] = np.inf
-        scaled = np.column_stack([(matrix - means) / spread, np.ones(len(matrix))])
+        scales = 1 / np.where(spread < 1e-6, np.inf, spread)
+        scaled = standardised(matrix, means, scales)
         # A long episode has more to teach than a short one, but its rows are far from independent.
         counts = weight / np.sqrt(lengths)
         counts *= (1 / lengths).sum() / counts.sum()
@@ -60,8 +60,9 @@ def fit_combined(
     scorer = Combined(
         inputs=tuple(columns),
         means=tuple(means.tolist()),
-        failure_logit=(*(failure[:-1] / spread).tolist(), failure[-1]),
-        log_remaining=(*(cost[:-1] / spread).tolist(), cost[-1] + math.log(scale)),
+        scales=tuple(scales.tolist()),
+        failure_logit=tuple(failure.tolist()),
+        log_remaining=(*cost[:-1].tolist(), cost[-1] + math.log(scale)),
         turn_words=turn_words,
         all_words=all_words,
         typical=typical,

@@ -87,7 +87,7 @@ class BudgetSearch:
         if not saved.any() or not self._successes:
             return None
         best = np.argwhere(saved == saved.max())[-1]  # of equal savings, the most cautious
-        return _rule(options[budget] for options, budget in zip(self._thresholds, best, strict=True))
+        return _rule(float(options[budget]) for options, budget in zip(self._thresholds, best, strict=True))
 
 
 def fit_paper(

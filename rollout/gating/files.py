@@ -86,7 +86,9 @@ def _read_window(path: Path) -> deque[Example]:
             (outcome, unit, tokens, prefilled, rows, *more), states = json.loads(text), iter(stored)
             turns, known, group, past = more or ([], [], None, None)  # format version 2 has none of these
             known = array("H", known)
-            texts = (Text(tuple(each[0]), *each[1:3], array("H", each[3]), known, each[4]) for each in turns)
+            texts = (
+                Text(tuple(each[0]), each[1], each[2], array("H", each[3]), known, each[4]) for each in turns
+            )
             kept = ({layer: np.array(next(states).values) for layer in row[-1]} for row in rows)
             checkpoints = [Checkpoint._make([*row[:-1], next(kept), next(texts, None)]) for row in rows]
             read = unit, tokens, prefilled, checkpoints, []

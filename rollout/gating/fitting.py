@@ -71,11 +71,11 @@ def fit_scoring(
         scores[fit_rows] = each.out_of_fold
         return data.scored(scores)
 
-    kinds: list[ScorerKind] = [kind for kind in ("probe", "behaviour", "both") if kind in fitted]
-    best = min(kinds, key=lambda kind: fitted[kind].loss, default="behaviour")
+    free: list[ScorerKind] = [kind for kind in ("probe", "behaviour", "both") if kind in fitted]
+    best = min(free, key=lambda kind: fitted[kind].loss, default="behaviour")
     if scorer == "stack" and by_layer:
         fitted["stack"] = fit_stack(fit_rounds, min(by_layer, key=lambda layer: by_layer[layer].loss), seed)
-    kinds += [kind for kind in ("auditor", "stack") if kind in fitted]
+    kinds: list[ScorerKind] = [*free, *(kind for kind in fitted if kind not in free)]
     scorers: dict[ScorerKind, Scorer] = {kind: fitted[kind].scorer for kind in kinds}
     tables: dict[ScorerKind, ScoreTable] = {kind: table(fitted[kind]) for kind in kinds}
     if scorer == "combined":

@@ -34,9 +34,10 @@ def compare_sets(
         for promise in promises:
             found[promise][name] = evaluate_logs(logs, replace(job, promise=promise), splits, judge=judge)
     rows = pd.concat(
-        {(promise, name): each.summary() for promise, sets in found.items() for name, each in sets.items()},
-        names=["promise", "set", None],
-    ).droplevel(2)
+        each.summary().assign(promise=promise, set=name)
+        for promise, sets in found.items()
+        for name, each in sets.items()
+    ).set_index(["promise", "set"])
     page = "\n".join(_section(promise, sets, splits) for promise, sets in found.items())
     write_atomically(out / "results.csv", rows.to_csv(float_format="%.4f").encode())
     write_atomically(out / "table.md", page.encode())

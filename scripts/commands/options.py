@@ -94,7 +94,7 @@ class Options:
         from ...rollout.gating.settings import Settings
         from .log_trials import Job
 
-        check_settings(**{"recall": 0.9} | self.among("recall", "method", "delta", "promise", "cost"))
+        check_settings(self._given.get("recall", 0.9), **self.among("method", "delta", "promise", "cost"))
         if self._given.get("scorer", "auto") not in ("auto", "combined", "behaviour"):
             raise ValueError(
                 "for logs, which have no activations, --scorer must be auto, combined or behaviour"

@@ -55,7 +55,7 @@ def with_judge(
     judge.train([logs[row] for row in fit.nonzero()[0]], (~data.table.success[fit]).tolist(), seed)
     log.info("That took %.0f s, which the savings leave out", time.perf_counter() - started)
 
-    logits, tokens = np.zeros((2, *data.table.tokens.shape))
+    logits, tokens = np.zeros(data.table.tokens.shape), np.zeros(data.table.tokens.shape)
     for row, (each, turns) in enumerate(zip(logs, data.table.rounds - 1, strict=True)):
         logits[row, :turns], tokens[row, :turns] = judge.read(each, turns)
     name = str(_keep(judge, recipe.folder)) if recipe.folder else recipe.model

@@ -46,16 +46,13 @@ def results_sheet(evaluation: Evaluation, scorers: list[str], title: str) -> She
 
 def counts_sheet(evaluation: Evaluation) -> Sheet:
     """Our count beside the published one."""
-    summary, rows = evaluation.summary().dropna(subset="saved_as_published"), []
-    shown = summary["scorer"].isin([evaluation.default_scorer, "", SCORER]) & summary["target"].isin(
-        _COUNTED_AT
-    )
-    for (scorer, rule), cells in (
-        summary[shown].set_index(["scorer", "rule"]).groupby(level=[0, 1], sort=False)
-    ):
-        form = "{saved:.1%}\n{saved_as_published:.1%}\n{recall:.3f}"
-        label = f"{LABELS[rule]}, as published" if scorer == SCORER else LABELS[rule]
-        rows.append([label, *(form.format(**cell) for cell in cells.to_dict("records"))])
+    summary, rows = evaluation.summary().set_index(["scorer", "rule", "target"]), []
+    counted = [each for each in (*evaluation.results, *evaluation.published) if each.saved_as_published]
+    for scorer, rule in dict.fromkeys((result.scorer, result.rule) for result in counted):
+        if scorer in (evaluation.default_scorer, "", SCORER):
+            form = "{saved:.1%}\n{saved_as_published:.1%}\n{recall:.3f}"
+            label = f"{LABELS[rule]}, as published" if scorer == SCORER else LABELS[rule]
+            rows.append([label, *(form.format(**summary.loc[scorer, rule, at]) for at in _COUNTED_AT)])
     note = (
         "Each cell: the saving by our count; by that of Ruan et al., which adds observations and the scored "
         "round; and the recall. Rows marked as published use their scorer, their splits and their count to "

@@ -32,7 +32,7 @@ def episodes(count=300):
     logs = [worded(rng, f"{HOSTILE} {number}", rng.random() < 0.5) for number in range(count)]
     for log in logs:
         log["messages"][-1]["content"] = log["messages"][-2]["content"] = HOSTILE
-    for log in logs[::20]:  # so that a gate loses some successes
+    for log in logs[::40]:  # so that a gate loses some successes
         log["reward"] = 1.0
     return logs
 
