@@ -108,12 +108,16 @@ class Evaluation(BaseModel, frozen=True):
         margin = stdtrit(count - 1, 0.975) * np.std(values, ddof=1) * math.sqrt(1 / count + test / (1 - test))
         return mean - float(margin), mean + float(margin)
 
-    def summary(self) -> pd.DataFrame:
-        """A row for each scorer, rule and target, with means and standard deviations over the splits.
+    def saved_at(self, scorer: str, rule: str, recall: float) -> float:
+        """Read off the rule's mean curve, so that it neither gains nor loses by missing its targets."""
+        curve = [r for r in (*self.results, *self.published) if (r.scorer, r.rule) == (scorer, rule)]
+        points = [*((np.mean(each.recall), np.mean(each.saved)) for each in curve), (1.0, 0.0)]
+        steps = sorted({kept for kept, _ in points})
+        saved = [max(saving for kept, saving in points if kept >= least) for least in steps]
+        return float(np.interp(recall, steps, saved))
 
-        `saved_at_target` is read off the rule's curve where its mean recall is exactly the target, so that
-        no rule gains by falling short of it, or loses by coarse steps or a margin.
-        """
+    def summary(self) -> pd.DataFrame:
+        """A row for each scorer, rule and target, with means and standard deviations over the splits."""
         rows = pd.DataFrame(
             {
                 "scorer": result.scorer,
@@ -125,7 +129,7 @@ class Evaluation(BaseModel, frozen=True):
                 "saved": np.mean(result.saved),
                 "saved_sd": np.std(result.saved),
                 "overhead": np.mean(result.overhead or 0),
-                "saved_at_target": math.nan,
+                "saved_at_target": self.saved_at(result.scorer, result.rule, result.target),
                 "saved_low": max(-1.0 if any(result.overhead) else 0.0, self.interval(result.saved)[0]),
                 "saved_high": min(1.0, self.interval(result.saved)[1]),
                 "saved_as_published": np.mean(result.saved_as_published or math.nan),
@@ -133,11 +137,6 @@ class Evaluation(BaseModel, frozen=True):
             }
             for result in [*self.results, *self.published]
         )
-        for _, curve in rows.groupby(["scorer", "rule"]):
-            points = [*zip(curve["recall"], curve["saved"], strict=True), (1.0, 0.0)]
-            recall = sorted({kept for kept, _ in points})
-            saved = [max(saving for kept, saving in points if kept >= least) for least in recall]
-            rows.loc[curve.index, "saved_at_target"] = np.interp(curve["target"], recall, saved)
         return rows.astype({"limit": "Int64"})
 
     def save(self, path: str | PathLike[str]) -> None:

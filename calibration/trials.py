@@ -72,7 +72,7 @@ def evaluate(
     if not trials.results:
         raise ValueError(
             f"{len(table)} episodes of {len(set(table.unit))} tasks, with {table.success.sum()} successes, "
-            "are too few to evaluate: no split held out a success"
+            "are too few to evaluate: no split held out a success. Collect more tasks, a hundred if you can"
         )
     for rule, counts in counters.items():
         for target in CURVE:

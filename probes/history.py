@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Iterable
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
@@ -25,45 +27,56 @@ class Past(NamedTuple):
     turns: float = 0.0
 
 
+class _Task(NamedTuple):
+    recent: dict[int, Past]
+    """By group."""
+    older: Past = Past()
+    until: float = -math.inf
+    """The latest group in `older`."""
+
+
 class History:
-    """For each task, the totals of its latest groups, and of all older ones together.
+    """For each task, the totals of its latest groups, and of all older ones. Groups rise in number."""
 
-    A group is a number. An episode is never shown its own, nor the two beside it: where the number is
-    that of a gate's batch, a group of rollouts may lie across two.
-    """
+    def __init__(self, tasks: dict[str, _Task] | None = None) -> None:
+        self._tasks = tasks or {}
 
-    def __init__(self) -> None:
-        self._tasks: dict[str, dict[int | None, Past]] = {}
-
-    def add(self, task: str, group: int | None, past: Past) -> None:
-        key = _key(task)
-        groups = self._tasks[key] = self._tasks.pop(key, {})
-        groups[group] = _sum(groups.get(group, Past()), past)
-        if len(recent := [number for number in groups if number is not None]) > RECENT_GROUPS:
-            faded = Past(*(FADE * total for total in groups.get(None, Past())))
-            groups[None] = _sum(faded, groups.pop(recent[0]))
+    def add(self, task: str, group: int, past: Past) -> None:
+        recent, older, until = self._tasks.pop(key := _key(task), _Task({}))
+        recent = recent | {group: _sum(recent.get(group, Past()), past)}
+        if len(recent) > RECENT_GROUPS:
+            until = max(until, oldest := min(recent))
+            older = _sum(Past(*(FADE * total for total in older)), recent.pop(oldest))
+        self._tasks[key] = _Task(recent, older, until)
         if len(self._tasks) > MOST_TASKS:
             del self._tasks[next(iter(self._tasks))]
 
-    def of(self, task: str, group: int | None = None) -> Past:
-        groups = self._tasks.get(_key(task), {}).items()
-        return _sum(*(past for at, past in groups if at is None or group is None or abs(at - group) > 1))
+    def of(self, task: str, before: int | None = None) -> Past:
+        """No total that holds the group `before`, or a later one, is ever given."""
+        recent, older, until = self._tasks.get(_key(task), _Task({}))
+        limit = math.inf if before is None else before
+        return _sum(*(past for group, past in (*recent.items(), (until, older)) if group < limit))
+
+    def only(self, tasks: Iterable[str]) -> "History":
+        return History({key: self._tasks[key] for key in map(_key, tasks) if key in self._tasks})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, History) and self._tasks == other._tasks
 
     def dumps(self) -> str:
         """One string, since an indented file would give each number a line."""
-        return json.dumps({key: list(groups.items()) for key, groups in self._tasks.items()})
+        return json.dumps(self._tasks)
 
     @classmethod
     def loads(cls, stored: "str | Self") -> Self:
         if isinstance(stored, cls):
             return stored
-        history = cls()
-        for key, groups in json.loads(str(stored)).items():
-            history._tasks[key] = {group: Past(*totals) for group, totals in groups}
-        return history
+        tasks = {}
+        for key, (recent, older, until) in json.loads(str(stored)).items():
+            tasks[key] = _Task(
+                {int(group): Past(*each) for group, each in recent.items()}, Past(*older), until
+            )
+        return cls(tasks)
 
 
 StoredHistory = Annotated[History, PlainValidator(History.loads), PlainSerializer(History.dumps)]

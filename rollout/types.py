@@ -77,6 +77,8 @@ class Terms:
     """Why it is not scored."""
     text: bool = True
     """Whether the rule, or a later fit, reads the words."""
+    period: int = 0
+    """Stands in for the group of an episode that names none. One group may lie across two periods."""
 
 
 @dataclass(frozen=True)

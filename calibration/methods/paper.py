@@ -93,6 +93,7 @@ class BudgetSearch:
 def fit_paper(
     gates: ScoreTable, validation: ScoreTable, recall: float, cost: Cost = "generated", search: Search = "any"
 ) -> RoundRule | None:
+    """One search, in one call."""
     return BudgetSearch(gates, validation, cost).best(recall, search)
 
 

@@ -68,7 +68,7 @@ def _history(data: Dataset, totals: np.ndarray) -> tuple[History, np.ndarray]:
     history = History()
     for name, past in zip(names.tolist(), by_task.tolist(), strict=True):
         if past[0]:
-            history.add(name, None, Past(*past))
+            history.add(name, 0, Past(*past))
     return history, by_task[task] - by_group[data.groups]
 
 

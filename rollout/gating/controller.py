@@ -25,6 +25,8 @@ LEAST_OF_EACH_OUTCOME = 20
 RECENT_SUCCESSES = 500
 """Those that the threshold is set on."""
 WINDOWS_BETWEEN_SURVEYS = 4
+PERIOD = 512
+"""Sessions that name no group, and start within so many of each other, may be of one."""
 
 
 class Controller(BaseModel):
@@ -87,6 +89,9 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
     next_survey: int = 0
     """Both in episodes."""
     next_rule: int = 0
+    period: int = 0
+    next_period: int = PERIOD
+    """In sessions started."""
     history: StoredHistory = Field(default_factory=History)
     window: deque[Example] = Field(default_factory=deque, exclude=True)
 
@@ -101,7 +106,10 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
         if self.accounts.episodes >= self.next_survey:
             self.layer = None
         grant = self.budget.grant(episodes, concurrent)
-        terms = Terms(number, keep=() if self.layer is None else (self.layer,), text=self._reads_text)
+        if self.next_visit >= self.next_period:
+            self.period, self.next_period = self.period + 1, self.next_visit + PERIOD
+        keep = () if self.layer is None else (self.layer,)
+        terms = Terms(number, keep=keep, text=self._reads_text, period=self.period)
         if predictor is None or mode == "off":
             note = (
                 f"The gate is still learning. It needs {LEAST_OF_EACH_OUTCOME} failures and as many "
@@ -127,8 +135,9 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
         super().observe(rule, example)
         outcome = example.outcome
         self.budget.successes += bool(outcome.success)
-        if self._reads_text:
-            example = example._replace(past=self.history.of(outcome.task, example.group))
+        if self._reads_text and example.group is not None:
+            before = example.group if example.before is None else example.before
+            example = example._replace(past=self.history.of(outcome.task, before))
             if added := _as_past(example):
                 self.history.add(outcome.task, example.group, added)
         if rule and rule.predictor and outcome.success:

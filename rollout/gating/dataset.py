@@ -35,6 +35,8 @@ class Example(NamedTuple):
     """As in its `Verdict`."""
     group: int | None = None
     """With the task, it names the rollouts that were made together."""
+    before: int | None = None
+    """The first group that its task's history must leave out, if not its own."""
     past: Past | None = None
     """In an online gate: the task's history when the episode ran."""
 

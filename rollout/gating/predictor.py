@@ -36,7 +36,8 @@ class Query(NamedTuple):
     coin: float | None = None
     """Until the first flag: the episode is audited if this is under the chance given."""
     task: str = ""
-    group: int | None = None
+    before: int | None = None
+    """The first group that the task's history must leave out."""
 
 
 class Forecast(NamedTuple):
@@ -203,10 +204,11 @@ class Rule:
     def threshold(self) -> float:
         return self.thresholds[0]
 
-    def past(self, task: str, group: int | None) -> Past:
+    def past(self, task: str, before: int | None) -> Past:
         combined = self.predictor and self.predictor.combined
-        history = combined and (self.history or combined.history)
-        return history.of(task, group) if history else _NO_PAST
+        if self.history:
+            return self.history.of(task, before)
+        return combined.history.of(task) if combined and combined.history else _NO_PAST
 
     def count(self, outcome: Outcome) -> None:
         """Tally an episode that was judged elsewhere."""
@@ -227,7 +229,7 @@ class Rule:
         ]
 
     def _verdicts(self, predictor: Predictor, queries: list[Query], payer: "Rule | None") -> list[Verdict]:
-        forecasts, read = predictor.forecast(queries, [self.past(each.task, each.group) for each in queries])
+        forecasts, read = predictor.forecast(queries, [self.past(each.task, each.before) for each in queries])
         verdicts = list(map(partial(self._verdict, payer), queries, forecasts))
         for row, (query, verdict) in enumerate(zip(queries, verdicts, strict=True)):
             if verdict.flagged and query.coin is not None and read.effects is not None:

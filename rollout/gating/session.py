@@ -56,12 +56,12 @@ class SessionSource(ABC):
         With the `terms` of a rule from `open_batch`, the caller reports the episode to `close_batch`.
         """
         joined, number = (terms, 0) if terms else self.admit(str(task))
-        group = joined.rule if visit is None else int(visit)
+        numbered = visit is not None
         if sample is None:
             sample = 0 if visit is None else next(self._samples(str(task), visit))
         visit, seed = number if visit is None else int(visit), self.settings.seed if seed is None else seed
         spec = EpisodeSpec(str(task), visit, int(sample), seed)
-        return Session(self, spec, joined, reports=terms is None, group=group)
+        return Session(self, spec, joined, reports=terms is None, numbered=numbered)
 
     @abstractmethod
     def admit(self, task: str) -> tuple[Terms, int]:
@@ -81,9 +81,10 @@ class Session:
     """Made by `Gate.start`. Call `check` wherever another reply would follow, and `finish` at the end."""
 
     def __init__(
-        self, gate: SessionSource, spec: EpisodeSpec, terms: Terms, reports: bool, group: int | None = None
+        self, gate: SessionSource, spec: EpisodeSpec, terms: Terms, reports: bool, numbered: bool = True
     ) -> None:
-        self.spec, self.terms, self._group = spec, terms, group
+        self.spec, self.terms = spec, terms
+        self._group, self._before = (spec.visit, spec.visit) if numbered else (terms.period, terms.period - 1)
         self.outcome: Outcome | None = None
         self._gate, self._reports = gate, reports
         self._transcript, self._trend = Transcript(terms.characters, terms.text), NO_TREND
@@ -136,7 +137,7 @@ class Session:
             asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
             scores = self.scores if self.terms.scored else []
             read = tokens, transcript.prefilled, asked, scores
-            self._gate.observe(Example(self.outcome, task, *read, self._audit, self._group))
+            self._gate.observe(Example(self.outcome, task, *read, self._audit, self._group, self._before))
         return self.outcome
 
     @property
@@ -172,7 +173,7 @@ class Session:
             wanted = {key: state for key, state in checkpoint.activations.items() if key == layer}
             checkpoint = checkpoint._replace(activations=wanted)
         coin = None if self._flag else self._coin
-        return Query(self.terms.rule, checkpoint, self._trend, coin, self.spec.task, self._group)
+        return Query(self.terms.rule, checkpoint, self._trend, coin, self.spec.task, self._before)
 
     def _take(self, query: Query, verdict: Verdict) -> Decision:
         turn, forecast, chance = query.checkpoint.turn, verdict.forecast, verdict.audit_probability

@@ -146,9 +146,8 @@ class TrainingCollector(Collector):
         dispatcher, gated = self._feed(), sum(spec.phase != VALIDATION for spec in specs)
         self.next_visit = max(self.next_visit, *(spec.visit + 1 for spec in specs))
         if ticket := self.gate.open(gated) if gated else None:
-            self.gate.publish(
-                ticket, self._running().gates, [each.ticket for each in self._orders if each.ticket]
-            )
+            out = [each.ticket for each in self._orders if each.ticket]
+            self.gate.publish(ticket, self._running().gates, out, {spec.task for spec in specs})
             specs = [
                 replace(spec, rule=ticket.rule and ticket.rule.number, terms=ticket.terms) for spec in specs
             ]

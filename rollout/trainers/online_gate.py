@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -73,14 +73,22 @@ class OnlineGate:
         terms = replace(rule.terms, keep=(rule.terms.keep or self.layers) if self.layers else ())
         return Ticket(rule.grant, rule if rule.predictor else None, rule, terms)
 
-    def publish(self, ticket: Ticket, replicas: Sequence[Actor], still_out: Sequence[Ticket] = ()) -> None:
-        """The replicas share the aborts. One that does not answer costs the batch its aborts, and no more."""
+    def publish(
+        self,
+        ticket: Ticket,
+        replicas: Sequence[Actor],
+        still_out: Sequence[Ticket] = (),
+        tasks: Iterable[str] | None = None,
+    ) -> None:
+        """The replicas share the aborts. One that does not answer costs the batch its aborts, and no more.
+
+        Given the batch's `tasks`, only their history is sent.
+        """
+        rule, used = ticket.batch, [each.batch.number for each in still_out]
+        history = rule.history if tasks is None else rule.history and rule.history.only(tasks)
         for index, actor in enumerate(replicas if ticket.rule else ()):
-            aborts = len(range(index, int(ticket.batch.aborts), len(replicas)))
-            share, used = (
-                replace(ticket.batch, aborts=aborts, tally=Counter()),
-                [t.batch.number for t in still_out],
-            )
+            aborts = len(range(index, int(rule.aborts), len(replicas)))
+            share = replace(rule, aborts=aborts, tally=Counter(), history=history)
             SharedGate(actor, self.core.settings, self.config.gate.timeout).attempt("follow", share, used)
 
     def close(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 TABLES = (".csv", ".tsv", ".parquet")
-_KINDS = (".jsonl", ".ndjson", ".json", ".traj", ".eval", *TABLES)
+KINDS = (".jsonl", ".ndjson", ".json", ".traj", ".eval", *TABLES)
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
@@ -27,7 +27,7 @@ def log_files(folder: Path) -> list[Path]:
     def hidden(path: Path) -> bool:
         return any(part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts)
 
-    return sorted(p for p in folder.rglob("*") if kind(p) in _KINDS and not hidden(p) and not p.is_dir())
+    return sorted(p for p in folder.rglob("*") if kind(p) in KINDS and not hidden(p) and not p.is_dir())
 
 
 @contextmanager
@@ -136,7 +136,9 @@ def _inspect_log(path: Path) -> dict[str, Any]:
     try:
         from inspect_ai.log import read_eval_log  # pyright: ignore[reportMissingImports]
     except ImportError:
-        raise ValueError("an .eval log needs Inspect's reader: pip install 'doomcut[inspect]'") from None
+        raise ValueError(
+            "an .eval log needs Inspect's reader: install doomcut with its extra `inspect`"
+        ) from None
     try:
         return read_eval_log(path, format="eval").model_dump(mode="json", exclude_none=True)
     except Exception as error:  # it passes on whatever its zip, JSON and validation libraries raise

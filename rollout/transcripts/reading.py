@@ -1,5 +1,6 @@
 """Reads a file or a folder of logs. A record that cannot be read is an error, and is never left out."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from .fields import (
     is_true,
     listed,
 )
-from .files import TABLES, kind, log_files, naming, rows, values
+from .files import KINDS, TABLES, kind, log_files, naming, plain_name, rows, values
 from .formats import MESSAGES, PAIRS, Found, as_record, find, records
 from .messages import are_messages, convert, without_echoes
 from .tasks import Clues, name_tasks, read_rewards
@@ -75,12 +76,19 @@ def read_transcripts(
 
 
 def is_score_table(path: str | PathLike[str]) -> bool:
-    """Whether it is a CSV, TSV or Parquet file in which no column could hold messages."""
-    if kind(path := Path(path).expanduser()) not in TABLES or not path.is_file():
+    """Whether it is a table that has the columns of scores, or none that could hold messages."""
+    if not (path := Path(path).expanduser()).is_file():
+        return path.exists() and not path.is_dir()  # a pipe can be read only once
+    if kind(path) not in KINDS:
+        with path.open("rb") as file:  # a table of scores is never compressed
+            return plain_name(path).name == path.name and not re.match(rb"[^\w\"]*[{\[]", file.read(4096))
+    if kind(path) not in TABLES:
         return False
     with suppress(ValueError, StopIteration):  # the reader of score tables says what is wrong with it
         table = rows(path)
         header = Record(dict.fromkeys(next(table)[1]))
+        if all(header.first([name]) for name in ("episode", "round", "score")):
+            return True
         if header.first(MESSAGES) or any(all(header.first([name]) for name in pair) for pair in PAIRS):
             return False
         cells = [decoded(cell) for cell in next(table)[1]]
@@ -107,6 +115,7 @@ class _Log:
         self.skipped: dict[str, str | None] = {}
         """Each file without episodes, and what its first record lacks."""
         self.reward_fields: Counter[str] = Counter()
+        self._group_fields: set[str] = set()
         self.no_reward, self._echoes = "", 0
         self._formats: Counter[tuple[str, str]] = Counter()
 
@@ -146,6 +155,7 @@ class _Log:
         unit = record.need_id(self._unit) if self._unit else as_id(record.get("unit"))
         grouped = self._group or record.first(GROUPS)
         group = record.need_id(self._group) if self._group else grouped and as_id(record.get(grouped))
+        self._group_fields.update([repr(grouped)] if group else [])
         self.episodes.append(LoggedEpisode("", unit, reward, messages, source, aborted, group or None))
         self.failed.append(found.failed or stop in ("error", "cancelled"))
 
@@ -165,6 +175,10 @@ class _Log:
         names, fields = (listed(column, 5) for column in zip(*self._formats, strict=True))
         reward = f"the reward from {rewards}" if rewards else "no field gives a reward"
         notes = [f"Read as {names}: the messages come from {fields}; the task from {tasks}; {reward}."]
+        if self._group_fields:
+            notes.append(
+                f"A task's episodes are one group if they share {listed(sorted(self._group_fields))}."
+            )
         if self.skipped:
             notes.append(f"Skipped files that hold no episodes: {listed(self.skipped)}.")
         if self._echoes:

@@ -14,6 +14,8 @@ from ...rollout.transcripts import LoggedEpisode, read_transcripts
 from ..console import results
 from ..report.stories import EXCERPT, Story, Verdicts, tell
 
+MOST_CELLS = 3 * 10**7
+"""Episodes times the turns of the longest, since tables are held padded, at about 200 bytes a cell."""
 _COUNTED = {
     "usage": "Tokens are counted by each reply's usage.completion_tokens.",
     "characters": "Tokens are counted as characters, since not every episode has usage.completion_tokens.",
@@ -53,6 +55,12 @@ class Logs:
             )
         episodes, examples = [self.episodes[row] for row in rows], [self.examples[row] for row in rows]
         logs = Logs(episodes, [self.numbers[row] for row in rows], examples, self.success_at, self.notes)
+        longest = max(range(len(rows)), key=lambda row: examples[row].outcome.turns)
+        if len(rows) * (turns := examples[longest].outcome.turns) > MOST_CELLS:
+            raise ValueError(
+                f"{episodes[longest].source}: an episode of {turns:,} turns among {len(rows):,} episodes is "
+                f"too long; their product may be at most {MOST_CELLS:,}. Use a random part of the logs"
+            )
         table = logs.data.table
         check_logs(logs.data, self.success_at)
         if table.success.all():

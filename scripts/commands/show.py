@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from .options import (
+    Cost,
+    Delta,
     Group,
     Messages,
     Method,
@@ -14,6 +16,7 @@ from .options import (
     Recall,
     Reward,
     Rewards,
+    Scorer,
     Seed,
     SuccessAt,
     Task,
@@ -25,7 +28,7 @@ def show(
     source: Annotated[Path, typer.Argument(help="Logs, or a run.")],
     episode: Annotated[
         str | None,
-        typer.Argument(help="Its number or id, or a task's name. Without it, the stopped ones are listed."),
+        typer.Argument(help="Its number or id, or task=NAME. Without it, the stopped ones are listed."),
     ] = None,
     cascade: Annotated[Path | None, typer.Option(help="Replay this cascade, or a saved gate.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Shorten no message, and no list.")] = False,
@@ -33,6 +36,9 @@ def show(
     method: Method = None,
     promise: Promise = None,
     seed: Seed = None,
+    scorer: Scorer = None,
+    cost: Cost = None,
+    delta: Delta = None,
     task: Task = None,
     reward: Reward = None,
     messages: Messages = None,

@@ -40,7 +40,7 @@ def show_episodes(options: Options, wanted: str | None, cascade: Path | None, fu
     if options.kind == "table":
         raise ValueError(f"{options.source} is a table of scores, which holds no transcripts")
     gate = cascade and Gate.load(cascade)
-    if gate and (fixed := options.among("recall", "method", "promise", "seed")):
+    if gate and (fixed := options.among("recall", "method", "promise", "seed", "scorer", "cost", "delta")):
         raise ValueError(f"--{next(iter(fixed))} cannot change a --cascade")
     episodes = _of_run(options, gate) if options.kind == "run" else _of_logs(options, gate)
     rows = list(range(len(episodes.names))) if wanted is None else _find(episodes, wanted)
@@ -123,7 +123,11 @@ def _find(episodes: _Episodes, wanted: str) -> list[int]:
     """In a run, the number 12 finds the episodes 00000012-000 and so on."""
     names, tasks = episodes.names, [example.outcome.task for example in episodes.examples]
     numbers = [name.partition("-")[0].lstrip("0") for name in names]
-    for column, value in ((names, wanted), (numbers, wanted.lstrip("0")), (tasks, wanted)):
+    for column, value in (
+        (names, wanted),
+        (numbers, wanted.lstrip("0")),
+        (tasks, wanted.removeprefix("task=")),
+    ):
         if wanted and (rows := [row for row, each in enumerate(column) if each == value]):
             return rows
     known = f"they go from {names[0]} to {names[-1]}" if names else "there are none"

@@ -15,16 +15,23 @@ WORTHWHILE = 1.05
 ENOUGH_OF_THE_BEST = 0.8
 """The highest target with this share of the best gain is advised, since lost successes bias training."""
 LEAST_LEAD = 0.02
-"""Of all tokens. After its audits, a gate must save so much more than a simple rule to be worth having."""
+"""In the share of tokens saved less that of successes lost: what a gate must add to a simple rule."""
 FEW_SUCCESSES = 100
 AUDITS = 0.1
 """The gate's default, for an evaluation that does not say."""
 
 _SETTINGS = {
-    "token_cap": "a token cap of {limit:,}{unit}",
-    "turn_cap": "a turn cap of {limit:,}",
-    "error_count": "an error limit of {limit:,}",
-    "repeated_action": "a limit of {limit:,} on repeated actions",
+    "token_cap": ("a token cap of {limit:,}{unit}, checked between turns", "generated that many"),
+    "turn_cap": ("a turn cap of {limit:,}", "had that many"),
+    "error_count": ("an error limit of {limit:,}", "had that many errors"),
+    "repeated_action": ("a limit of {limit:,} on repeated actions", "repeated an earlier action that often"),
+}
+_CAVEATS = {
+    "token_cap": " A hard limit on length, which cuts a reply short, would lose more successes.",
+    "error_count": (
+        " An error is an action that the environment rejects. In logs, it is an answer with words such as "
+        '"error", "invalid", "could not" or "provide a valid" in its first 120 characters.'
+    ),
 }
 
 
@@ -44,7 +51,7 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
     audit_probability = next(each for each in chances if each is not None)
     rows = evaluation.summary().set_index(["scorer", "rule", "target"])
     stops = [rule for rule in SIMPLE_STOPS if ("", rule, TARGETS[0]) in rows.index]
-    best = {at: max(stops, key=lambda rule: rows.at[("", rule, at), "saved_at_target"]) for at in TARGETS}
+    best = {at: max(stops, key=lambda rule: rows.at[("", rule, at), "saved"]) for at in TARGETS}
     gate = {
         at: _live(evaluation, evaluation.default_scorer, evaluation.method, at, audit_probability)
         for at in TARGETS
@@ -52,11 +59,6 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
     simple = {at: _live(evaluation, "", best[at], at, 0) for at in TARGETS}
     advised, capped = _target(gate), _target(simple)
     target = advised or capped or TARGETS[0]
-    ours, theirs = (
-        rows.loc[evaluation.default_scorer, evaluation.method, target],
-        rows.loc["", best[target], target],
-    )
-    lead = (1 - audit_probability) * ours["saved_at_target"] - theirs["saved_at_target"]
 
     recall, saved, gain = gate[target]
     audits = f", with {audit_probability:.0%} of the flagged episodes audited," if audit_probability else ""
@@ -65,24 +67,21 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
         f"{recall.mean():.1%} of its successes (± {recall.std():.1%}) and save {saved.mean():.1%} of its "
         f"{evaluation.cost} tokens (± {saved.std():.1%}): {gain.mean():.2f} times the successes for each "
         "token.",
-        _against(ours, theirs, best[target]),
+        _against(evaluation, rows, best[capped or target], capped or target),
         *_cautions(evaluation),
     ]
     sheet = _sheet(evaluation, rows, best)
-    if (
-        capped
-        and (not advised or lead < LEAST_LEAD)
-        and (setting := _setting(evaluation, best[capped], capped))
-    ):
-        recall, saved, _ = simple[capped]
-        reasons.insert(
-            0,
-            f"Checked between turns, that rule keeps {recall.mean():.1%} of the successes and saves "
-            f"{saved.mean():.1%} of the tokens. In training, it biases the gradient against the successes "
-            "that it cuts, and goes stale as the policy changes. A gate corrects both, at the price of its "
-            "audits.",
-        )
-        return Advice(None, f"Set {setting}: you do not need doomcut for this job.", reasons, sheet)
+    if capped and (not advised or _net(gate[advised]) - _net(simple[capped]) < LEAST_LEAD):
+        (recall, saved, _), (setting, condition) = simple[capped], _SETTINGS[rule := best[capped]]
+        if (limit := evaluation.result("", rule, capped).limit) is not None:  # format version 1 has none
+            setting = setting.format(limit=limit, unit=" characters" * (evaluation.unit == "characters"))
+            how = [
+                f"Start no new turn once an episode has {condition}. That keeps {recall.mean():.1%} of the "
+                f"successes, and saves {saved.mean():.1%} of the tokens.{_CAVEATS.get(rule, '')}",
+                "In training, such a rule biases the gradient against the successes that it cuts, and goes "
+                "stale as the policy changes. A gate corrects both, at the price of its audits.",
+            ]
+            return Advice(None, f"Set {setting}: you do not need doomcut for this job.", how + reasons, sheet)
     if not advised:
         return Advice(None, "Leave aborts off: these episodes show no clear gain.", reasons, sheet)
     headline = f"Turn aborts on, at a recall target of {advised:.2f}"
@@ -112,19 +111,20 @@ def _target(live: dict[float, Live]) -> float | None:
     return max((at for at in gains if gains[at] >= ENOUGH_OF_THE_BEST * max(gains.values())), default=None)
 
 
-def _setting(evaluation: Evaluation, rule: str, target: float) -> str | None:
-    limit, unit = evaluation.result("", rule, target).limit, " characters" * (evaluation.unit == "characters")
-    return None if limit is None else _SETTINGS[rule].format(limit=limit, unit=unit)
+def _net(live: Live) -> float:
+    return float(np.mean(live[0] + live[1] - 1))
 
 
-def _against(ours: pd.Series, theirs: pd.Series, rule: str) -> str:
-    lead = ours["saved_at_target"] - theirs["saved_at_target"]
-    verdict = "is ahead of" if lead > 0 else "is behind"
-    if abs(lead) <= ours["saved_sd"]:
+def _against(evaluation: Evaluation, rows: pd.DataFrame, rule: str, target: float) -> str:
+    """At the recall that the rule really has, since no one can set a limit between two whole numbers."""
+    theirs, scorer = rows.loc["", rule, target], evaluation.default_scorer
+    ours = evaluation.saved_at(scorer, evaluation.method, theirs["recall"])
+    verdict = "is ahead of" if ours > theirs["saved"] else "is behind"
+    if abs(ours - theirs["saved"]) <= rows.at[(scorer, evaluation.method, target), "saved_sd"]:
         verdict = "is within noise of"
     return (
-        f"At equal recall and without audits, the cascade {verdict} the best simple stop ({LABELS[rule]}): "
-        f"{ours['saved_at_target']:.1%} against {theirs['saved_at_target']:.1%}."
+        f"At an equal recall of {theirs['recall']:.3f} and without audits, the cascade {verdict} the best "
+        f"simple stop ({LABELS[rule]}): {ours:.1%} against {theirs['saved']:.1%}."
     )
 
 
@@ -145,6 +145,12 @@ def _cautions(evaluation: Evaluation) -> list[str]:
         cautions.append(f"With only {evaluation.successes} successes, all this is rough. More may change it.")
     if evaluation.notes and evaluation.promise == "new_tasks" and evaluation.sample_size > 1:
         cautions.append("This is for new tasks. If your job repeats the same tasks, try --promise pool.")
+    if evaluation.notes and evaluation.promise == "pool" and evaluation.sample_size == 1:
+        cautions.append(
+            "Each episode is scored with its task's other episodes as history. That holds if your job comes "
+            "back to these tasks under much the same policy. If the logs are from training, name the step "
+            "with --group."
+        )
     return cautions
 
 

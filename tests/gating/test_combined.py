@@ -94,12 +94,21 @@ def test_an_online_gate_learns_from_earlier_groups(tmp_path):
 @pytest.mark.parametrize("numbered", [True, False])
 def test_an_online_gate_never_reads_the_episode_s_own_group(numbered):
     gate, rng = Gate(mode="shadow"), np.random.default_rng(0)
-    for group in range(12):
-        for _ in range(24):
-            log = worded(rng, f"task {group}", group % 2, clue=False, turns=3)
-            run(gate, log, **({"visit": group} if numbered else {}))
-    assert gate.controller.history.of("task 3") == Past(24, 24, 24, 24 * 27, 24 * 3)
-    assert {example.past for example in gate.controller.window} == {Past()}
+    for step in range(4):  # the 8 rollouts of a group start 64 episodes apart
+        for number in range(512):
+            log = worded(rng, f"task {number % 64}", 0, clue=False, turns=1)
+            run(gate, log, **({"visit": step} if numbered else {}))
+    seen = np.reshape([example.past.episodes for example in gate.controller.window], (4, 512))
+    assert (seen.max(axis=1) <= [0, 8, 16, 24]).all()
+    assert seen[3].min() >= (24 if numbered else 8)
+
+
+def test_a_slow_group_is_not_shown_the_total_that_it_has_joined():
+    history = History()
+    for group in range(5):
+        history.add("a", group, Past(1))
+    assert [history.of("a", group).episodes for group in (0, 1, 2, 3)] == [0, 0, 1.7, 2.7]
+    assert history.only(["a", "b"]) == history != history.only(["b"])
 
 
 def test_old_groups_fade_and_the_number_of_tasks_is_bounded(monkeypatch):

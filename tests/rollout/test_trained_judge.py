@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from doomcut.rollout.agent import trained_judge
 from doomcut.rollout.agent.judge import Judge
 from doomcut.rollout.agent.trained_judge import TrainedJudge
 from doomcut.rollout.gating.dataset import messages_of
+from support import REPOSITORY
 from support.commands import invoke
 from support.gates import turn
 
@@ -32,9 +34,16 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cascade(source, tiny_model):
     invoke(
-        "calibrate", source, "--judge", tiny_model, "--judge-layers", 2, "--out", source.with_name("c.json")
+        "calibrate",
+        source,
+        "--judge",
+        tiny_model,
+        "--judge-layers",
+        2,
+        "--out",
+        source.with_name("cascade.json"),
     )
-    return source.with_name("c.json")
+    return source.with_name("cascade.json")
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +100,10 @@ def test_it_trains_on_the_fit_part_alone_and_its_cost_is_taken_off(source, tiny_
     assert sizes == [45]
     assert rows.overhead["judge"] > 0 == rows.overhead["default"]
     assert rows.saved["judge"] == pytest.approx(rows.saved["default"] - rows.overhead["judge"], abs=1e-3)
+
+
+def test_the_manual_s_example(cascade, folder, monkeypatch):
+    monkeypatch.chdir(cascade.parent)
+    [code] = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / "scorers.md").read_text(), re.DOTALL)
+    exec(code, names := {"folder": folder, "task": "new", "messages": log(0, 1)["messages"]})
+    assert names["decision"].flagged

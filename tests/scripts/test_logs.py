@@ -11,6 +11,7 @@ import pytest
 
 from doomcut import Gate, read_transcripts
 from doomcut.calibration.evaluation import Evaluation
+from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from support import outside_data
 from support.commands import doomcut, invoke
 from support.gates import turn, worded
@@ -125,7 +126,7 @@ def test_where_a_cap_does_as_well_it_says_to_set_one(tmp_path):
     rng = np.random.default_rng(0)
     logs = [worded(rng, str(n), n % 2, clue=False, turns=3 if n % 2 else 30) for n in range(200)]
     shown = invoke("evaluate", write(tmp_path / "a.jsonl", logs), "--out", tmp_path / "out", "--splits", 3)
-    assert "Set a token cap of 19 characters: you do not need doomcut" in shown
+    assert "Set a token cap of 19 characters, checked between turns: you do not need doomcut" in shown
 
 
 def test_where_nothing_tells_failure_it_says_to_leave_aborts_off(tmp_path):
@@ -163,6 +164,21 @@ def test_episodes_without_a_reward_are_counted_and_can_be_shown(tmp_path):
     alone = invoke("show", write(tmp_path / "b.jsonl", [logs[0] | {"reward": None}]))
     assert "No scores without --cascade" in alone and "Turn 6" in alone
     assert "failure score" in invoke("show", tmp_path / "b.jsonl", "--cascade", tmp_path / "c.json")
+
+
+@pytest.mark.parametrize("name", ["scores.txt", "scores", "scores.csv"])
+def test_a_table_of_scores_is_one_under_any_name_and_with_further_columns(tmp_path, name):
+    frame = as_frame(simulated_table(np.random.default_rng(0), 200))
+    frame.assign(prompt="Go.", response="Gone.", messages="[]").to_csv(tmp_path / name, index=False)
+    assert "On the 200 episodes" in invoke("calibrate", tmp_path / name, "--out", tmp_path / "c.json")
+
+
+def test_logs_are_logs_under_any_name_and_a_task_may_be_a_number(tmp_path):
+    source = write(
+        tmp_path / "run.log", [log | {"task": 3 - n, "step": 1} for n, log in enumerate(episodes(3))]
+    )
+    shown = invoke("show", source, "task=1")
+    assert "Episode 3, task 1" in shown and "one group if they share 'step'" in shown
 
 
 def test_options_that_do_not_apply_are_refused(source, tmp_path):

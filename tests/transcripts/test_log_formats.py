@@ -190,7 +190,7 @@ def test_inspect_s_json(write, tmp_path):
 
 def test_an_eval_log_names_its_extra(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "inspect_ai.log", None)
-    with pytest.raises(ValueError, match=r"a\.eval: .*doomcut\[inspect\]"):
+    with pytest.raises(ValueError, match=r"a\.eval: .*extra `inspect`"):
         read_transcripts(write("a.eval", "PK"))
 
 

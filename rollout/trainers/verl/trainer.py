@@ -63,7 +63,8 @@ class Trainer(PPOTrainerSync):
             self._ticket = self.gate.open(
                 self.config.data.train_batch_size * self.config.actor_rollout_ref.rollout.n
             )
-            self.gate.publish(self._ticket, [self._replica])
+            # The tasks of a refill are scored without their history.
+            self.gate.publish(self._ticket, [self._replica], tasks=map(str, batch["task"]))
         observer = self._observer and self._observer.name
         orders = {"gate": self._replica.name, "observer": observer, "terms": vars(self._ticket.terms)}
         first, state.next_visit = state.next_visit, state.next_visit + len(batch)
