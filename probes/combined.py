@@ -146,6 +146,7 @@ class Combined(BaseModel, frozen=True):
         means, scales, failure, remaining = self._arrays
         matrix = standardised(np.array([columns[name] for name in self.inputs]).T, means, scales)
         found, effects = Forecasts.of(matrix @ failure, matrix @ remaining), (matrix * failure)[:, :-1]
+        effects[np.ix_(text.errors == 0, self._of_errors)] = 0  # to have none is no cause to name
         if self.ranking != "forecast":
             found = found._replace(priority=inputs.counts()[self.ranking].astype(float))
         return found, effects
@@ -162,6 +163,10 @@ class Combined(BaseModel, frozen=True):
         if totals[second] > totals[first] / 3:
             return f"the main signs are {first} and {second}"
         return f"the main sign is {first}"
+
+    @cached_property
+    def _of_errors(self) -> np.ndarray:
+        return np.array([CAUSES.get(name) == "errors" for name in self.inputs])
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:

@@ -22,11 +22,6 @@ TEXT_FEATURES = {
     "mean_new_words": "repetition",
     "shared_words": "repetition",
     "distinct_words": "repetition",
-    "called": "its use of tools",
-    "user_answered": "its use of tools",
-    "user_answers": "its use of tools",
-    "turns_since_user": "its use of tools",
-    "idle_turns": "its use of tools",
     "longest_reply": "its length",
     "mean_reply": "its length",
     "typical_reply": "its length",
@@ -50,10 +45,6 @@ class Said(NamedTuple):
     reply: str
     action: str
     answer: str = ""
-    called: bool = False
-    """Whether the reply called a tool."""
-    by_user: bool = False
-    """Whether the answer came with the role `user`."""
 
 
 class Text(NamedTuple):
@@ -82,7 +73,7 @@ class TextReader:
         self._actions: set[int] = set()
         self._answers: set[int] = set()
         self._pairs: set[tuple[int, int]] = set()
-        self._turns = self._errors = self._users = self._since_user = self._idle = self._tokens = 0
+        self._turns = self._errors = self._tokens = 0
         self._recent = self._novelty = self._longest = self._log_tokens = 0.0
 
     def after(self, said: Said, error: bool, tokens: int) -> Text:
@@ -105,9 +96,6 @@ class TextReader:
         self._errors += error
         self._recent += 0.4 * (error - self._recent)
         self._novelty += novelty
-        self._users += said.by_user
-        self._idle += said.by_user and not said.called and not self._since_user
-        self._since_user = 0 if said.by_user else self._since_user + 1
         self._tokens += tokens
         self._log_tokens += math.log1p(tokens)
         self._longest = max(self._longest, math.log1p(tokens))
@@ -123,11 +111,6 @@ class TextReader:
             self._novelty / turns,
             shared,
             len(reply) / max(1, len(spoken)),
-            float(said.called),
-            float(said.by_user),
-            math.log1p(self._users),
-            math.log1p(self._since_user),
-            math.log1p(self._idle),
             self._longest,
             math.log1p(self._tokens / turns),
             self._log_tokens / turns,

@@ -17,6 +17,7 @@ from doomcut.rollout.storage.labelled import read_labelled
 from doomcut.rollout.storage.runs import RunStore, read_manifest
 from doomcut.rollout.trainers import OnlineGate
 from doomcut.scripts.report.page import read_subject
+from support.gates import run, transcript
 
 STORED = Path(__file__).with_name("stored")
 
@@ -65,14 +66,27 @@ def test_they_read_as_they_did(stored):
     assert read_subject(stored / "run").advice
 
 
-def test_gates_and_cascades_of_version_2_read_as_they_did():
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_gates_and_cascades_read_as_they_did(version):
     logs, expected = (
-        json.loads((STORED / "v2" / name).read_text()) for name in ("logs.json", "expected.json")
+        json.loads((STORED / version / name).read_text()) for name in ("logs.json", "expected.json")
     )
     for name, figures in expected.items():
-        result = (gate := Gate.load(STORED / "v2" / name)).replay(logs)
+        result = (gate := Gate.load(STORED / version / name)).replay(logs)
         held = gate.metrics()["episodes/total"], len(getattr(gate.controller, "window", ()))
         assert [result.recall, result.saved_fraction, *held] == pytest.approx(figures)
+
+
+def test_an_online_gate_of_version_2_goes_on_and_learns_to_read_text(tmp_path):
+    gate, rng = Gate.load(STORED / "v2" / "online", refit_every=64), np.random.default_rng(0)
+    for count in (10, 400):  # first with a window that has episodes of both versions
+        for number in range(count):
+            run(gate, transcript(rng, f"task {number}"))
+        gate.save(tmp_path)
+        held = [[each.text for each in example.checkpoints] for example in gate.controller.window]
+        gate = Gate.load(tmp_path)
+        assert [[each.text for each in example.checkpoints] for example in gate.controller.window] == held
+    assert gate.controller.predictor.scorer.kind == "combined"
 
 
 def test_a_cascade_keeps_the_digest_by_which_runs_name_it(stored):

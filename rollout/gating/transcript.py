@@ -153,8 +153,7 @@ class Transcript:
             refused = error or any(map(_REFUSAL.search, openings))
         faults = error, bool(numbers.pop("malformed", False))
         features = self._behaviour.after(logprobs, self._context, said.action, *faults, tokens).tolist()
-        by_user = any(answer["role"] == "user" for answer in answers)
-        said = said._replace(answer=" ".join(texts), by_user=by_user)
+        said = said._replace(answer=" ".join(texts))
         text = self._reader and self._reader.after(said, refused, tokens)
         own = ((OWN_SIGNAL + name, value) for name, value in numbers.items())
         named = [*zip(BEHAVIOUR_FEATURES, features, strict=True), *own]
@@ -189,7 +188,7 @@ def read_reply(message: Message) -> tuple[int, Said]:
         function = call.get("function", call) if isinstance(call, Mapping) else {"name": call}
         called += f"{function.get('name')}{function.get('arguments', '')}"
     parts, action = (thinking, text, called), called or text.rpartition("Action:")[2]
-    return sum(map(len, parts)), Said("\n".join(filter(None, parts)), action, called=bool(called))
+    return sum(map(len, parts)), Said("\n".join(filter(None, parts)), action)
 
 
 def _length(messages: Sequence[Message]) -> int:

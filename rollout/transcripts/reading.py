@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from os import PathLike
 from pathlib import Path
 
@@ -91,7 +91,7 @@ def is_score_table(path: str | PathLike[str]) -> bool:
             return True
         if header.first(MESSAGES) or any(all(header.first([name]) for name in pair) for pair in PAIRS):
             return False
-        cells = [decoded(cell) for cell in next(table)[1]]
+        cells = [decoded(cell) for _, row in islice(table, 5) for cell in row]
         inner = [value for cell in cells if isinstance(cell, dict) for value in cell.values()]
         return not any(map(are_messages, cells + inner))
     return True

@@ -75,7 +75,7 @@ def test_evaluate_a_run(labelled, tmp_path):
     shown = invoke("evaluate", labelled, "--splits", 2, "--cost", "total", "--out", tmp_path)
     assert "repeated action" in shown and "total tokens" in shown
     scorers = set(pd.read_csv(tmp_path / "results.csv").scorer.dropna())
-    assert scorers == {"default", "probe", "behaviour", "both"}
+    assert scorers == {"default", "probe", "behaviour", "both", "published"}
     assert "layer 2" in set(pd.read_csv(tmp_path / "auc.csv").scorer)
 
 
