@@ -78,7 +78,7 @@ def test_gates_and_cascades_read_as_they_did(version):
 
 
 def test_an_online_gate_of_version_2_goes_on_and_learns_to_read_text(tmp_path):
-    gate, rng = Gate.load(STORED / "v2" / "online", refit_every=64), np.random.default_rng(0)
+    gate, rng = Gate.load(STORED / "v2" / "online", refit_every=64, mode="shadow"), np.random.default_rng(0)
     for count in (10, 400):  # first with a window that has episodes of both versions
         for number in range(count):
             run(gate, transcript(rng, f"task {number}"))

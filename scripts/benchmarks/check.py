@@ -11,12 +11,17 @@ from ..commands.tables import print_sheet
 from ..report.findings import Sheet
 
 
+def prose(characters: int, rng: np.random.Generator) -> str:
+    """Words of four digits, from a vocabulary of 5,000."""
+    return " ".join(map(str, rng.integers(1000, 6000, characters // 5).tolist()))
+
+
 def timings(gate: Gate, turns: int, width: int, rng: np.random.Generator) -> list[float]:
     """One episode, with replies of 400 characters and observations of 2,000. A `width` adds the signals."""
     session, messages, wins, seconds = gate.start("task"), [], rng.random() < 0.5, []
     for turn in range(turns):
-        answer = ("Error " if rng.random() > 0.3 + 0.4 * wins else "Found ").ljust(2000, ".")
-        messages += [{"role": "assistant", "content": f"{turn:400}"}, {"role": "tool", "content": answer}]
+        answer = f"{'Error' if rng.random() > 0.3 + 0.4 * wins else 'Found'} {prose(2000, rng)}"
+        messages += [{"role": "assistant", "content": prose(400, rng)}, {"role": "tool", "content": answer}]
         signals = {"logprobs": -rng.random(100), "activation": rng.normal(wins, 20, width)} if width else {}
         started = time.perf_counter()
         session.check(messages, **signals)
@@ -28,7 +33,7 @@ def timings(gate: Gate, turns: int, width: int, rng: np.random.Generator) -> lis
 def main(episodes: int = 200, width: int = 3584) -> None:
     rng, rows = np.random.default_rng(0), []
     for name, size in (("Messages alone", 0), ("With log-probabilities and an activation", width)):
-        gate = Gate(mode="shadow", scorer="both" if size else "auto")
+        gate = Gate(mode="shadow")
         while not gate.start("task").terms.scored:
             timings(gate, 3, size, rng)
         gate.spawn = lambda *_: Future()  # no further fit, which would take minutes and is not what is timed
