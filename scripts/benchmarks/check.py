@@ -19,7 +19,7 @@ def prose(characters: int, rng: np.random.Generator) -> str:
 def timings(gate: Gate, turns: int, width: int, rng: np.random.Generator) -> list[float]:
     """One episode, with replies of 400 characters and observations of 2,000. A `width` adds the signals."""
     session, messages, wins, seconds = gate.start("task"), [], rng.random() < 0.5, []
-    for turn in range(turns):
+    for _ in range(turns):
         answer = f"{'Error' if rng.random() > 0.3 + 0.4 * wins else 'Found'} {prose(2000, rng)}"
         messages += [{"role": "assistant", "content": prose(400, rng)}, {"role": "tool", "content": answer}]
         signals = {"logprobs": -rng.random(100), "activation": rng.normal(wins, 20, width)} if width else {}

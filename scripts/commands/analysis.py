@@ -138,10 +138,17 @@ def evaluate(
 
     evaluating.check_folder(out)
     if options.kind == "run":
+        from ..report.stories import tell_episode
+        from .verdicts import held_out_of_run, write_stories
+
         data, config = options.run()
         found = evaluating.evaluate_run(data, config, splits, options.judge(config))
         published = evaluating.as_published(source, data, splits, config.seed)
         evaluating.write_evaluation(found := found.model_copy(update={"published": published}), out)
+        verdicts, recall = held_out_of_run(source, data, config), config.calibration.recall
+        write_stories(
+            verdicts, data.table.success, lambda row, its: tell_episode(data.episodes[row], its), recall, out
+        )
     elif options.kind == "logs":
         from .log_trials import evaluate_logs, write_episodes
         from .logs import read_logs

@@ -97,7 +97,7 @@ def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Path]:
 
     out.mkdir(parents=True, exist_ok=True)
     evaluation.save(out / FILE)
-    for name in (STORIES, "episodes.csv"):  # of an earlier evaluation, of logs
+    for name in (STORIES, "episodes.csv"):  # of an earlier evaluation
         (out / name).unlink(missing_ok=True)
     bands = [{"band": band.name, "successes": band.successes, **band.recall} for band in evaluation.bands]
     tables = {

@@ -1,29 +1,25 @@
-"""Evaluates and calibrates on logs, and replays each episode under a gate that has not seen it."""
+"""Evaluates and calibrates on logs."""
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from ...calibration import Cascade
 from ...calibration.evaluation import Evaluation
-from ...calibration.files import write_atomically, write_json
-from ...calibration.splits import Split, rotation, split_samples
+from ...calibration.files import write_atomically
+from ...calibration.splits import Split, split_samples
 from ...calibration.trials import Scored, evaluate
 from ...calibration.types import Method, Promise, check_settings
-from ...rollout.gating.dataset import Dataset, Example
-from ...rollout.gating.files import frozen
+from ...rollout.gating.dataset import Dataset
 from ...rollout.gating.fitting import fit_scoring
-from ...rollout.gating.logs import calibrate_logs, follow, score_logs
-from ...rollout.gating.predictor import Rule
+from ...rollout.gating.logs import calibrate_logs, score_logs
 from ...rollout.gating.settings import Settings
 from ..console import printable
-from ..report.stories import SAMPLES, Stories, Verdicts
-from .evaluating import STORIES, show_progress
+from .evaluating import show_progress
 from .logs import Logs
 from .training_judge import Recipe, with_judge
+from .verdicts import held_out, write_stories
 
 
 @dataclass(frozen=True)
@@ -107,48 +103,9 @@ def write_episodes(logs: Logs, job: Job, out: Path) -> None:
     ]
     table = pd.DataFrame(rows).astype({"stopped_after": "Int64"})
     write_atomically(out / "episodes.csv", table.to_csv(index=False).encode())
-    flagged = [row for row, verdict in verdicts.items() if verdict.flag_turn]
-    lost, stopped = ([row for row in flagged if rows[row]["success"] is won] for won in (True, False))
-    stories = Stories(
-        stopped=[logs.story(row, verdicts[row]) for row in stopped[:: 1 + len(stopped) // SAMPLES]],
-        lost=[logs.story(row, verdicts[row]) for row in lost],
-        note=(
-            f"Each episode is replayed once, under a gate with a target of {job.settings.recall:g} that was "
-            "not made from it. `doomcut show`, with the same logs and options, prints any of them whole."
-        ),
-    )
-    write_json(out / STORIES, stories.model_dump())
+    write_stories(verdicts, logs.data.table.success, logs.story, job.settings.recall, out)
 
 
 def _cell(text: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
     return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
-
-
-def held_out(
-    data: Dataset,
-    examples: list[Example],
-    samples: np.ndarray,
-    cascade: Callable[[Dataset, Split], Cascade],
-    seed: int,
-    wanted: Collection[int] | None = None,
-) -> dict[int, Verdicts]:
-    """By row, under the cascade of the split of the `rotation` that holds it out."""
-    verdicts = {}
-    for split in rotation(samples, seed):
-        if rows := [row for row in split.test.nonzero()[0].tolist() if wanted is None or row in wanted]:
-            rule = frozen(cascade(data, split)).preview()
-            verdicts |= zip(rows, verdicts_of([examples[row] for row in rows], rule), strict=True)
-    return dict(sorted(verdicts.items()))
-
-
-def verdicts_of(examples: list[Example], rule: Rule) -> list[Verdicts]:
-    table, flags, causes = follow(examples, rule)
-    return [
-        Verdicts(
-            scores[: turns - 1].tolist(),
-            int(flags[row].argmax()) + 1 if row in causes else None,
-            causes.get(row, ""),
-        )
-        for row, (scores, turns) in enumerate(zip(table.scores, table.rounds, strict=True))
-    ]

@@ -5,21 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...calibration import Cascade
-from ...calibration.splits import Split
 from ...rollout import read_episodes
 from ...rollout.gating import Gate
-from ...rollout.gating.dataset import Dataset, Example, example_of
+from ...rollout.gating.dataset import Example, example_of
 from ...rollout.gating.predictor import Rule
-from ...rollout.storage.labelled import examples_in
 from ..console import results
 from ..report.findings import Sheet
 from ..report.stories import Story, Verdicts, ending, tell_episode
-from .comparison import score_split
-from .log_trials import held_out, verdicts_of
 from .logs import read_logs
 from .options import FIELDS, Options
 from .tables import print_sheet
+from .verdicts import held_out, held_out_of_run, verdicts_of
 
 LISTED = 20
 """Episodes of each kind."""
@@ -86,18 +82,9 @@ def _of_run(options: Options, gate: Gate | None) -> _Episodes:
         if live:
             return [Verdicts(episodes[row].scores, episodes[row].flag_round) for row in rows]
         data, config = options.run()
-        terms = config.calibration
-
-        def cascade(_: Dataset, split: Split) -> Cascade:
-            scoring = score_split(data, split, config)
-            return scoring.cascade(
-                scoring.chosen, split, terms.recall, terms.method, terms.promise, terms.delta, terms.cost
-            )
-
         place = {each.spec.episode_id: row for row, each in enumerate(data.episodes)}
         wanted = [place.get(names[row], -1) for row in rows]
-        samples = data.samples(terms.promise)
-        found = held_out(data, examples_in(options.source, data), samples, cascade, config.seed, set(wanted))
+        found = held_out_of_run(options.source, data, config, set(wanted))
         return [found.get(row, Verdicts()) for row in wanted]
 
     def story(row: int, found: Verdicts, most: int | None) -> Story:

@@ -250,6 +250,7 @@ def test_paper_uses_the_published_stack_and_both_counts_are_shown(folder, tmp_pa
         .loc["published", "paper", 0.9]
     )
     assert row.saved_as_published > row.saved > 0.3
+    assert "Every success that was lost" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_show_explains_a_live_abort_and_scores_a_labelled_episode(folder):
