@@ -135,11 +135,11 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
         super().observe(rule, example)
         outcome = example.outcome
         self.budget.successes += bool(outcome.success)
-        if self._reads_text and example.group is not None:
-            before = example.group if example.before is None else example.before
+        if self._reads_text and (group := example.group) is not None:
+            before = group if example.before is None else example.before
             example = example._replace(past=self.history.of(outcome.task, before))
             if added := _as_past(example):
-                self.history.add(outcome.task, example.group, added)
+                self.history.add(outcome.task, group, added)
         if rule and rule.predictor and outcome.success:
             peak = _peak(rule.predictor, example), outcome.weight
             self.peaks = [*self.peaks[1 - RECENT_SUCCESSES :], peak]

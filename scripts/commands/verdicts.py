@@ -59,8 +59,10 @@ def held_out_of_run(
     data, terms = prepared(data, config), config.calibration
 
     def cascade(_: Dataset, split: Split) -> Cascade:
-        scoring, goal = score_split(data, split, config), (terms.recall, terms.method, terms.promise)
-        return scoring.cascade(scoring.chosen, split, *goal, terms.delta, terms.cost)
+        scoring = score_split(data, split, config)
+        return scoring.cascade(
+            scoring.chosen, split, terms.recall, terms.method, terms.promise, terms.delta, terms.cost
+        )
 
     return held_out(
         data, examples_in(folder, data), data.samples(terms.promise), cascade, config.seed, wanted
