@@ -138,8 +138,12 @@ def test_slow_sessions_and_saves_cost_the_others_few_aborts(tmp_path):
 
 
 def test_recall_holds_when_episodes_overlap_and_every_flag_is_blind():
-    """Successes run far longer than failures, so audits and stragglers are nearly all successes."""
-    gate, rng, running, kept, wins = Gate(recall=0.8, refit_every=4000), np.random.default_rng(0), [], 0, 0
+    """Successes run far longer than failures, so audits and stragglers are nearly all successes.
+
+    The scorer `combined` sees that it knows nothing, and flags too few to put the budget to the test.
+    """
+    gate = Gate(recall=0.8, refit_every=4000, scorer="behaviour")
+    rng, running, kept, wins = np.random.default_rng(0), [], 0, 0
     for number in range(6000):
         won = rng.random() < 0.5
         running.append([gate.start(str(number)), won, number + rng.integers(200 if won else 20), False])
