@@ -4,6 +4,9 @@ It forecasts both the chance of failure and the tokens to come, and so brings a 
 """
 
 import base64
+import math
+from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
@@ -13,10 +16,11 @@ from pydantic import BaseModel, FiniteFloat, model_validator
 from scipy.special import expit, log_expit
 
 from .features import BEHAVIOUR_CAUSES, OWN_SIGNAL
-from .history import HISTORY_FEATURES, StoredHistory, history_features
-from .text import BUCKETS, TEXT_FEATURES, TextRows, so_far
+from .history import HISTORY_FEATURES, Past, StoredHistory, history_features
+from .text import BUCKETS, TEXT_FEATURES, Text, TextRows, so_far
 
 WORD_FEATURES = ("turn_words_failure", "turn_words_cost", "all_words_failure", "all_words_cost")
+_OWN_INPUTS = (*TEXT_FEATURES, *HISTORY_FEATURES, *WORD_FEATURES)
 CAUSES = {
     **BEHAVIOUR_CAUSES,
     **TEXT_FEATURES,
@@ -60,8 +64,8 @@ class Inputs:
         """By name, all but the `WORD_FEATURES`."""
         columns = self.signals | dict(zip(TEXT_FEATURES, self.text.features.T, strict=True))
         if self.past is not None:
-            history = history_features(self.past, typical, self.turns, self.tokens)
-            columns |= zip(HISTORY_FEATURES, history.T, strict=True)
+            history = history_features(self.past.T, typical, self.turns, self.tokens)
+            columns |= zip(HISTORY_FEATURES, history, strict=True)
         return columns
 
 
@@ -110,6 +114,11 @@ class WordWeights(BaseModel, frozen=True):
     def outputs(self, sums: np.ndarray) -> np.ndarray:
         return self.unit * sums[:, :2] / np.sqrt(np.maximum(1, sums[:, 2:]))
 
+    def output(self, words: array) -> tuple[float, float]:
+        failure, cost, known = self.table.take(np.frombuffer(words, np.uint16), axis=0).sum(axis=0).tolist()
+        scale = self.unit / math.sqrt(max(1, known))
+        return failure * scale, cost * scale
+
 
 class Combined(BaseModel, frozen=True):
     inputs: tuple[str, ...]
@@ -150,6 +159,32 @@ class Combined(BaseModel, frozen=True):
         if self.ranking != "forecast":
             found = found._replace(priority=inputs.counts()[self.ranking].astype(float))
         return found, effects
+
+    def step(
+        self, turn: int, tokens: int, signals: Mapping[str, float], text: Text, past: Past
+    ) -> tuple[float, float, float, np.ndarray]:
+        """`forecast` for one decision, in a tenth of the time: the fields of `Forecasts`, and the effects."""
+        words = *self.turn_words.output(text.words), *self.all_words.output(text.known[: text.length])
+        values = (*text.features, *history_features(past, self.typical, turn, tokens), *words)
+        columns = {**signals, **dict(zip(_OWN_INPUTS, values, strict=True))}
+        means, scales, failure, remaining = self._arrays
+        row = (np.array([columns[name] for name in self.inputs]) - means) * scales
+        row = np.minimum(np.maximum(row, -CLIP), CLIP)
+        logit, log_remaining = (
+            float(row @ failure[:-1] + failure[-1]),
+            float(row @ remaining[:-1] + remaining[-1]),
+        )
+        effects = row * failure[:-1]
+        if not text.errors:
+            effects[self._of_errors] = 0
+        counts = {"token_cap": tokens, "turn_cap": turn, "error_count": text.errors}
+        priority = round(COST_EXPONENT * log_remaining - float(log_expit(-logit)), 8)
+        return (
+            float(expit(logit)),
+            math.exp(min(log_remaining, 30)),
+            counts.get(self.ranking, priority),
+            effects,
+        )
 
     def signs(self, effects: np.ndarray) -> str:
         """From one row's effects: the end of a sentence on why it was flagged."""

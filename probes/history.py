@@ -85,21 +85,22 @@ HISTORY_FEATURES = ("task_success", "task_turns_left", "task_tokens_left")
 
 
 def history_features(
-    past: np.ndarray, typical: tuple[float, float, float], turns: np.ndarray, tokens: np.ndarray
-) -> np.ndarray:
-    """`[rows, 5]` totals to `[rows, 3]`. A task with little past is drawn towards the `typical` episode.
+    past: Past | np.ndarray,
+    typical: tuple[float, float, float],
+    turns: int | np.ndarray,
+    tokens: int | np.ndarray,
+) -> tuple[np.ndarray, ...]:
+    """From one `Past`, or `[5, rows]` totals. A task with little past is drawn towards the `typical` episode.
 
     That has a chance of success, tokens and turns.
     """
-    episodes, successes, finished, all_tokens, all_turns = past.T
+    episodes, successes, finished, all_tokens, all_turns = past
     usual_tokens = (all_tokens + typical[1] / 2) / (finished + 0.5)
     usual_turns = (all_turns + typical[2] / 2) / (finished + 0.5)
-    return np.column_stack(
-        [
-            logit((successes + typical[0]) / (episodes + 1)),
-            np.log(np.maximum(1, usual_turns - turns)),
-            np.log1p(np.maximum(usual_tokens / 10, usual_tokens - tokens)),
-        ]
+    return (
+        logit((successes + typical[0]) / (episodes + 1)),
+        np.log(np.maximum(1, usual_turns - turns)),
+        np.log1p(np.maximum(usual_tokens / 10, usual_tokens - tokens)),
     )
 
 

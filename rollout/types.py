@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
@@ -12,6 +13,12 @@ Mode = Literal["off", "shadow", "abort"]
 
 Estimator = Literal["unbiased", "drop", "zero"]
 """What advantages make of an abort. To `drop` the episode or to score it `zero` biases the gradient."""
+
+Baseline = Literal["turn", "group"]
+"""What a reward is compared with: the gate's forecast before each turn, or the mean of the group's others."""
+
+Stopping = Literal["gradual", "one_coin"]
+"""Whether a flagged episode's chance of going on falls turn by turn, or drops to its least at once."""
 
 Metrics = dict[str, float | None]
 """By slash-separated name; None where a figure cannot be given."""
@@ -31,6 +38,8 @@ class StopReason(StrEnum):
     """The episode used all of `limits.turns`."""
     CONTEXT_LIMIT = "context_limit"
     """Another turn might not fit in `limits.context_tokens`."""
+    TOKEN_LIMIT = "token_limit"
+    """The episode generated `limits.generated_tokens`."""
     REPLY_LIMIT = "reply_limit"
     """A reply reached `limits.reply_tokens`, and `limits.stop_on_cut_off` is set."""
     ABORTED = "aborted"
@@ -79,6 +88,14 @@ class Terms:
     """Whether the rule, or a later fit, reads the words."""
     period: int = 0
     """Stands in for the group of an episode that names none. One group may lie across two periods."""
+    gradual: bool = False
+    """Whether a flagged episode's chance of going on may fall further."""
+    prior: tuple[float, float] | None = None
+    """The mean and the variance of its task's reward, if the forecasts are to be its baselines."""
+    settled: bool = False
+    """Whether its task's history alone flags it."""
+    skip_below: float = 0.0
+    """As in an `Outcome`."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +121,7 @@ class EpisodeSpec:
     def env_seed(self) -> int:
         return _hashed("environment", self.seed, self.task, self.visit) % 2**31
 
-    def stream(self, purpose: Literal["sampling", "audit"]) -> np.random.Generator:
+    def stream(self, purpose: Literal["sampling", "audit", "learner"]) -> np.random.Generator:
         return np.random.default_rng(_hashed(purpose, self.seed, self.task, self.visit, self.sample))
 
 
@@ -159,7 +176,7 @@ class Episode:
     scores: list[float] = field(default_factory=list)
     """One for each round that the gate was asked about; NaN where it did not answer."""
     flag_round: int | None = None
-    """The first round, from 1, after which the gate flagged the episode."""
+    """The first round, from 1, after which the gate flagged the episode; 0 if its task's history did."""
     audit_probability: float | None = None
     """The chance that a flagged episode had of playing on: 1 in shadow mode."""
     predicted_reward: float | None = None
@@ -180,6 +197,14 @@ class Episode:
     """The task's sampling unit, such as its WebShop product; None if it never began."""
     token_seconds: list[float] | None = None
     """What one more generated token, and one more prefilled token, cost its engine, if that measures it."""
+    forecasts: Sequence[float] = ()
+    variances: Sequence[float] = ()
+    chances: Sequence[float] = ()
+    skip_below: float = 0.0
+    skip_draw: float = 0.0
+    """These five are an online gate's, as in its `Outcome`."""
+    peak: float | None = None
+    """The highest priority that the gate gave it."""
 
     @property
     def calls(self) -> int:

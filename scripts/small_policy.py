@@ -20,6 +20,7 @@ from ..rollout import load_config
 from ..rollout.agent.chat import Chat
 from ..rollout.agent.warm_start import IGNORED, demonstrations
 from ..rollout.config import WarmStartConfig
+from ..rollout.engines.hf.engine import find_device
 from .console import show_logs
 
 log = logging.getLogger("doomcut.small_policy")
@@ -57,20 +58,45 @@ def make_tokenizer(suite: Suite) -> Any:
     )
 
 
-def make_model(tokenizer: Any) -> Any:
+def make_model(tokenizer: Any, width: int = 128, layers: int = 3) -> Any:
     shape = AutoConfig.for_model(
         "llama",
         vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=384,
-        num_hidden_layers=3,
-        num_attention_heads=4,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=max(1, width // 32),
         max_position_embeddings=2048,
         tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
     return AutoModelForCausalLM.from_config(shape)
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum with its singular values set near 1, scaled to AdamW's size of step.
+
+    torch's own works in bfloat16, which on a CPU without it takes three times as long as the model does.
+    """
+
+    def __init__(self, matrices: list[torch.Tensor], rate: float) -> None:
+        super().__init__(matrices, {"lr": rate})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        [group] = self.param_groups
+        for shape in {weight.shape for weight in group["params"]}:
+            weights = [weight for weight in group["params"] if weight.shape == shape]
+            slopes = torch.stack([weight.grad for weight in weights])
+            momentum = self.state[weights[0]].setdefault("momentum", torch.zeros_like(slopes))
+            update, tall = slopes.lerp(momentum.lerp_(slopes, 0.05), 0.95), shape[0] > shape[1]
+            update = (update.mT if tall else update) / (update.norm(dim=(1, 2), keepdim=True) + 1e-7)
+            for _ in range(5):  # Newton-Schulz
+                gram = update @ update.mT
+                update = 3.4445 * update + (2.0315 * gram @ gram - 4.775 * gram) @ update
+            for weight, change in zip(weights, update.mT if tall else update, strict=True):
+                weight.mul_(1 - 0.01 * group["lr"]).sub_(change, alpha=0.2 * group["lr"] * max(shape) ** 0.5)
 
 
 def clone(model: Any, episodes: list[tuple[list[int], list[int]]]) -> None:
@@ -80,7 +106,7 @@ def clone(model: Any, episodes: list[tuple[list[int], list[int]]]) -> None:
     matrices = [weight for weight in model.get_decoder().layers.parameters() if weight.ndim == 2]
     others = [weight for weight in model.parameters() if not any(weight is matrix for matrix in matrices)]
     optimizers = (
-        torch.optim.Muon(matrices, RATE, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+        Muon(matrices, RATE),
         torch.optim.AdamW(others, RATE, betas=(0.9, 0.98), fused=True),
     )
     schedules = [
@@ -92,6 +118,7 @@ def clone(model: Any, episodes: list[tuple[list[int], list[int]]]) -> None:
             pad_sequence([torch.tensor(episode[part]) for episode in batches[index]], True, padding)
             for part, padding in enumerate((0, IGNORED))
         )
+        ids, labels = ids.to(model.device), labels.to(model.device)
         keep = labels[:, 1:] != IGNORED
         states = model.get_decoder()(ids[:, :-1], use_cache=False).last_hidden_state
         loss = torch.nn.functional.cross_entropy(model.lm_head(states[keep]), labels[:, 1:][keep])
@@ -108,6 +135,9 @@ def main(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     steps: Annotated[int, typer.Option(min=1, help=f"Each takes {BATCH} demonstrations.")] = 2000,
     seed: int = 0,
+    width: Annotated[int, typer.Option(min=32, help="A multiple of 32.")] = 128,
+    layers: Annotated[int, typer.Option(min=1)] = 3,
+    device: Annotated[str, typer.Option(help="`cpu`, `cuda`, `mps` or `auto`.")] = "cpu",
 ) -> None:
     if out.exists():
         raise typer.BadParameter(f"{out} exists")
@@ -116,7 +146,8 @@ def main(
     torch.set_flush_denormal(True)
     suite = load_config("small-policy").env
     tokenizer = make_tokenizer(suite)
-    model, recipe = make_model(tokenizer), WarmStartConfig(demonstrations=steps * BATCH, depths=[1, 2, 2, 3])
+    model = make_model(tokenizer, width, layers).to(find_device(device))
+    recipe = WarmStartConfig(demonstrations=steps * BATCH, depths=[1, 2, 2, 3])
     clone(model, demonstrations(suite, Chat(tokenizer, suite.build_prompt()), recipe))
     model.save_pretrained(out)
     tokenizer.save_pretrained(out)

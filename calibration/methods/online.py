@@ -5,9 +5,13 @@ fixed before its coin is tossed. For a bet b with (1 - p) e^b < 1, let c solve p
 exp(b N - the sum of c over the audited successes) is a martingale, whatever the scores and the policy do. By
 Ville's inequality, its mean over several bets stays under 1 / delta for ever with probability 1 - delta,
 which bounds N after every batch. Within a batch, each abort counts as one more lost success.
+
+Where the chance falls turn by turn, a success that survives adds the c of the chance that it ended with. The
+product is still a martingale at every toss, since e^-c = (1 - (1 - p) e^b) / p is linear in 1 / p.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -34,6 +38,7 @@ class Grant:
 
     episodes: int
     audit_probability: float
+    """The least chance that an episode may have of running to its end."""
     aborts: int
     """The most that it may make. After that, every flagged episode plays on."""
     flag_share: float
@@ -83,21 +88,31 @@ class RecallBudget(BaseModel):
         )
 
     def settle(
-        self, grant: Grant, successes: int, flagged: int, aborted: int, audited_successes: int
+        self,
+        grant: Grant,
+        successes: int,
+        flagged: int,
+        aborted: int,
+        audited_successes: int,
+        chances: Sequence[float] = (),
     ) -> None:
-        """`audited_successes` are those that played on by the coin, and not for a closed budget."""
+        """`audited_successes` ran on by the coin at the grant's chance, and not for a closed budget.
+
+        `chances` are those of any further audited successes. None may be under the grant's.
+        """
         self.release(grant)
-        chance = grant.audit_probability
+        least = grant.audit_probability
+        chances = [*[least] * audited_successes, *chances]
         self.successes += successes
         self.aborted += aborted
-        self.lost_estimate += audited_successes * (1 - chance) / chance
+        self.lost_estimate += sum((1 - chance) / chance for chance in chances)
         weight = min(1, grant.episodes / 128)
         self.flag_rate += weight * (flagged / grant.episodes - self.flag_rate)
-        if (grant.aborts or audited_successes) and chance < 1:
+        if (grant.aborts or chances) and least < 1:
             self.evidence = [
                 None
-                if held is None or (cost := _cost(bet, chance)) is None
-                else held + audited_successes * cost
+                if held is None or (1 - least) * math.exp(bet) >= 1
+                else held + sum(_cost(bet, chance) for chance in chances)
                 for bet, held in zip(BETS, self.evidence, strict=True)
             ]
         self.lost_bound = min(self.lost_bound + aborted, _bound(tuple(self.evidence), self.delta))
@@ -126,9 +141,8 @@ def _bound(evidence: tuple[float | None, ...], delta: float) -> float:
     return float(np.asarray(brentq(lambda lost: np.logaddexp.reduce(bets * lost - held) - limit, 0, most)))
 
 
-def _cost(bet: float, chance: float) -> float | None:
-    room = 1 - (1 - chance) * math.exp(bet)
-    return math.log(chance / room) if room > 0 else None
+def _cost(bet: float, chance: float) -> float:
+    return math.log(chance / (1 - (1 - chance) * math.exp(bet)))
 
 
 def steered_threshold(peaks: np.ndarray, flag_share: float) -> float:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_COURSE = ("forecasts", "variances", "chances", "skip_below", "skip_draw")
+
 
 @dataclass(frozen=True)
 class Gating:
@@ -107,6 +109,8 @@ class _Play:
             self.session = gating.gate.start(spec.task, spec.visit, spec.sample, seed=spec.seed, terms=terms)
 
     async def run(self) -> StopReason:
+        if self.session and self.session.terms.settled and (await self.session.acheck_start()).stop:
+            return StopReason.ABORTED
         sampling = self.spec.stream("sampling")
         first = await self.env.reset(self.spec.task, self.spec.env_seed)
         self.first_observation, self.actions = first.observation, first.actions
@@ -130,6 +134,8 @@ class _Play:
             turns += not retries
             if turns == self.limits.turns:
                 return StopReason.TURN_LIMIT
+            if (cap := self.limits.generated_tokens) and sum(turn.tokens for turn in self.steps) >= cap:
+                return StopReason.TOKEN_LIMIT
             context = self.chat.follow(generation.token_ids, self.steps[-1].observation)
             if not self.fits(context):
                 return StopReason.CONTEXT_LIMIT
@@ -245,4 +251,6 @@ class _Play:
             error=error,
             seconds=seconds,
             unit=self.unit,
+            peak=self.session and self.session.peak,
+            **{name: getattr(outcome, name) for name in _COURSE if outcome},
         )

@@ -18,7 +18,7 @@ from ...envs import AgentGymSuite, GymSuite, TextCraftSuite, WebShopSuite
 from ...envs.adapters.user_suite import UserSuite
 from ...envs.grammar import Constraint
 from ...probes.types import ScorerKind
-from ..types import Estimator, Mode
+from ..types import Baseline, Estimator, Mode, Stopping
 
 
 class Section(BaseModel):
@@ -112,6 +112,9 @@ class LimitsConfig(Section):
     )
     stop_on_cut_off: bool = Field(
         default=False, description="End the episode at a reply that is too long, rather than tell the policy."
+    )
+    generated_tokens: int | None = Field(
+        default=None, ge=1, description="A token cap: no turn starts after so many generated tokens."
     )
 
     @property
@@ -246,6 +249,20 @@ class TrainingConfig(Section):
     )
     refit_every: int = Field(default=512, ge=1, description="Episodes between fits; fewer early on.")
     sleep: bool = Field(default=False, description="Free the workers' GPU memory while the trainer works.")
+    baseline: Baseline = Field(
+        default="turn", description="The gate's forecast before each `turn`, or the mean of the `group`."
+    )
+    stopping: Stopping = Field(
+        default="gradual",
+        description="A `gradual` fall in the chance of going on, or `one_coin`.",
+    )
+    skip_tasks: bool = Field(default=True, description="Start fewer episodes of tasks that are settled.")
+    stop_successes: bool = Field(
+        default=False, description="Also stop episodes, and skip tasks, that are sure to succeed."
+    )
+    skip_below: float = Field(
+        default=0.1, ge=0, description="The size under which the learner keeps an advantage only by chance."
+    )
 
     @model_validator(mode="after")
     def _sleeps_or_plays_ahead(self) -> Self:

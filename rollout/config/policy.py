@@ -69,7 +69,7 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
             "model": {"name": policy.identity, "warm_start": json.dumps(settings["model"]["warm_start"])},
             "env": env.rules() | {"tasks": f"{len(env.task_names())} tasks, digest {env.task_digest()}"},
             "sampling": settings["sampling"],
-            "limits": settings["limits"],
+            "limits": {key: value for key, value in settings["limits"].items() if value is not None},
         }
     ) | {
         "env.prompt": f"text with digest {digest([prompt.messages(), prompt.reminder])}",

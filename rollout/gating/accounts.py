@@ -40,6 +40,7 @@ class Accounts(BaseModel):
         self.in_characters += outcome.counted == "characters"
         self.generated += outcome.tokens
         scores = [example.scores[each.turn - 1] for each in asked if each.turn <= len(example.scores)]
+        scores = scores if asked else example.scores
         self.decisions += len(scores)
         self.unanswered += scores.count(None)
         if outcome.audit_probability == 0:
@@ -48,12 +49,18 @@ class Accounts(BaseModel):
             self.errors += 1
         else:
             self.reward, self.rewarded = self.reward + reward, self.rewarded + 1
-        if outcome.flag_turn and outcome.reward is not None:
-            spared, hidden = sum(example.tokens[outcome.flag_turn :]), outcome.weight - 1
+        if outcome.flag_turn is None or not outcome.audit_probability:
+            return
+        if outcome.reward is not None:
             self.audited += 1
-            self.saved += hidden * spared
-            self.saved_variance += hidden * outcome.weight * spared**2
-            self.lost_successes += hidden * bool(outcome.success)
+            self.lost_successes += (outcome.weight - 1) * bool(outcome.success)
+        if outcome.reward is not None or outcome.aborted:
+            earlier = 0.0
+            for tokens, weight in zip(example.tokens, outcome.turn_weights, strict=True):
+                hidden = tokens * max(0, weight - 1)
+                self.saved_variance += tokens * weight * (hidden + 2 * earlier)
+                earlier += hidden
+            self.saved += earlier
 
     def metrics(self) -> Metrics:
         margin, successes = 1.96 * math.sqrt(self.saved_variance), self.succeeded + self.lost_successes

@@ -1,15 +1,18 @@
 """How an online gate sorts sessions into batches, so that no slow episode holds up the others' aborts.
 
 A session is flagged by the rule of the batch in which it started. Its coin is tossed at the chance, and
-booked to the budget, of the batch that is filling at the time. A full batch thus tosses no more, and can be
-settled once its audits have ended. That keeps the order of the tosses, which the guarantee needs.
+booked to the budget, of the batch that is filling when it is first tossed. A full batch thus takes on no
+more, and can be settled once its audits have ended. That keeps the order of the tosses, which the guarantee
+needs.
 """
 
 from collections import Counter
 from dataclasses import replace
 
 from .controller import OnlineController
-from .predictor import Rule
+from .outcome import Outcome
+from .predictor import Query
+from .rule import Rule
 
 LEAST_BATCH = 16
 MOST_BATCHES = 32
@@ -23,7 +26,7 @@ class Batches:
         """Of the batches that are filling, or that have sessions open."""
         self._controller = controller
         self._open: Counter[int] = Counter()
-        self._unsettled: dict[int, Rule] = {}
+        self._unsettled: dict[int | None, Rule] = {}
         self._task, self._size, self._peak = "", LEAST_BATCH, 0
         """Of the batch that is filling: its last task, its room, and the most sessions open at once."""
 
@@ -42,11 +45,17 @@ class Batches:
         self._task, self._peak = task, max(self._peak, self._open.total())
         return rule
 
-    def leave(self, number: int, audit: int | None, failed: bool) -> bool:
+    def payer(self, query: Query) -> Rule | None:
+        return self.filling if query.audit is None else self._booked(query.audit)
+
+    def _booked(self, audit: int | None) -> Rule | None:
+        filling = self.filling
+        return filling if filling and filling.number == audit else self._unsettled.get(audit)
+
+    def leave(self, number: int, audit: int | None, outcome: Outcome | None) -> bool:
         """`audit` is the batch that its audit was booked to. False if it has been counted as lost."""
-        for rule in filter(None, (*self._unsettled.values(), self.filling)):
-            if rule.number == audit:
-                rule.tally.update(ended_audits=1, failed_audits=int(failed))
+        if rule := self._booked(audit):
+            rule.end_audit(outcome)
         known = number in self._open
         self._open -= Counter([number])
         return known
@@ -55,12 +64,14 @@ class Batches:
         """End the batch that is filling, give back the aborts that it did not use, and settle what can be."""
         controller = self._controller
         if (rule := self.filling) and rule.grant:
-            controller.budget.release(replace(rule.grant, aborts=rule.grant.aborts - rule.tally["aborts"]))
-            rule.grant = replace(rule.grant, aborts=rule.tally["aborts"])
+            tally = rule.tally  # an audit that is still running may yet be aborted
+            rule.aborts = min(rule.aborts, tally["aborts"] + tally["audits"] - tally["ended_audits"])
+            controller.budget.release(replace(rule.grant, aborts=rule.grant.aborts - rule.aborts))
+            rule.grant = replace(rule.grant, aborts=rule.aborts)
             self.filling, self._unsettled[rule.number] = None, rule
         overdue = controller.next_rule - MOST_BATCHES
         for number, rule in list(self._unsettled.items()):
-            if number >= overdue and rule.tally["ended_audits"] < rule.tally["audits"]:
+            if rule.number >= overdue and rule.tally["ended_audits"] < rule.tally["audits"]:
                 break
             controller.close(self._unsettled.pop(number))
         controller.accounts.lost += sum(

@@ -19,7 +19,13 @@ MARGIN = 2.0
 
 
 def combine(
-    data: Dataset, fit: np.ndarray, probe: Fitted | None, same_tasks: bool, cost: Cost, seed: int
+    data: Dataset,
+    fit: np.ndarray,
+    probe: Fitted | None,
+    same_tasks: bool,
+    cost: Cost,
+    seed: int,
+    simple_rules: bool = True,
 ) -> tuple[Scorer, ScoreTable]:
     """The scorer, and its scores, which are out of fold for the episodes in the mask `fit`.
 
@@ -51,7 +57,10 @@ def combine(
     scores, _, priorities = combined.forecast(inputs)[0]
     scores[rows], priorities[rows] = out_of_fold.failure, out_of_fold.priority
 
-    candidates: dict[Ranking, np.ndarray] = {"forecast": priorities, **inputs.counts()}
+    candidates: dict[Ranking, np.ndarray] = {
+        "forecast": priorities,
+        **(inputs.counts() if simple_rules else {}),
+    }
     tables: dict[Ranking, ScoreTable] = {name: data.scored(scores, each) for name, each in candidates.items()}
     ranking = _choose({name: each.take(fit) for name, each in tables.items()}, data.weights[fit], cost)
     combined = combined.model_copy(update={"history": history, "ranking": ranking})
@@ -73,7 +82,7 @@ def _history(data: Dataset, totals: np.ndarray) -> tuple[History, np.ndarray]:
 
 
 def _choose(tables: dict[Ranking, ScoreTable], weights: np.ndarray, cost: Cost) -> Ranking:
-    if not tables["forecast"].success.any():
+    if len(tables) == 1 or not tables["forecast"].success.any():
         return "forecast"
     saved: dict[Ranking, np.ndarray] = {name: _saved(each, weights, cost) for name, each in tables.items()}
     best = max(saved, key=lambda name: saved[name].sum())

@@ -11,13 +11,16 @@ from pydantic import AliasChoices, BaseModel, Field, JsonValue
 
 from ...calibration import Cascade
 from ...calibration.methods.expected import ThresholdRule
+from ...calibration.methods.gradual import steered_ramp
 from ...calibration.methods.online import RecallBudget, steered_threshold
 from ...probes.history import History, Past, StoredHistory
 from ..types import Metrics, Terms
 from .accounts import Accounts
 from .dataset import Example
 from .fitting import Refit
-from .predictor import Predictor, Rule
+from .payoff import Payoff
+from .predictor import Predictor
+from .rule import Rule
 from .settings import Settings
 
 LEAST_OF_EACH_OUTCOME = 20
@@ -29,10 +32,11 @@ PERIOD = 512
 """Sessions that name no group, and start within so many of each other, may be of one."""
 
 
-class Controller(BaseModel):
+class Controller(BaseModel, arbitrary_types_allowed=True):
     format_version: int = 3
     settings: Settings = Settings()
     accounts: Accounts = Accounts()
+    payoff: Payoff = Field(default_factory=Payoff, exclude=True)
     next_visit: int = 0
 
     @abstractmethod
@@ -46,12 +50,13 @@ class Controller(BaseModel):
     def observe(self, rule: Rule | None, example: Example) -> None:
         """`rule` is the one that scored it, if that is still known."""
         self.accounts.add(example)
+        self.payoff.add(example)
 
     def close(self, rule: Rule) -> None:
         """Batches are closed in the order in which they were opened."""
 
     def metrics(self) -> Metrics:
-        return self.accounts.metrics() | {"recall/bound": None, "gate/fits": 0}
+        return self.accounts.metrics() | self.payoff.metrics() | {"recall/bound": None, "gate/fits": 0}
 
     def state_dict(self) -> dict[str, JsonValue]:
         return self.model_dump(mode="json")
@@ -75,7 +80,7 @@ class FrozenController(Controller):
         return Rule(terms, predictor, thresholds, settings.audit_probability, math.inf if aborts else 0)
 
 
-class OnlineController(Controller, arbitrary_types_allowed=True):
+class OnlineController(Controller):
     """It starts in shadow mode, refits on the latest episodes, and spends a budget of lost successes."""
 
     budget: RecallBudget = Field(validation_alias=AliasChoices("budget", "controller"))
@@ -117,11 +122,26 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
             )
             terms = terms if mode == "off" else replace(terms, note=note)
             return Rule(terms, None, (math.inf,), grant.audit_probability, 0, grant)
-        threshold = steered_threshold(np.reshape(self.peaks, (-1, 2)), grant.flag_share)
+        settings, peaks, ramp = self.settings, np.reshape(self.peaks, (-1, 2)), None
+        threshold = steered_threshold(peaks, grant.flag_share)
+        if settings.stopping == "gradual" and predictor.ramp is not None:
+            least = self.budget.audit_probability
+            ramp = steered_ramp(peaks, grant.flag_share * (1 - min(least, 0.5)), least, predictor.ramp)
         aborts = grant.aborts if mode == "abort" and grant.audit_probability < 1 else 0
+        skip_below = settings.skip_below * abs(predictor.success_reward - predictor.failure_reward)
         terms = replace(terms, scored=True, aborts=aborts > 0, layer=predictor.layer)
-        history = self.history if predictor.combined else None
-        return Rule(terms, predictor, (threshold,), grant.audit_probability, aborts, grant, history=history)
+        terms = replace(terms, gradual=ramp is not None, skip_below=skip_below)
+        # A count, such as a token cap, has no value before the first turn.
+        by_forecast = bool(
+            predictor.usual and predictor.combined and predictor.combined.ranking == "forecast"
+        )
+        return Rule(
+            *(terms, predictor, (threshold,), grant.audit_probability, aborts, grant),
+            history=self.history if predictor.combined else None,
+            ramp=ramp,
+            baselines=settings.baseline == "turn" and predictor.usual is not None,
+            skips_tasks=settings.skip_tasks and by_forecast,
+        )
 
     def preview(self) -> Rule:
         return self.model_copy(update={"budget": self.budget.model_copy(deep=True)}).open(1)
@@ -141,8 +161,8 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
             if added := _as_past(example):
                 self.history.add(outcome.task, group, added)
         if rule and rule.predictor and outcome.success:
-            peak = _peak(rule.predictor, example), outcome.weight
-            self.peaks = [*self.peaks[1 - RECENT_SUCCESSES :], peak]
+            peak = -sys.float_info.max if example.peak is None else example.peak  # nothing can flag it
+            self.peaks = [*self.peaks[1 - RECENT_SUCCESSES :], (peak, outcome.weight)]
         if outcome.reward is None or not outcome.turns or self.settings.mode == "off":
             return
         self.window.append(self.slimmed(example))
@@ -154,9 +174,8 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
         assert rule.grant
         tally = rule.tally
         grant = replace(rule.grant, episodes=max(1, tally["episodes"]))
-        self.budget.settle(
-            grant, 0, tally["flags"], tally["aborts"], tally["audits"] - tally["failed_audits"]
-        )
+        running = tally["audits"] - tally["ended_audits"]
+        self.budget.settle(grant, 0, tally["flags"], tally["aborts"], running, rule.survivors)
 
     def due_fit(self) -> list[Example] | None:
         """The examples to `refit` on, if it is time. Give the result to `adopt`."""
@@ -206,22 +225,9 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
 def _as_past(example: Example) -> Past | None:
     """An aborted episode counts by its forecast. Without it, a task's few survivors would speak for all."""
     outcome = example.outcome
-    if outcome.aborted:
+    if outcome.aborted and outcome.turns:
         scores = [score for score in example.scores if score is not None]
         return Past(1, 1 - scores[-1] if scores else 0)
     return (
         None if outcome.success is None else Past(1, int(outcome.success), 1, outcome.tokens, outcome.turns)
     )
-
-
-def _peak(predictor: Predictor, example: Example) -> float:
-    """An episode that was never scored cannot be flagged by any threshold."""
-    scores, values = np.array([example.scores], dtype=float), []
-    turns = {turn for turn, score in enumerate(example.scores, 1) if score is not None}
-    if predictor.priority and turns:
-        values = predictor.priority(scores, np.array([example.tokens[: scores.size]]))[0]
-    elif scored := [c for c in example.checkpoints if c.turn in turns and not predictor.lacks(c)]:
-        values = predictor.read(
-            scored, np.zeros(len(scored)), [example.past or Past()] * len(scored)
-        ).priorities
-    return float(np.fmax.reduce(values, initial=-sys.float_info.max))

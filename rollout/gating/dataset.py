@@ -1,5 +1,6 @@
 """Finished episodes, from sessions or from our collector, as the arrays that probes and calibration take."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +40,8 @@ class Example(NamedTuple):
     """The first group that its task's history must leave out, if not its own."""
     past: Past | None = None
     """In an online gate: the task's history when the episode ran."""
+    peak: float | None = None
+    """The highest priority that the gate gave it."""
 
 
 def opening(first_observation: str) -> list[Message]:
@@ -56,21 +59,29 @@ def messages_of(first_observation: str, steps: Sequence[Turn]) -> list[Message]:
     return [*opening(first_observation), *(message for turn in steps for message in describe(turn)[0])]
 
 
-def example_of(episode: Episode) -> Example:
+def outcome_of(episode: Episode) -> Outcome:
+    ending = episode.spec.task, episode.calls, episode.reward, episode.success
+    flag = episode.flag_round, episode.audit_probability, episode.predicted_reward
+    course = episode.forecasts, episode.variances, episode.chances, episode.skip_below, episode.skip_draw
+    aborted = episode.stop_reason == StopReason.ABORTED
+    return Outcome(*ending, aborted, *flag, episode.generated_tokens, "tokens", 0, *course)
+
+
+def example_of(episode: Episode, read: bool = True) -> Example:
+    """Unless `read`, it has no checkpoints, which take time and are only for fitting."""
     transcript, messages = Transcript(), opening(episode.first_observation)
-    for index, turn in enumerate(episode.steps):
+    for index, turn in enumerate(episode.steps if read else ()):
         added, signals = describe(turn)
         messages += added
         if episode.activations is not None:
             signals["activation"] = dict(zip(episode.layers, episode.activations[index], strict=True))
         transcript.read(messages, signals)
-    task, aborted = episode.spec.task, episode.stop_reason == StopReason.ABORTED
-    flag = aborted, episode.flag_round, episode.audit_probability, episode.predicted_reward
-    outcome = Outcome(task, episode.calls, episode.reward, episode.success, *flag, episode.generated_tokens)
-    prefilled = [turn.prefilled_tokens for turn in episode.steps]
-    scores = [None if np.isnan(score) else score for score in episode.scores]
-    read = transcript.tokens, prefilled, transcript.checkpoints, scores
-    return Example(outcome, episode.unit or task, *read, group=episode.spec.visit)
+    counts = [turn.tokens for turn in episode.steps], [turn.prefilled_tokens for turn in episode.steps]
+    scores = [None if math.isnan(score) else score for score in episode.scores]
+    outcome, unit = outcome_of(episode), episode.unit or episode.spec.task
+    return Example(
+        outcome, unit, *counts, transcript.checkpoints, scores, group=episode.spec.visit, peak=episode.peak
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +134,13 @@ class Dataset:
         kinds = (rows if rows.any() else ~rows for rows in (~self.table.success, self.table.success))
         failure, success = (float(np.average(self.rewards[r], weights=self.weights[r])) for r in kinds)
         return failure, success
+
+    def reward_spreads(self) -> tuple[float, float]:
+        """The variance of the reward among the failures, and among the successes."""
+        success = self.table.success
+        squares = self.weights * (self.rewards - np.take(self.mean_rewards(), success.astype(int))) ** 2
+        low, high = (float(squares[r].sum() / max(1, self.weights[r].sum())) for r in (~success, success))
+        return low, high
 
 
 def table_of(examples: Sequence[Example]) -> ScoreTable:

@@ -19,7 +19,8 @@ from .controller import Controller, FrozenController, OnlineController
 from .dataset import Example
 from .fitting import Refit, refit
 from .logs import Log, fit_logs, replay_logs
-from .predictor import Query, Rule, Verdict
+from .predictor import Query, Verdict
+from .rule import Rule
 from .session import SessionSource
 from .settings import Settings
 
@@ -144,6 +145,7 @@ class Gate(SessionSource):
         """Close batches in the order in which they were opened."""
         with self._lock:
             rule.tally.clear()
+            rule.survivors.clear()
             for example in examples:
                 self.controller.observe(rule, example)
                 rule.count(example.outcome)
@@ -168,7 +170,7 @@ class Gate(SessionSource):
         if self._fitting and self._online:
             self._fitting, self._online.next_fit = None, 0
 
-    def admit(self, task: str) -> tuple[Terms, int]:
+    def admit(self, task: str, visit: int | None = None) -> tuple[Terms, int]:
         with self._lock:
             controller = self.controller
             self._count_dropped()
@@ -179,7 +181,7 @@ class Gate(SessionSource):
                 controller.accounts.unseen_tasks += not controller.cascade.has_seen(task)
             assert self._latest
             controller.next_visit += 1
-            return self._latest.terms, controller.next_visit - 1
+            return self._latest.terms_for(task, visit), controller.next_visit - 1
 
     def decide(self, queries: list[Query]) -> list[Verdict]:
         with self._lock:
@@ -189,15 +191,15 @@ class Gate(SessionSource):
                 if rule := self._rules.get(number):
                     answers[number] = iter(rule.decide(own, rule))
                 elif self._batches and (rule := self._batches.rules.get(number)):
-                    answers[number] = iter(rule.decide(own, self._batches.filling))
+                    answers[number] = iter(rule.decide(own, self._batches.payer))
         return [next(answers[query.rule]) if query.rule in answers else _FORGOTTEN for query in queries]
 
     def observe(self, example: Example) -> None:
         with self._lock:
             number, accounts = example.outcome.rule, self.controller.accounts
-            batches, failed = self._batches, example.outcome.success is False
+            batches = self._batches
             self.controller.observe(batches and batches.rules.get(number), example)
-            if batches and not batches.leave(number, example.audit, failed) and number >= 0:
+            if batches and not batches.leave(number, example.audit, example.outcome) and number >= 0:
                 accounts.lost -= 1
             if accounts.episodes == PATIENCE and not accounts.succeeded:
                 least = self.settings.success_at
@@ -211,7 +213,7 @@ class Gate(SessionSource):
     def _count_dropped(self) -> None:
         while self.dropped:
             number, audit = self.dropped.popleft()
-            self.controller.accounts.lost += not self._batches or self._batches.leave(number, audit, False)
+            self.controller.accounts.lost += not self._batches or self._batches.leave(number, audit, None)
 
     def _learn(self) -> None:
         with self._lock:
@@ -237,8 +239,9 @@ class Gate(SessionSource):
 
 def describe_rule(rule: Rule | None) -> Metrics:
     rule = rule if rule and rule.predictor else None
+    limit = math.inf if rule is None else rule.threshold if rule.ramp is None else rule.ramp
     return {
         "gate/audit_probability": rule and rule.audit_probability,
         "gate/aborts_allowed": 0 if rule is None else rule.aborts if rule.aborts < math.inf else None,
-        "gate/threshold": rule.threshold if rule and abs(rule.threshold) < 1e300 else None,
+        "gate/threshold": limit if abs(limit) < 1e300 else None,
     }

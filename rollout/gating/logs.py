@@ -17,7 +17,7 @@ from ..types import Episode
 from .dataset import Dataset, Example, dataset_of, decisions_of, example_of, table_of
 from .fitting import Scoring, fit_scoring, scorer_for
 from .outcome import Outcome
-from .predictor import Rule
+from .rule import Rule
 from .settings import Settings
 from .transcript import Message, Transcript, as_number
 
@@ -100,6 +100,7 @@ def follow(examples: Sequence[Example], rule: Rule) -> Followed:
     own = table.scores.copy()
     table.scores[table.decisions], own[table.decisions] = read.scores, read.priorities
     values = predictor.priority(table.scores, table.tokens) if predictor.priority else own
+    values = values + predictor.adjustment(table.scores)
     flags = values > np.take(rule.thresholds, np.arange(values.shape[1]), mode="clip")
     flagged = flags.any(axis=1).nonzero()[0]
     firsts = np.searchsorted(owners, flagged) + flags[flagged].argmax(axis=1)

@@ -1,13 +1,15 @@
 """How an episode ended, and advantages whose mean over the audit coins is what it would be with no aborts.
 
-At its flag, an episode has a predicted reward v and a weight w, whose mean over the coin is 1. The turns up
-to the flag are credited with v + w (R - v), and those after it with w (R - v). That is unbiased for any v,
-and the better v is, the smaller the variance.
+Before turn t, the gate has forecast the reward as v_t, and the episode has had the chance s_t of getting so
+far. After the last turn comes the reward itself. Turn t is credited with the sum, over the turns u >= t that
+were run, of (v_(u+1) - v_u) / s_u. Its mean over the coin is R - v_t for any forecasts, and the better they
+are, the smaller the variance. One coin at a flag is the case of a single drop in s.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Literal, Self
 
 Counted = Literal["tokens", "usage", "characters"]
 """Where counts of tokens came from: the caller, each reply's `usage`, or the length of its text."""
@@ -16,6 +18,9 @@ NO_AUDITS = (
     "episodes were aborted with audit_probability=0, so nothing can correct for them and the gradient would "
     "be biased; training needs audit_probability above 0"
 )
+
+PRIOR_EPISODES = 2.0
+"""In a baseline, the gate's forecast for the task counts as much as so many of the group's episodes."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,28 @@ class Outcome:
     success: bool | None
     aborted: bool = False
     flag_turn: int | None = None
-    """The turn, from 1, after which the gate flagged the episode."""
+    """The turn, from 1, after which the gate flagged the episode; 0 if that was before the first."""
     audit_probability: float | None = None
-    """The chance that it then had of running on."""
+    """The chance that it had of running on: to its end, or past the turn where it was aborted."""
     predicted_reward: float | None = None
+    """At the flag."""
     tokens: int = 0
     counted: Counted = "tokens"
     rule: int = 0
     """The number of the rule that judged it. A later rule may have learnt from it."""
+    forecasts: Sequence[float] = ()
+    """Of the reward, after 0, 1, 2, ... turns. With the baseline `group`, they count from the flag on."""
+    variances: Sequence[float] = ()
+    """Of the reward, as forecast with each of those. Empty with the baseline `group`."""
+    chances: Sequence[float] = ()
+    """Of going on after 0, 1, 2, ... turns. These and `forecasts` are empty where the flag says it all."""
+    skip_below: float = 0.0
+    skip_draw: float = 0.0
+    """The last turns get no advantage while all of theirs are under `skip_below * skip_draw` in size."""
+
+    def __post_init__(self) -> None:
+        for name in ("forecasts", "variances", "chances"):  # JSON makes lists of them
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @property
     def audited(self) -> bool:
@@ -49,32 +68,95 @@ class Outcome:
         return 0.0 if self.reward is None else 1 / (self.audit_probability or 1)
 
     @property
+    def turn_weights(self) -> list[float]:
+        """For each turn, 1 over its chance of being run. Multiply a KL, entropy or value term by it."""
+        broken = self.reward is None and not self.aborted
+        return [0.0] * self.turns if broken else self._course()[1][: self.turns]
+
+    @property
     def corrected_reward(self) -> float | None:
         """For trainers that take one number. Its mean is that of the true reward. None after an error."""
         if self.audit_probability == 0:
             raise ValueError(NO_AUDITS)
+        if self.flag_turn is None or (self.reward is None and not self.aborted):
+            return self.reward
+        forecasts, weights = (each[self.flag_turn :] for each in self._course())
+        return forecasts[0] + _credits(forecasts, weights, self.reward)[0]
+
+    def credits(self, others: float, count: int) -> list[float]:
+        """Each turn's advantage, before any skip. `others` is the mean reward of `count` of its group."""
         if self.reward is None and not self.aborted:
-            return None
-        predicted = self.predicted_reward or 0.0
-        return predicted + self.weight * ((self.reward or 0.0) - predicted)
+            return [0.0] * self.turns
+        forecasts, weights = self._course()
+        if variances := self.variances:
+            # What the group knows of the task, and the forecasts do not, matters less as the doubt shrinks.
+            shift = (others - forecasts[0]) * count / (count + PRIOR_EPISODES)
+            for turn in range(len(forecasts)):
+                doubt = variances[min(turn, len(variances) - 1)]
+                forecasts[turn] += shift * (1 if doubt >= variances[0] else doubt / variances[0])
+        else:
+            unflagged = len(forecasts) if self.flag_turn is None else self.flag_turn
+            forecasts[:unflagged] = [others] * unflagged
+        return _credits(forecasts, weights, self.reward)[: self.turns]
+
+    def skips(self, sizes: Sequence[float]) -> list[float]:
+        """From the sizes of its turns' advantages: 0 where the learner skips, or else 1 over its chance.
+
+        A learner saves only on an episode's tail, so a turn is kept whenever a later one is.
+        """
+        if not self.skip_below:
+            return [1.0] * len(sizes)
+        largest = reversed(list(accumulate(map(abs, reversed(sizes)), max)))
+        chances = (min(1, size / self.skip_below) for size in largest)
+        return [1 / chance if self.skip_draw < chance else 0.0 for chance in chances]
+
+    def unaborted(self) -> Self:
+        """A finished episode as it would be in shadow mode."""
+        return replace(
+            self, audit_probability=self.audit_probability and 1.0, chances=[1.0] * len(self.chances)
+        )
+
+    def _course(self) -> tuple[list[float], list[float]]:
+        """Forecasts and weights after 0, 1, 2, ... turns. The last of each holds up to the reward."""
+        if self.audit_probability == 0:
+            raise ValueError(NO_AUDITS)
+        chances = self.chances or [*[1.0] * (self.flag_turn or 0), self.audit_probability or 1]
+        forecasts = list(self.forecasts or [self.predicted_reward or 0.0] * len(chances))
+        weights = [1 / chance for chance in chances[:-1]] + [self.weight]
+        more = self.turns - len(weights)
+        return forecasts + forecasts[-1:] * more, weights + weights[-1:] * more
 
 
 def advantages(outcomes: Iterable[Outcome]) -> list[list[float]]:
-    """For each episode of one group, a number for each assistant turn, against the mean of the others.
+    """For each episode of one group, a number for each assistant turn.
 
     Sum the loss over tokens and divide by a constant. To scale by the group's spread, or by the tokens that
-    were generated, brings the bias back. An episode that ended in an error gets zeros.
+    were generated, brings the bias back. A learner saves time by leaving out the zeros that end a row. An
+    episode that ended in an error gets zeros alone.
     """
-    group = [(outcome, outcome.corrected_reward) for outcome in outcomes]
-    rows = []
-    for index, (own, corrected) in enumerate(group):
+    group = list(outcomes)
+    return [skipped(outcome, row) for outcome, row in zip(group, group_credits(group), strict=True)]
+
+
+def group_credits(group: Sequence[Outcome]) -> list[list[float]]:
+    """The advantages before the learner's skips."""
+    values, rows = [outcome.corrected_reward for outcome in group], []
+    for index, own in enumerate(group):
         # A prediction is the steadier baseline, but one from a later rule may depend on this very episode.
         others = [
             value if other.predicted_reward is None or other.rule > own.rule else other.predicted_reward
-            for place, (other, value) in enumerate(group)
+            for place, (other, value) in enumerate(zip(group, values, strict=True))
             if place != index and value is not None
         ]
-        before = 0.0 if corrected is None else corrected - sum(others) / max(1, len(others))
-        after = 0.0 if corrected is None else corrected - (own.predicted_reward or 0.0)
-        rows.append([before if turn < (own.flag_turn or own.turns) else after for turn in range(own.turns)])
+        rows.append(own.credits(sum(others) / max(1, len(others)), len(others)))
     return rows
+
+
+def skipped(outcome: Outcome, credits: Sequence[float]) -> list[float]:
+    return [credit * factor for credit, factor in zip(credits, outcome.skips(credits), strict=True)]
+
+
+def _credits(forecasts: Sequence[float], weights: Sequence[float], reward: float | None) -> list[float]:
+    later = [*forecasts[1:], reward or 0.0]
+    steps = [weight * (new - old) for old, new, weight in zip(forecasts, later, weights, strict=True)]
+    return list(accumulate(reversed(steps)))[::-1]

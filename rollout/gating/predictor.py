@@ -1,30 +1,28 @@
-"""A predictor forecasts an episode's reward and remaining cost. A rule turns forecasts into verdicts."""
+"""A predictor forecasts an episode's reward and remaining cost."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
 
 from ...calibration import Cascade
 from ...calibration.methods.expected import ThresholdRule
-from ...calibration.methods.online import Grant
 from ...calibration.priority import NO_TREND, TOKEN_CAP, Priority
 from ...probes import Scorer
 from ...probes.combined import LIMITS, Combined, Inputs
 from ...probes.features import OWN_SIGNAL
-from ...probes.history import History, Past
+from ...probes.history import Past
 from ...probes.text import TextRows
-from ..types import Terms
-from .outcome import Outcome
 from .transcript import ANY_LAYER, Checkpoint
 
+Chance = TypeVar("Chance", float, np.ndarray)
+
 JUDGE, SCORE = OWN_SIGNAL + "judge", OWN_SIGNAL + "score"
-_NO_PAST = Past()
+START = Checkpoint(0, 0, False, False, {}, {})
+"""Before the first reply."""
 
 
 class Query(NamedTuple):
@@ -34,10 +32,15 @@ class Query(NamedTuple):
     checkpoint: Checkpoint
     trend: Sequence[float] = NO_TREND
     coin: float | None = None
-    """Until the first flag: the episode is audited if this is under the chance given."""
+    """While its chance may still fall: the episode runs on if this is under the chance given."""
     task: str = ""
     before: int | None = None
     """The first group that the task's history must leave out."""
+    flagged: bool = False
+    chance: float = 1.0
+    """That it had of getting so far."""
+    audit: int | None = None
+    """As in an earlier `Verdict`."""
 
 
 class Forecast(NamedTuple):
@@ -49,6 +52,8 @@ class Forecast(NamedTuple):
     priority: float
     """What an abort would gain for what it risks."""
     trend: Sequence[float]
+    variance: float = 0.0
+    """Of the reward."""
 
 
 class Reading(NamedTuple):
@@ -87,6 +92,14 @@ class Predictor(BaseModel, frozen=True):
     """Whether it was fitted on counts of characters, for want of tokens."""
     plain: bool = False
     """Whether it was fitted on plain text, for want of messages."""
+    spreads: tuple[float, float] = (0.0, 0.0)
+    """The variance of the reward among failures, and among successes."""
+    usual: tuple[float, float] | None = None
+    """An online gate's: the success rate, and the part of a first turn's priority that is for its cost."""
+    ramp: float | None = None
+    """If it was fitted for gradual stopping: the ramp with the least variance times cost."""
+    two_sided: bool = False
+    """Whether a sure success has as high a priority as a sure failure."""
 
     @classmethod
     def of(cls, cascade: Cascade) -> Self:
@@ -165,90 +178,53 @@ class Predictor(BaseModel, frozen=True):
             else LIMITS[combined.ranking]
         )
 
-    def forecast(self, queries: Sequence[Query], past: Sequence[Past]) -> tuple[list[Forecast], Reading]:
-        read = self.read([query.checkpoint for query in queries], np.arange(len(queries)), past)
-        (scores, remaining, priorities, _), trends = read, np.array([query.trend for query in queries])
+    def forecast(self, query: Query, past: Past) -> tuple[Forecast, np.ndarray | None]:
+        """Also gives the checkpoint's effects, as in a `Reading`. It must lack nothing."""
+        checkpoint, trend, scorer = query.checkpoint, query.trend, self.scorer
+        if scorer and scorer.combined and checkpoint.text:
+            signals, counts = checkpoint.signals, checkpoint[:2]
+            if scorer.probe:
+                logit = scorer.probe.logits(np.array(counts[:1]), np.array([self._activation(checkpoint)]))
+                signals = signals | {"probe": float(logit[0])}
+            score, remaining, priority, effects = scorer.combined.step(
+                *counts, signals, checkpoint.text, past
+            )
+            priority = score if self.by_score else priority
+        else:
+            read, effects = self.read([checkpoint], np.zeros(1), [past]), None
+            score, remaining, priority = (float(each[0]) for each in read[:3])
         if self.priority:
-            turns, tokens = np.array([query.checkpoint[:2] for query in queries]).T
-            priorities, remaining, trends = self.priority.step(scores, turns, tokens, trends)
-        rewards = self.success_reward + scores.clip(0, 1) * (self.failure_reward - self.success_reward)
-        columns = (each.tolist() for each in (scores, rewards, remaining, priorities, trends))
-        return list(map(Forecast, *columns)), read
+            found = self.priority.step(*(np.array([each]) for each in (score, *checkpoint[:2], trend)))
+            priority, remaining, trend = (each[0].tolist() for each in found)
+        return self._forecast(score, remaining, priority, trend), effects
+
+    def at_start(self, past: Past) -> Forecast:
+        """From the task's history alone."""
+        success, cost = self.usual or (0.5, 0.0)
+        success = (past.successes + success) / (past.episodes + 1)
+        return self._forecast(1 - success, math.nan, cost - math.log(success), NO_TREND)
+
+    def variance(self, failure: Chance) -> Chance:
+        """Of the reward, from the chance of failure."""
+        gap, (low, high) = self.success_reward - self.failure_reward, self.spreads
+        return failure * (1 - failure) * gap**2 + failure * low + (1 - failure) * high
+
+    def adjustment(self, failure: Chance) -> Chance:
+        """What to add to a priority, so that it divides by what is left to learn, and not by success."""
+        if self.ramp is None and not self.two_sided:
+            return 0 * failure
+        success, gap = 1 - failure + 1e-12, (self.success_reward - self.failure_reward) ** 2 + 1e-12
+        doubt = self.variance(failure) / gap + (1e-12 if self.two_sided else success**2 + 1e-12)
+        return np.log(success / doubt)
+
+    def _forecast(self, score: float, remaining: float, priority: float, trend: Sequence[float]) -> Forecast:
+        failure = min(1.0, max(0.0, score))
+        reward = self.success_reward + failure * (self.failure_reward - self.success_reward)
+        priority = float(priority + self.adjustment(failure))
+        return Forecast(score, reward, remaining, priority, trend, self.variance(failure))
 
     def _activation(self, checkpoint: Checkpoint) -> Sequence[float] | np.ndarray:
         return checkpoint.activations.get(self.layer or ANY_LAYER, checkpoint.activations.get(ANY_LAYER, ()))
-
-
-@dataclass
-class Rule:
-    """How one batch of episodes is judged. Its predictor and its thresholds never change."""
-
-    terms: Terms
-    predictor: Predictor | None
-    thresholds: tuple[float, ...]
-    """On the priority after turns 1, 2, ...; the last serves every later turn too."""
-    audit_probability: float
-    aborts: float
-    """The most that it may make. After that, every flagged episode runs on."""
-    grant: Grant | None = None
-    """Its part of an online gate's budget."""
-    tally: Counter[str] = field(default_factory=Counter)
-    history: History | None = None
-    """An online gate's, which goes on growing. Without it, the scorer's own is read."""
-
-    @property
-    def number(self) -> int:
-        return self.terms.rule
-
-    @property
-    def threshold(self) -> float:
-        return self.thresholds[0]
-
-    def past(self, task: str, before: int | None) -> Past:
-        combined = self.predictor and self.predictor.combined
-        if self.history:
-            return self.history.of(task, before)
-        return combined.history.of(task) if combined and combined.history else _NO_PAST
-
-    def count(self, outcome: Outcome) -> None:
-        """Tally an episode that was judged elsewhere."""
-        audits, flags = int(outcome.audited), int(outcome.flag_turn is not None)
-        failed = audits * (outcome.success is False)
-        self.tally.update(
-            episodes=1, flags=flags, aborts=int(outcome.aborted), audits=audits, failed_audits=failed
-        )
-
-    def decide(self, queries: Sequence[Query], payer: "Rule | None") -> list[Verdict]:
-        """Coins are tossed at the chance of the `payer`, and only while that has aborts left."""
-        assert self.predictor
-        lacking = [self.predictor.lacks(query.checkpoint) for query in queries]
-        whole = [query for query, lack in zip(queries, lacking, strict=True) if not lack]
-        verdicts = iter(self._verdicts(self.predictor, whole, payer) if whole else ())
-        return [
-            Verdict(None, problem=f"the gate needs {lack}") if lack else next(verdicts) for lack in lacking
-        ]
-
-    def _verdicts(self, predictor: Predictor, queries: list[Query], payer: "Rule | None") -> list[Verdict]:
-        forecasts, read = predictor.forecast(queries, [self.past(each.task, each.before) for each in queries])
-        verdicts = list(map(partial(self._verdict, payer), queries, forecasts))
-        for row, (query, verdict) in enumerate(zip(queries, verdicts, strict=True)):
-            if verdict.flagged and query.coin is not None and read.effects is not None:
-                verdicts[row] = verdict._replace(cause=predictor.cause(read.effects[row]))
-        return verdicts
-
-    def _verdict(self, payer: "Rule | None", query: Query, forecast: Forecast) -> Verdict:
-        if math.isnan(forecast.score):
-            return Verdict(None, problem="the score is not a number")
-        flagged = forecast.priority > self.thresholds[min(query.checkpoint.turn, len(self.thresholds)) - 1]
-        # The chance is set before the coin is read, and flags ignore the budget. Unbiasedness needs both.
-        if not flagged or query.coin is None or payer is None:
-            return Verdict(forecast, flagged)
-        payer.tally["flags"] += 1
-        if not self.terms.aborts or payer.tally["aborts"] >= payer.aborts:
-            return Verdict(forecast, True)
-        audited = query.coin < payer.audit_probability
-        payer.tally["audits" if audited else "aborts"] += 1
-        return Verdict(forecast, True, payer.audit_probability, audit=payer.number if audited else None)
 
 
 def scorer_of(cascade: Cascade) -> Scorer:

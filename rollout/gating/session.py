@@ -10,11 +10,12 @@ from functools import cached_property, lru_cache
 
 from ...calibration.priority import NO_TREND
 from ..types import EpisodeSpec, Terms
+from .course import Course
 from .dataset import Example
 from .outcome import Counted, Outcome
-from .predictor import Query, Verdict
+from .predictor import START, Query, Verdict
 from .settings import Settings
-from .transcript import Messages, Signal, Transcript
+from .transcript import Checkpoint, Messages, Signal, Transcript
 
 log = logging.getLogger(__name__)
 warn_once = lru_cache(maxsize=64)(log.warning)
@@ -24,7 +25,7 @@ warn_once = lru_cache(maxsize=64)(log.warning)
 class Decision:
     stop: bool
     flagged: bool
-    """Whether the episode has looked doomed, now or earlier. If it is not stopped, it runs to its end."""
+    """Whether the episode has looked doomed, now or earlier. It may run on all the same."""
     score: float | None
     """The predicted chance of failure; None if the gate has none to give."""
     reason: str
@@ -55,16 +56,16 @@ class SessionSource(ABC):
         Without `sample`, a visit's episodes are numbered in the order in which this process starts them.
         With the `terms` of a rule from `open_batch`, the caller reports the episode to `close_batch`.
         """
-        joined, number = (terms, 0) if terms else self.admit(str(task))
-        numbered = visit is not None
+        named = None if visit is None else int(visit)
+        joined, number = (terms, 0) if terms else self.admit(str(task), named)
         if sample is None:
             sample = 0 if visit is None else next(self._samples(str(task), visit))
-        visit, seed = number if visit is None else int(visit), self.settings.seed if seed is None else seed
+        visit, seed = number if named is None else named, self.settings.seed if seed is None else seed
         spec = EpisodeSpec(str(task), visit, int(sample), seed)
-        return Session(self, spec, joined, reports=terms is None, numbered=numbered)
+        return Session(self, spec, joined, reports=terms is None, numbered=named is not None)
 
     @abstractmethod
-    def admit(self, task: str) -> tuple[Terms, int]:
+    def admit(self, task: str, visit: int | None = None) -> tuple[Terms, int]:
         """A new episode's terms, and a visit number that has not been used."""
 
     @abstractmethod
@@ -89,8 +90,8 @@ class Session:
         self._gate, self._reports = gate, reports
         self._transcript, self._trend = Transcript(terms.characters, terms.text), NO_TREND
         self._decisions: dict[int, Decision] = {}
-        self._flag: tuple[int, float, float] | None = None
-        """Its turn, the chance of running on, and the predicted reward."""
+        self._course = Course(terms)
+        self._stop: Decision | None = None
         self._audit: int | None = None
 
     def __del__(self) -> None:
@@ -100,7 +101,24 @@ class Session:
     @property
     def may_stop(self) -> bool:
         """If not, the loop need not wait for `acheck` before it goes on."""
-        return self.terms.aborts and self._flag is None
+        return self.terms.aborts and self._course.may_fall
+
+    @property
+    def peak(self) -> float | None:
+        """The highest priority so far."""
+        return self._course.peak
+
+    def check_start(self) -> Decision:
+        """Optional, before the first reply: a task that always ends the same way needs fewer episodes.
+
+        After a stop, call `finish(None)`, and give that outcome of no turns to `advantages` with the others.
+        """
+        asked = self._ask_start()
+        return self._take(asked, self._gate.decide([asked])[0]) if isinstance(asked, Query) else asked
+
+    async def acheck_start(self) -> Decision:
+        asked = self._ask_start()
+        return self._take(asked, await self._gate.adecide(asked)) if isinstance(asked, Query) else asked
 
     def check(self, messages: Messages, **signals: Signal) -> Decision:
         """Decide on the whole episode so far. Asking again about the same turn gives the same answer.
@@ -128,16 +146,22 @@ class Session:
             transcript.read(messages, signals)
         elif reward is not None:
             transcript.read_last(signals)
-        turn, chance, predicted = self._flag or (None, None, None)
         success = None if reward is None else reward >= self._gate.settings.success_at
-        task, tokens, flag = self.spec.task, transcript.tokens, (self._stopped, turn, chance, predicted)
-        counts = sum(tokens), transcript.counted
-        self.outcome = Outcome(task, len(tokens), reward, success, *flag, *counts, self.terms.rule)
+        task, tokens, skip_below = self.spec.task, transcript.tokens, self.terms.skip_below
+        self.outcome = Outcome(
+            *(task, len(tokens), reward, success, self._stopped),
+            **self._course.fields(),
+            tokens=sum(tokens),
+            counted=transcript.counted,
+            rule=self.terms.rule,
+            skip_below=skip_below,
+            skip_draw=skip_below and self.spec.stream("learner").random(),
+        )
         if self._reports:
             asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
-            scores = self.scores if self.terms.scored else []
-            read = tokens, transcript.prefilled, asked, scores
-            self._gate.observe(Example(self.outcome, task, *read, self._audit, self._group, self._before))
+            read = tokens, transcript.prefilled, asked, self.scores if self.terms.scored else []
+            places = self._audit, self._group, self._before
+            self._gate.observe(Example(self.outcome, task, *read, *places, peak=self.peak))
         return self.outcome
 
     @property
@@ -152,15 +176,24 @@ class Session:
 
     @property
     def _stopped(self) -> bool:
-        return self._flag is not None and self._coin >= self._flag[1]
+        return self._stop is not None
+
+    def _ask_start(self) -> Query | Decision:
+        if self.outcome or self._transcript.tokens:
+            raise RuntimeError("check_start belongs before the episode's first reply")
+        if 0 in self._decisions:
+            return self._decisions[0]
+        if not self.terms.settled:
+            return Decision(False, False, None, "Its task is not settled.", self._transcript.counted)
+        return self._query(START)
 
     def _ask(self, messages: Messages, signals: dict[str, Signal]) -> Query | Decision:
         if self.outcome:
             raise RuntimeError("this session is finished; start another for the next episode")
         turn = self._transcript.read(messages, signals)
-        if self._flag and self._stopped and turn >= self._flag[0]:
-            return self._decisions[self._flag[0]]
-        if turn in self._decisions:
+        if self._stop and self._decisions.get(turn, self._stop).stop:
+            return self._stop
+        if turn and turn in self._decisions:
             return self._decisions[turn]
         if not turn or turn < len(self._transcript.tokens):
             return Decision(False, False, None, "There is no new reply to judge.", self._transcript.counted)
@@ -172,30 +205,41 @@ class Session:
         if len(checkpoint.activations) > 1:  # the others are kept for fitting, and need not travel
             wanted = {key: state for key, state in checkpoint.activations.items() if key == layer}
             checkpoint = checkpoint._replace(activations=wanted)
-        coin = None if self._flag else self._coin
-        return Query(self.terms.rule, checkpoint, self._trend, coin, self.spec.task, self._before)
+        return self._query(checkpoint)
+
+    def _query(self, checkpoint: Checkpoint) -> Query:
+        course, task = self._course, (self.spec.task, self._before)
+        coin = self._coin if course.may_fall else None
+        so_far = course.flag_turn is not None, course.chance, self._audit
+        return Query(self.terms.rule, checkpoint, self._trend, coin, *task, *so_far)
 
     def _take(self, query: Query, verdict: Verdict) -> Decision:
-        turn, forecast, chance = query.checkpoint.turn, verdict.forecast, verdict.audit_probability
+        turn, forecast, course = query.checkpoint.turn, verdict.forecast, self._course
         if turn in self._decisions:  # a retry overtook this call
             return self._decisions[turn]
         if forecast is None:
             warn_once("Episodes run on without a score, since %s", verdict.problem)
             return self._decided(turn, None, f"It runs on without a score, since {verdict.problem}.")
         self._trend = forecast.trend
-        if verdict.flagged and not self._flag and not self.outcome:
-            self._flag, self._audit = (turn, chance, forecast.reward), verdict.audit
+        if not self.outcome and not self._stop:
+            course.add(turn, verdict)
+            self._audit = verdict.audit if self._audit is None else self._audit
         action = "It goes on"
-        if self._flag:
-            why = "as an audit" if self._flag[1] < 1 else "since the gate may make no abort now"
-            action = "Aborted" if self._stopped else f"Flagged at turn {self._flag[0]}, it runs on {why}"
+        if self._coin >= course.chance:
+            action = "Aborted"
+        elif course.flag_turn is not None:
+            why = "as an audit" if course.chance < 1 else "since the gate may make no abort now"
+            action = f"Flagged at turn {course.flag_turn}, it runs on {why}"
         unit = "characters" if query.checkpoint.characters else "tokens"
-        seen = f"after turn {turn} and {query.checkpoint.tokens:,} {unit}"
+        seen = (
+            f"after turn {turn} and {query.checkpoint.tokens:,} {unit}" if turn else "before its first turn"
+        )
         found = f"its failure score is {forecast.score:.2f}" + (verdict.cause and f"; {verdict.cause}")
         return self._decided(turn, forecast.score, f"{action}: {seen}, {found}.")
 
     def _decided(self, turn: int, score: float | None, reason: str) -> Decision:
-        self._decisions[turn] = Decision(
-            self._stopped, bool(self._flag), score, reason, self._transcript.counted
-        )
-        return self._decisions[turn]
+        flagged = self._course.flag_turn is not None
+        stop = flagged and self._coin >= self._course.chance
+        self._decisions[turn] = decision = Decision(stop, flagged, score, reason, self._transcript.counted)
+        self._stop = self._stop or (decision if stop else None)
+        return decision

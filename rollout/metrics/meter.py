@@ -11,6 +11,7 @@ from collections import Counter
 
 from ...calibration.audits import AuditTally, Estimate
 from ..config import Config
+from ..gating.dataset import outcome_of
 from ..types import Episode, Metrics, StopReason, TurnStatus, ratio
 from .latencies import Latencies
 from .tax import TaxTally
@@ -73,14 +74,14 @@ class Meter:
 
     def _add_outcome(self, episode: Episode) -> None:
         if episode.stop_reason not in (StopReason.ERROR, StopReason.CANCELLED):
-            weight, predicted = episode.audit_weight, episode.predicted_reward or 0
-            self._weighted_successes += weight * bool(episode.success)
-            self._corrected_reward += predicted + weight * ((episode.reward or 0) - predicted)
+            self._weighted_successes += episode.audit_weight * bool(episode.success)
+            if self._weighted and episode.audit_probability != 0:
+                self._corrected_reward += outcome_of(episode).corrected_reward or 0
         if episode.audited:
             self._prefilled_after_flag += sum(t.prefilled_tokens for t in episode.steps[episode.flag_round :])
         if episode.stop_reason == StopReason.ABORTED:
             self._tally.add_aborted()
-            self._counts[f"aborts/round_{episode.flag_round}"] += 1
+            self._counts[f"aborts/round_{episode.calls if episode.chances else episode.flag_round}"] += 1
         elif episode.success is not None and episode.reward is not None:
             after_flag = sum(turn.tokens for turn in episode.steps[episode.flag_round :])
             self._tally.add_finished(episode.success, episode.reward, after_flag if episode.audited else None)

@@ -13,7 +13,7 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 
@@ -48,6 +48,8 @@ class Dispatcher:
         self._no_more = asyncio.Event()
         self._supervisor = Supervisor(workers, config, self._steady_plan, self._stopping, self._fail)
         self._failure: BaseException | None = None
+        self.on_finish: Callable[[Episode], None] | None = None
+        """Called on the slots' thread, before the episode is delivered and its slot is filled again."""
         self._playing = 0
         self._idle = threading.Condition()
         self._pause: Future[None] | None = None
@@ -56,7 +58,7 @@ class Dispatcher:
         self._thread.start()
 
     def episodes(self, in_order: bool) -> Iterator[Episode]:
-        """As they finish, or in the order in which they started."""
+        """As they finish, or in the order in which they were given."""
         held: dict[int, Episode] = {}
         wanted = 0
         while item := self._delivered.get():
@@ -74,8 +76,11 @@ class Dispatcher:
     def takes_more(self) -> bool:
         return self._specs is None and not self._stopping.is_set()
 
-    def add(self, specs: Iterable[EpisodeSpec]) -> None:
+    def add(self, specs: Sequence[EpisodeSpec], first: Callable[[EpisodeSpec], bool] | None = None) -> None:
+        """Those that are `first` start before the others. That does not change the order of `episodes`."""
         items = [(next(self._numbers), spec) for spec in specs]
+        if first:
+            items.sort(key=lambda item: not first(item[1]))
         self._loop.call_soon_threadsafe(lambda: [self._added.put_nowait(item) for item in items])
 
     @contextmanager
@@ -144,6 +149,8 @@ class Dispatcher:
                 now = time.monotonic()
                 self._meter.add(episode, offered_seconds=now - since)
                 since = now
+                if on_finish := self.on_finish:
+                    on_finish(episode)
                 self._delivered.put((item[0], episode))
         except Exception as error:
             self._fail(error)

@@ -85,8 +85,8 @@ class SharedGate(SessionSource):
     def replay(self, logs: Iterable[Log]) -> Replay:
         return self._call(None, "replay", list(logs))
 
-    def admit(self, task: str) -> tuple[Terms, int]:
-        return self.attempt("admit", task) or (Terms(note="The gate is not answering."), 0)
+    def admit(self, task: str, visit: int | None = None) -> tuple[Terms, int]:
+        return self.attempt("admit", task, visit) or (Terms(note="The gate is not answering."), 0)
 
     def decide(self, queries: list[Query]) -> list[Verdict]:
         return self.attempt("decide", queries) or [_SILENT] * len(queries)

@@ -64,6 +64,12 @@ SCHEMA = pa.schema(
         "attempts": pa.int32(),
         "seconds": pa.float64(),
         "token_seconds": pa.list_(pa.float64()),
+        "forecasts": pa.list_(pa.float64()),
+        "variances": pa.list_(pa.float64()),
+        "chances": pa.list_(pa.float64()),
+        "skip_below": pa.float64(),
+        "skip_draw": pa.float64(),
+        "peak": pa.float64(),
     },
     metadata={_VERSION_KEY: str(FORMAT_VERSION)},
 )
@@ -102,7 +108,7 @@ def from_parquet(source: Path | bytes) -> Iterator[Episode]:
             "spec": _build(EpisodeSpec, row),
             "stop_reason": StopReason(row["stop_reason"]),
             "steps": [Turn(**step | {"status": TurnStatus(step["status"])}) for step in row["steps"]],
-            "layers": tuple(row["layers"]),
+            **{name: tuple(row.get(name, ())) for name in ("layers", "forecasts", "variances", "chances")},
             "activations": np.array(flat.values).reshape(shape) if flat.is_valid else None,
         }
         yield _build(Episode, row)

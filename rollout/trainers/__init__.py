@@ -3,9 +3,17 @@
 The modules `trl` and `verl` plug these into those trainers. Importing this package loads neither.
 """
 
-from .advantages import gae, grpo_advantages
+from .advantages import gae, grpo_advantages, learner_weights
 from .batch import Batch, make_batch
 from .collector import TrainingCollector
 from .online_gate import OnlineGate
 
-__all__ = ["Batch", "OnlineGate", "TrainingCollector", "gae", "grpo_advantages", "make_batch"]
+__all__ = [
+    "Batch",
+    "OnlineGate",
+    "TrainingCollector",
+    "gae",
+    "grpo_advantages",
+    "learner_weights",
+    "make_batch",
+]

@@ -5,19 +5,24 @@ from typing import get_args
 
 import numpy as np
 
-from ..gating.outcome import NO_AUDITS
+from ..gating.outcome import NO_AUDITS, skipped
 from ..types import Estimator, StopReason
 from .batch import Batch
 
 
 def grpo_advantages(batch: Batch, estimator: Estimator = "unbiased") -> np.ndarray:
-    """`[episodes, tokens]`, against the mean of each group's other members, and not scaled.
+    """`[episodes, tokens]`, and not scaled. A learner saves time by leaving out the zeros that end a row.
 
     Sum the loss over tokens and divide by a constant: the realised count of tokens depends on the aborts.
     """
     batch = as_seen_by(batch, estimator)
     predicted, flagged = batch.predicted_rewards, batch.flagged
     baseline = _others_mean(np.where(flagged, predicted, batch.rewards), batch.groups, batch.usable)
+    if batch.outcomes:
+        usable, groups = batch.usable, batch.groups
+        others = ((groups[:, None] == groups) @ usable.astype(int) - usable).tolist()
+        rows = zip(batch.current_outcomes(), baseline.tolist(), others, strict=True)
+        return batch.spread([skipped(each, each.credits(mean, count)) for each, mean, count in rows])
     before = batch.estimated_rewards - baseline
     after = batch.estimated_rewards - predicted
     return np.where(batch.loss_mask, np.where(batch.after_flag, after[:, None], before[:, None]), 0)
@@ -34,17 +39,36 @@ def gae(
     if values.shape != batch.token_ids.shape:
         raise ValueError(f"values have the shape {values.shape}, and the batch {batch.token_ids.shape}")
     batch = as_seen_by(batch, estimator)
-    predicted, weights = np.nan_to_num(batch.predicted_rewards), batch.audit_weights
-    advantages, target = np.zeros(values.shape), np.nan_to_num(batch.rewards)
-    uncorrected = batch.flagged.copy()
+    weights, predicted = batch.token_weights, _forecasts_at_drops(batch)
+    advantages, target, later = np.zeros(values.shape), np.nan_to_num(batch.rewards), batch.audit_weights
     for position in np.flatnonzero(batch.loss_mask.any(axis=0))[::-1]:
-        sampled, value = batch.loss_mask[:, position], values[:, position]
-        at_flag = uncorrected & sampled & ~batch.after_flag[:, position]
-        target = np.where(at_flag, predicted + weights * (target - predicted), target)
-        uncorrected &= ~at_flag
+        weight, forecast, value = weights[:, position], predicted[:, position], values[:, position]
+        sampled = weight > 0
+        # Where the chance of going on fell after this token, what came later stands for more episodes.
+        gain = later / np.where(sampled, weight, 1)
+        target = np.where(sampled & (gain != 1), forecast + gain * (target - forecast), target)
         advantages[:, position] = np.where(sampled, target - value, 0)
         target = np.where(sampled, gamma * (value + lam * advantages[:, position]), target)
-    return advantages * batch.token_weights, np.where(batch.loss_mask, advantages + values, 0)
+        later = np.where(sampled, weight, later)
+    return advantages * weights, np.where(batch.loss_mask, advantages + values, 0)
+
+
+def learner_weights(batch: Batch, advantages: np.ndarray) -> np.ndarray:
+    """`[episodes, tokens]`: 0 for the last turns that a learner may skip, and else 1 over a turn's chance.
+
+    Multiply every term of a loss on `gae` by them. `grpo_advantages` has them in it already.
+    """
+    if not batch.outcomes:
+        return batch.loss_mask.astype(np.float64)
+    rows = zip(batch.outcomes, batch.turn_starts, np.abs(advantages), strict=True)
+    return batch.spread([each.skips(np.maximum.reduceat(row, at)) if at else [] for each, at, row in rows])
+
+
+def _forecasts_at_drops(batch: Batch) -> np.ndarray:
+    """`[episodes, tokens]`: the gate's forecast after each token's turn, where its chance fell there."""
+    if not batch.outcomes:
+        return np.broadcast_to(np.nan_to_num(batch.predicted_rewards)[:, None], batch.loss_mask.shape)
+    return batch.spread([each.forecasts[1:] or [each.predicted_reward or 0.0] for each in batch.outcomes])
 
 
 def as_seen_by(batch: Batch, estimator: Estimator) -> Batch:
@@ -65,6 +89,8 @@ def as_seen_by(batch: Batch, estimator: Estimator) -> Batch:
         predicted_rewards=np.full(len(batch), np.nan),
         audit_weights=loss_mask.any(axis=1).astype(np.float64),
         unaudited=False,
+        outcomes=(),
+        turn_starts=(),
     )
 
 

@@ -1,11 +1,13 @@
 """Episodes as padded arrays, for any trainer."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from ..gating.outcome import NO_AUDITS
+from ..gating.dataset import outcome_of
+from ..gating.outcome import NO_AUDITS, Outcome
 from ..types import Episode, Group, StopReason
 
 
@@ -17,7 +19,7 @@ class Batch:
 
     token_ids: np.ndarray
     loss_mask: np.ndarray
-    """The tokens that the policy sampled; none in an episode that ended in an error."""
+    """The tokens that the policy sampled; none in an episode that ended in an error, or was never begun."""
     after_flag: np.ndarray
     """Those of them that an abort would have spared."""
     logprobs: np.ndarray
@@ -35,6 +37,10 @@ class Batch:
     policy_versions: np.ndarray
     unaudited: bool = False
     """Whether an episode was aborted with no chance of an audit. Nothing can correct for that."""
+    outcomes: tuple[Outcome, ...] = ()
+    """What an online gate said of each episode, turn by turn. Without them, the flags say it all."""
+    turn_starts: tuple[Sequence[int], ...] = ()
+    """For each of those, where its replies begin."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -42,7 +48,8 @@ class Batch:
     @property
     def usable(self) -> np.ndarray:
         """False for errors, which give no gradient and stay out of every baseline."""
-        return self.loss_mask.sum(axis=1) > 0
+        skipped = [outcome.aborted and not outcome.turns for outcome in self.outcomes]
+        return self.loss_mask.any(axis=1) | np.array(skipped or False)
 
     @property
     def flagged(self) -> np.ndarray:
@@ -51,13 +58,49 @@ class Batch:
     @property
     def token_weights(self) -> np.ndarray:
         """What to multiply a KL, entropy or value term by. Advantages include it already."""
+        if self.outcomes and not self.unaudited:
+            return self.spread([outcome.turn_weights for outcome in self.outcomes])
         return np.where(self.after_flag, self.audit_weights[:, None], self.loss_mask).astype(np.float64)
+
+    @property
+    def token_forecasts(self) -> np.ndarray:
+        """The gate's forecast of the reward before each token's turn, or 0. A critic can add to it."""
+        known = [each.forecasts if each.variances else (0.0,) for each in self.outcomes]
+        return self.spread([[*row, *row[-1:] * o.turns] for row, o in zip(known, self.outcomes, strict=True)])
+
+    def spread(self, by_turn: Sequence[Sequence[float]]) -> np.ndarray:
+        """From a number for each turn of each of the `outcomes`, to `[episodes, tokens]`."""
+        values = np.zeros(self.loss_mask.shape)
+        for row, starts, numbers in zip(values, self.turn_starts, by_turn, strict=False):
+            for start, number in zip(starts, numbers, strict=False):
+                row[start:] = number
+        return np.where(self.loss_mask, values, 0)
+
+    def current_outcomes(self) -> list[Outcome]:
+        """The `outcomes` with this batch's `rewards`, which a trainer may have changed."""
+        pairs = zip(self.outcomes, self.rewards.tolist(), strict=False)
+        return [
+            o if o.reward is None or o.reward == reward else replace(o, reward=reward) for o, reward in pairs
+        ]
+
+    def with_bonus(self, bonuses: np.ndarray, expected: float) -> Self:
+        """Add to each reward that is known, and add what is `expected` of that to each forecast."""
+        outcomes = (replace(o, forecasts=[v + expected for v in o.forecasts]) for o in self.outcomes)
+        outcomes = (
+            o if o.predicted_reward is None else replace(o, predicted_reward=o.predicted_reward + expected)
+            for o in outcomes
+        )
+        rewards, predicted = self.rewards + bonuses, self.predicted_rewards + expected
+        return replace(self, rewards=rewards, predicted_rewards=predicted, outcomes=tuple(outcomes))
 
     @property
     def estimated_rewards(self) -> np.ndarray:
         """Their mean is unbiased for the mean reward without aborts; NaN for errors."""
         if self.unaudited:
             raise ValueError(NO_AUDITS)
+        if self.outcomes:
+            corrected = np.array([each.corrected_reward for each in self.current_outcomes()], np.float64)
+            return np.where(self.usable, corrected, np.nan)
         predicted, known = np.nan_to_num(self.predicted_rewards), np.nan_to_num(self.rewards)
         return np.where(self.usable, predicted + self.audit_weights * (known - predicted), np.nan)
 
@@ -77,6 +120,7 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
                 span = row, slice(turn.start, turn.start + turn.tokens)
                 loss_mask[span], logprobs[span] = True, turn.logprobs
                 after_flag[span] = episode.flag_round is not None and index >= episode.flag_round
+    by_turn = episodes if any(episode.chances or episode.skip_below for episode in episodes) else []
     return Batch(
         token_ids,
         loss_mask,
@@ -93,13 +137,15 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
         stop_reasons=tuple(e.stop_reason for e in episodes),
         policy_versions=np.array([e.policy_version for e in episodes], dtype=np.int64),
         unaudited=any(e.audit_probability == 0 for e in episodes),
+        outcomes=tuple(map(outcome_of, by_turn)),
+        turn_starts=tuple([turn.start for turn in episode.steps] for episode in by_turn),
     )
 
 
 def completion(batch: Batch, row: int, filler: int) -> tuple[list[int], list[int], list[int], list[float]]:
     """A row's prompt, and the ids, mask and log-probabilities of the rest.
 
-    Trainers crash on an empty row, so an error becomes two `filler` tokens, masked out.
+    Trainers crash on an empty row, so one without replies becomes two `filler` tokens, masked out.
     """
     if not batch.loss_mask[row].any():
         return [filler], [filler], [0], [0.0]

@@ -3,15 +3,16 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from os import PathLike
 
 from ..collector import CascadeSource, Collector
 from ..config.files import ConfigSource
 from ..gating.gate import inline
 from ..metrics.meter import Metrics
-from ..runtime.dispatcher import Dispatcher
+from ..runtime.dispatcher import LEAD, Dispatcher
 from ..runtime.plan import GatePlan
 from ..runtime.worker_pool import WorkerPool
 from ..types import VALIDATION, Episode, EpisodeSpec, Group, Mode, StopReason
@@ -26,6 +27,7 @@ BATCH_SLOTS = 4
 class _Order:
     ticket: Ticket | None
     count: int
+    """It grows while slots are refilled."""
     episodes: list[Episode] | None = None
 
 
@@ -49,10 +51,16 @@ class TrainingCollector(Collector):
             raise ValueError("a TrainingCollector fits its own gate; for a cascade, use a Collector")
         self.mode = self.config.gate.mode or "abort"
 
-    def collect(self, tasks: Sequence[str], size: int = 8) -> list[Group]:
-        """`size` episodes of each task, in order."""
+    def collect(self, tasks: Sequence[str], size: int = 8, refill: Sequence[str] = ()) -> list[Group]:
+        """`size` episodes of each task, in order.
+
+        For every `size` aborts among those, a group of the next task in `refill` starts on the freed slots,
+        and is returned after them. Divide the loss by the same constant, however many come back.
+        """
         self._check_idle()
-        self.submit(tasks, size)
+        self._order(
+            self._specs(tasks, size, "train"), self._specs(refill, size, "train") if len(refill) else []
+        )
         return self.take()
 
     def play(self, specs: Iterable[EpisodeSpec], in_order: bool = False) -> Generator[Episode, None, None]:
@@ -142,23 +150,38 @@ class TrainingCollector(Collector):
             for sample in range(size)
         ]
 
-    def _order(self, specs: list[EpisodeSpec]) -> _Order:
+    def _order(self, specs: list[EpisodeSpec], spares: Sequence[EpisodeSpec] = ()) -> _Order:
+        """The `spares` are numbered on from the `specs`."""
         dispatcher, gated = self._feed(), sum(spec.phase != VALIDATION for spec in specs)
         self.next_visit = max(self.next_visit, *(spec.visit + 1 for spec in specs))
-        if ticket := self.gate.open(gated) if gated else None:
+        spares = [replace(spec, visit=spec.visit - spares[0].visit + self.next_visit) for spec in spares]
+        self.next_visit = spares[-1].visit + 1 if spares else self.next_visit
+        order, first = _Order(self.gate.open(gated + len(spares)) if gated else None, len(specs)), None
+        if ticket := order.ticket:
             out = [each.ticket for each in self._orders if each.ticket]
-            self.gate.publish(ticket, self._running().gates, out, {spec.task for spec in specs})
-            specs = [
-                replace(spec, rule=ticket.rule and ticket.rule.number, terms=ticket.terms) for spec in specs
-            ]
-        dispatcher.add(specs)
-        self._orders.append(_Order(ticket, len(specs)))
-        return self._orders[-1]
+            self.gate.publish(ticket, self._running().gates, out, {spec.task for spec in (*specs, *spares)})
+            rule, terms = ticket.rule and ticket.rule.number, cache(ticket.terms_for)
+            specs, spares = (
+                [replace(spec, rule=rule, terms=terms(spec.task, spec.visit)) for spec in part]
+                for part in (specs, spares)
+            )
+            # An audit that starts last would hold up the step. An order that follows the coins is unbiased
+            # only if the budget cannot run out, and is no use unless some episodes wait for a slot.
+            slots = self.config.workers.count * self.config.workers.slots
+            if ticket.unlimited and slots < len(specs) <= LEAD * slots:
+                first = partial(_is_rarely_aborted, ticket.batch.audit_probability)
+        if spares:
+            dispatcher.on_finish = _refiller(dispatcher, order, spares)
+        dispatcher.add(specs, first)
+        self._orders.append(order)
+        return order
 
     def _gather(self, order: _Order) -> list[Group]:
         if order.episodes is None:
             try:
-                order.episodes = list(itertools.islice(self._stream, order.count))
+                order.episodes = []
+                while len(order.episodes) < order.count and (episode := next(self._stream, None)):
+                    order.episodes.append(episode)
                 if any(episode.stop_reason == StopReason.CANCELLED for episode in order.episodes):
                     deque(self._stream, maxlen=0)  # ends by raising the cause
             except BaseException:
@@ -194,3 +217,23 @@ class TrainingCollector(Collector):
     def _start_gate(self, pool: WorkerPool) -> None:
         actors = pool.start_gates(0 if self.mode == "off" else self.config.gate.replicas, None)
         self._follow(pool, GatePlan(actors, layers=self._layers()))
+
+
+def _is_rarely_aborted(least_chance: float, spec: EpisodeSpec) -> bool:
+    return spec.stream("audit").random() < 2 * least_chance
+
+
+def _refiller(
+    dispatcher: Dispatcher, order: _Order, spares: Sequence[EpisodeSpec]
+) -> Callable[[Episode], None]:
+    """A spare's own abort starts no other, so refills lengthen a step by no more than the wait for a flag."""
+    groups = deque(list(group) for _, group in itertools.groupby(spares, lambda spec: spec.visit))
+    size, aborts = len(groups[0]), itertools.count(1)
+
+    def refill(episode: Episode) -> None:
+        planned = episode.spec.visit < spares[0].visit
+        if planned and episode.stop_reason == StopReason.ABORTED and not next(aborts) % size and groups:
+            order.count += size
+            dispatcher.add(groups.popleft())
+
+    return refill

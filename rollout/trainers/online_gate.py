@@ -1,6 +1,7 @@
 """An online `Gate` as our trainers use it: set up from a config, and fed whole batches of `Episode`s."""
 
 import sys
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -15,11 +16,12 @@ from ..gating.controller import OnlineController
 from ..gating.dataset import example_of
 from ..gating.fitting import Refit
 from ..gating.gate import Spawn, describe_rule, inline
-from ..gating.predictor import Rule
+from ..gating.rule import Rule
+from ..gating.settings import Settings
 from ..metrics import Meter
 from ..runtime.actors import Actor
 from ..runtime.shared_gate import SharedGate
-from ..types import VALIDATION, Episode, Metrics, Terms
+from ..types import VALIDATION, Episode, Metrics, Terms, ratio
 
 _TOTALS = {
     "episodes": "episodes/total",
@@ -44,6 +46,14 @@ class Ticket:
     batch: Rule
     terms: Terms
 
+    @property
+    def unlimited(self) -> bool:
+        """Whether the budget would let every episode be aborted, and so cannot run out midway."""
+        return bool(self.grant and self.batch.aborts >= self.grant.episodes)
+
+    def terms_for(self, task: str, visit: int) -> Terms:
+        return replace(self.batch.terms_for(task, visit), keep=self.terms.keep)
+
 
 def on_ray(function: Callable[..., Refit], *arguments: object) -> Future[Refit]:
     """In a process of its own, which shares neither the trainer's interpreter lock nor its thread pools."""
@@ -62,6 +72,8 @@ class OnlineGate:
         self.config, self.layers, self.mode = config, layers, config.gate.mode or "abort"
         self.core = Gate(spawn=spawn, **self._settings())
         self._metrics: Metrics = {}
+        self._seconds = 0.0
+        """Spent in this process on the gate, since the last batch was closed."""
 
     @property
     def state(self) -> OnlineController:
@@ -69,7 +81,9 @@ class OnlineGate:
         return self.core.controller
 
     def open(self, episodes: int) -> Ticket:
+        started = time.perf_counter()
         rule = self.core.open_batch(episodes, 1 + self.config.training.max_staleness)
+        self._seconds += time.perf_counter() - started
         terms = replace(rule.terms, keep=(rule.terms.keep or self.layers) if self.layers else ())
         return Ticket(rule.grant, rule if rule.predictor else None, rule, terms)
 
@@ -87,7 +101,7 @@ class OnlineGate:
         rule, used = ticket.batch, [each.batch.number for each in still_out]
         history = rule.history if tasks is None else rule.history and rule.history.only(tasks)
         for index, actor in enumerate(replicas if ticket.rule else ()):
-            aborts = len(range(index, int(rule.aborts), len(replicas)))
+            aborts = len(range(index, int(rule.aborts), 1 if ticket.unlimited else len(replicas)))
             share = replace(rule, aborts=aborts, tally=Counter(), history=history)
             SharedGate(actor, self.core.settings, self.config.gate.timeout).attempt("follow", share, used)
 
@@ -97,11 +111,13 @@ class OnlineGate:
         """`seconds` and `devices` are the time that the batch took, and the GPUs that it used."""
         if any(episode.spec.phase == VALIDATION for episode in episodes):
             raise ValueError("validation episodes must not enter the gate's fit or its budget")
+        started = time.perf_counter()
         meter, accounts = Meter(self.config, devices, weighted=True), self.state.accounts
         meter.seconds, before = seconds, accounts.saved
         for episode in episodes:
             meter.add(episode)
-        self.core.close_batch(ticket.batch, list(map(example_of, episodes)))
+        examples = [example_of(each, self.mode != "off" and each.reward is not None) for each in episodes]
+        self.core.close_batch(ticket.batch, examples)
         _, gpu_seconds, money = meter.net_savings(accounts.saved - before)
         accounts.saved_gpu_seconds += gpu_seconds
         accounts.saved_money += money or 0
@@ -109,9 +125,19 @@ class OnlineGate:
         self._metrics = {
             **{key: value for key, value in meter.snapshot().items() if not key.startswith("slots/")},
             **describe_rule(ticket.batch),
+            **{key: value for key, value in totals.items() if key.startswith("payoff/")},
+            "payoff/tokens_saved_estimated": accounts.saved - before,
             **{f"total/{name}": totals[key] for name, key in _TOTALS.items()},
             "total/saved_gpu_seconds_estimated": accounts.saved_gpu_seconds,
             "total/saved_money_estimated": None if money is None else accounts.saved_money,
+        }
+        spent, self._seconds = self._seconds + time.perf_counter() - started, 0.0
+        saved, variance = gpu_seconds / (devices or 1) - spent, totals["payoff/variance_ratio_estimated"]
+        self._metrics |= {
+            "payoff/gate_seconds": spent,
+            "payoff/seconds_saved_estimated": saved,
+            "payoff/net_gain_by_clock_estimated": variance
+            and ratio(seconds + spent + saved, (seconds + spent) * variance),
         }
 
     def cancel(self, ticket: Ticket) -> None:
@@ -153,10 +179,16 @@ class OnlineGate:
         config, scorer = self.config, self.config.probes.scorer
         return {
             **config.calibration.model_dump(include={"recall", "delta", "cost"}),
-            **config.training.model_dump(include={"guarantee", "window", "refit_every"}),
+            **config.training.model_dump(include=set(Settings.model_fields)),
             "audit_probability": config.gate.audit_probability,
             "success_at": config.env.success_reward,
             "scorer": scorer if self.layers or scorer in ("auto", "combined") else "behaviour",
             "mode": self.mode,
+            # The biased estimators stand for a gate that simply aborts at its flag.
+            **(
+                {}
+                if config.training.estimator == "unbiased"
+                else {"stopping": "one_coin", "skip_tasks": False}
+            ),
             "seed": config.seed,
         }

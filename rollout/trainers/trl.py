@@ -137,6 +137,11 @@ class GRPOTrainer(_Base):
         # TRL multiplies every term of its loss by this mask, so the KL term gets the audit weight too.
         output["tool_mask"] = own(weights)
         output["advantages"] = own(advantages / np.where(weights > 0, weights, 1))
+        if training and not self.beta and not self.args.entropy_coef and batch.outcomes:
+            # TRL sorts its rows by this mask, and trims each micro-batch to it.
+            needed = (output["advantages"] != 0).flip(1).cummax(1).values.flip(1)
+            needed[:, 0] = True
+            output["completion_mask"] = output["completion_mask"] * needed
         logged = self._logs["advantages"]
         for _ in range(min(len(batch), len(logged))):  # TRL's own
             logged.pop()
@@ -186,11 +191,7 @@ class GRPOTrainer(_Base):
         extras, means, weights = given[:, :-1].double().cpu().numpy(), self._extra_means, batch.audit_weights
         known = np.where(weights[:, None] > 0, np.nan_to_num(extras), 0)
         scale = self.reward_weights[:-1].double().numpy()
-        self._batch = replace(
-            batch,
-            rewards=batch.rewards + known @ scale,
-            predicted_rewards=batch.predicted_rewards + means @ scale,
-        )
+        self._batch = batch.with_bonus(known @ scale, means @ scale)
         if self._training and weights.any():
             self._extra_means = np.average(known, axis=0, weights=weights)
         corrected = np.where(batch.flagged[:, None], means + weights[:, None] * (known - means), extras)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...rollout import read_episodes
 from ...rollout.gating import Gate
 from ...rollout.gating.dataset import Example, example_of
-from ...rollout.gating.predictor import Rule
+from ...rollout.gating.rule import Rule
 from ..console import results
 from ..report.findings import Sheet
 from ..report.stories import Story, Verdicts, ending, tell_episode

@@ -12,7 +12,7 @@ from ...rollout import Config
 from ...rollout.gating.dataset import Dataset, Example
 from ...rollout.gating.files import frozen
 from ...rollout.gating.logs import follow
-from ...rollout.gating.predictor import Rule
+from ...rollout.gating.rule import Rule
 from ...rollout.storage.labelled import Labelled, examples_in
 from ..report.stories import SAMPLES, Stories, Story, Verdicts
 from .comparison import prepared, score_split

@@ -66,9 +66,14 @@ class Trainer(PPOTrainerSync):
             # The tasks of a refill are scored without their history.
             self.gate.publish(self._ticket, [self._replica], tasks=map(str, batch["task"]))
         observer = self._observer and self._observer.name
-        orders = {"gate": self._replica.name, "observer": observer, "terms": vars(self._ticket.terms)}
         first, state.next_visit = state.next_visit, state.next_visit + len(batch)
-        assign_non_tensor_stack(batch, NAME, [orders | {"visit": v} for v in range(first, state.next_visit)])
+        actors, terms = {"gate": self._replica.name, "observer": observer}, self._ticket.terms_for
+        # verl's learner reads every token, so a skip would only add variance.
+        orders = [
+            actors | {"visit": visit, "terms": vars(terms(str(task), visit)) | {"skip_below": 0.0}}
+            for visit, task in enumerate(batch["task"], first)
+        ]
+        assign_non_tensor_stack(batch, NAME, orders)
         return super()._submit_batch_to_rollout(batch)
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:

@@ -1,0 +1,52 @@
+"""One on-policy step of Adam for each batch. Every arm has the same learner, which skips what it can."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from ....rollout import Config
+from ....rollout.engines.hf.engine import load_model
+from ....rollout.trainers import Batch, grpo_advantages
+
+Advantages = Literal["doomcut", "grpo", "grpo_by_sequence"]
+"""`grpo` divides by each group's spread, as TRL and verl do. The other also divides by each row's length."""
+
+TOKENS = 100
+CPU_TOKENS, GPU_TOKENS = 1536, 16_384
+"""In a micro-batch."""
+
+
+class Learner:
+    def __init__(self, config: Config, rate: float, advantages: Advantages) -> None:
+        self.policy: Any = load_model(config.model.name, config.engine.device, "float32")
+        self._optimizer = torch.optim.Adam(self.policy.parameters(), rate, fused=True)
+        self._kind: Advantages = advantages
+        self._estimator = config.training.estimator
+
+    def learn(self, batch: Batch, planned: int) -> int:
+        """`planned` is a step's usual count of episodes. Returns the tokens that were read."""
+        policy, device = self.policy, self.policy.device
+        advantages = grpo_advantages(batch, self._estimator) if self._kind == "doomcut" else self._plain(batch)
+        ends = ((advantages != 0) * np.arange(1, advantages.shape[1] + 1)).max(axis=1, initial=0)
+        waiting = [row for row in np.argsort(-ends) if ends[row]]
+        while waiting:
+            count = max(1, (CPU_TOKENS if device.type == "cpu" else GPU_TOKENS) // ends[waiting[0]])
+            part, waiting = (waiting[:count], slice(ends[waiting[0]])), waiting[count:]
+            ids, credit = (torch.tensor(each[part], device=device) for each in (batch.token_ids, advantages))
+            states = policy.get_decoder()(ids[:, :-1], use_cache=False).last_hidden_state
+            logits = policy.lm_head(states[(mask := credit != 0)[:, 1:]])
+            surprise = torch.nn.functional.cross_entropy(logits, ids[mask], reduction="none")
+            (surprise @ credit[mask].float() / (planned * TOKENS)).backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return int(ends.sum())
+
+    def _plain(self, batch: Batch) -> np.ndarray:
+        scaled = np.zeros(len(batch))
+        for group in np.unique(batch.groups[batch.usable]):
+            rewards = batch.rewards[rows := (batch.groups == group) & batch.usable]
+            scaled[rows] = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+        if self._kind == "grpo_by_sequence":
+            scaled *= TOKENS / np.maximum(1, batch.loss_mask.sum(axis=1))
+        return batch.loss_mask * scaled[:, None]

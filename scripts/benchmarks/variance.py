@@ -1,0 +1,117 @@
+"""Replay a stored collection through real gates: the gradient's variance times its cost, for each estimator."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...rollout import Episode
+from ...rollout.gating import Gate, Outcome, Session, advantages
+from ...rollout.gating.dataset import describe, opening, outcome_of
+from ..report.findings import Sheet
+from .rl.job import GROUP
+from .sketches import Sketched
+
+Settings = Mapping[str, Any]
+"""A gate's, and perhaps `signals`: `tokens` (the default), `logprobs` or `activation`, each with those before."""
+
+_BARE = {"skip_tasks": False, "skip_below": 0}
+GATES: dict[str, Settings] = {
+    "One coin": _BARE | {"baseline": "group", "stopping": "one_coin"},
+    "A baseline for each turn, no aborts": _BARE | {"mode": "shadow"},
+    "The baseline, and one coin": _BARE | {"stopping": "one_coin"},
+    "The baseline, and gradual stopping": _BARE,
+    "That, and fewer episodes of settled tasks": {"skip_below": 0},
+    "The default: that, and a learner that skips": {},
+    "The default, stopping successes too": {"stop_successes": True},
+    "The default, with the group's baseline": {"baseline": "group"},
+    "The default, with log-probabilities": {"signals": "logprobs"},
+    "The default, with activations too": {"signals": "activation"},
+}
+CAPS = (4, 6, 8)
+
+
+class Replayed(NamedTuple):
+    """Each has a row for each group."""
+
+    gradients: np.ndarray
+    tokens: np.ndarray
+    learnt: np.ndarray
+    """The tokens that a learner reads, prompts and observations included."""
+    successes: np.ndarray
+
+    def against(self, plain: "Replayed", rows: slice) -> np.ndarray:
+        """Variance, tokens, their product, the learner's tokens and the recall, each over the plain one."""
+        variance = self.gradients[rows].var(axis=0).sum() / plain.gradients[rows].var(axis=0).sum()
+        tokens, learnt, recall = (a[rows].sum() / b[rows].sum() for a, b in zip(self[1:], plain[1:], strict=True))
+        return np.array([variance, tokens, variance * tokens, learnt, recall])
+
+
+def run_through(session: Session, episode: Episode, signals: str = "tokens") -> Outcome:
+    """A stored episode, as if it were live."""
+    messages, given = opening(episode.first_observation), {}
+    if session.check_start().stop:
+        return session.finish(None)
+    for index, turn in enumerate(episode.steps):
+        added, known = describe(turn)
+        messages += added
+        given = {"tokens": turn.tokens} if signals == "tokens" else known
+        if signals == "activation" and episode.activations is not None:
+            given["activation"] = dict(zip(episode.layers, episode.activations[index], strict=True))
+        if index + 1 < episode.calls and session.check(messages, **given).stop:
+            return session.finish(None)
+    return session.finish(episode.reward, messages, **given)
+
+
+def gated(data: Sketched, settings: Settings, seed: int) -> tuple[Gate, list[Outcome]]:
+    gate = Gate(**{name: value for name, value in settings.items() if name != "signals"}, seed=seed)
+    signals = settings.get("signals", "tokens")
+    return gate, [
+        run_through(gate.start(each.spec.task, each.spec.visit, each.spec.sample), each, signals)
+        for each in data.episodes
+    ]
+
+
+def capped(data: Sketched, turns: float) -> list[Outcome]:
+    """An episode that needs more turns fails."""
+    return [
+        outcome_of(each if each.calls <= turns else replace(each, steps=each.steps[: int(turns)], reward=0, success=False))
+        for each in data.episodes
+    ]
+
+
+def measure(data: Sketched, outcomes: Sequence[Outcome]) -> Replayed:
+    rows = []
+    credits = (row for at in range(0, len(outcomes), GROUP) for row in advantages(outcomes[at : at + GROUP]))
+    for episode, sketch, outcome, row in zip(data.episodes, data.sketches, outcomes, credits, strict=True):
+        ends = (turn.start + turn.tokens for turn, credit in zip(episode.steps, row, strict=False) if credit)
+        rows.append((row @ sketch[: len(row)], outcome.tokens, max(ends, default=0), bool(outcome.success)))
+    columns = map(np.array, zip(*rows, strict=True))
+    return Replayed(*(each.reshape(-1, GROUP, *each.shape[1:]).sum(axis=1) for each in columns))
+
+
+def compare(data: Sketched, gates: Mapping[str, Settings], seeds: int) -> Sheet:
+    plain = measure(data, capped(data, np.inf))
+    later, rows = slice(len(plain.tokens) // 2, None), []
+
+    def add(name: str, replays: list[Replayed], estimates: list[float | None]) -> None:
+        warm, whole = (np.array([each.against(plain, part) for each in replays]) for part in (later, slice(None)))
+        variance, tokens, product, learnt, _ = (f"{each:.3f}" for each in warm.mean(axis=0))
+        spread = f" ({warm[:, 2].min():.3f} to {warm[:, 2].max():.3f})" * (len(replays) > 1)
+        estimate = f"{np.mean([1 / each for each in estimates if each]):.3f}" if any(estimates) else ""
+        start, recall = (f"{each:.3f}" for each in whole.mean(axis=0)[[2, 4]])
+        rows.append([name, variance, tokens, product + spread, estimate, learnt, start, recall])
+
+    for name, settings in gates.items():
+        runs = [gated(data, settings, seed) for seed in range(1 if settings.get("mode") == "shadow" else seeds)]
+        estimates = [gate.metrics()["payoff/net_gain_estimated"] for gate, _ in runs]
+        add(name, [measure(data, outcomes) for _, outcomes in runs], estimates)
+    for turns in CAPS:
+        add(f"A cap of {turns} turns (biased)", [measure(data, capped(data, turns))], [])
+    header = ["Estimator", "Variance", "Tokens", "Product", "Own estimate", "Learner", "From the start", "Recall"]
+    note = (
+        "Ratios to plain RLOO over the second half, while the gate goes on learning. The product from the "
+        f"start, and the recall, are over all. {plain.successes.sum() / len(data.episodes):.0%} of the episodes succeed."
+    )
+    return Sheet(f"A replay of {len(data.episodes):,} episodes", header, rows, note)
