@@ -21,7 +21,7 @@ _MOVES = {
     ("rollout.engines", "rollout.engines.hf"): "attention constraints packed_linear runner sampler scheduler "
     "transformers_engine:engine",
     ("rollout.engines", "rollout.engines.vllm"): "vllm_engine:engine vllm_tap:tap",
-    ("rollout.trainers", "rollout.gating"): "accounts online_scorer:predictor refit:fitting",
+    ("rollout.trainers", "rollout.gating"): "accounts online_scorer:predictor refit:refitting",
     ("scripts", "rollout.storage"): "labelled",
     ("scripts", "scripts.commands"): "analysis auditing:judging collecting comparison evaluating pipeline "
     "progress scoring:comparison tables",

@@ -1,4 +1,4 @@
-"""PPO with a value head on doomcut's neutral API. Any other trainer plugs in at the four numbered places.
+"""PPO with a value head on doomcut's neutral API. Any other trainer plugs in at the five numbered places.
 
 python -m doomcut.scripts.small_policy small-policy
 python examples/ppo.py small-policy 20
@@ -7,62 +7,76 @@ python examples/ppo.py small-policy 20
 import random
 import sys
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from doomcut.rollout import Config, load_config
-from doomcut.rollout.trainers import TrainingCollector, gae, make_batch
+from doomcut.rollout.trainers import Batch, TrainingCollector, gae, learner_weights, make_batch, micro_batches
 
 TASKS, GROUP, EPOCHS, CLIP = 32, 2, 2, 0.2
 TOKENS = 50
 """A constant stands in for the count of tokens, which depends on the aborts."""
 
 
-class ActorCritic(torch.nn.Module):
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.policy = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-        self.value = torch.nn.Linear(self.policy.config.hidden_size, 1)
+class PPO:
+    def __init__(self, policy: PreTrainedModel, rate: float) -> None:
+        self.policy = policy.eval()
+        self.value = torch.nn.Linear(policy.config.hidden_size, 1, device=policy.device)
         torch.nn.init.zeros_(self.value.weight)
-
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each token in the mask: its log-probability, and the value of the state before it."""
-        states = self.policy.get_decoder()(ids[:, :-1], use_cache=False).last_hidden_state[mask[:, 1:]]
-        logprobs = -torch.nn.functional.cross_entropy(
-            self.policy.lm_head(states), ids[mask], reduction="none"
+        torch.nn.init.zeros_(self.value.bias)
+        self.optimizer = torch.optim.Adam(
+            [{"params": policy.parameters()}, {"params": self.value.parameters(), "lr": 3e-3}], rate
         )
+
+    def read(self, ids: np.ndarray, mask: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each token in the mask: its log-probability, and the value head's output before it."""
+        tokens, chosen = (torch.tensor(each, device=self.policy.device) for each in (ids, mask))
+        states = self.policy.get_decoder()(tokens[:, :-1], use_cache=False).last_hidden_state[chosen[:, 1:]]
+        logits = self.policy.lm_head(states)
+        logprobs = -torch.nn.functional.cross_entropy(logits, tokens[chosen], reduction="none")
         return logprobs, self.value(states.detach())[:, 0]
+
+    def learn(self, batch: Batch, planned: int) -> int:
+        """`planned` is a step's usual count of episodes. Returns the tokens that an epoch reads."""
+        # 2. Let the critic add to the gate's forecast. Take corrected advantages, and do not whiten them.
+        forecasts, heads = batch.token_forecasts, np.zeros(batch.token_ids.shape)
+        with torch.no_grad():
+            for part in micro_batches(batch.loss_mask):
+                rows, columns = batch.loss_mask[part].nonzero()
+                heads[part[0][rows], columns] = self.read(batch.token_ids[part], batch.loss_mask[part])[
+                    1
+                ].cpu()
+        advantages, targets = gae(batch, forecasts + heads, lam=0.95)
+
+        # 3. Leave out the last turns of an episode where they have almost no advantage.
+        kept = learner_weights(batch, advantages)
+        arrays = advantages * kept, targets - forecasts, batch.token_weights * kept, batch.logprobs
+        parts = micro_batches(kept)
+
+        # 4. Weight every other term by `token_weights`, and divide by a constant.
+        for _ in range(EPOCHS):
+            self.optimizer.zero_grad()
+            for part in parts:
+                logprobs, values = self.read(batch.token_ids[part], mask := kept[part] > 0)
+                credit, target, weight, sampled = (values.new_tensor(each[part][mask]) for each in arrays)
+                ratio = (logprobs - sampled).exp()
+                gain = torch.min(ratio * credit, ratio.clamp(1 - CLIP, 1 + CLIP) * credit)
+                ((weight * (values - target) ** 2 / 2 - gain).sum() / (planned * TOKENS)).backward()
+            self.optimizer.step()
+        return sum(kept[part].size for part in parts)
 
 
 def train(config: Config, steps: int) -> None:
-    model, tasks = ActorCritic(config.model.name), list(config.env.task_names())
-    optimizer = torch.optim.Adam(
-        [{"params": model.policy.parameters()}, {"params": model.value.parameters(), "lr": 3e-3}], 1e-4
-    )
+    ppo = PPO(AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32), 1e-4)
+    tasks = list(config.env.task_names())
     with TrainingCollector(config) as collector:
         for step in range(1, steps + 1):
             # 1. Collect. The gate starts in shadow mode, and aborts once it has seen enough.
-            batch = make_batch(collector.collect(random.choices(tasks, k=TASKS), GROUP))
-            ids, mask = torch.tensor(batch.token_ids), torch.tensor(batch.loss_mask)
+            ppo.learn(make_batch(collector.collect(random.choices(tasks, k=TASKS), GROUP)), TASKS * GROUP)
 
-            # 2. Take advantages that are corrected for the aborts, and do not whiten them.
-            with torch.no_grad():
-                values = torch.zeros(ids.shape).masked_scatter(mask, model(ids, mask)[1])
-            arrays = *gae(batch, values.numpy(), lam=0.95), batch.token_weights, batch.logprobs
-            advantages, targets, weights, sampled = (torch.tensor(array).float()[mask] for array in arrays)
-
-            # 3. Weight every other term by `token_weights`, and divide by a constant.
-            for _ in range(EPOCHS):
-                logprobs, values = model(ids, mask)
-                ratio = (logprobs - sampled).exp()
-                gain = torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
-                loss = (weights * (values - targets) ** 2 / 2 - gain).sum() / (len(batch) * TOKENS)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-
-            # 4. Send the weights. With a checkpoint, also call `collector.save`.
-            collector.update_weights(model.policy)
+            # 5. Send the weights. With a checkpoint, also call `collector.save`.
+            collector.update_weights(ppo.policy)
             metrics = collector.metrics()
             reward, saved = metrics["reward/mean_estimated"], metrics["total/saved_fraction_estimated"]
             print(f"step {step}: reward {reward:.3f}, tokens saved so far {saved:.1%}")

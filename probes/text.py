@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, Self
 from zlib import crc32
 
@@ -164,7 +165,8 @@ class TextRows:
             text.known[texts[row - 1].length if row > start else 0 : text.length]
             for row, (text, start) in enumerate(zip(texts, first.tolist(), strict=True))
         ]
-        features = np.reshape([text.features for text in texts], (len(texts), len(TEXT_FEATURES)))
+        values = chain.from_iterable(text.features for text in texts)
+        features = np.fromiter(values, float).reshape(len(texts), len(TEXT_FEATURES))
         counts = np.array([text.errors for text in texts]), np.array([text.repeats for text in texts])
         return cls(features, *counts, Bags.of([text.words for text in texts]), Bags.of(added), first)
 

@@ -121,7 +121,7 @@ class EpisodeSpec:
     def env_seed(self) -> int:
         return _hashed("environment", self.seed, self.task, self.visit) % 2**31
 
-    def stream(self, purpose: Literal["sampling", "audit", "learner"]) -> np.random.Generator:
+    def stream(self, purpose: Literal["sampling", "audit"]) -> np.random.Generator:
         return np.random.default_rng(_hashed(purpose, self.seed, self.task, self.visit, self.sample))
 
 

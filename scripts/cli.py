@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..rollout.runtime.process import collect_garbage_seldom
-from .commands import analysis, options
+from .commands import analysis
+from .commands.bench import bench
 from .commands.show import show
 from .console import messages, results, show_logs
 
@@ -27,7 +28,6 @@ app = typer.Typer(
 )
 prepare = typer.Typer(help="Make an environment's data ready.", no_args_is_help=True)
 app.add_typer(prepare, name="prepare")
-bench = typer.Typer(help="Repeat the measurements in the manual.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
 
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as `quickstart`.")]
@@ -134,28 +134,6 @@ def tasks(
     out.parent.mkdir(parents=True, exist_ok=True)
     pd.DataFrame(rows).to_parquet(out)
     results.print(f"Wrote {out}: {len(rows):,} tasks.", soft_wrap=True)
-
-
-@bench.command()
-def logs(
-    source: Annotated[Path, typer.Argument(help="A folder in which each file is a set of logs.")],
-    out: Annotated[Path, typer.Option(help="The folder for table.md and results.csv.")],
-    splits: Annotated[int, typer.Option(min=1, help="For each set and promise.")] = 20,
-    promise: Annotated[str | None, typer.Option(help="`new_tasks` or `pool`; by default both.")] = None,
-    seed: options.Seed = None,
-    judge: options.Judge = None,
-    judge_layers: options.JudgeLayers = None,
-    judge_tokens: options.JudgeTokens = None,
-    policy_billions: options.PolicyBillions = None,
-) -> None:
-    """Compare the default with each simple rule, the paper's rule and the oracle, on several sets of logs."""
-    given = options.Options(**locals())
-    from .benchmarks.logs import compare_sets
-
-    job = given.job()
-    compare_sets(
-        source, out, splits, [job.promise] if promise else ["new_tasks", "pool"], given.judge(), seed or 0
-    )
 
 
 def _close(outcome: "Outcome", out: Path) -> None:

@@ -256,12 +256,12 @@ class TrainingConfig(Section):
         default="gradual",
         description="A `gradual` fall in the chance of going on, or `one_coin`.",
     )
-    skip_tasks: bool = Field(default=True, description="Start fewer episodes of tasks that are settled.")
+    skip_tasks: bool = Field(default=False, description="Start fewer episodes of tasks that are settled.")
     stop_successes: bool = Field(
         default=False, description="Also stop episodes, and skip tasks, that are sure to succeed."
     )
     skip_below: float = Field(
-        default=0.1, ge=0, description="The size under which the learner keeps an advantage only by chance."
+        default=0.2, ge=0, description="The size under which the learner keeps an advantage only by chance."
     )
 
     @model_validator(mode="after")

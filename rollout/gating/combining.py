@@ -30,6 +30,7 @@ def combine(
     """The scorer, and its scores, which are out of fold for the episodes in the mask `fit`.
 
     With `same_tasks`, later episodes come from the tasks of these, so the scorer may learn each task.
+    With `simple_rules`, it ranks by a cap or an error count where that saves more.
     """
     assert data.text
     table, rounds, owner = data.table, data.rounds, data.cells[0]

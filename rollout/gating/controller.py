@@ -17,9 +17,9 @@ from ...probes.history import History, Past, StoredHistory
 from ..types import Metrics, Terms
 from .accounts import Accounts
 from .dataset import Example
-from .fitting import Refit
 from .payoff import Payoff
 from .predictor import Predictor
+from .refitting import Refit
 from .rule import Rule
 from .settings import Settings
 

@@ -168,17 +168,20 @@ def decisions_of(examples: Sequence[Example]) -> list[tuple[int, Checkpoint]]:
 def dataset_of(examples: Sequence[Example]) -> Dataset:
     """It has the signals and layers that nearly all decisions have, and the decisions that have them all."""
     table, rows = table_of(examples), decisions_of(examples)
-    held = Counter(key for _, checkpoint in rows for key in _keys(checkpoint))
+    kinds = [_keys(checkpoint) for _, checkpoint in rows]
+    held: Counter[object] = Counter()
+    for kind, count in Counter(kinds).items():
+        held.update(dict.fromkeys(kind, count))
     keys = [key for key in held if held[key] >= 0.95 * len(rows)]
     features = tuple(key for key in keys if isinstance(key, str))
     layers = [key[0] for key in keys if isinstance(key, tuple)]
     forms = Counter((checkpoint.characters, checkpoint.plain) for _, checkpoint in rows)
     form = max(forms, key=forms.__getitem__, default=(False, False))
-    rows = [(row, c) for row, c in rows if (c.characters, c.plain) == form and {*_keys(c)}.issuperset(keys)]
+    whole = {kind: {*kind}.issuperset(keys) for kind in set(kinds)}
+    rows = [(row, c) for (row, c), kind in zip(rows, kinds, strict=True) if whole[kind] and c[2:4] == form]
     owner, turns = np.array([(row, checkpoint.turn) for row, checkpoint in rows], dtype=int).reshape(-1, 2).T
-    signals = np.reshape(
-        [[c.signals[name] for name in features] for _, c in rows], (len(rows), len(features))
-    )
+    values = (c.signals[name] for _, c in rows for name in features)
+    signals = np.fromiter(values, float).reshape(len(rows), len(features))
     activations = {layer: np.array([c.activations[layer] for _, c in rows]) for layer in layers}
     rewards, weights = np.array([(each.outcome.reward, each.outcome.weight) for each in examples]).T
     folds = table.unit[owner] if len(set(table.unit)) >= FEWEST_TASKS else owner
@@ -191,7 +194,7 @@ def dataset_of(examples: Sequence[Example]) -> Dataset:
     return Dataset(table, rounds, (owner, turns - 1), rewards, weights, *form, text, groups, past)
 
 
-def _keys(checkpoint: Checkpoint) -> list[object]:
+def _keys(checkpoint: Checkpoint) -> tuple[object, ...]:
     """Its signals' names, its layers with their widths, and whether it has text."""
-    layers = ((layer, len(state)) for layer, state in checkpoint.activations.items())
-    return [*checkpoint.signals, *layers, *[_TEXT] * (checkpoint.text is not None)]
+    layers = [(layer, len(state)) for layer, state in checkpoint.activations.items()]
+    return *checkpoint.signals, *layers, *[_TEXT] * (checkpoint.text is not None)

@@ -17,9 +17,9 @@ from . import files
 from .batches import Batches
 from .controller import Controller, FrozenController, OnlineController
 from .dataset import Example
-from .fitting import Refit, refit
 from .logs import Log, fit_logs, replay_logs
 from .predictor import Query, Verdict
+from .refitting import Refit, refit
 from .rule import Rule
 from .session import SessionSource
 from .settings import Settings

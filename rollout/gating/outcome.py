@@ -19,7 +19,7 @@ NO_AUDITS = (
     "be biased; training needs audit_probability above 0"
 )
 
-PRIOR_EPISODES = 2.0
+PRIOR_EPISODES = 4.0
 """In a baseline, the gate's forecast for the task counts as much as so many of the group's episodes."""
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...calibration.methods.gradual import chance_at
 from ...calibration.methods.online import Grant
 from ...probes.history import History, Past
 from ..types import Terms
@@ -111,7 +110,7 @@ class Rule:
             return Verdict(forecast, flagged)
         chance, first = payer.audit_probability, query.chance == 1
         if self.ramp is not None:
-            chance = float(chance_at(forecast.priority, self.ramp, chance))
+            chance = max(chance, math.exp((self.ramp - forecast.priority) / 2))  # `chance_at`, for one
         payer.tally["flags"] += not query.flagged
         if not self.terms.aborts or payer.tally["aborts"] >= payer.aborts or chance >= query.chance:
             return Verdict(forecast, True)

@@ -155,7 +155,7 @@ class Session:
             counted=transcript.counted,
             rule=self.terms.rule,
             skip_below=skip_below,
-            skip_draw=skip_below and self.spec.stream("learner").random(),
+            skip_draw=skip_below and self._draws[1],
         )
         if self._reports:
             asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
@@ -171,8 +171,13 @@ class Session:
         return [decision and decision.score for decision in map(self._decisions.get, turns)]
 
     @cached_property
+    def _draws(self) -> list[float]:
+        """For the audit, and for the learner's skip."""
+        return self.spec.stream("audit").random(2).tolist()
+
+    @property
     def _coin(self) -> float:
-        return self.spec.stream("audit").random()
+        return self._draws[0]
 
     @property
     def _stopped(self) -> bool:

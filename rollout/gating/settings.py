@@ -33,5 +33,5 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """Whether `check_start` may stop an episode, if its task's history says that it has little to teach."""
     stop_successes: bool = False
     """Whether an episode may be stopped for being sure to succeed. Each such stop spends recall."""
-    skip_below: float = Field(default=0.1, ge=0)
+    skip_below: float = Field(default=0.2, ge=0)
     """Advantages under this share of the gap between success and failure are kept only by chance."""

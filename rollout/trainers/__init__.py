@@ -4,7 +4,7 @@ The modules `trl` and `verl` plug these into those trainers. Importing this pack
 """
 
 from .advantages import gae, grpo_advantages, learner_weights
-from .batch import Batch, make_batch
+from .batch import Batch, make_batch, micro_batches
 from .collector import TrainingCollector
 from .online_gate import OnlineGate
 
@@ -16,4 +16,5 @@ __all__ = [
     "grpo_advantages",
     "learner_weights",
     "make_batch",
+    "micro_batches",
 ]

@@ -17,11 +17,9 @@ def grpo_advantages(batch: Batch, estimator: Estimator = "unbiased") -> np.ndarr
     """
     batch = as_seen_by(batch, estimator)
     predicted, flagged = batch.predicted_rewards, batch.flagged
-    baseline = _others_mean(np.where(flagged, predicted, batch.rewards), batch.groups, batch.usable)
+    baseline, others = _others_mean(np.where(flagged, predicted, batch.rewards), batch.groups, batch.usable)
     if batch.outcomes:
-        usable, groups = batch.usable, batch.groups
-        others = ((groups[:, None] == groups) @ usable.astype(int) - usable).tolist()
-        rows = zip(batch.current_outcomes(), baseline.tolist(), others, strict=True)
+        rows = zip(batch.current_outcomes(), baseline.tolist(), others.tolist(), strict=True)
         return batch.spread([skipped(each, each.credits(mean, count)) for each, mean, count in rows])
     before = batch.estimated_rewards - baseline
     after = batch.estimated_rewards - predicted
@@ -94,9 +92,9 @@ def as_seen_by(batch: Batch, estimator: Estimator) -> Batch:
     )
 
 
-def _others_mean(values: np.ndarray, groups: np.ndarray, usable: np.ndarray) -> np.ndarray:
-    """An episode that is alone in its group gets the mean of the rest of the batch, or else 0."""
+def _others_mean(values: np.ndarray, groups: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With their count. An episode that is alone in its group gets the mean of the rest of the batch, or else 0."""
     group, values = np.unique(groups, return_inverse=True)[1], np.where(usable, values, 0)
     total, count = np.bincount(group, values)[group] - values, np.bincount(group, usable)[group] - usable
     rest = (values.sum() - values) / np.maximum(1, usable.sum() - usable)
-    return np.where(count > 0, total / np.maximum(1, count), rest)
+    return np.where(count > 0, total / np.maximum(1, count), rest), count

@@ -10,6 +10,9 @@ from ..gating.dataset import outcome_of
 from ..gating.outcome import NO_AUDITS, Outcome
 from ..types import Episode, Group, StopReason
 
+LEAST_FILL = 0.6
+"""A row that is shorter than this share of a micro-batch's longest goes into the next."""
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -65,11 +68,13 @@ class Batch:
     @property
     def token_forecasts(self) -> np.ndarray:
         """The gate's forecast of the reward before each token's turn, or 0. A critic can add to it."""
-        known = [each.forecasts if each.variances else (0.0,) for each in self.outcomes]
-        return self.spread([[*row, *row[-1:] * o.turns] for row, o in zip(known, self.outcomes, strict=True)])
+        return self.spread([each.forecasts if each.variances else () for each in self.outcomes])
 
     def spread(self, by_turn: Sequence[Sequence[float]]) -> np.ndarray:
-        """From a number for each turn of each of the `outcomes`, to `[episodes, tokens]`."""
+        """From a number for each turn of each of the `outcomes`, to `[episodes, tokens]`.
+
+        The last of an episode's numbers serves any later turn too.
+        """
         values = np.zeros(self.loss_mask.shape)
         for row, starts, numbers in zip(values, self.turn_starts, by_turn, strict=False):
             for start, number in zip(starts, numbers, strict=False):
@@ -140,6 +145,21 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
         outcomes=tuple(map(outcome_of, by_turn)),
         turn_starts=tuple([turn.start for turn in episode.steps] for episode in by_turn),
     )
+
+
+def micro_batches(needed: np.ndarray, tokens: int = 2048) -> list[tuple[np.ndarray, slice]]:
+    """Indices into `[episodes, tokens]` arrays that cover all that is not 0 in `needed`, such as advantages.
+
+    Each takes rows of like length, cut after the last that is needed, with about so many `tokens` in all.
+    """
+    ends = ((needed != 0) * np.arange(1, needed.shape[1] + 1)).max(axis=1, initial=0)
+    waiting, parts = np.argsort(-ends, kind="stable")[: np.count_nonzero(ends)], []
+    while len(waiting):
+        end = int(ends[waiting[0]])
+        count = max(1, min(tokens // end, np.count_nonzero(ends[waiting] >= end * LEAST_FILL)))
+        parts.append((waiting[:count], slice(end)))
+        waiting = waiting[count:]
+    return parts
 
 
 def completion(batch: Batch, row: int, filler: int) -> tuple[list[int], list[int], list[int], list[float]]:

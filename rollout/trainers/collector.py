@@ -34,6 +34,9 @@ class _Order:
 class TrainingCollector(Collector):
     """Call `collect`, train, and call `update_weights`. Or keep batches ahead with `submit` and `take`."""
 
+    audits_first = True
+    """Whether the episodes whose coins will let them run long take their slots before the others."""
+
     def __init__(self, config: ConfigSource) -> None:
         self._orders: deque[_Order] = deque()
         self._stream: Iterator[Episode] = iter(())
@@ -168,7 +171,7 @@ class TrainingCollector(Collector):
             # An audit that starts last would hold up the step. An order that follows the coins is unbiased
             # only if the budget cannot run out, and is no use unless some episodes wait for a slot.
             slots = self.config.workers.count * self.config.workers.slots
-            if ticket.unlimited and slots < len(specs) <= LEAD * slots:
+            if self.audits_first and ticket.unlimited and slots < len(specs) <= LEAD * slots:
                 first = partial(_is_rarely_aborted, ticket.batch.audit_probability)
         if spares:
             dispatcher.on_finish = _refiller(dispatcher, order, spares)

@@ -14,8 +14,8 @@ from ..config import Config
 from ..gating import Gate
 from ..gating.controller import OnlineController
 from ..gating.dataset import example_of
-from ..gating.fitting import Refit
 from ..gating.gate import Spawn, describe_rule, inline
+from ..gating.refitting import Refit
 from ..gating.rule import Rule
 from ..gating.settings import Settings
 from ..metrics import Meter

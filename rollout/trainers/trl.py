@@ -18,6 +18,7 @@ from ..config.files import ConfigSource, load_config
 from ..types import Episode
 from .advantages import as_seen_by, grpo_advantages
 from .batch import Batch, completion, make_batch, without_prompts
+from .clipping import ClipWatch
 from .collector import TrainingCollector
 from .sampling import unreplayed
 from .trl_options import adapt
@@ -32,6 +33,11 @@ log = logging.getLogger(__name__)
 
 FOLDER = "doomcut"
 """In each checkpoint, and the prefix of the metrics."""
+
+_BY_TOKEN = (
+    *("advantages", "completion_ids", "completion_mask", "tool_mask", "sampling_mask"),
+    *("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
+)
 
 Rows = list[dict[str, Any]]
 
@@ -90,7 +96,7 @@ class GRPOTrainer(_Base):
                 log.warning("%s", notice)
         self._waiting: deque[Rows] = deque()
         self._synced_step: int | None = None
-        self._running = False
+        self._running, self._clipping = False, ClipWatch("max_grad_norm", args.max_grad_norm)
         self._extra_means = np.zeros(len(extras))
         """Of each of `reward_funcs` in the last batch: their part of the prediction at a flag."""
 
@@ -137,11 +143,6 @@ class GRPOTrainer(_Base):
         # TRL multiplies every term of its loss by this mask, so the KL term gets the audit weight too.
         output["tool_mask"] = own(weights)
         output["advantages"] = own(advantages / np.where(weights > 0, weights, 1))
-        if training and not self.beta and not self.args.entropy_coef and batch.outcomes:
-            # TRL sorts its rows by this mask, and trims each micro-batch to it.
-            needed = (output["advantages"] != 0).flip(1).cummax(1).values.flip(1)
-            needed[:, 0] = True
-            output["completion_mask"] = output["completion_mask"] * needed
         logged = self._logs["advantages"]
         for _ in range(min(len(batch), len(logged))):  # TRL's own
             logged.pop()
@@ -199,9 +200,19 @@ class GRPOTrainer(_Base):
         return given.new_tensor(np.column_stack([corrected, batch.estimated_rewards]))
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-        """TRL trims a micro-batch's padding, but not that of its advantages."""
-        advantages = inputs["advantages"][:, : inputs["completion_ids"].size(1)]
-        return super()._compute_loss(model, inputs | {"advantages": advantages})
+        """TRL trims a micro-batch's padding, but neither that of its advantages, nor the tokens with none."""
+        width = inputs["completion_ids"].size(1)
+        if not (
+            self.beta or self.args.entropy_coef or self.args.use_adaptive_entropy or self.aux_loss_enabled
+        ):
+            needed, multiple = inputs["advantages"].any(dim=0).nonzero(), self.pad_to_multiple_of or 1
+            width = min(width, (int(needed[-1]) // multiple + 1) * multiple if len(needed) else multiple)
+        cut = {name: inputs[name][:, :width] for name in _BY_TOKEN if inputs.get(name) is not None}
+        return super()._compute_loss(model, inputs | cut)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self._clipping.see(logs.get("grad_norm"), self.collector.metrics())
+        super().log(logs, start_time)
 
     def _sync_weights(self) -> None:
         if self._synced_step == self.state.global_step:

@@ -1,4 +1,4 @@
-"""Replay a stored collection through real gates: the gradient's variance times its cost, for each estimator."""
+"""Replay a stored collection through real gates, for each estimator's variance times its cost."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,20 +14,22 @@ from .rl.job import GROUP
 from .sketches import Sketched
 
 Settings = Mapping[str, Any]
-"""A gate's, and perhaps `signals`: `tokens` (the default), `logprobs` or `activation`, each with those before."""
+"""A gate's, and perhaps `signals`: `tokens` (the default), `logprobs`, or `activation` as well as those."""
 
-_BARE = {"skip_tasks": False, "skip_below": 0}
+_PLAIN_LOOP = {"skip_tasks": False}
+"""As in a loop that never calls `check_start`."""
+_WHOLE = _PLAIN_LOOP | {"skip_below": 0}
 GATES: dict[str, Settings] = {
-    "One coin": _BARE | {"baseline": "group", "stopping": "one_coin"},
-    "A baseline for each turn, no aborts": _BARE | {"mode": "shadow"},
-    "The baseline, and one coin": _BARE | {"stopping": "one_coin"},
-    "The baseline, and gradual stopping": _BARE,
-    "That, and fewer episodes of settled tasks": {"skip_below": 0},
-    "The default: that, and a learner that skips": {},
-    "The default, stopping successes too": {"stop_successes": True},
-    "The default, with the group's baseline": {"baseline": "group"},
-    "The default, with log-probabilities": {"signals": "logprobs"},
-    "The default, with activations too": {"signals": "activation"},
+    "One coin": _WHOLE | {"baseline": "group", "stopping": "one_coin"},
+    "A baseline for each turn, no aborts": _WHOLE | {"mode": "shadow"},
+    "That, and one coin": _WHOLE | {"stopping": "one_coin"},
+    "That, and gradual stopping instead": _WHOLE,
+    "The default: that, and a learner that skips": _PLAIN_LOOP,
+    "The default, with `check_start`": {},
+    "The default, with `check_start` and `stop_successes`": {"stop_successes": True},
+    "The default, with the group's baseline": _PLAIN_LOOP | {"baseline": "group"},
+    "The default, with log-probabilities": _PLAIN_LOOP | {"signals": "logprobs"},
+    "The default, with activations too": _PLAIN_LOOP | {"signals": "activation"},
 }
 CAPS = (4, 6, 8)
 
@@ -44,7 +46,9 @@ class Replayed(NamedTuple):
     def against(self, plain: "Replayed", rows: slice) -> np.ndarray:
         """Variance, tokens, their product, the learner's tokens and the recall, each over the plain one."""
         variance = self.gradients[rows].var(axis=0).sum() / plain.gradients[rows].var(axis=0).sum()
-        tokens, learnt, recall = (a[rows].sum() / b[rows].sum() for a, b in zip(self[1:], plain[1:], strict=True))
+        tokens, learnt, recall = (
+            a[rows].sum() / b[rows].sum() for a, b in zip(self[1:], plain[1:], strict=True)
+        )
         return np.array([variance, tokens, variance * tokens, learnt, recall])
 
 
@@ -76,7 +80,11 @@ def gated(data: Sketched, settings: Settings, seed: int) -> tuple[Gate, list[Out
 def capped(data: Sketched, turns: float) -> list[Outcome]:
     """An episode that needs more turns fails."""
     return [
-        outcome_of(each if each.calls <= turns else replace(each, steps=each.steps[: int(turns)], reward=0, success=False))
+        outcome_of(
+            each
+            if each.calls <= turns
+            else replace(each, steps=each.steps[: int(turns)], reward=0, success=False)
+        )
         for each in data.episodes
     ]
 
@@ -96,7 +104,9 @@ def compare(data: Sketched, gates: Mapping[str, Settings], seeds: int) -> Sheet:
     later, rows = slice(len(plain.tokens) // 2, None), []
 
     def add(name: str, replays: list[Replayed], estimates: list[float | None]) -> None:
-        warm, whole = (np.array([each.against(plain, part) for each in replays]) for part in (later, slice(None)))
+        warm, whole = (
+            np.array([each.against(plain, part) for each in replays]) for part in (later, slice(None))
+        )
         variance, tokens, product, learnt, _ = (f"{each:.3f}" for each in warm.mean(axis=0))
         spread = f" ({warm[:, 2].min():.3f} to {warm[:, 2].max():.3f})" * (len(replays) > 1)
         estimate = f"{np.mean([1 / each for each in estimates if each]):.3f}" if any(estimates) else ""
@@ -104,14 +114,25 @@ def compare(data: Sketched, gates: Mapping[str, Settings], seeds: int) -> Sheet:
         rows.append([name, variance, tokens, product + spread, estimate, learnt, start, recall])
 
     for name, settings in gates.items():
-        runs = [gated(data, settings, seed) for seed in range(1 if settings.get("mode") == "shadow" else seeds)]
+        runs = [
+            gated(data, settings, seed) for seed in range(1 if settings.get("mode") == "shadow" else seeds)
+        ]
         estimates = [gate.metrics()["payoff/net_gain_estimated"] for gate, _ in runs]
         add(name, [measure(data, outcomes) for _, outcomes in runs], estimates)
     for turns in CAPS:
         add(f"A cap of {turns} turns (biased)", [measure(data, capped(data, turns))], [])
-    header = ["Estimator", "Variance", "Tokens", "Product", "Own estimate", "Learner", "From the start", "Recall"]
+    header = [
+        "Estimator",
+        "Variance",
+        "Tokens",
+        "Product",
+        "Own estimate",
+        "Learner",
+        "From the start",
+        "Recall",
+    ]
     note = (
         "Ratios to plain RLOO over the second half, while the gate goes on learning. The product from the "
-        f"start, and the recall, are over all. {plain.successes.sum() / len(data.episodes):.0%} of the episodes succeed."
+        f"start, and the recall, are over all. {plain.successes.mean() / GROUP:.0%} of the episodes succeed."
     )
     return Sheet(f"A replay of {len(data.episodes):,} episodes", header, rows, note)

@@ -15,6 +15,12 @@ class Sheet:
     rows: list[list[str]]
     note: str = ""
 
+    def markdown(self) -> str:
+        """For cells of our own making: nothing is escaped."""
+        rows = [self.header, ["---", *["--:"] * (len(self.header) - 1)], *self.rows]
+        table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        return f"## {self.title}\n\n{table}\n{self.note}\n"
+
 
 def basis(evaluation: Evaluation) -> str:
     fit, calibrate, test = evaluation.shares

@@ -118,6 +118,10 @@ class TransformersEngine:
         fixed, generated, prefilled = np.linalg.lstsq(self._moments[:, :3], self._moments[:, 3], 1e-12)[0]
         return [max(0.0, float(generated + fixed / self.scheduler.rows)), max(0.0, float(prefilled))]
 
+    @property
+    def passes(self) -> int:
+        return int(self._moments[0, 0])
+
     def charge(self) -> float:
         """The busy seconds since the last call. A pass serves many episodes, so only the total is exact."""
         charged, self._charged_seconds = self._charged_seconds, self.busy_seconds

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 TYPICAL_ROWS = 32
+FEWEST_WEIGHTS = 100_000
+"""For a smaller float32 matrix, the call costs more than the layout saves."""
 
 
 class PackedLinear(torch.nn.Module):
@@ -31,5 +33,6 @@ def pack_linears(model: torch.nn.Module) -> None:
     for name in [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]:
         linear = model.get_submodule(name)
         assert isinstance(linear, torch.nn.Linear)
-        if linear.weight.is_cpu and linear.weight.dtype in types:
+        small = linear.weight.dtype == torch.float32 and linear.weight.numel() < FEWEST_WEIGHTS
+        if linear.weight.is_cpu and linear.weight.dtype in types and not small:
             model.set_submodule(name, PackedLinear(linear))

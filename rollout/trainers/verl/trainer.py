@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import transfer_queue
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from tensordict import TensorDict
 from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 from verl.utils.tensordict_utils import assign_non_tensor_stack
@@ -22,6 +22,7 @@ from ...storage.records import from_parquet
 from ...types import Episode, StopReason
 from ..advantages import gae, grpo_advantages
 from ..batch import Batch, completion_places, make_batch, without_prompts
+from ..clipping import ClipWatch
 from ..online_gate import OnlineGate, Ticket
 from .options import NAME, adapt, settings
 from .server import Observer
@@ -53,6 +54,8 @@ class Trainer(PPOTrainerSync):
         for actor in filter(None, (self._replica, self._observer)):
             actor.send("__ray_ready__").result(ours.workers.start_timeout)
         self._ticket: Ticket | None = None
+        limit = "actor_rollout_ref.actor.optim.clip_grad"
+        self._clipping = ClipWatch(limit, OmegaConf.select(config, limit))
 
     def _submit_batch_to_rollout(self, batch: Any) -> int:
         state, ours = self.gate.state, self.settings
@@ -107,6 +110,11 @@ class Trainer(PPOTrainerSync):
             partition_id=batch.partition_id,
             fields=TensorDict(nested, batch_size=len(lengths)),
         )
+
+    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        batch = super()._update_actor(batch, metrics)
+        self._clipping.see(metrics.get("actor/grad_norm"), self.gate.metrics())
+        return batch
 
     def _advantages(self, batch: Batch, width: int, values: np.ndarray | None, rows: list[int]) -> np.ndarray:
         algorithm, estimator = self.config.algorithm, self.settings.training.estimator

@@ -1,12 +1,54 @@
 """What every arm has in common: the policy, the goals and the size of a group."""
 
 import json
+import os
 import random
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from ....envs.cache import digest, drafting
 from ....rollout import Config, load_config
+from ....rollout.engines.hf.engine import find_device
 
 GROUP = 8
+CLONING_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of the policy and of the experiment."""
+
+    device: str
+    width: int
+    layers: int
+    settings: tuple[str, ...]
+    arms: str
+    seconds: float
+    seeds: int
+    jobs: int
+    batch_factor: int
+    """On each arm's batch, which was tuned on a CPU."""
+
+
+def fit_for(overrides: Sequence[str]) -> Size:
+    device = find_device(config_of("unused", *overrides).engine.device)
+    if device == "cpu":
+        return Size(device, 128, 3, ("limits.turns=12",), "controls", 180, 5, min(2, os.cpu_count() or 1), 1)
+    return Size(device, 256, 4, ("limits.turns=12", "workers.slots=64"), "claim", 100, 2, 2, 2)
+
+
+def policy_in(out: Path, size: Size) -> Path:
+    """Cloned from TextCraft's solver now, unless the folder has it."""
+    from ... import small_policy
+
+    out.mkdir(parents=True, exist_ok=True)
+    key = digest([Path(small_policy.__file__).read_text(), size.width, size.layers, CLONING_STEPS])
+    with drafting(folder := out / f"policy-{key}") as draft:
+        if draft:
+            draft.rmdir()
+            small_policy.main(draft, CLONING_STEPS, 0, size.width, size.layers, size.device)
+    return folder
 
 
 def config_of(policy: Path | str, *overrides: str) -> Config:

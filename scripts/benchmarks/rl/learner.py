@@ -7,7 +7,7 @@ import torch
 
 from ....rollout import Config
 from ....rollout.engines.hf.engine import load_model
-from ....rollout.trainers import Batch, grpo_advantages
+from ....rollout.trainers import Batch, grpo_advantages, micro_batches
 
 Advantages = Literal["doomcut", "grpo", "grpo_by_sequence"]
 """`grpo` divides by each group's spread, as TRL and verl do. The other also divides by each row's length."""
@@ -27,12 +27,11 @@ class Learner:
     def learn(self, batch: Batch, planned: int) -> int:
         """`planned` is a step's usual count of episodes. Returns the tokens that were read."""
         policy, device = self.policy, self.policy.device
-        advantages = grpo_advantages(batch, self._estimator) if self._kind == "doomcut" else self._plain(batch)
-        ends = ((advantages != 0) * np.arange(1, advantages.shape[1] + 1)).max(axis=1, initial=0)
-        waiting = [row for row in np.argsort(-ends) if ends[row]]
-        while waiting:
-            count = max(1, (CPU_TOKENS if device.type == "cpu" else GPU_TOKENS) // ends[waiting[0]])
-            part, waiting = (waiting[:count], slice(ends[waiting[0]])), waiting[count:]
+        advantages = (
+            grpo_advantages(batch, self._estimator) if self._kind == "doomcut" else self._plain(batch)
+        )
+        parts = micro_batches(advantages, CPU_TOKENS if device.type == "cpu" else GPU_TOKENS)
+        for part in parts:
             ids, credit = (torch.tensor(each[part], device=device) for each in (batch.token_ids, advantages))
             states = policy.get_decoder()(ids[:, :-1], use_cache=False).last_hidden_state
             logits = policy.lm_head(states[(mask := credit != 0)[:, 1:]])
@@ -40,7 +39,7 @@ class Learner:
             (surprise @ credit[mask].float() / (planned * TOKENS)).backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return int(ends.sum())
+        return sum(advantages[part].size for part in parts)
 
     def _plain(self, batch: Batch) -> np.ndarray:
         scaled = np.zeros(len(batch))

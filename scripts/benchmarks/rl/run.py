@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from ....rollout import Collector, EpisodeSpec, Group, load_config
+from ....rollout import Collector, Config, EpisodeSpec, Group, load_config
 from ....rollout.runtime.process import collect_garbage_seldom
 from ....rollout.trainers import TrainingCollector, make_batch
 from ....rollout.types import VALIDATION, Metrics
@@ -47,6 +47,14 @@ class Run(BaseModel, frozen=True):
     prompts: int = 4
     """Of each goal, in a validation."""
 
+    def config(self) -> Config:
+        return config_of(self.policy, f"seed={self.seed}", *self.settings)
+
+    def tuned(self) -> str:
+        cap = f", cap {self.token_cap}" * bool(self.token_cap)
+        loss = ", by sequence" * (self.advantages == "grpo_by_sequence")
+        return f"rate {self.rate:.2g}, batch {self.episodes}{cap}{loss}"
+
 
 class Point(BaseModel):
     tokens: float
@@ -67,7 +75,7 @@ class Result(BaseModel):
 def train(run: Run) -> Result:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # sharp attention makes many, which slow a backward pass on a CPU
-    config = config_of(run.policy, f"seed={run.seed}", *run.settings)
+    config = run.config()
     tasks, rng, spent = goals_of(config, run.goals), random.Random(run.seed), Counter[str]()
     learner = Learner(config, run.rate, run.advantages)
     learner = runpy.run_path(run.ppo)["PPO"](learner.policy, run.rate) if run.ppo else learner
@@ -105,7 +113,9 @@ def train(run: Run) -> Result:
             progress = max(spent.total() / (run.seconds or math.inf), steps / (run.steps or math.inf))
             if (due := min(run.validations, int(progress * run.validations + 1e-9)) - len(points)) > 0:
                 points += [validated()] * due
-        return Result(points=points, steps=steps, learnt_tokens=learnt, seconds=spent, metrics=collector.metrics())
+        return Result(
+            points=points, steps=steps, learnt_tokens=learnt, seconds=spent, metrics=collector.metrics()
+        )
 
 
 def _collect(collector: TrainingCollector, drawn: Iterator[str], run: Run) -> list[Group]:
@@ -119,4 +129,6 @@ def _collect(collector: TrainingCollector, drawn: Iterator[str], run: Run) -> li
         if len(mixed) >= wanted:
             break
     return mixed
+
+
 CLOCK = time.process_time

@@ -1,0 +1,35 @@
+"""A trainer that clips its gradient's norm shrinks the very steps in which an audit has found a success."""
+
+import logging
+from collections import deque
+
+from ..types import Metrics
+
+log = logging.getLogger(__name__)
+
+STEPS = 10
+SAFE_CHANCE = 0.3
+
+
+class ClipWatch:
+    """Warns once, if the clip acts on most steps while audits have large weights."""
+
+    def __init__(self, setting: str, limit: float | None) -> None:
+        """`setting` is the trainer's name for its `limit` on the norm."""
+        self._setting, self._limit = setting, limit
+        self._clipped: deque[bool] = deque(maxlen=STEPS)
+
+    def see(self, norm: float | None, metrics: Metrics) -> None:
+        """After a step: its gradient's norm before the clip, and the gate's metrics."""
+        chance = metrics.get("gate/audit_probability") or 1
+        if not (self._limit and norm and metrics.get("episodes/aborted") and chance < SAFE_CHANCE):
+            return
+        self._clipped.append(norm > self._limit)
+        if sum(self._clipped) > STEPS / 2:
+            log.warning(
+                "%s=%g clips most steps, while audits have weights of up to %.0f. That biases the gradient "
+                "against successes that the gate does not foresee. Raise it well above the usual norm (now "
+                "%.2g), or raise gate.audit_probability to %g.",
+                *(self._setting, self._limit, 1 / chance, norm, SAFE_CHANCE),
+            )
+            self._limit = None
