@@ -32,11 +32,11 @@ PERIOD = 512
 """Sessions that name no group, and start within so many of each other, may be of one."""
 
 
-class Controller(BaseModel, arbitrary_types_allowed=True):
+class Controller(BaseModel):
     format_version: int = 3
     settings: Settings = Settings()
     accounts: Accounts = Accounts()
-    payoff: Payoff = Field(default_factory=Payoff, exclude=True)
+    payoff: Payoff = Payoff()
     next_visit: int = 0
 
     @abstractmethod
@@ -59,6 +59,7 @@ class Controller(BaseModel, arbitrary_types_allowed=True):
         return self.accounts.metrics() | self.payoff.metrics() | {"recall/bound": None, "gate/fits": 0}
 
     def state_dict(self) -> dict[str, JsonValue]:
+        self.payoff.flush()
         return self.model_dump(mode="json")
 
 
@@ -80,7 +81,7 @@ class FrozenController(Controller):
         return Rule(terms, predictor, thresholds, settings.audit_probability, math.inf if aborts else 0)
 
 
-class OnlineController(Controller):
+class OnlineController(Controller, arbitrary_types_allowed=True):
     """It starts in shadow mode, refits on the latest episodes, and spends a budget of lost successes."""
 
     budget: RecallBudget = Field(validation_alias=AliasChoices("budget", "controller"))

@@ -83,17 +83,29 @@ class Outcome:
         forecasts, weights = (each[self.flag_turn :] for each in self._course())
         return forecasts[0] + _credits(forecasts, weights, self.reward)[0]
 
+    @property
+    def steady_reward(self) -> float | None:
+        """What it puts into the others' baselines: if it was flagged, mostly the prediction.
+
+        The more doubt was left at the flag, the more of the corrected reward is mixed in. That share depends
+        on no coin and no budget, so the mean is the same whatever the others did.
+        """
+        corrected, predicted = self.corrected_reward, self.predicted_reward
+        if corrected is None or predicted is None:
+            return corrected
+        return predicted + (self._doubt(self.flag_turn or 0) if self.variances else 0) * (
+            corrected - predicted
+        )
+
     def credits(self, others: float, count: int) -> list[float]:
         """Each turn's advantage, before any skip. `others` is the mean reward of `count` of its group."""
         if self.reward is None and not self.aborted:
             return [0.0] * self.turns
         forecasts, weights = self._course()
-        if variances := self.variances:
+        if self.variances:
             # What the group knows of the task, and the forecasts do not, matters less as the doubt shrinks.
             shift = (others - forecasts[0]) * count / (count + PRIOR_EPISODES)
-            for turn in range(len(forecasts)):
-                doubt = variances[min(turn, len(variances) - 1)]
-                forecasts[turn] += shift * (1 if doubt >= variances[0] else doubt / variances[0])
+            forecasts = [forecast + shift * self._doubt(turn) for turn, forecast in enumerate(forecasts)]
         else:
             unflagged = len(forecasts) if self.flag_turn is None else self.flag_turn
             forecasts[:unflagged] = [others] * unflagged
@@ -115,6 +127,11 @@ class Outcome:
         return replace(
             self, audit_probability=self.audit_probability and 1.0, chances=[1.0] * len(self.chances)
         )
+
+    def _doubt(self, turn: int) -> float:
+        """The share of the reward's variance that is left after so many turns."""
+        first, left = self.variances[0], self.variances[min(turn, len(self.variances) - 1)]
+        return 1.0 if left >= first else left / first
 
     def _course(self) -> tuple[list[float], list[float]]:
         """Forecasts and weights after 0, 1, 2, ... turns. The last of each holds up to the reward."""
@@ -140,13 +157,13 @@ def advantages(outcomes: Iterable[Outcome]) -> list[list[float]]:
 
 def group_credits(group: Sequence[Outcome]) -> list[list[float]]:
     """The advantages before the learner's skips."""
-    values, rows = [outcome.corrected_reward for outcome in group], []
+    values, rows = [(each.rule, each.corrected_reward, each.steady_reward) for each in group], []
     for index, own in enumerate(group):
-        # A prediction is the steadier baseline, but one from a later rule may depend on this very episode.
+        # A prediction from a later rule may depend on this very episode.
         others = [
-            value if other.predicted_reward is None or other.rule > own.rule else other.predicted_reward
-            for place, (other, value) in enumerate(zip(group, values, strict=True))
-            if place != index and value is not None
+            corrected if rule > own.rule else steady
+            for place, (rule, corrected, steady) in enumerate(values)
+            if place != index and corrected is not None and steady is not None
         ]
         rows.append(own.credits(sum(others) / max(1, len(others)), len(others)))
     return rows

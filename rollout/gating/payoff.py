@@ -6,6 +6,8 @@ is its tokens times the square of its advantage. What an abort hid is estimated 
 
 from collections import defaultdict
 
+from pydantic import BaseModel, PrivateAttr
+
 from ..types import Metrics, ratio
 from .dataset import Example
 from .outcome import Outcome, group_credits, skipped
@@ -16,12 +18,10 @@ OPEN_GROUPS = 256
 LARGEST_GROUP = 64
 
 
-class Payoff:
-    """It describes the latest episodes alone, so it is not saved."""
-
-    def __init__(self) -> None:
-        self._groups: dict[tuple[str, int | None, int], list[tuple[Outcome, list[int]]]] = {}
-        self._totals: defaultdict[str, float] = defaultdict(float)
+class Payoff(BaseModel):
+    totals: dict[str, float] = {}
+    """Sums over episodes, in which the older ones fade."""
+    _groups: dict[tuple[str, int | None, int], list[tuple[Outcome, list[int]]]] = PrivateAttr(default={})
 
     def add(self, example: Example) -> None:
         outcome = example.outcome
@@ -31,10 +31,14 @@ class Payoff:
             if len(group) == LARGEST_GROUP or len(self._groups) > OPEN_GROUPS:
                 self._count(self._groups.pop(key if len(group) > 1 else next(iter(self._groups))))
 
-    def metrics(self) -> Metrics:
+    def flush(self) -> None:
+        """Take the groups as they stand to be whole."""
         while self._groups:
             self._count(self._groups.pop(next(iter(self._groups))))
-        totals = self._totals
+
+    def metrics(self) -> Metrics:
+        self.flush()
+        totals = defaultdict(float, self.totals)
         variance, tokens = ratio(totals["ours"], totals["plain"]), ratio(totals["run"], totals["whole"])
         added = ratio(totals["ours"], totals["unaborted"])
         return {
@@ -46,12 +50,9 @@ class Payoff:
         }
 
     def _count(self, group: list[tuple[Outcome, list[int]]]) -> None:
-        totals, outcomes = self._totals, [outcome for outcome, _ in group]
-        for name in totals:
-            totals[name] *= 0.5 ** (len(group) / HALF_LIFE)
-        values = [
-            each.reward if each.predicted_reward is None else each.predicted_reward for each in outcomes
-        ]
+        left, outcomes = 0.5 ** (len(group) / HALF_LIFE), [outcome for outcome, _ in group]
+        self.totals = totals = defaultdict(float, {name: left * each for name, each in self.totals.items()})
+        values = [each.steady_reward for each in outcomes]
         summed, others = sum(filter(None, values)), len(group) - 1
         usual = ratio(totals["reward"], totals["episodes"]) or 0.0
         for (outcome, tokens), credits, value in zip(group, group_credits(outcomes), values, strict=True):

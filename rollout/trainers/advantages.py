@@ -16,11 +16,14 @@ def grpo_advantages(batch: Batch, estimator: Estimator = "unbiased") -> np.ndarr
     Sum the loss over tokens and divide by a constant: the realised count of tokens depends on the aborts.
     """
     batch = as_seen_by(batch, estimator)
-    predicted, flagged = batch.predicted_rewards, batch.flagged
-    baseline, others = _others_mean(np.where(flagged, predicted, batch.rewards), batch.groups, batch.usable)
-    if batch.outcomes:
-        rows = zip(batch.current_outcomes(), baseline.tolist(), others.tolist(), strict=True)
+    if outcomes := batch.current_outcomes():
+        steady = np.array([each.steady_reward for each in outcomes], np.float64)
+        rows = zip(
+            outcomes, *(a.tolist() for a in _others_mean(steady, batch.groups, batch.usable)), strict=True
+        )
         return batch.spread([skipped(each, each.credits(mean, count)) for each, mean, count in rows])
+    predicted, flagged = batch.predicted_rewards, batch.flagged
+    baseline, _ = _others_mean(np.where(flagged, predicted, batch.rewards), batch.groups, batch.usable)
     before = batch.estimated_rewards - baseline
     after = batch.estimated_rewards - predicted
     return np.where(batch.loss_mask, np.where(batch.after_flag, after[:, None], before[:, None]), 0)
@@ -93,7 +96,7 @@ def as_seen_by(batch: Batch, estimator: Estimator) -> Batch:
 
 
 def _others_mean(values: np.ndarray, groups: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With their count. An episode that is alone in its group gets the mean of the rest of the batch, or else 0."""
+    """Also their count. An episode alone in its group gets the mean of the rest of the batch, or else 0."""
     group, values = np.unique(groups, return_inverse=True)[1], np.where(usable, values, 0)
     total, count = np.bincount(group, values)[group] - values, np.bincount(group, usable)[group] - usable
     rest = (values.sum() - values) / np.maximum(1, usable.sum() - usable)

@@ -38,7 +38,8 @@ def measure_clipping(data: Sketched) -> Sheet:
     half, rows = len(data.episodes) // GROUP // 2 * GROUP, []
     for floor in FLOORS:
         gate = gated(Sketched(data.episodes[:half], []), {"audit_probability": floor, "skip_below": 0}, 0)[0]
-        rule = gate.open_batch(len(data.episodes))
+        if not (rule := gate.open_batch(len(data.episodes))).predictor:
+            continue
         rule.aborts, rule.audit_probability = math.inf, floor  # as it will be once the budget has grown
         survivors = [_survivor(gate, rule, episode) for episode in data.episodes[half:]]
         ways = [_ways(survivors, index) for index in range(len(survivors))]
@@ -56,10 +57,10 @@ def measure_clipping(data: Sketched) -> Sheet:
     header = ["Least chance", "Ratio clip", "Rare successes", *(f"Kept, batch of {size}" for size in BATCHES)]
     note = (
         "Ratio clip: the error in a clipped token's advantage, over the mean size of an advantage. Rare "
-        f"successes have a weight of {LARGE_WEIGHT:g} or more. Kept: the share of their credit that is left when "
-        "every step's gradient norm is clipped, with aborts / without."
+        f"successes have a weight of {LARGE_WEIGHT:g} or more. Kept: the share of their credit that "
+        "is left when every step's gradient norm is clipped, with aborts / without."
     )
-    return Sheet("The bias from clipping", header, rows, note)
+    return Sheet("The bias from clipping", header, rows or [["Too few episodes to fit a gate"]], note)
 
 
 Ways = tuple[np.ndarray, np.ndarray]

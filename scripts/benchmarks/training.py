@@ -1,4 +1,4 @@
-"""The biased estimators against ours, and what a batch costs to collect. See also `doomcut bench training`."""
+"""The biased estimators against ours, and what a batch costs to collect."""
 
 import random
 import time

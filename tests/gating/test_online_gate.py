@@ -142,7 +142,7 @@ def test_recall_holds_when_episodes_overlap_and_every_flag_is_blind():
 
     The scorer `combined` sees that it knows nothing, and flags too few to put the budget to the test.
     """
-    gate = Gate(recall=0.8, refit_every=4000, scorer="behaviour")
+    gate = Gate(recall=0.8, refit_every=4000, scorer="behaviour", stopping="one_coin")
     rng, running, kept, wins = np.random.default_rng(0), [], 0, 0
     for number in range(6000):
         won = rng.random() < 0.5

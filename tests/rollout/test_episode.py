@@ -140,6 +140,9 @@ def test_each_limit_has_its_own_stop_reason():
     full, engine = play(["inventory"], reply_tokens=20, context_tokens=500)
     assert full.stop_reason == StopReason.CONTEXT_LIMIT
     assert all(len(request.token_ids) + 20 <= 500 for request in engine.requests)
+    capped, _ = play(["inventory"], generated_tokens=cut.generated_tokens)
+    assert capped.stop_reason == StopReason.TOKEN_LIMIT
+    assert capped.generated_tokens - capped.steps[-1].tokens < cut.generated_tokens <= capped.generated_tokens
     impossible, _ = play(["inventory"], reply_tokens=20, context_tokens=30)
     assert impossible.stop_reason == StopReason.ERROR
     assert "limits.context_tokens=30" in impossible.error

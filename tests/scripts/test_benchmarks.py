@@ -1,16 +1,37 @@
 """The benchmarks run, at a toy size. Their figures are not asserted here."""
 
-import json
+import math
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from doomcut.rollout import load_config
-from doomcut.scripts.benchmarks import check, memory, online, scale, throughput, webshop
+from doomcut.scripts.benchmarks import (
+    check,
+    clipping,
+    memory,
+    online,
+    scale,
+    sketches,
+    throughput,
+    training,
+    variance,
+    webshop,
+)
+from doomcut.scripts.benchmarks.rl import job, store
+from doomcut.scripts.benchmarks.rl.arms import CONTROLS, PPO, climb
+from doomcut.scripts.benchmarks.rl.results import cost_to_reach
+from doomcut.scripts.benchmarks.rl.run import Run
 from doomcut.scripts.commands import pipeline
-from support.envs import gym_config
+from support import REPOSITORY, toy
+from support.commands import invoke
+from support.envs import cue_config, gym_config
+from support.models import tiny_llama
 from support.shop import write_shop
 
 
@@ -54,26 +75,85 @@ def test_memory(tiny_model, capsys):
 
 
 @pytest.mark.slow
-def test_the_small_policy_is_made_and_trained(tmp_path):
-    def script(*arguments):
-        result = subprocess.run(
-            [sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=600
-        )
-        assert result.returncode == 0, result.stderr
-        return result.stdout
+def test_the_small_policy_is_made_and_trained(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "CLONING_STEPS", 2)
+    sizes = "limits.turns=2", "limits.reply_tokens=4", "--goals=2", "--seeds=1", "--out", tmp_path
+    arms = "--arms=controls", "--arms=ppo", "--ppo", REPOSITORY / "examples" / "ppo.py"
+    command = "bench", "training", *sizes, *arms, "--seconds=0.01", "--prompts=1", "--jobs=1"
+    invoke(*command)
+    tables, stored = (tmp_path / "tables.md").read_text(), set(tmp_path.glob("runs/*"))
+    assert all(f"| {name} | rate" in tables for name in (*CONTROLS, *PPO))
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+    invoke(*command)
+    assert set(tmp_path.glob("runs/*")) == stored and (tmp_path / "tables.md").read_text() == tables
 
-    policy, out = tmp_path / "policy", tmp_path / "out"
-    script("doomcut.scripts.small_policy", policy, "--steps=2")
-    out.mkdir()
-    point = {"tokens": 10**9, "saved_tokens": 0, "seconds": 2, "learning_seconds": 1, "reward": 1}
-    done = {"first": 0.25, "final": 0.5, "points": [point] * 2, "total/recall_estimated": 1}
-    for arm in ("no aborts", "drop", "zero"):
-        (out / f"{arm}-0.json").write_text(json.dumps(done))
-    sizes = "limits.turns=1", "--seeds=1", "--goals=1", "--steps=2", "--episodes=8"
-    shown = script("doomcut.scripts.benchmarks.training", "learning", policy, f"--out={out}", *sizes)
-    assert "drop: 0.250 to 0.500" in shown
-    assert json.loads((out / "unbiased-0.json").read_bytes())["total/episodes"] == 16
-    assert (out / "training.png").read_bytes().startswith(b"\x89PNG")
+    [policy] = tmp_path.glob("policy-*/")
+    overrides = ["runtime=local", "limits.turns=1", "limits.reply_tokens=4"]
+    training.learning(policy, tmp_path, overrides, seeds=1, goals=1, steps=2, episodes=8)
+    assert "| zero | 16 |" in (tmp_path / "tables.md").read_text()
+
+
+def test_stored_results_are_keyed_by_code_policy_and_settings(tiny_model, tmp_path, monkeypatch):
+    tiny_llama(seed=1).save_pretrained(tmp_path / "other")
+    base = Run(policy=tiny_model, seconds=1)
+    changes = {"policy": str(tmp_path / "other"), "rate": 1, "seed": 1, "settings": ("limits.turns=3",)}
+    with store.Store(tmp_path, 1) as first:
+        runs = [base, *(base.model_copy(update={name: value}) for name, value in changes.items())]
+        paths = set(map(first.path, runs))
+        assert len(paths) == 5
+    with store.Store(tmp_path, 1) as same:
+        assert same.path(base) == first.path(base)
+    read = Path.read_text
+    monkeypatch.setattr(Path, "read_text", lambda path: read(path) + "#" * (path.name == "outcome.py"))
+    with store.Store(tmp_path, 1) as edited:
+        assert edited.path(base) not in paths
+
+
+def test_tuning_climbs_to_the_best_rate_and_batch():
+    def reward(run):
+        return -abs(math.log2(run.rate / 8e-4)) - abs(math.log2(run.episodes / 16))
+
+    start = Run(policy="any", rate=2e-4, episodes=32)
+    best = climb(start, ("rate", "episodes"), reward, 20)
+    assert (best.rate, best.episodes, climb(start, ("rate",), reward, 0)) == (8e-4, 16, start)
+
+
+def test_the_cost_of_reaching_the_plain_reward_is_interpolated():
+    plain, ours = np.array([[[0, 0, 0.4], [100, 10, 0.5]]]), np.array([[[0, 0, 0.4], [60, 10, 0.6]]])
+    assert cost_to_reach(ours, plain).tolist() == pytest.approx([0.3, 0.5])
+    assert np.isinf(cost_to_reach(plain, ours)).all()
+
+
+def test_sketches_keep_the_inner_products_of_the_output_layer_s_gradients(monkeypatch):
+    monkeypatch.setattr(sketches, "WIDTH", 20_000)
+    model = tiny_llama()
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # not the embedding's too
+    episodes = [episode for _, episode in toy.outcomes(model, aborts=False)]
+    replies = (each for e in episodes for each in toy.logprobs(model, [e.token_ids])[0, [2, 4]])
+    true = np.array(
+        [torch.autograd.grad(each, model.lm_head.weight, retain_graph=True)[0].ravel() for each in replies]
+    )
+    found, products = sketches.sketch(model, episodes), true @ true.T
+    assert found @ found.T == pytest.approx(products, abs=0.1 * products.max())
+
+
+def test_the_replay_and_the_clipping(tiny_model, tmp_path, monkeypatch):
+    config = load_config(cue_config(tiny_model))
+    data = sketches.stored_collection(config, 64, 40, tmp_path)
+    monkeypatch.setattr(sketches, "sketch", None)
+    assert len(sketches.stored_collection(config, 64, 40, tmp_path).episodes) == 320
+    gates = {"off": {"mode": "off"}, "on": {"signals": "activation", "recall": 0.7}}
+    off, on, *_ = variance.compare(data, gates, seeds=1).rows
+    assert set(off[1:]) == {"1.000"}
+    assert float(on[3]) < 0.9
+    monkeypatch.setattr(clipping, "DRAWS", 20)
+    assert len(clipping.measure_clipping(data).rows) == 3
+
+
+def test_step_time(tiny_model, capsys):
+    small = ["runtime=local", "workers.slots=8", "limits={turns: 2, reply_tokens: 2, context_tokens: 1024}"]
+    training.step_time(tiny_model, [*small, "probes.layers=[1]"], steps=1, warm_up=0)
+    assert re.search(r"4 x 8, no aborts +32 +[\d.]+( +1\.00){3}", capsys.readouterr().out)
 
 
 def test_check(capsys):

@@ -7,8 +7,10 @@ import time
 import numpy as np
 import pytest
 
+from doomcut.probes.history import Past
 from doomcut.rollout import EpisodeSpec, StopReason, load_config
 from doomcut.rollout.trainers import TrainingCollector, make_batch
+from doomcut.rollout.trainers.clipping import ClipWatch
 from support import REPOSITORY
 from support.envs import cue_config, cue_wins
 
@@ -118,6 +120,68 @@ def test_groups_and_play_go_through_the_gate(collector, history):
         assert all(episode.scores for episode in episodes)
         assert StopReason.ABORTED in [episode.stop_reason for episode in episodes]
     assert collector.metrics()["total/episodes"] == before + 7 * len(TASKS)
+
+
+def test_freed_slots_are_refilled_with_whole_groups(collector, history):
+    before, spare = collector.metrics()["total/episodes"], [f"task {n}" for n in range(63, 31, -1)]
+    groups = collector.collect(TASKS[:32], 2, refill=spare)
+    aborts = sum(episode.stop_reason == StopReason.ABORTED for episode in episodes_of(groups[:32]))
+    assert aborts >= 2
+    assert [(group.task, len(group.episodes)) for group in groups] == [
+        (t, 2) for t in TASKS[:32] + spare[: aborts // 2]
+    ]
+    assert len({group.id for group in groups}) == len(groups)
+    assert collector.metrics()["total/episodes"] == before + 2 * len(groups)
+    assert len(collector.collect(TASKS[:32], 2)) == 32
+
+
+def test_the_metrics_say_whether_it_pays(history):
+    metrics = history[-1][1]
+    assert 0 < metrics["payoff/token_ratio_estimated"] < 1 < metrics["payoff/net_gain_estimated"]
+    assert metrics["payoff/gate_seconds"] > 0 < metrics["payoff/net_gain_by_clock_estimated"]
+    saved = sum(each["payoff/tokens_saved_estimated"] for _, each in history)
+    assert saved == pytest.approx(metrics["total/saved_tokens_estimated"])
+
+
+def test_audits_start_first_only_while_the_budget_cannot_run_out(collector, history, monkeypatch):
+    started, supervisor = [], collector._feed()._supervisor
+    play, budget = supervisor.play, collector.gate.state.budget
+    monkeypatch.setattr(supervisor, "play", lambda link, spec: started.append(spec) or play(link, spec))
+    for allowance, reordered in ((0, False), (10**5, True)):
+        started.clear()
+        monkeypatch.setattr(budget, "successes", budget.successes + allowance)
+        specs = [episode.spec for episode in episodes_of(collector.collect(TASKS, 4))]
+        assert specs == sorted(started, key=lambda spec: spec.episode_id)
+        assert (started != specs) == reordered
+    assert max(spec.stream("audit").random() for spec in started[:30]) < 0.2
+
+
+def test_a_settled_task_gets_fewer_episodes(tiny_model):
+    config = load_config(cue_config(tiny_model), ["training.skip_tasks=true"])
+    with TrainingCollector(config) as collector:
+        while collector.gate.state.budget.aborted < 20:
+            collector.collect(TASKS, 2)
+        collector.gate.state.history.add("task 0", 0, Past(10**4, 0))
+        collector.gate.state.budget.successes += 10**5
+        hopeless, other = collector.collect(TASKS[:2], 40)
+    skipped = [episode for episode in hopeless.episodes if not episode.token_ids]
+    assert 25 < len(skipped) < 40 and all(episode.calls for episode in other.episodes)
+    assert {(episode.stop_reason, episode.flag_round) for episode in skipped} == {(StopReason.ABORTED, 0)}
+    assert make_batch([hopeless]).usable.all()
+    assert collector.metrics()["episodes/aborted"] >= len(skipped)
+
+
+def test_a_clip_that_acts_on_most_steps_is_warned_of_once(caplog):
+    aborting = {"gate/audit_probability": 0.1, "episodes/aborted": 5}
+    for norm, metrics, warnings in (
+        (0.5, aborting, 0),
+        (3, aborting | {"episodes/aborted": 0}, 0),
+        (3, aborting, 1),
+    ):
+        watch = ClipWatch("max_grad_norm", 1.0)
+        for _ in range(30):
+            watch.see(norm, metrics)
+        assert caplog.text.count("max_grad_norm=1 clips most steps") == warnings
 
 
 def test_once_a_survey_has_chosen_a_layer_no_other_is_shipped(config):

@@ -125,6 +125,27 @@ def test_the_kl_term_gets_the_audit_weight(tmp_path, tiny_model):
     assert toy.error(whole, toy.true_gradient(toy.toy_model())) > 0.1
 
 
+def test_the_learner_leaves_out_tokens_without_an_advantage_and_its_gradient_stays(tmp_path, tiny_model):
+    trainer = GRPOTrainer(tiny_model, args=arguments(tmp_path), doomcut=cue_config(tiny_model))
+    ids, widths = torch.arange(20, 68).reshape(2, 24), []
+    inputs = {"prompt_ids": ids[:, :4], "completion_ids": ids[:, 4:], "advantages": torch.zeros(2, 20)}
+    inputs |= {f"{name}_mask": torch.ones(2, width) for name, width in (("prompt", 4), ("completion", 20))}
+    inputs["advantages"][0, :3], inputs["advantages"][1, :5], trainer.current_gradient_accumulation_steps = (
+        1,
+        -2,
+        1,
+    )
+    trainer.model.get_input_embeddings().register_forward_hook(
+        lambda _, given, __: widths.append(given[0].size(1))
+    )
+    ours, theirs = (
+        toy.gradient(trainer.model, kind._compute_loss(trainer, trainer.model, inputs))
+        for kind in GRPOTrainer.__mro__[:2]
+    )
+    assert widths == [9, 24]
+    assert toy.error(ours, theirs) < 1e-4
+
+
 def test_training_with_aborts_validation_wandb_and_a_resume(tiny_model, tmp_path, monkeypatch):
     import wandb
 
@@ -156,6 +177,7 @@ def test_training_with_aborts_validation_wandb_and_a_resume(tiny_model, tmp_path
     assert [point["train/doomcut/total/episodes"] for point in points] == [128 * n for n in range(1, 6)]
     assert [point["train/global_step"] for point in points] == list(range(1, 6))
     assert points[-1]["train/doomcut/total/saved_tokens_estimated"] > 0
+    assert points[-1]["train/doomcut/payoff/net_gain_estimated"] > 0
     assert points[-1]["train/reward"] == pytest.approx(points[-1]["train/doomcut/reward/mean_estimated"])
 
     resumed = Watched(

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 from ....rollout import Config
 from ....rollout.engines.hf.engine import load_model
@@ -12,6 +13,8 @@ from ....rollout.trainers import Batch, grpo_advantages, micro_batches
 Advantages = Literal["doomcut", "grpo", "grpo_by_sequence"]
 """`grpo` divides by each group's spread, as TRL and verl do. The other also divides by each row's length."""
 
+WARM_UP = 8
+"""Steps. Adam's first move every weight by the whole rate, which harms the policy."""
 TOKENS = 100
 CPU_TOKENS, GPU_TOKENS = 1536, 16_384
 """In a micro-batch."""
@@ -21,6 +24,7 @@ class Learner:
     def __init__(self, config: Config, rate: float, advantages: Advantages) -> None:
         self.policy: Any = load_model(config.model.name, config.engine.device, "float32")
         self._optimizer = torch.optim.Adam(self.policy.parameters(), rate, fused=True)
+        self._schedule = LambdaLR(self._optimizer, lambda step: min(1, (step + 1) / WARM_UP))
         self._kind: Advantages = advantages
         self._estimator = config.training.estimator
 
@@ -39,6 +43,7 @@ class Learner:
             (surprise @ credit[mask].float() / (planned * TOKENS)).backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
+        self._schedule.step()
         return sum(advantages[part].size for part in parts)
 
     def _plain(self, batch: Batch) -> np.ndarray:

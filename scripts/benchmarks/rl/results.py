@@ -55,7 +55,7 @@ def rewards_sheet(arms: Mapping[str, Trained]) -> Sheet:
     note = (
         f"Rewards are from ungated episodes, with the standard error over {len(plain.results)} seed(s), and "
         f"start at {plain.curves[:, 0, _REWARD].mean():.3f}. The last two columns are the shares of {name}'s "
-        "tokens and time that an arm needs for its final reward, and are empty if that is not above the start."
+        "tokens and time that an arm needs for its final reward, and are empty if it learnt nothing."
     )
     return Sheet(
         f"Against {name}", ["Arm", "Tuned", "Final reward", "Generated", "Tokens", "Time"], rows, note

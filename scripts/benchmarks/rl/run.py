@@ -5,7 +5,7 @@ import math
 import random
 import runpy
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -76,7 +76,7 @@ def train(run: Run) -> Result:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # sharp attention makes many, which slow a backward pass on a CPU
     config = run.config()
-    tasks, rng, spent = goals_of(config, run.goals), random.Random(run.seed), Counter[str]()
+    tasks, rng, spent = goals_of(config, run.goals), random.Random(run.seed), defaultdict[str, float](float)
     learner = Learner(config, run.rate, run.advantages)
     learner = runpy.run_path(run.ppo)["PPO"](learner.policy, run.rate) if run.ppo else learner
     capped = load_config(config, [f"limits.generated_tokens={run.token_cap or 'null'}"])
@@ -84,9 +84,9 @@ def train(run: Run) -> Result:
 
     @contextmanager
     def timed(part: str) -> Iterator[None]:
-        started = CLOCK()
+        started = time.perf_counter()
         yield
-        spent[part] += CLOCK() - started  # type: ignore
+        spent[part] += time.perf_counter() - started
 
     with TrainingCollector(capped) as collector, Collector(load_config(config, ["gate.mode=off"])) as judge:
 
@@ -96,7 +96,7 @@ def train(run: Run) -> Result:
             episodes = judge.play(EpisodeSpec(task, n, 0, 10**6 + run.seed, VALIDATION) for n, task in specs)
             reward = np.mean([each.reward for each in episodes if each.reward is not None])
             tokens = collector.metrics().get("total/tokens_generated") or 0
-            return Point(tokens=tokens, seconds=spent.total(), reward=float(reward))
+            return Point(tokens=tokens, seconds=sum(spent.values()), reward=float(reward))
 
         collect_garbage_seldom()
         points, steps, learnt = [] if run.validations else [validated()], 0, 0
@@ -110,7 +110,7 @@ def train(run: Run) -> Result:
                     torch.cuda.synchronize()
                 collector.update_weights(learner.policy)
             steps += 1
-            progress = max(spent.total() / (run.seconds or math.inf), steps / (run.steps or math.inf))
+            progress = max(sum(spent.values()) / (run.seconds or math.inf), steps / (run.steps or math.inf))
             if (due := min(run.validations, int(progress * run.validations + 1e-9)) - len(points)) > 0:
                 points += [validated()] * due
         return Result(
@@ -129,6 +129,3 @@ def _collect(collector: TrainingCollector, drawn: Iterator[str], run: Run) -> li
         if len(mixed) >= wanted:
             break
     return mixed
-
-
-CLOCK = time.process_time

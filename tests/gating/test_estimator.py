@@ -1,0 +1,219 @@
+"""Each setting of the online estimator is unbiased: every path of a small policy, and every coin, is run."""
+
+import itertools
+import math
+from dataclasses import asdict, replace
+from functools import cache
+from json import dumps, loads
+
+import numpy as np
+import pytest
+
+import doomcut
+from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn, TurnStatus
+from doomcut.rollout.gating.outcome import group_credits
+from doomcut.rollout.trainers import gae, grpo_advantages, learner_weights, make_batch, micro_batches
+from support.gates import turn
+
+PATHS = np.array(list(itertools.product([0, 1], repeat=3)))
+REWARDS = np.array([0.0, 0.05, 0.1, 1.0, -0.05, 1.1, 0.0, 1.2])
+TASKS = {"hard": [0.1, 0.2, 0.1], "mixed": [0.4, 0.55, 0.6], "easy": [0.97, 0.9, 0.97]}
+"""The chance of the action 1 in each turn. The parameters are their logits."""
+
+SETTINGS = {
+    "default": {},
+    "group baseline": {"baseline": "group"},
+    "one coin": {"stopping": "one_coin"},
+    "one coin, group baseline": {"stopping": "one_coin", "baseline": "group"},
+    "every task": {"skip_tasks": False},
+    "stop successes": {"stop_successes": True},
+    "no skips": {"skip_below": 0},
+    "shadow": {"mode": "shadow"},
+}
+
+
+def probabilities(task):
+    return np.where(PATHS, TASKS[task], 1 - np.array(TASKS[task])).prod(axis=1)
+
+
+def truth(task):
+    return (probabilities(task) * REWARDS) @ (PATHS - TASKS[task])
+
+
+def run(session, index):
+    messages, stop = [], session.check_start().stop
+    for number, action in enumerate(PATHS[index]):
+        if stop:
+            return session.finish(None)
+        messages += turn(str(action), "fine" if action else "Error")
+        stop = number < 2 and session.check(messages).stop
+    return session.finish(REWARDS[index], messages)
+
+
+@cache
+def taught(name):
+    """A real gate's rule, made bold enough that the chance falls more than once."""
+    gate, rng = doomcut.Gate(0.7, **SETTINGS[name]), np.random.default_rng(0)
+    for visit, task in enumerate([*TASKS] * 20):
+        for sample in range(6):
+            run(gate.start(task, visit, sample), rng.choice(8, p=probabilities(task)))
+    rule = gate.open_batch(1)
+    limit = rule.predictor.usual[1] + (1.7 if name == "stop successes" else 0.5)
+    rule.ramp, rule.thresholds = rule.ramp and limit, (limit + 1,)
+    rule.aborts, rule.audit_probability = math.inf, 0.15
+    return gate, rule
+
+
+def with_coin(name, task, index, coin):
+    gate, rule = taught(name)
+    session = gate.start(task, terms=rule.terms_for(task, 10**6), visit=10**6)
+    session._draws = [coin, 0.0]
+    return run(session, index)
+
+
+def intervals(points):
+    """The width and the middle of each part of [0, 1] between them."""
+    edges = sorted({0, 1, *(min(1, point) for point in points)})
+    return [(high - low, (low + high) / 2) for low, high in itertools.pairwise(edges)]
+
+
+def coins(name, task, index):
+    survivor = with_coin(name, task, index, 0.0)
+    return intervals([*survivor.chances, survivor.audit_probability or 1])
+
+
+@cache
+def endings(name, task):
+    return [
+        (probabilities(task)[index] * width, index, with_coin(name, task, index, coin))
+        for index in range(8)
+        for width, coin in coins(name, task, index)
+    ]
+
+
+def mean_gradient(task, index, group):
+    """Of the group's first episode, over the learner's draw."""
+    own, total = group[0], np.zeros(3)
+    sizes = np.abs(group_credits(group)[0]) / own.skip_below if own.skip_below else []
+    for width, draw in intervals(sizes):
+        row = doomcut.advantages([replace(own, skip_draw=draw), *group[1:]])[0]
+        total[: len(row)] += width * (PATHS[index] - TASKS[task])[: len(row)] * row
+    return total
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_gradient_is_true_in_groups_of_any_size(name):
+    for task, size in [*itertools.product(TASKS, (1, 2)), ("mixed", 3)]:
+        total = 0
+        for group in itertools.product(endings(name, task), repeat=size):
+            chances, paths, outcomes = zip(*group, strict=True)
+            total += math.prod(chances) * mean_gradient(task, paths[0], outcomes)
+        assert total == pytest.approx(truth(task), abs=1e-12)
+        reward = sum(chance * outcome.corrected_reward for chance, _, outcome in endings(name, task))
+        assert reward == pytest.approx(probabilities(task) @ REWARDS)
+
+
+def test_each_setting_does_what_it_says():
+    def seen(name, *tasks):
+        return [outcome for task in tasks or TASKS for *_, outcome in endings(name, task)]
+
+    def drops(name):
+        return max(len({1, *outcome.chances}) - 1 for outcome in seen(name))
+
+    def skipped(name, task):
+        return any(outcome.aborted and not outcome.turns for outcome in seen(name, task))
+
+    assert (drops("default") > 1, drops("one coin"), drops("shadow")) == (True, 1, 0)
+    assert skipped("default", "hard") and skipped("stop successes", "easy")
+    assert not skipped("default", "easy") and not skipped("every task", "hard")
+    unflagged = next(outcome for outcome in seen("group baseline") if outcome.flag_turn is None)
+    assert doomcut.advantages([unflagged] * 2) == [[0, 0, 0]] * 2
+    lost = replace(with_coin("shadow", "mixed", 0, 0.5), skip_draw=0.9)
+    whole, kept = doomcut.advantages([replace(lost, skip_below=0)])[0], doomcut.advantages([lost])[0]
+    assert whole == pytest.approx([lost.reward - forecast for forecast in lost.forecasts])
+    assert whole[2] != kept[2] == 0 != kept[0]
+    assert all(doomcut.Outcome(**loads(dumps(asdict(each)))) == each for each in seen("default"))
+
+
+def test_a_budget_that_runs_out_midway_adds_no_bias():
+    (_, rule), task, total, closed = taught("default"), "mixed", 0, 0
+    ways = [(probabilities(task)[n] * w, n, coin) for n in range(8) for w, coin in coins("default", task, n)]
+    try:
+        for pair in itertools.product(ways, repeat=2):
+            rule.aborts = rule.tally["aborts"] + 1
+            group = [with_coin("default", task, index, coin) for _, index, coin in pair]
+            closed += group[1].flag_turn is not None and group[1].audit_probability == 1
+            both = mean_gradient(task, pair[0][1], group), mean_gradient(task, pair[1][1], group[::-1])
+            total += pair[0][0] * pair[1][0] * np.array(both)
+    finally:
+        rule.aborts = math.inf
+    assert closed > 10
+    assert total == pytest.approx(np.array([truth(task)] * 2), abs=1e-12)
+
+
+def as_episode(index, outcome, visit=0):
+    """Each reply has two tokens, and follows one of the prompt."""
+    actions = PATHS[index][: outcome.turns].tolist()
+    steps = [Turn(3 * n + 1, [-1, -1], 1, "go", "", TurnStatus.OK, 0) for n in range(len(actions))]
+    fields = asdict(outcome)
+    shared = {name: fields[name] for name in fields.keys() & Episode.__dataclass_fields__.keys()}
+    return Episode(
+        EpisodeSpec(outcome.task, visit),
+        StopReason.ABORTED if outcome.aborted else StopReason.FAILED,
+        token_ids=[token for action in actions for token in (9, action, 8)],
+        steps=steps,
+        flag_round=outcome.flag_turn,
+        **shared,
+    )
+
+
+@pytest.mark.parametrize("name", ["default", "group baseline", "one coin"])
+def test_a_batch_of_unequal_groups_gets_the_advantages_of_its_outcomes(name):
+    rng = np.random.default_rng(0)
+    groups = [
+        [(index, replace(outcome, skip_draw=rng.random())) for _, index, outcome in members]
+        for task in TASKS
+        for members in (endings(name, task), endings(name, task)[-3:], endings(name, task)[:2])
+    ]
+    batch = make_batch(as_episode(*member, visit) for visit, group in enumerate(groups) for member in group)
+    rows = [row for group in groups for row in doomcut.advantages(outcome for _, outcome in group)]
+    found = grpo_advantages(batch)
+    assert found[batch.loss_mask] == pytest.approx(np.repeat([each for row in rows for each in row], 2))
+    assert batch.estimated_rewards == pytest.approx([o.corrected_reward for g in groups for _, o in g])
+    doubled = replace(batch, rewards=2 * batch.rewards)
+    assert doubled.estimated_rewards.sum() > batch.estimated_rewards.sum()
+    assert grpo_advantages(batch.with_bonus(np.full(len(batch), 5.0), 5.0)) == pytest.approx(found)
+
+    covered = np.zeros(found.shape)
+    for part in micro_batches(found, tokens=30):
+        assert found[part].size <= 30
+        covered[part] += 1
+    assert set(covered[found != 0]) == {1}
+    assert covered.sum() < batch.lengths.sum()
+
+
+@pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (0.9, 0.7)])
+@pytest.mark.parametrize("name", ["default", "group baseline", "one coin"])
+def test_gae_and_its_value_loss_are_on_average_what_they_are_without_aborts_or_skips(name, gamma, lam):
+    def terms(episode):
+        batch = make_batch([episode])
+        values = batch.token_forecasts + 0.05 * np.sin(np.cumsum(batch.token_ids, axis=1) - batch.token_ids)
+        advantages, targets = gae(batch, values, gamma, lam)
+        return batch, advantages, np.vstack([advantages, batch.token_weights * (targets - values)])
+
+    found, expected = {}, {}
+    for chance, index, outcome in endings(name, "mixed") + endings(name, "hard"):
+        sizes = np.abs(terms(episode := as_episode(index, outcome))[1][0])
+        for width, draw in intervals(sizes / outcome.skip_below):
+            batch, advantages, both = terms(replace(episode, skip_draw=draw))
+            for place, pair in enumerate((both * learner_weights(batch, advantages)).T):
+                key = outcome.task, *episode.token_ids[: place + 1]
+                found[key] = found.get(key, 0) + chance * width * pair
+        if not outcome.aborted:
+            for place, pair in enumerate(terms(as_episode(index, outcome.unaborted()))[2].T):
+                key = outcome.task, *episode.token_ids[: place + 1]
+                expected[key] = expected.get(key, 0) + probabilities(outcome.task)[index] * pair
+    assert found.keys() == expected.keys()
+    assert np.array([found[key] for key in expected]) == pytest.approx(
+        np.array([*expected.values()]), abs=1e-12
+    )
