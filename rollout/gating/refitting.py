@@ -28,7 +28,8 @@ def refit(examples: Sequence[Example], settings: Settings) -> Refit:
         priority = fit_priority(table, settings.cost, data.weights)
         values = priority(table.scores, table.tokens)
     rate = float(np.clip(np.average(table.success, weights=data.weights), 0.01, 0.99))
-    first_costs = values[:, 0] + np.log(1 - table.scores[:, 0] + 1e-12)
+    costs = values + np.log(1 - table.scores + 1e-12)
+    first_costs = costs[(known := np.isfinite(costs)) & (known.cumsum(axis=1) == 1)]
     predictor = Predictor(
         scorer=scorer,
         priority=priority,
@@ -37,7 +38,7 @@ def refit(examples: Sequence[Example], settings: Settings) -> Refit:
         characters=data.characters,
         plain=data.plain,
         spreads=data.reward_spreads(),
-        usual=(rate, float(np.nan_to_num(np.ma.masked_invalid(first_costs).mean()))),
+        usual=(rate, float(first_costs.sum() / max(1, len(first_costs)))),
         ramp=0.0 if gradual else None,
         two_sided=settings.stop_successes,
     )

@@ -100,7 +100,7 @@ class Session:
 
     @property
     def may_stop(self) -> bool:
-        """If not, the loop need not wait for `acheck` before it goes on."""
+        """If not, the next reply need not wait for `acheck`. The next check must, and so must `finish`."""
         return self.terms.aborts and self._course.may_fall
 
     @property
@@ -226,6 +226,8 @@ class Session:
             warn_once("Episodes run on without a score, since %s", verdict.problem)
             return self._decided(turn, None, f"It runs on without a score, since {verdict.problem}.")
         self._trend = forecast.trend
+        if self.terms.prior and (self.outcome or turn < max(self._decisions, default=0)):
+            warn_once("An answer came late, which biases the advantages; await each acheck")
         if not self.outcome and not self._stop:
             course.add(turn, verdict)
             self._audit = verdict.audit if self._audit is None else self._audit

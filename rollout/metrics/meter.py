@@ -95,7 +95,10 @@ class Meter:
                 *("gate/decisions", "gate/unanswered", "slots/active", "observer/tokens"),
                 *(f"stop/{reason}" for reason in StopReason),
                 *(f"turns/{status}" for status in TurnStatus),
-                *(f"aborts/round_{number}" for number in range(1, self._config.limits.rounds)),
+                *(
+                    f"aborts/round_{number}"
+                    for number in range(not self._weighted, self._config.limits.rounds)
+                ),
             )
             success, reward = tally.success_rate(), tally.mean_reward()
             one_chance = {

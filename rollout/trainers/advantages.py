@@ -57,7 +57,8 @@ def gae(
 def learner_weights(batch: Batch, advantages: np.ndarray) -> np.ndarray:
     """`[episodes, tokens]`: 0 for the last turns that a learner may skip, and else 1 over a turn's chance.
 
-    Multiply every term of a loss on `gae` by them. `grpo_advantages` has them in it already.
+    Multiply the policy and value terms of a loss on `gae` by them. `grpo_advantages` includes them. With a
+    KL or entropy term, skip nothing: a small advantage would give that term a large weight.
     """
     if not batch.outcomes:
         return batch.loss_mask.astype(np.float64)

@@ -125,7 +125,7 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
                 span = row, slice(turn.start, turn.start + turn.tokens)
                 loss_mask[span], logprobs[span] = True, turn.logprobs
                 after_flag[span] = episode.flag_round is not None and index >= episode.flag_round
-    by_turn = episodes if any(episode.chances or episode.skip_below for episode in episodes) else []
+    by_turn = episodes if any(e.chances or e.skip_below or e.flag_round == 0 for e in episodes) else []
     return Batch(
         token_ids,
         loss_mask,

@@ -169,12 +169,12 @@ class TrainingCollector(Collector):
                 for part in (specs, spares)
             )
             # An audit that starts last would hold up the step. An order that follows the coins is unbiased
-            # only if the budget cannot run out, and is no use unless some episodes wait for a slot.
+            # only if neither the budget nor the weights can change midway.
             slots = self.config.workers.count * self.config.workers.slots
-            if self.audits_first and ticket.unlimited and slots < len(specs) <= LEAD * slots:
+            steady = ticket.unlimited and not self.config.training.max_staleness
+            if self.audits_first and steady and slots < len(specs) <= LEAD * slots:
                 first = partial(_is_rarely_aborted, ticket.batch.audit_probability)
-        if spares:
-            dispatcher.on_finish = _refiller(dispatcher, order, spares)
+        dispatcher.on_finish = _refiller(dispatcher, order, spares) if spares else None
         dispatcher.add(specs, first)
         self._orders.append(order)
         return order

@@ -1,13 +1,13 @@
 """How much bias a trainer's clipping brings back, from every way in which each episode's coin can fall."""
 
 import itertools
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from ...rollout import Episode
 from ...rollout.gating import Gate, Outcome
+from ...rollout.gating.controller import OnlineController
 from ...rollout.gating.outcome import group_credits
 from ...rollout.gating.rule import Rule
 from ..report.findings import Sheet
@@ -38,9 +38,10 @@ def measure_clipping(data: Sketched) -> Sheet:
     half, rows = len(data.episodes) // GROUP // 2 * GROUP, []
     for floor in FLOORS:
         gate = gated(Sketched(data.episodes[:half], []), {"audit_probability": floor, "skip_below": 0}, 0)[0]
+        assert isinstance(gate.controller, OnlineController)
+        gate.controller.budget.successes += 10**6  # as in a long run, where the least chance is in force
         if not (rule := gate.open_batch(len(data.episodes))).predictor:
             continue
-        rule.aborts, rule.audit_probability = math.inf, floor  # as it will be once the budget has grown
         survivors = [_survivor(gate, rule, episode) for episode in data.episodes[half:]]
         ways = [_ways(survivors, index) for index in range(len(survivors))]
         rare = np.array([bool(each.success) and each.weight >= LARGE_WEIGHT for each in survivors])

@@ -23,6 +23,8 @@ ARMS = {
     "zero": "training.estimator=zero",
 }
 SETUP = "env.depths=[2]", "limits.turns=10"
+ALIKE = "training.baseline=group", "training.stopping=one_coin", "training.skip_below=0"
+"""So that the arms differ in their bias alone."""
 app = typer.Typer(add_completion=False)
 
 Policy = Annotated[Path, typer.Argument(help="What `python -m doomcut.scripts.small_policy` made.")]
@@ -43,7 +45,7 @@ def learning(
     """Reward against generated tokens and against time, for the same steps of each estimator."""
     base = Run(policy=str(policy), goals=goals, steps=steps, episodes=episodes, rate=rate, prompts=32)
     runs = {
-        arm: base.model_copy(update={"settings": (*SETUP, *(overrides or ()), setting)})
+        arm: base.model_copy(update={"settings": (*SETUP, *ALIKE, *(overrides or ()), setting)})
         for arm, setting in ARMS.items()
     }
     with Store(out / "runs", jobs=1) as store:

@@ -89,7 +89,7 @@ def training(
     goals: Goals = 100,
     seconds: Annotated[float | None, typer.Option(min=0.001, help="Of training, in each run.")] = None,
     seeds: Annotated[int | None, typer.Option(min=1)] = None,
-    trials: Annotated[int, typer.Option(min=0, help="Runs that search on from each arm's tuned values.")] = 0,
+    trials: Annotated[int, typer.Option(min=0, help="Runs for each arm, to tune its rate and batch.")] = 0,
     jobs: Annotated[int | None, typer.Option(min=1, help="Runs at a time, each on one CPU core.")] = None,
     prompts: Annotated[int, typer.Option(min=1, help="Of each goal, in a validation.")] = 4,
 ) -> None:

@@ -81,6 +81,15 @@ def test_recall_holds_when_overlapping_successes_come_to_look_doomed(settings):
     assert gate.metrics()["recall/bound"] <= kept / wins
 
 
+def test_a_loop_that_checks_only_later_turns_gets_a_gate():
+    gate, rng = Gate(recall=0.8), np.random.default_rng(0)
+    for number in range(400):
+        log, session = transcript(rng), gate.start(str(number))
+        stopped = len(log["messages"]) > 5 and session.check(log["messages"][:5]).stop
+        session.finish(None if stopped else log["reward"], None if stopped else log["messages"])
+    assert gate.metrics()["episodes/aborted"] > 20
+
+
 def test_check_start_is_only_for_the_start():
     session = Gate().start("task")
     assert not session.check_start().stop

@@ -132,7 +132,9 @@ def test_freed_slots_are_refilled_with_whole_groups(collector, history):
     ]
     assert len({group.id for group in groups}) == len(groups)
     assert collector.metrics()["total/episodes"] == before + 2 * len(groups)
-    assert len(collector.collect(TASKS[:32], 2)) == 32
+    earlier = [EpisodeSpec(task, visit) for visit, task in enumerate(TASKS)]
+    assert [episode.spec.visit for episode in collector.play(earlier)] == list(range(64))
+    assert [group.task for group in collector.collect(TASKS[:32], 2)] == TASKS[:32]
 
 
 def test_the_metrics_say_whether_it_pays(history):
@@ -144,6 +146,7 @@ def test_the_metrics_say_whether_it_pays(history):
 
 
 def test_audits_start_first_only_while_the_budget_cannot_run_out(collector, history, monkeypatch):
+    monkeypatch.setattr(collector, "config", load_config(collector.config, ["training.max_staleness=0"]))
     started, supervisor = [], collector._feed()._supervisor
     play, budget = supervisor.play, collector.gate.state.budget
     monkeypatch.setattr(supervisor, "play", lambda link, spec: started.append(spec) or play(link, spec))

@@ -8,7 +8,7 @@ from .job import GROUP
 from .run import Run
 
 TUNING_SEED = 100
-PLAIN, OURS = "plain GRPO", "doomcut"
+PLAIN, BY_SEQUENCE, OURS = "plain GRPO", "GRPO by sequence", "doomcut"
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,17 @@ class Arm:
 
 _OFF = ("gate.mode=off",)
 CONTROLS = {
-    PLAIN: Arm(
-        {"advantages": "grpo", "rate": 1e-4, "episodes": 32}, _OFF, knobs=("rate", "episodes", "advantages")
-    ),
+    PLAIN: Arm({"advantages": "grpo", "rate": 5e-5, "episodes": 32}, _OFF),
     "half the batch": Arm({}, like=PLAIN, knobs=("rate",), batch_factor=0.5),
-    "token cap": Arm({"token_cap": 60}, like=PLAIN, knobs=("rate", "token_cap", "episodes")),
     "dynamic sampling": Arm({"dynamic": True}, like=PLAIN),
-    "shadow mode": Arm({"rate": 1e-4, "episodes": 32}, ("gate.mode=shadow",)),
-    OURS: Arm({"rate": 1e-4, "episodes": 32}),
+    BY_SEQUENCE: Arm({"advantages": "grpo_by_sequence", "rate": 1e-4, "episodes": 64}, _OFF),
+    "token cap": Arm(
+        {"advantages": "grpo_by_sequence", "rate": 1e-4, "episodes": 32, "token_cap": 60},
+        _OFF,
+        knobs=("rate", "token_cap", "episodes", "advantages"),
+    ),
+    "shadow mode": Arm({"rate": 1e-4, "episodes": 64}, ("gate.mode=shadow",)),
+    OURS: Arm({"rate": 1e-4, "episodes": 64}),
 }
 ABLATIONS = {
     name: Arm({}, (f"training.{setting}",), OURS, ())

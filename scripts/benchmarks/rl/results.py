@@ -30,14 +30,17 @@ class Trained:
 
 
 def cost_to_reach(curves: np.ndarray, plain: np.ndarray) -> np.ndarray:
-    """Tokens and seconds, as shares of the plain arm's, where the mean curve first meets its final reward."""
-    curve, goal = curves.mean(axis=0), plain.mean(axis=0)[-1]
-    reached = np.flatnonzero(curve[:, _REWARD] >= goal[_REWARD])
-    if not len(reached) or not reached[0]:  # never, or the plain arm learnt nothing
-        return np.full(2, math.nan if len(reached) else math.inf)
-    before, after = curve[reached[0] - 1 : reached[0] + 1]
-    share = (goal[_REWARD] - before[_REWARD]) / (after[_REWARD] - before[_REWARD])
-    return (before + share * (after - before))[:2] / goal[:2]
+    """Tokens and seconds until the mean curve first meets the plain final reward, over the plain arm's."""
+    goal = plain[:, -1, _REWARD].mean()
+
+    def cost(curve: np.ndarray) -> np.ndarray:
+        reached = np.flatnonzero(curve[:, _REWARD] >= goal - 1e-12)
+        if not len(reached) or not reached[0]:  # never, or the plain arm learnt nothing
+            return np.full(2, math.nan if len(reached) else math.inf)
+        before, after = curve[reached[0] - 1 : reached[0] + 1]
+        return (before + (goal - before[_REWARD]) / (after[_REWARD] - before[_REWARD]) * (after - before))[:2]
+
+    return cost(curves.mean(axis=0)) / cost(plain.mean(axis=0))
 
 
 def rewards_sheet(arms: Mapping[str, Trained]) -> Sheet:
@@ -58,7 +61,7 @@ def rewards_sheet(arms: Mapping[str, Trained]) -> Sheet:
         "tokens and time that an arm needs for its final reward, and are empty if it learnt nothing."
     )
     return Sheet(
-        f"Against {name}", ["Arm", "Tuned", "Final reward", "Generated", "Tokens", "Time"], rows, note
+        f"Against {name}", ["Arm", "Settings", "Final reward", "Generated", "Tokens", "Time"], rows, note
     )
 
 
