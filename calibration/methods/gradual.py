@@ -42,7 +42,7 @@ def best_ramp(
     if not (known := peaks[(tokens > 0) & np.isfinite(peaks)]).size:
         return math.inf
     peaks, earlier = np.nan_to_num(peaks, nan=-1e300), tokens.cumsum(axis=1) - tokens
-    ramps = np.linspace(*np.quantile(known, [0.01, 1]), 24)
+    ramps = np.linspace(np.quantile(known, 0.01), known.max(), 24)
     products = []
     for ramp in ramps:
         weights = 1 / (chances := chance_at(peaks, ramp, floor))

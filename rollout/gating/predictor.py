@@ -209,7 +209,7 @@ class Predictor(BaseModel, frozen=True):
         gap, (low, high) = self.success_reward - self.failure_reward, self.spreads
         return failure * (1 - failure) * gap**2 + failure * low + (1 - failure) * high
 
-    def adjustment(self, failure: Chance) -> Chance:
+    def adjustment(self, failure: Chance) -> Chance | np.ndarray:
         """What to add to a priority, so that it divides by what is left to learn, and not by success."""
         if self.ramp is None and not self.two_sided:
             return 0 * failure

@@ -63,7 +63,9 @@ def learner_weights(batch: Batch, advantages: np.ndarray) -> np.ndarray:
     if not batch.outcomes:
         return batch.loss_mask.astype(np.float64)
     rows = zip(batch.outcomes, batch.turn_starts, np.abs(advantages), strict=True)
-    return batch.spread([each.skips(np.maximum.reduceat(row, at)) if at else [] for each, at, row in rows])
+    return batch.spread(
+        [each.skips(np.maximum.reduceat(row, at).tolist()) if at else [] for each, at, row in rows]
+    )
 
 
 def _forecasts_at_drops(batch: Batch) -> np.ndarray:

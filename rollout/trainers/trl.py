@@ -96,6 +96,7 @@ class GRPOTrainer(_Base):
                 log.warning("%s", notice)
         self._waiting: deque[Rows] = deque()
         self._synced_step: int | None = None
+        self._entropy_bonus = bool(args.entropy_coef or args.use_adaptive_entropy)
         self._running, self._clipping = False, ClipWatch("max_grad_norm", args.max_grad_norm)
         self._extra_means = np.zeros(len(extras))
         """Of each of `reward_funcs` in the last batch: their part of the prediction at a flag."""
@@ -192,7 +193,7 @@ class GRPOTrainer(_Base):
         extras, means, weights = given[:, :-1].double().cpu().numpy(), self._extra_means, batch.audit_weights
         known = np.where(weights[:, None] > 0, np.nan_to_num(extras), 0)
         scale = self.reward_weights[:-1].double().numpy()
-        self._batch = batch.with_bonus(known @ scale, means @ scale)
+        self._batch = batch.with_bonus(known @ scale, float(means @ scale))
         if self._training and weights.any():
             self._extra_means = np.average(known, axis=0, weights=weights)
         corrected = np.where(batch.flagged[:, None], means + weights[:, None] * (known - means), extras)
@@ -202,10 +203,8 @@ class GRPOTrainer(_Base):
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         """TRL trims a micro-batch's padding, but neither that of its advantages, nor the tokens with none."""
         width = inputs["completion_ids"].size(1)
-        if not (
-            self.beta or self.args.entropy_coef or self.args.use_adaptive_entropy or self.aux_loss_enabled
-        ):
-            needed, multiple = inputs["advantages"].any(dim=0).nonzero(), self.pad_to_multiple_of or 1
+        if not (self.beta or self._entropy_bonus or self.aux_loss_enabled):
+            needed, multiple = inputs["advantages"].any(dim=0).nonzero(), int(self.pad_to_multiple_of or 1)
             width = min(width, (int(needed[-1]) // multiple + 1) * multiple if len(needed) else multiple)
         cut = {name: inputs[name][:, :width] for name in _BY_TOKEN if inputs.get(name) is not None}
         return super()._compute_loss(model, inputs | cut)

@@ -91,7 +91,7 @@ def _flipped(ways: list[Ways], episodes: list[Episode]) -> float:
         tokens, mean = [turn.tokens for turn in episode.steps], chances @ credits
         error += (chances @ credits.clip(0) - mean.clip(0)) @ tokens
         size += np.abs(mean) @ tokens
-    return error / (size or 1)
+    return float(error / (size or 1))
 
 
 def _kept(ways: list[Ways], sketches: list[np.ndarray], rare: np.ndarray, size: int, coins: bool) -> float:

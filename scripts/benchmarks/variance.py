@@ -9,6 +9,7 @@ import numpy as np
 from ...rollout import Episode
 from ...rollout.gating import Gate, Outcome, Session, advantages
 from ...rollout.gating.dataset import describe, opening, outcome_of
+from ...rollout.gating.transcript import Signal
 from ..report.findings import Sheet
 from .rl.job import GROUP
 from .sketches import Sketched
@@ -54,13 +55,13 @@ class Replayed(NamedTuple):
 
 def run_through(session: Session, episode: Episode, signals: str = "tokens") -> Outcome:
     """A stored episode, as if it were live."""
-    messages, given = opening(episode.first_observation), {}
+    messages, given = opening(episode.first_observation), dict[str, Signal]()
     if session.check_start().stop:
         return session.finish(None)
     for index, turn in enumerate(episode.steps):
         added, known = describe(turn)
         messages += added
-        given = {"tokens": turn.tokens} if signals == "tokens" else known
+        given = dict[str, Signal](tokens=turn.tokens) if signals == "tokens" else known
         if signals == "activation" and episode.activations is not None:
             given["activation"] = dict(zip(episode.layers, episode.activations[index], strict=True))
         if index + 1 < episode.calls and session.check(messages, **given).stop:

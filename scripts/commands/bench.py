@@ -1,7 +1,7 @@
 """`doomcut bench`. Imports are inside the commands, so that `--help` is quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -65,7 +65,9 @@ def variance(
     from ..benchmarks.variance import GATES, compare
     from .tables import print_sheet
 
-    own = {each or "The default": dict(OmegaConf.from_dotlist(each.split())) for each in gate or ()}
+    own: dict[str, Any] = {
+        each or "The default": dict(OmegaConf.from_dotlist(each.split())) for each in gate or ()
+    }
     size = fit_for(settings := ["runtime=local", *(overrides or ())])
     data = stored_collection(config_of(policy or policy_in(out, size), *settings), goals, groups, out)
     sheets = [compare(data, own or GATES, seeds), *([] if own else [measure_clipping(data)])]

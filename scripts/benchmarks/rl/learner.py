@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from ....rollout import Config
 from ....rollout.engines.hf.engine import load_model
 from ....rollout.trainers import Batch, grpo_advantages, micro_batches
+from ....rollout.types import Estimator
 
 Advantages = Literal["doomcut", "grpo", "grpo_by_sequence"]
 """`grpo` divides by each group's spread, as TRL and verl do. The other also divides by each row's length."""
@@ -26,7 +27,7 @@ class Learner:
         self._optimizer = torch.optim.Adam(self.policy.parameters(), rate, fused=True)
         self._schedule = LambdaLR(self._optimizer, lambda step: min(1, (step + 1) / WARM_UP))
         self._kind: Advantages = advantages
-        self._estimator = config.training.estimator
+        self._estimator: Estimator = config.training.estimator
 
     def learn(self, batch: Batch, planned: int) -> int:
         """`planned` is a step's usual count of episodes. Returns the tokens that were read."""
