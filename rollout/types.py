@@ -95,7 +95,8 @@ class Terms:
     settled: bool = False
     """Whether its task's history alone flags it."""
     skip_below: float = 0.0
-    """As in an `Outcome`."""
+    within_groups: float = 1.0
+    """Both as in an `Outcome`."""
 
 
 @dataclass(frozen=True)
@@ -202,7 +203,8 @@ class Episode:
     chances: Sequence[float] = ()
     skip_below: float = 0.0
     skip_draw: float = 0.0
-    """These five are an online gate's, as in its `Outcome`."""
+    within_groups: float = 1.0
+    """These six are an online gate's, as in its `Outcome`."""
     peak: float | None = None
     """The highest priority that the gate gave it."""
 

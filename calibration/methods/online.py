@@ -98,11 +98,11 @@ class RecallBudget(BaseModel):
     ) -> None:
         """`audited_successes` ran on by the coin at the grant's chance, and not for a closed budget.
 
-        `chances` are those of any further audited successes. None may be under the grant's.
+        `chances` are those of any further audited successes.
         """
         self.release(grant)
-        least = grant.audit_probability
-        chances = [*[least] * audited_successes, *chances]
+        chances = [*[grant.audit_probability] * audited_successes, *chances]
+        least = min([grant.audit_probability, *chances])
         self.successes += successes
         self.aborted += aborted
         self.lost_estimate += sum((1 - chance) / chance for chance in chances)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_COURSE = ("forecasts", "variances", "chances", "skip_below", "skip_draw")
+_COURSE = ("forecasts", "variances", "chances", "skip_below", "skip_draw", "within_groups")
 
 
 @dataclass(frozen=True)

@@ -129,9 +129,11 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
             least = self.budget.audit_probability
             ramp = steered_ramp(peaks, grant.flag_share * (1 - min(least, 0.5)), least, predictor.ramp)
         aborts = grant.aborts if mode == "abort" and grant.audit_probability < 1 else 0
-        skip_below = settings.skip_below * abs(predictor.success_reward - predictor.failure_reward)
+        gap = abs(predictor.success_reward - predictor.failure_reward)
+        skip_below = settings.skip_below * gap * predictor.within_groups**0.5
         terms = replace(terms, scored=True, aborts=aborts > 0, layer=predictor.layer)
         terms = replace(terms, gradual=ramp is not None, skip_below=skip_below)
+        terms = replace(terms, within_groups=predictor.within_groups)
         # A count, such as a token cap, has no value before the first turn.
         by_forecast = bool(
             predictor.usual and predictor.combined and predictor.combined.ranking == "forecast"

@@ -46,5 +46,6 @@ class Course:
             "predicted_reward": self.predicted_reward,
             "forecasts": forecasts if by_turn else (),
             "variances": variances if terms.prior else (),
+            "within_groups": terms.within_groups,
             "chances": chances if by_turn else (),
         }

@@ -64,7 +64,9 @@ def outcome_of(episode: Episode) -> Outcome:
     flag = episode.flag_round, episode.audit_probability, episode.predicted_reward
     course = episode.forecasts, episode.variances, episode.chances, episode.skip_below, episode.skip_draw
     aborted = episode.stop_reason == StopReason.ABORTED
-    return Outcome(*ending, aborted, *flag, episode.generated_tokens, "tokens", 0, *course)
+    return Outcome(
+        *ending, aborted, *flag, episode.generated_tokens, "tokens", 0, *course, episode.within_groups
+    )
 
 
 def example_of(episode: Episode, read: bool = True) -> Example:

@@ -19,9 +19,6 @@ NO_AUDITS = (
     "be biased; training needs audit_probability above 0"
 )
 
-PRIOR_EPISODES = 4.0
-"""In a baseline, the gate's forecast for the task counts as much as so many of the group's episodes."""
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -52,6 +49,8 @@ class Outcome:
     skip_below: float = 0.0
     skip_draw: float = 0.0
     """The last turns get no advantage while all of theirs are under `skip_below * skip_draw` in size."""
+    within_groups: float = 1.0
+    """The share of the first forecast's error that differs between the episodes of a group."""
 
     def __post_init__(self) -> None:
         for name in ("forecasts", "variances", "chances"):  # JSON makes lists of them
@@ -103,9 +102,7 @@ class Outcome:
             return [0.0] * self.turns
         forecasts, weights = self._course()
         if self.variances:
-            # What the group knows of the task, and the forecasts do not, matters less as the doubt shrinks.
-            shift = (others - forecasts[0]) * count / (count + PRIOR_EPISODES)
-            forecasts = [forecast + shift * self._doubt(turn) for turn, forecast in enumerate(forecasts)]
+            forecasts = self._corrected(forecasts, others, count) if count else forecasts
         else:
             unflagged = len(forecasts) if self.flag_turn is None else self.flag_turn
             forecasts[:unflagged] = [others] * unflagged
@@ -127,6 +124,19 @@ class Outcome:
         return replace(
             self, audit_probability=self.audit_probability and 1.0, chances=[1.0] * len(self.chances)
         )
+
+    def _corrected(self, forecasts: list[float], others: float, count: int) -> list[float]:
+        """What the group knows of the task, and the forecasts do not, matters less as the doubt shrinks.
+
+        Where the episodes of a group nearly always end alike, their mean also takes each forecast's place.
+        """
+        within, corrected = self.within_groups, []
+        shift = (others - forecasts[0]) * count * (1 - within) / (count * (1 - within) + within)
+        for turn, forecast in enumerate(forecasts):
+            forecast += shift * (doubt := self._doubt(turn))
+            pull = max(0.0, 1 - within * (1 + 1 / count) / doubt) if doubt else 0.0
+            corrected.append(forecast + pull * (others - forecast))
+        return corrected
 
     def _doubt(self, turn: int) -> float:
         """The share of the reward's variance that is left after so many turns."""

@@ -96,6 +96,8 @@ class Predictor(BaseModel, frozen=True):
     """The variance of the reward among failures, and among successes."""
     usual: tuple[float, float] | None = None
     """An online gate's: the success rate, and the part of a first turn's priority that is for its cost."""
+    within_groups: float = 1.0
+    """As in an `Outcome`."""
     ramp: float | None = None
     """If it was fitted for gradual stopping: the ramp with the least variance times cost."""
     two_sided: bool = False

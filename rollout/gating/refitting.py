@@ -15,6 +15,9 @@ from .fitting import fit_scoring, scorer_for
 from .predictor import Predictor
 from .settings import Settings
 
+WITHIN_GROUPS = 0.7
+"""Assumed until the window holds groups."""
+
 Refit = tuple[Predictor, list[tuple[float, float]], int | None]
 
 
@@ -39,6 +42,7 @@ def refit(examples: Sequence[Example], settings: Settings) -> Refit:
         plain=data.plain,
         spreads=data.reward_spreads(),
         usual=(rate, float(first_costs.sum() / max(1, len(first_costs)))),
+        within_groups=_within_groups(data, rate),
         ramp=0.0 if gradual else None,
         two_sided=settings.stop_successes,
     )
@@ -64,6 +68,17 @@ def _score(data: Dataset, settings: Settings) -> tuple[Scorer, ScoreTable, int |
     scoring = fit_scoring(data, everything, kind if data.rounds.activations else "auto", seed)
     probe = scoring.scorers.get("probe")
     return scoring.scorers[scoring.chosen], scoring.tables[scoring.chosen], probe.layer if probe else None
+
+
+def _within_groups(data: Dataset, rate: float) -> float:
+    """Half the mean squared gap between two episodes of a group, over the first forecast's squared error."""
+    (failure, success), weights = data.mean_rewards(), data.weights
+    episodes, successes = (0, 0) if data.past is None else data.past.T[:2]
+    errors = data.rewards - failure - (success - failure) * (successes + rate) / (episodes + 1)
+    total, first, second = (np.bincount(data.groups, weights * errors**power) for power in range(3))
+    pairs, gaps = total @ total - weights @ weights, total @ second - first @ first
+    whole = second.sum() / total.sum() + 1e-12
+    return float(np.clip((gaps / whole + WITHIN_GROUPS) / (pairs + 1), 1e-4, 1))
 
 
 def _ramp(predictor: Predictor, table: ScoreTable, weights: np.ndarray, settings: Settings) -> float:

@@ -69,6 +69,7 @@ SCHEMA = pa.schema(
         "chances": pa.list_(pa.float64()),
         "skip_below": pa.float64(),
         "skip_draw": pa.float64(),
+        "within_groups": pa.float64(),
         "peak": pa.float64(),
     },
     metadata={_VERSION_KEY: str(FORMAT_VERSION)},

@@ -34,10 +34,11 @@ def test_the_default_cuts_variance_times_cost_and_its_metrics_say_by_how_much():
     assert off.metrics()["payoff/net_gain_estimated"] == pytest.approx(1)
 
 
-def test_where_only_the_group_knows_the_task_the_baseline_is_no_worse_than_its_mean():
+@pytest.mark.parametrize("shape", [0.01, 0.5, 20], ids=["alike", "mixed", "independent"])
+def test_where_only_the_group_knows_the_task_the_baseline_is_no_worse_than_its_mean(shape):
     rng, logs = np.random.default_rng(0), []
     for number in range(300):
-        chance = rng.beta(0.5, 0.5)
+        chance = rng.beta(shape, shape)
         logs += [
             {
                 "task": str(number),
@@ -46,7 +47,7 @@ def test_where_only_the_group_knows_the_task_the_baseline_is_no_worse_than_its_m
             }
             for _ in range(8)
         ]
-    plain, ours = (trained(logs, mode=mode)[1] for mode in ("off", "shadow"))
+    plain, ours = (trained(logs, mode=mode, skip_below=0)[1] for mode in ("off", "shadow"))
     assert ours < 1.1 * plain
 
 

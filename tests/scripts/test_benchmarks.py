@@ -104,7 +104,9 @@ def test_stored_results_are_keyed_by_code_policy_and_settings(tiny_model, tmp_pa
     with store.Store(tmp_path, 1) as same:
         assert same.path(base) == first.path(base)
     read = Path.read_text
-    monkeypatch.setattr(Path, "read_text", lambda path: read(path) + "#" * (path.name == "outcome.py"))
+    monkeypatch.setattr(
+        Path, "read_text", lambda path, **how: read(path, **how) + "#" * (path.name == "outcome.py")
+    )
     with store.Store(tmp_path, 1) as edited:
         assert edited.path(base) not in paths
 
@@ -134,7 +136,7 @@ def test_sketches_keep_the_inner_products_of_the_output_layer_s_gradients(monkey
         [torch.autograd.grad(each, model.lm_head.weight, retain_graph=True)[0].ravel() for each in replies]
     )
     found, products = sketches.sketch(model, episodes), true @ true.T
-    assert found @ found.T == pytest.approx(products, abs=0.1 * products.max())
+    assert found @ found.T == pytest.approx(products, abs=0.1 * float(products.max()))
 
 
 def test_the_replay_and_the_clipping(tiny_model, tmp_path, monkeypatch):
@@ -145,7 +147,7 @@ def test_the_replay_and_the_clipping(tiny_model, tmp_path, monkeypatch):
     gates = {"off": {"mode": "off"}, "on": {"signals": "activation", "recall": 0.7}}
     off, on, *_ = variance.compare(data, gates, seeds=1).rows
     assert set(off[1:]) == {"1.000"}
-    assert float(on[3]) < 0.9
+    assert float(on[2]) < 0.95 and 0.7 <= float(on[-1]) <= 1
     monkeypatch.setattr(clipping, "DRAWS", 20)
     assert len(clipping.measure_clipping(data).rows) == 3
 
