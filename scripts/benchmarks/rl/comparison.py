@@ -16,7 +16,13 @@ from .results import Trained, plot, profile_sheet, rewards_sheet
 from .run import Run
 from .store import Store
 
-SETS = {"controls": [*CONTROLS], "ablation": [PLAIN, OURS, *ABLATIONS], "ppo": [*PPO], "claim": [PLAIN, OURS]}
+SETS = {
+    "claim": [PLAIN, OURS],
+    "strongest": [PLAIN, BY_SEQUENCE, "token cap", OURS],
+    "controls": [*CONTROLS],
+    "ablation": [PLAIN, OURS, *ABLATIONS],
+    "ppo": [*PPO],
+}
 
 
 def check_sets(sets: Sequence[str], ppo: Path | None) -> None:
@@ -69,7 +75,9 @@ def report(panels: Sequence[Mapping[str, Trained]], out: Path) -> None:
     arms = {name: trained for panel in panels for name, trained in panel.items()}
     sheets = [*map(rewards_sheet, panels), profile_sheet(arms)]
     if BY_SEQUENCE in arms:  # it is the stronger way to run GRPO on this job
-        sheets.insert(1, rewards_sheet({name: arms[name] for name in (BY_SEQUENCE, *CONTROLS)}))
+        sheets.insert(
+            1, rewards_sheet({name: arms[name] for name in (BY_SEQUENCE, *CONTROLS) if name in arms})
+        )
     write_atomically(out / "training.png", png(plot(panels)))
     write_atomically(out / "tables.md", "\n".join(sheet.markdown() for sheet in sheets).encode())
     for sheet in sheets:
