@@ -84,7 +84,7 @@ def training(
     policy: Policy = None,
     arms: Annotated[
         list[str] | None,
-        typer.Option(help="`claim`, `strongest`, `controls`, `ablation` or `ppo`; repeatable."),
+        typer.Option(help="`claim`, `controls`, `ablation` or `ppo`; repeatable."),
     ] = None,
     ppo: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="For `ppo`: examples/ppo.py.")

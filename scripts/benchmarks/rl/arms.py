@@ -8,7 +8,7 @@ from .job import GROUP
 from .run import Run
 
 TUNING_SEED = 100
-PLAIN, BY_SEQUENCE, OURS = "plain GRPO", "GRPO by sequence", "doomcut"
+PLAIN, OURS = "plain GRPO", "doomcut"
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,20 @@ class Arm:
 
 
 _OFF = ("gate.mode=off",)
+_GRPO_KNOBS = ("rate", "episodes", "advantages")
 CONTROLS = {
-    PLAIN: Arm({"advantages": "grpo", "rate": 5e-5, "episodes": 32}, _OFF),
-    "half the batch": Arm({}, like=PLAIN, knobs=("rate",), batch_factor=0.5),
-    "dynamic sampling": Arm({"dynamic": True}, like=PLAIN),
-    BY_SEQUENCE: Arm({"advantages": "grpo_by_sequence", "rate": 1e-4, "episodes": 64}, _OFF),
+    # To average over the batch's tokens instead lets the long failures drown the rest, and learns far less.
+    PLAIN: Arm({"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 64}, _OFF, knobs=_GRPO_KNOBS),
+    "half the batch": Arm({"rate": 1e-4}, like=PLAIN, knobs=("rate",), batch_factor=0.5),
+    "dynamic sampling": Arm(
+        {"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 32, "dynamic": True},
+        _OFF,
+        knobs=_GRPO_KNOBS,
+    ),
     "token cap": Arm(
         {"advantages": "grpo_by_sequence", "rate": 1e-4, "episodes": 32, "token_cap": 60},
         _OFF,
-        knobs=("rate", "token_cap", "episodes", "advantages"),
+        knobs=("token_cap", *_GRPO_KNOBS),
     ),
     "shadow mode": Arm({"rate": 1e-4, "episodes": 64}, ("gate.mode=shadow",)),
     OURS: Arm({"rate": 1e-4, "episodes": 64}),

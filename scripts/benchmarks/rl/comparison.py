@@ -10,7 +10,7 @@ import numpy as np
 from ....calibration.files import write_atomically
 from ...commands.tables import print_sheet
 from ...report.plots import png
-from .arms import ABLATIONS, ARMS, BY_SEQUENCE, CONTROLS, OURS, PLAIN, PPO, TUNING_SEED, climb
+from .arms import ABLATIONS, ARMS, CONTROLS, OURS, PLAIN, PPO, TUNING_SEED, climb
 from .job import GROUP
 from .results import Trained, plot, profile_sheet, rewards_sheet
 from .run import Run
@@ -18,7 +18,6 @@ from .store import Store
 
 SETS = {
     "claim": [PLAIN, OURS],
-    "strongest": [PLAIN, BY_SEQUENCE, "token cap", OURS],
     "controls": [*CONTROLS],
     "ablation": [PLAIN, OURS, *ABLATIONS],
     "ppo": [*PPO],
@@ -74,10 +73,6 @@ def train_all(store: Store, runs: Mapping[str, Run], seeds: int, jobs: int) -> d
 def report(panels: Sequence[Mapping[str, Trained]], out: Path) -> None:
     arms = {name: trained for panel in panels for name, trained in panel.items()}
     sheets = [*map(rewards_sheet, panels), profile_sheet(arms)]
-    if BY_SEQUENCE in arms:  # it is the stronger way to run GRPO on this job
-        sheets.insert(
-            1, rewards_sheet({name: arms[name] for name in (BY_SEQUENCE, *CONTROLS) if name in arms})
-        )
     write_atomically(out / "training.png", png(plot(panels)))
     write_atomically(out / "tables.md", "\n".join(sheet.markdown() for sheet in sheets).encode())
     for sheet in sheets:
