@@ -94,7 +94,12 @@ def training(
     seeds: Annotated[int | None, typer.Option(min=1)] = None,
     trials: Annotated[int, typer.Option(min=0, help="Runs for each arm, to tune its rate and batch.")] = 0,
     jobs: Annotated[int | None, typer.Option(min=1, help="Runs at a time, each on one CPU core.")] = None,
-    prompts: Annotated[int, typer.Option(min=1, help="Of each goal, in a validation.")] = 4,
+    validations: Annotated[int, typer.Option(min=1, help="In each run, at even intervals.")] = 4,
+    prompts: Annotated[int, typer.Option(min=1, help="Of each goal, in a validation.")] = 3,
+    rate_factor: Annotated[
+        float, typer.Option(min=0, help="On every arm's learning rate, for another policy.")
+    ] = 1,
+    batch_factor: Annotated[float | None, typer.Option(min=0, help="On every arm's batch.")] = None,
 ) -> None:
     """Train with doomcut and without, and plot the reward against tokens and against the clock.
 
@@ -112,6 +117,8 @@ def training(
         ppo=ppo and str(ppo),
         goals=goals,
         seconds=seconds or size.seconds,
+        validations=validations,
         prompts=prompts,
     )
-    compare(base, arms, seeds or size.seeds, trials, jobs or size.jobs, out, size.batch_factor)
+    factors = rate_factor, batch_factor or size.batch_factor
+    compare(base, arms, seeds or size.seeds, trials, jobs or size.jobs, out, *factors)

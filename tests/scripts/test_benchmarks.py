@@ -80,9 +80,12 @@ def test_the_small_policy_is_made_and_trained(tmp_path, monkeypatch):
     sizes = "limits.turns=2", "limits.reply_tokens=4", "--goals=2", "--seeds=1", "--out", tmp_path
     arms = "--arms=controls", "--arms=ppo", "--ppo", REPOSITORY / "examples" / "ppo.py"
     command = "bench", "training", *sizes, *arms, "--seconds=0.01", "--prompts=1", "--jobs=1"
+    command += "--validations=2", "--rate-factor=0.1", "--batch-factor=0.25"
     invoke(*command)
     tables, stored = (tmp_path / "tables.md").read_text(), set(tmp_path.glob("runs/*"))
     assert all(f"| {name} | rate" in tables for name in (*CONTROLS, *PPO))
+    assert "| plain GRPO | rate 2e-05, batch 16" in tables
+    assert "| half the batch | rate 1e-05, batch 8" in tables
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
     invoke(*command)
     assert set(tmp_path.glob("runs/*")) == stored and (tmp_path / "tables.md").read_text() == tables

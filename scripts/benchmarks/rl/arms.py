@@ -19,7 +19,9 @@ class Arm:
     like: str | None = None
     """The arm whose tuned values it starts from."""
     knobs: tuple[str, ...] = ("rate", "episodes")
+    rate_factor: float = 1
     batch_factor: float = 1
+    """Both are on the values of that arm."""
 
     def run(self, base: Run) -> Run:
         return base.model_copy(update=self.changes | {"settings": (*base.settings, *self.settings)})
@@ -30,7 +32,7 @@ _GRPO_KNOBS = ("rate", "episodes", "advantages")
 CONTROLS = {
     # To average over the batch's tokens instead lets the long failures drown the rest, and learns far less.
     PLAIN: Arm({"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 64}, _OFF, knobs=_GRPO_KNOBS),
-    "half the batch": Arm({"rate": 1e-4}, like=PLAIN, knobs=("rate",), batch_factor=0.5),
+    "half the batch": Arm({}, like=PLAIN, knobs=("rate",), rate_factor=0.5, batch_factor=0.5),
     "dynamic sampling": Arm(
         {"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 32, "dynamic": True},
         _OFF,

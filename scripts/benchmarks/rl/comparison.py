@@ -32,8 +32,16 @@ def check_sets(sets: Sequence[str], ppo: Path | None) -> None:
 
 
 def compare(
-    base: Run, sets: Sequence[str], seeds: int, trials: int, jobs: int, out: Path, batch_factor: int = 1
+    base: Run,
+    sets: Sequence[str],
+    seeds: int,
+    trials: int,
+    jobs: int,
+    out: Path,
+    rate_factor: float = 1,
+    batch_factor: float = 1,
 ) -> None:
+    """The factors move every arm's rate and batch from the values that suit the small policy on a CPU."""
     names, runs = {name for each in sets for name in SETS[each]}, {}
     with Store(out / "runs", jobs) as store, ThreadPoolExecutor(jobs) as threads:
 
@@ -46,9 +54,12 @@ def compare(
             arm = ARMS[name]
             start = arm.run(runs[arm.like] if arm.like else base)
             factor = arm.batch_factor if arm.like else batch_factor
-            episodes = max(GROUP, int(start.episodes * factor))
-            start = start.model_copy(update={"episodes": episodes, "ppo": base.ppo if name in PPO else None})
-            return climb(start, arm.knobs, reward, trials)
+            changes = {
+                "rate": start.rate * (arm.rate_factor if arm.like else rate_factor),
+                "episodes": max(GROUP, int(start.episodes * factor)),
+                "ppo": base.ppo if name in PPO else None,
+            }
+            return climb(start.model_copy(update=changes), arm.knobs, reward, trials)
 
         for dependent in (False, True):
             stage = [name for name, arm in ARMS.items() if name in names and bool(arm.like) == dependent]

@@ -34,7 +34,7 @@ class Size:
 def fit_for(overrides: Sequence[str]) -> Size:
     device = find_device(config_of("unused", *overrides).engine.device)
     if device == "cpu":
-        return Size(device, 128, 3, ("limits.turns=12",), "controls", 180, 5, min(2, os.cpu_count() or 1), 1)
+        return Size(device, 128, 3, ("limits.turns=12",), "controls", 120, 5, min(2, os.cpu_count() or 1), 1)
     return Size(device, 256, 4, ("limits.turns=12", "workers.slots=64"), "claim", 100, 2, 2, 2)
 
 
