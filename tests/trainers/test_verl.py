@@ -267,14 +267,14 @@ def test_grpo_with_an_observer_aborts_and_validation_does_not(queue, job, tiny_m
     assert metrics["doomcut/observer/tokens"] == 0
 
 
-def test_ppo_on_the_behaviour_scorer_with_a_checkpoint(queue, job, tiny_model):
+def test_ppo_without_activations_and_with_a_checkpoint(queue, job, tiny_model):
     trainer = started(job, tiny_model)
     for _ in range(4):
         batch, metrics, episodes = step(trainer)
         head = torch.tensor(1.0, requires_grad=True)
         assert torch.autograd.grad(losses(trainer, tiny_llama(), head, batch.keys)[1], head)[0] != 0
         tq.kv_clear(keys=batch.keys, partition_id="train")
-    assert trainer.gate.state.predictor.scorer.kind == "behaviour"
+    assert trainer.gate.state.predictor.scorer.layer is None
     assert metrics["doomcut/gate/decisions"] > metrics["doomcut/gate/unanswered"] == 0
     assert all(episode.activations is None for episode in episodes)
 
