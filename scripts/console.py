@@ -34,6 +34,7 @@ class _Handler(logging.Handler):
 
 
 def show_logs() -> None:
+    logging.raiseExceptions = False  # or W&B's own log prints a traceback for each line on a full disk
     logger = logging.getLogger("doomcut")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)

@@ -87,6 +87,16 @@ def test_a_full_disk_keeps_what_was_collected(job, tmp_path):
     assert len(set(visits(out))) == len(visits(out))
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_library_s_log_on_a_full_disk_prints_nothing():
+    program = (
+        "import logging; from doomcut.scripts.console import show_logs; show_logs()\n"
+        "log = logging.getLogger('other'); log.addHandler(logging.FileHandler('/dev/full')); log.error('a')"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.slow
 def test_an_unreachable_wandb_is_logged_offline(job, tmp_path):
     program = (
