@@ -34,17 +34,17 @@ CONTROLS = {
     PLAIN: Arm({"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 64}, _OFF, knobs=_GRPO_KNOBS),
     "half the batch": Arm({}, like=PLAIN, knobs=("rate",), rate_factor=0.5, batch_factor=0.5),
     "dynamic sampling": Arm(
-        {"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 32, "dynamic": True},
+        {"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 64, "dynamic": True},
         _OFF,
         knobs=_GRPO_KNOBS,
     ),
     "token cap": Arm(
-        {"advantages": "grpo_by_sequence", "rate": 1e-4, "episodes": 32, "token_cap": 60},
+        {"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 64, "token_cap": 60},
         _OFF,
         knobs=("token_cap", *_GRPO_KNOBS),
     ),
-    "shadow mode": Arm({"rate": 1e-4, "episodes": 64}, ("gate.mode=shadow",)),
-    OURS: Arm({"rate": 1e-4, "episodes": 64}),
+    "shadow mode": Arm({"rate": 2e-4, "episodes": 128}, ("gate.mode=shadow",)),
+    OURS: Arm({"rate": 2e-4, "episodes": 64}),
 }
 ABLATIONS = {
     name: Arm({}, (f"training.{setting}",), OURS, ())
