@@ -49,7 +49,7 @@ def learning(
         for arm, setting in ARMS.items()
     }
     with Store(out / "runs", jobs=1) as store:
-        report([train_all(store, runs, seeds, jobs=1)], out)
+        report([train_all(store, runs, seeds, jobs=1)], out, ["unbiased"])
 
 
 @app.command()

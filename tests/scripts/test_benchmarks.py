@@ -25,7 +25,7 @@ from doomcut.scripts.benchmarks import (
 )
 from doomcut.scripts.benchmarks.rl import job, store
 from doomcut.scripts.benchmarks.rl.arms import CONTROLS, PPO, climb
-from doomcut.scripts.benchmarks.rl.results import cost_to_reach
+from doomcut.scripts.benchmarks.rl.results import cost_range, cost_to_reach
 from doomcut.scripts.benchmarks.rl.run import Run
 from doomcut.scripts.commands import pipeline
 from support import REPOSITORY, toy
@@ -127,6 +127,9 @@ def test_the_cost_of_reaching_the_plain_reward_is_interpolated():
     plain, ours = np.array([[[0, 0, 0.4], [100, 10, 0.5]]]), np.array([[[0, 0, 0.4], [60, 10, 0.6]]])
     assert cost_to_reach(ours, plain).tolist() == pytest.approx([0.3, 0.5])
     assert np.isinf(cost_to_reach(plain, ours)).all()
+
+    low, high = cost_range(np.vstack([ours, ours * [1, 1, 0.8]]), np.vstack([plain, plain]))
+    assert low.tolist() == pytest.approx([0.3, 0.5]) and np.isinf(high).all()
 
 
 def test_sketches_keep_the_inner_products_of_the_output_layer_s_gradients(monkeypatch):

@@ -8,7 +8,7 @@ from .job import GROUP
 from .run import Run
 
 TUNING_SEED = 100
-PLAIN, OURS = "plain GRPO", "doomcut"
+PLAIN, OURS, OUR_PPO = "plain GRPO", "doomcut", "PPO with doomcut"
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,11 @@ ABLATIONS = {
         "the group's baseline": "baseline=group",
         "one coin": "stopping=one_coin",
         "no skipping learner": "skip_below=0",
-        "skipping tasks too": "skip_tasks=true",
     }.items()
 }
 PPO = {
-    "plain PPO": Arm({"rate": 5e-5, "episodes": 32}, _OFF),
-    "PPO with doomcut": Arm({"rate": 5e-5, "episodes": 32}),
+    "plain PPO": Arm({"rate": 1e-4, "episodes": 64}, _OFF),
+    OUR_PPO: Arm({"rate": 1e-4, "episodes": 64}),
 }
 ARMS = CONTROLS | ABLATIONS | PPO
 

@@ -10,7 +10,7 @@ import numpy as np
 from ....calibration.files import write_atomically
 from ...commands.tables import print_sheet
 from ...report.plots import png
-from .arms import ABLATIONS, ARMS, CONTROLS, OURS, PLAIN, PPO, TUNING_SEED, climb
+from .arms import ABLATIONS, ARMS, CONTROLS, OUR_PPO, OURS, PLAIN, PPO, TUNING_SEED, climb
 from .job import GROUP
 from .results import Trained, plot, profile_sheet, rewards_sheet
 from .run import Run
@@ -65,7 +65,7 @@ def compare(
             stage = [name for name, arm in ARMS.items() if name in names and bool(arm.like) == dependent]
             runs |= zip(stage, list(threads.map(tuned, stage)), strict=True)
         trained = train_all(store, runs, seeds, jobs)
-    report([{name: trained[name] for name in SETS[each]} for each in sets], out)
+    report([{name: trained[name] for name in SETS[each]} for each in sets], out, (OURS, OUR_PPO))
 
 
 def train_all(store: Store, runs: Mapping[str, Run], seeds: int, jobs: int) -> dict[str, Trained]:
@@ -81,9 +81,11 @@ def train_all(store: Store, runs: Mapping[str, Run], seeds: int, jobs: int) -> d
     return {name: Trained(run, starts, own) for (name, run), own in zip(runs.items(), others, strict=True)}
 
 
-def report(panels: Sequence[Mapping[str, Trained]], out: Path) -> None:
+def report(panels: Sequence[Mapping[str, Trained]], out: Path, leaders: Sequence[str]) -> None:
+    """Each panel has one of the `leaders`, whose lead over the other arms is shown."""
     arms = {name: trained for panel in panels for name, trained in panel.items()}
-    sheets = [*map(rewards_sheet, panels), profile_sheet(arms)]
+    sheets = [rewards_sheet(panel, next(name for name in leaders if name in panel)) for panel in panels]
+    sheets.append(profile_sheet(arms))
     write_atomically(out / "training.png", png(plot(panels)))
     write_atomically(out / "tables.md", "\n".join(sheet.markdown() for sheet in sheets).encode())
     for sheet in sheets:

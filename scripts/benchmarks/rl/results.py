@@ -43,26 +43,43 @@ def cost_to_reach(curves: np.ndarray, plain: np.ndarray) -> np.ndarray:
     return cost(curves.mean(axis=0)) / cost(plain.mean(axis=0))
 
 
-def rewards_sheet(arms: Mapping[str, Trained]) -> Sheet:
+def cost_range(curves: np.ndarray, plain: np.ndarray) -> np.ndarray:
+    """`[2, (tokens, seconds)]`: the 10th and 90th percentiles of `cost_to_reach`, over resampled seeds."""
+    draws = np.random.default_rng(0).integers(len(plain), size=(1000, len(plain)))
+    shares = np.array([cost_to_reach(curves[seeds], plain[seeds]) for seeds in draws])
+    return np.quantile(np.nan_to_num(shares, nan=math.inf, posinf=math.inf), (0.1, 0.9), 0, method="nearest")
+
+
+def _share(value: float) -> str:
+    return "never" if math.isinf(value) else f"{value:.0%}"
+
+
+def _with_error(values: np.ndarray) -> str:
+    error = f" ± {values.std(ddof=1) / len(values) ** 0.5:.3f}" if len(values) > 1 else ""
+    return f"{values.mean():+.3f}{error}"
+
+
+def rewards_sheet(arms: Mapping[str, Trained], ours: str) -> Sheet:
     """The first arm is the plain one."""
     (name, plain), rows = next(iter(arms.items())), []
     for arm, trained in arms.items():
-        curves = trained.curves
-        finals, shares = curves[:, -1, _REWARD], cost_to_reach(curves, plain.curves)
-        error = f" ± {finals.std(ddof=1) / len(finals) ** 0.5:.3f}" if len(finals) > 1 else ""
+        curves, ranged = trained.curves, arm != name and len(trained.results) > 1
+        finals, tokens = curves[:, -1, _REWARD], f"{curves[:, -1, _TOKENS].mean() / 1000:,.0f}k"
+        lead = _with_error(arms[ours].curves[:, -1, _REWARD] - finals) if arm != ours else ""
+        shares = zip(cost_to_reach(curves, plain.curves), *cost_range(curves, plain.curves), strict=True)
         reached = (
-            "never" if math.isinf(each) else "" if math.isnan(each) else f"{each:.0%}" for each in shares
+            "" if math.isnan(share) else _share(share) + f" ({_share(low)} to {_share(high)})" * ranged
+            for share, low, high in shares
         )
-        tokens = f"{curves[:, -1, _TOKENS].mean() / 1000:,.0f}k"
-        rows.append([arm, trained.run.tuned(), f"{finals.mean():.3f}{error}", tokens, *reached])
+        rows.append([arm, trained.run.tuned(), f"{finals.mean():.3f}", lead, tokens, *reached])
     note = (
-        f"Rewards are from ungated episodes, with the standard error over {len(plain.results)} seed(s), and "
-        f"start at {plain.curves[:, 0, _REWARD].mean():.3f}. The last two columns are the shares of {name}'s "
-        "tokens and time that an arm needs for its final reward, and are empty if it learnt nothing."
+        f"Rewards are from ungated episodes, over {len(plain.results)} seed(s), and start at "
+        f"{plain.curves[:, 0, _REWARD].mean():.3f}. The lead is that of {ours} on the same seeds, with its "
+        f"standard error. The last two columns are the shares of {name}'s tokens and time that an arm needs "
+        "for its final reward, with 80% intervals, and are empty if it learnt nothing."
     )
-    return Sheet(
-        f"Against {name}", ["Arm", "Settings", "Final reward", "Generated", "Tokens", "Time"], rows, note
-    )
+    header = ["Arm", "Settings", "Final reward", "Lead", "Generated", "Tokens", "Time"]
+    return Sheet(f"Against {name}", header, rows, note)
 
 
 def profile_sheet(arms: Mapping[str, Trained]) -> Sheet:
@@ -88,7 +105,9 @@ def plot(panels: Sequence[Mapping[str, Trained]]) -> Figure:
         for column, (axes, label) in enumerate(zip(pair, ("Generated tokens", "Seconds"), strict=True)):
             for arm, trained in arms.items():
                 spent, rewards = trained.curves[..., column].mean(axis=0), trained.curves[..., _REWARD]
-                mean, error = rewards.mean(axis=0), rewards.std(axis=0) / max(1, len(rewards) - 1) ** 0.5
+                # A seed's validations share their prompts, whose luck is already in the starting reward.
+                mean, gains = rewards.mean(axis=0), rewards - rewards[:, :1]
+                error = gains.std(axis=0) / max(1, len(rewards) - 1) ** 0.5
                 [line] = axes.plot(spent, mean, marker="o", markersize=3, label=arm)
                 axes.fill_between(spent, mean - error, mean + error, color=line.get_color(), alpha=0.12, lw=0)
             axes.set_xlabel(label)
