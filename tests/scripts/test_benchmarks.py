@@ -25,8 +25,8 @@ from doomcut.scripts.benchmarks import (
 )
 from doomcut.scripts.benchmarks.rl import job, store
 from doomcut.scripts.benchmarks.rl.arms import CONTROLS, PPO, climb
-from doomcut.scripts.benchmarks.rl.results import cost_range, cost_to_reach
-from doomcut.scripts.benchmarks.rl.run import Run
+from doomcut.scripts.benchmarks.rl.results import Trained, cost_range, cost_to_reach, rewards_sheet
+from doomcut.scripts.benchmarks.rl.run import Point, Result, Run
 from doomcut.scripts.commands import pipeline
 from support import REPOSITORY, toy
 from support.commands import invoke
@@ -130,6 +130,18 @@ def test_the_cost_of_reaching_the_plain_reward_is_interpolated():
 
     low, high = cost_range(np.vstack([ours, ours * [1, 1, 0.8]]), np.vstack([plain, plain]))
     assert low.tolist() == pytest.approx([0.3, 0.5]) and np.isinf(high).all()
+
+
+def test_arms_are_compared_on_the_same_seeds():
+    def results(spent, rewards):
+        points = ([Point(tokens=spent, seconds=spent, reward=reward)] for reward in rewards)
+        return [Result(points=each, steps=1, learnt_tokens=0, seconds={}, metrics={}) for each in points]
+
+    run, starts = Run(policy="unused"), results(0, [0.1, 0.5])
+    plain, ours = (Trained(run, starts, results(100, finals)) for finals in ([0.2, 0.6], [0.3, 0.9]))
+    first, second = rewards_sheet({"plain": plain, "ours": ours}, "ours").rows
+    assert first[2:] == ["0.400", "+0.200 ± 0.100", "0k", "100%", "100%"]
+    assert second[2:] == ["0.600", "", "0k", "33% (25% to 50%)", "33% (25% to 50%)"]
 
 
 def test_sketches_keep_the_inner_products_of_the_output_layer_s_gradients(monkeypatch):

@@ -54,8 +54,13 @@ def _share(value: float) -> str:
     return "never" if math.isinf(value) else f"{value:.0%}"
 
 
+def _standard_error(values: np.ndarray) -> np.ndarray:
+    """Of the mean over the seeds. With one seed it is 0."""
+    return values.std(axis=0) / max(1, len(values) - 1) ** 0.5
+
+
 def _with_error(values: np.ndarray) -> str:
-    error = f" ± {values.std(ddof=1) / len(values) ** 0.5:.3f}" if len(values) > 1 else ""
+    error = f" ± {_standard_error(values):.3f}" if len(values) > 1 else ""
     return f"{values.mean():+.3f}{error}"
 
 
@@ -106,8 +111,7 @@ def plot(panels: Sequence[Mapping[str, Trained]]) -> Figure:
             for arm, trained in arms.items():
                 spent, rewards = trained.curves[..., column].mean(axis=0), trained.curves[..., _REWARD]
                 # A seed's validations share their prompts, whose luck is already in the starting reward.
-                mean, gains = rewards.mean(axis=0), rewards - rewards[:, :1]
-                error = gains.std(axis=0) / max(1, len(rewards) - 1) ** 0.5
+                mean, error = rewards.mean(axis=0), _standard_error(rewards - rewards[:, :1])
                 [line] = axes.plot(spent, mean, marker="o", markersize=3, label=arm)
                 axes.fill_between(spent, mean - error, mean + error, color=line.get_color(), alpha=0.12, lw=0)
             axes.set_xlabel(label)
