@@ -43,6 +43,13 @@ class Example(NamedTuple):
     peak: float | None = None
     """The highest priority that the gate gave it."""
 
+    def rewarded(self, reward: float | None, success_at: float) -> "Example":
+        """With a reward that came after `finish`. An abort keeps none, and None or NaN makes it an error."""
+        known = reward is not None and math.isfinite(reward) and not self.outcome.aborted
+        reward = float(reward) if known and reward is not None else None
+        success = None if reward is None else reward >= success_at
+        return self._replace(outcome=replace(self.outcome, reward=reward, success=success))
+
 
 def opening(first_observation: str) -> list[Message]:
     return [{"role": "user", "content": first_observation}]

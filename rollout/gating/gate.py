@@ -141,6 +141,12 @@ class Gate(SessionSource):
             rule = self.controller.open(episodes, concurrent)
             return self._rules.setdefault(rule.number, rule)
 
+    def take_visits(self, groups: int) -> range:
+        """Numbers for the groups of a batch. None is used twice, after `save` and `load` either."""
+        with self._lock:
+            self.controller.next_visit += groups
+            return range(self.controller.next_visit - groups, self.controller.next_visit)
+
     def close_batch(self, rule: Rule, examples: Iterable[Example]) -> None:
         """Close batches in the order in which they were opened."""
         with self._lock:

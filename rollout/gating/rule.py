@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...calibration.methods.online import Grant
@@ -58,6 +58,13 @@ class Rule:
         start = self.predictor.at_start(self.past(task, self.terms.period - 1 if visit is None else visit))
         prior = (start.reward, start.variance) if self.baselines else None
         return replace(self.terms, prior=prior, settled=self.skips_tasks and start.priority > self._limit(1))
+
+    def share(self, index: int, parts: int, tasks: Iterable[str] | None = None) -> "Rule":
+        """For `Gate.follow` in one of so many processes: its part of the aborts, and the `tasks`' history."""
+        unlimited = self.aborts >= (self.grant.episodes if self.grant else math.inf)
+        aborts = self.aborts if unlimited else len(range(index, int(self.aborts), parts))
+        history = self.history if tasks is None else self.history and self.history.only(tasks)
+        return replace(self, aborts=aborts, tally=Counter(), survivors=[], history=history)
 
     def count(self, outcome: Outcome) -> None:
         """Tally an episode that was judged elsewhere."""

@@ -158,11 +158,21 @@ class Session:
             skip_draw=skip_below and self._draws[1],
         )
         if self._reports:
-            asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
-            read = tokens, transcript.prefilled, asked, self.scores if self.terms.scored else []
-            places = self._audit, self._group, self._before
-            self._gate.observe(Example(self.outcome, task, *read, *places, peak=self.peak))
+            self._gate.observe(self.example())
         return self.outcome
+
+    def example(self) -> Example:
+        """After `finish`, for `Gate.close_batch`. It can be pickled, and `rewarded` adds a late reward.
+
+        A session that was started with `terms` keeps no activations for it.
+        """
+        if self.outcome is None:
+            raise RuntimeError("finish the session before you ask for its example")
+        transcript, scores = self._transcript, self.scores if self.terms.scored else []
+        asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
+        read = transcript.tokens, transcript.prefilled, asked, scores
+        places = self._audit, self._group, self._before
+        return Example(self.outcome, self.spec.task, *read, *places, peak=self.peak)
 
     @property
     def scores(self) -> list[float | None]:
@@ -202,11 +212,11 @@ class Session:
             return self._decisions[turn]
         if not turn or turn < len(self._transcript.tokens):
             return Decision(False, False, None, "There is no new reply to judge.", self._transcript.counted)
+        checkpoint, layer = self._transcript.checkpoints[-1], self.terms.layer
+        if checkpoint.activations and not self._reports:  # they are large, and the caller has them
+            self._transcript.checkpoints[-1] = checkpoint._replace(activations={})
         if not self.terms.scored:
             return self._decided(turn, None, self.terms.note)
-        checkpoint, layer = self._transcript.checkpoints[-1], self.terms.layer
-        if not self._reports:  # nothing will read the earlier ones, whose activations are large
-            del self._transcript.checkpoints[:-1]
         if len(checkpoint.activations) > 1:  # the others are kept for fitting, and need not travel
             wanted = {key: state for key, state in checkpoint.activations.items() if key == layer}
             checkpoint = checkpoint._replace(activations=wanted)

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -99,10 +99,9 @@ class OnlineGate:
         Given the batch's `tasks`, only their history is sent.
         """
         rule, used = ticket.batch, [each.batch.number for each in still_out]
-        history = rule.history if tasks is None else rule.history and rule.history.only(tasks)
+        tasks = tasks if tasks is None else list(tasks)
         for index, actor in enumerate(replicas if ticket.rule else ()):
-            aborts = len(range(index, int(rule.aborts), 1 if ticket.unlimited else len(replicas)))
-            share = replace(rule, aborts=aborts, tally=Counter(), history=history)
+            share = rule.share(index, len(replicas), tasks)
             SharedGate(actor, self.core.settings, self.config.gate.timeout).attempt("follow", share, used)
 
     def close(

@@ -1,0 +1,31 @@
+"""What every adapter to someone else's loop needs: a gate from a setting, and a name for each task."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from .gate import Gate, Spawn, inline
+
+GateSource = Gate | Mapping[str, Any] | str | PathLike[str] | None
+"""A gate, the settings of a new online one, or the path of a saved one. None is `Gate()`."""
+
+
+def as_gate(source: GateSource, spawn: Spawn = inline) -> Gate:
+    """Among settings, `path` names a saved gate or a cascade, to which the others apply."""
+    if isinstance(source, Gate):
+        return source
+    if isinstance(source, str | PathLike):
+        return Gate.load(source, spawn=spawn)
+    if not isinstance(source, Mapping | None):
+        raise TypeError(f"the gate must be a Gate, a mapping of its settings, or a path, not {source!r:.60}")
+    settings = dict(source or {})
+    path = settings.pop("path", None)
+    return Gate.load(path, spawn=spawn, **settings) if path else Gate(spawn=spawn, **settings)
+
+
+def task_name(prompt: object) -> str:
+    """For a task that has no name: the same for equal prompts, in every process and after a resume."""
+    text = json.dumps(prompt, sort_keys=True, default=lambda each: type(each).__name__)
+    return f"prompt-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
