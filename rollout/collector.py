@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self, get_args
 
 from ..calibration import Cascade
 from .config.files import ConfigSource, load_config
-from .config.policy import conditions, inspect_policy
+from .config.policy import check_conditions, conditions, inspect_policy
 from .gating import Gate
 from .gating.predictor import scorer_of
 from .metrics.meter import Meter, Metrics
@@ -45,6 +45,10 @@ class Collector:
             slots = config.workers.count * config.workers.slots
             self.config = load_config(
                 config, ["workers.count=1", f"workers.slots={slots}", "gate.replicas=1"]
+            )
+        if not config.env_given:
+            log.warning(
+                "The config has no `env`, so this job runs TextCraft. If you mean that, set env.type."
             )
         self.policy = inspect_policy(self.config)
         self.model_path = self.policy.source
@@ -121,7 +125,7 @@ class Collector:
             raise ValueError(f"the mode must be off, shadow or abort, not {mode!r}")
         if cascade:
             scorer_of(cascade)
-            cascade.check_conditions(self.conditions)
+            check_conditions(cascade, self.conditions)
         elif mode == "abort":
             raise ValueError("gate.mode=abort needs a cascade; make one with `doomcut calibrate`")
         self._stop_playing()

@@ -5,11 +5,15 @@ rendered once, around placeholders, to learn the text between turns; replies are
 """
 
 import copy
+import os
 import re
 from typing import Any
 
 from ...envs import Prompt
 from ..config import Config
+from ..types import Episode
+
+Message = dict[str, Any]
 
 _FIRST, _REPLY, _NEXT = "@@doomcut-first@@", "@@doomcut-reply@@", "@@doomcut-next@@"
 
@@ -83,6 +87,14 @@ class Chat:
         words = reply[:-1] if reply[-1] in self.enders else reply
         return self._tokenizer.decode(words, skip_special_tokens=False)
 
+    def messages(self, episode: Episode) -> tuple[list[Message], list[Message]]:
+        """The prompt and the rest, in OpenAI's format, for a reward function. The rest ends on a reply."""
+        rest: list[Message] = []
+        for turn in episode.steps:
+            text = self.read(episode.token_ids[turn.start : turn.start + turn.tokens])
+            rest += [{"role": "assistant", "content": text}, {"role": "user", "content": turn.observation}]
+        return [*self.prompt.messages(), {"role": "user", "content": episode.first_observation}], rest[:-1]
+
     def write(self, text: str) -> list[int]:
         """The ids of a reply as the model should give it: for demonstrations."""
         return [*self._encode(text), self._eos if self.end_of_turn is None else self.end_of_turn]
@@ -99,13 +111,33 @@ class Chat:
         return [self._shared_ids[token] for token in encoded.ids]
 
 
-def load_chat(config: Config, model_path: str, tokenizer: Any = None) -> Chat:
-    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+def load_tokenizer(config: Config, model_path: str, tokenizer: Any = None) -> Any:
+    """With the config's chat template. A `tokenizer` that is given stands for the model's own."""
+    from transformers import AutoTokenizer
 
+    model = config.model
+    if tokenizer is None:
+        loading = model.loading | ({"revision": None} if model.tokenizer else {})
+        tokenizer = AutoTokenizer.from_pretrained(
+            os.path.expanduser(model.tokenizer or model_path), **loading
+        )
+    if model.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = model.chat_template
+    return tokenizer
+
+
+def load_chat(config: Config, model_path: str, tokenizer: Any = None) -> Chat:
+    from transformers import AutoConfig, GenerationConfig
+
+    model = config.model
     try:
-        eos: Any = GenerationConfig.from_pretrained(model_path).eos_token_id
+        eos: Any = GenerationConfig.from_pretrained(
+            model_path, revision=model.revision or "main"
+        ).eos_token_id
     except OSError:  # the file is optional
-        eos = GenerationConfig.from_model_config(AutoConfig.from_pretrained(model_path)).eos_token_id
+        shape = AutoConfig.from_pretrained(model_path, **model.loading)
+        eos = GenerationConfig.from_model_config(shape).eos_token_id
     enders = frozenset([eos] if isinstance(eos, int) else eos or ())
-    tokenizer = tokenizer or AutoTokenizer.from_pretrained(model_path)
-    return Chat(tokenizer, config.env.build_prompt(), config.model.template_kwargs, enders)
+    tokenizer = load_tokenizer(config, model_path, tokenizer)
+    return Chat(tokenizer, config.env.build_prompt(), model.template_kwargs, enders)

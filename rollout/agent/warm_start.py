@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from ...envs import Suite
@@ -14,7 +13,7 @@ from ...envs.cache import cache_folder, digest, drafting
 from ...envs.prompt import write_reply
 from ..config import Config, WarmStartConfig
 from ..engines.hf.engine import load_model
-from .chat import Chat
+from .chat import Chat, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +31,7 @@ def warm_started(config: Config, base: str) -> Path:
         repr(suite.build_prompt()),
         config.model.template_kwargs,
         half := config.model.dtype == "bfloat16",
+        *filter(None, [config.model.revision, config.model.tokenizer, config.model.chat_template]),
     ]
     folder = cache_folder() / f"warm-start-{digest(inputs)}"
     with drafting(folder) as draft:
@@ -40,9 +40,9 @@ def warm_started(config: Config, base: str) -> Path:
                 "Warm start: fine-tuning on %d demonstrations, once, into %s", recipe.demonstrations, folder
             )
             disable_progress_bar()
-            tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+            tokenizer = load_tokenizer(config, config.model.name)
             chat = Chat(tokenizer, suite.build_prompt(), config.model.template_kwargs)
-            model = load_model(config.model.name, config.engine.device, "float32")
+            model = load_model(config.model.name, config.engine.device, "float32", **config.model.loading)
             _train(model, demonstrations(suite, chat, recipe), recipe, half)
             model.save_pretrained(draft)
             tokenizer.save_pretrained(draft)

@@ -41,12 +41,21 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="`auto` is the checkpoint's type on CUDA, and float32 elsewhere."
     )
+    revision: str | None = Field(default=None, description="The branch, tag or commit of a model on the hub.")
+    trust_remote_code: bool = Field(default=False, description="Run the code that comes with the model.")
+    tokenizer: str | None = Field(default=None, description="An id or a folder, if not the model's own.")
+    chat_template: str | None = Field(default=None, description="Jinja text, in place of the tokenizer's.")
     template_kwargs: dict[str, Any] = Field(
         default={}, description="Passed to the chat template, such as `enable_thinking: false`."
     )
     warm_start: WarmStartConfig | None = Field(
         default=None, description="Fine-tune on a solver's episodes first; the result is cached."
     )
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """For transformers' `from_pretrained`."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
 class EngineConfig(Section):
@@ -324,6 +333,11 @@ class Config(Section):
     ray: RayConfig = RayConfig()
     wandb: WandbConfig = WandbConfig()
     price: PriceConfig = PriceConfig()
+
+    @property
+    def env_given(self) -> bool:
+        """If not, `env` is TextCraft, which nobody asked for."""
+        return "env" in self.model_fields_set
 
     @field_validator("env", mode="before")
     @classmethod

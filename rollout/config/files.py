@@ -35,7 +35,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     Values are taken as they are written: `${...}` is not expanded.
     """
     if isinstance(source, Config):
-        source = source.model_dump(mode="json")
+        source = source.model_dump(mode="json", exclude=None if source.env_given else {"env"})
     place = "the config" if isinstance(source, Mapping) else str(source)
     try:
         with environment({"OMEGACONF_MAX_YAML_EXPANDED_NODES": str(MAX_VALUES)}):

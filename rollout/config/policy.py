@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...calibration import Cascade
 from ...envs.cache import digest
 from ..runtime.folders import sampled_digest
 from . import Config
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
 
 _NUMERICS = ("quantization", "kv_cache_dtype", "revision", "tokenizer", "tokenizer_revision", "hf_overrides")
 """The `engine.options` that change which model samples."""
+
+LATER_CONDITIONS = dict.fromkeys(
+    (
+        "model.tokenizer",
+        "model.chat_template",
+        "model.renderer",
+        "gate.every_tokens",
+        "limits.generated_tokens",
+    )
+)
+"""What a stored run or cascade does not name of these was unset."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class Policy:
 
 def inspect_policy(config: Config) -> Policy:
     source, identity = locate(config.model.name, "model.name")
-    shape = model_shape(source, "model.name")
+    shape = model_shape(source, "model.name", **config.model.loading)
     if config.probes.auditor:
         model_shape(locate(config.probes.auditor, "probes.auditor")[0], "probes.auditor")
     depth = shape.num_hidden_layers
@@ -45,7 +57,8 @@ def inspect_policy(config: Config) -> Policy:
         raise ValueError(f"limits.context_tokens: {config.model.name} takes at most {positions} tokens")
     from transformers.utils.hub import cached_file
 
-    revision = None if Path(source).is_dir() else Path(str(cached_file(source, "config.json"))).parent.name
+    found = Path(str(cached_file(source, "config.json", revision=config.model.revision)))
+    revision = None if Path(source).is_dir() else found.parent.name
     return Policy(source, identity, depth, tuple(sorted(set(layers))), revision, _dtype(config, shape))
 
 
@@ -75,6 +88,8 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
         "env.prompt": f"text with digest {digest([prompt.messages(), prompt.reminder])}",
         "env.action_format": prompt.action_format,
         "model.template_kwargs": settings["model"]["template_kwargs"],
+        "model.tokenizer": config.model.tokenizer and _tokenizer_identity(config.model.tokenizer),
+        "model.chat_template": (text := config.model.chat_template) and f"text with digest {digest(text)}",
         "model.revision": policy.revision,
         "model.dtype": policy.dtype,
         "engine.options": {
@@ -82,6 +97,28 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
         },
         **{f"env.{key}": value for key, value in env.kinds(env.task_names()).items()},
     }
+
+
+def check_conditions(cascade: Cascade, current: dict[str, Any]) -> None:
+    stored = cascade.conditions
+    whole = LATER_CONDITIONS | stored if "model.name" in stored else stored
+    cascade.model_copy(update={"conditions": whole}).check_conditions(current)
+
+
+def _tokenizer_identity(name: str) -> str:
+    if not (folder := Path(name).expanduser()).is_dir():
+        return name
+    return f"a folder with files {sampled_digest(sorted(folder.glob('tokenizer*.json')))}"
+
+
+def pinned(config: Config, source: str) -> str:
+    """With `model.revision`, the folder of that commit, so that every later reader gets the same files."""
+    if not config.model.revision or Path(source).is_dir():
+        return source
+    from huggingface_hub import snapshot_download
+
+    kinds = ["*.json", "*.safetensors", "*.py", "*.jinja", "*.txt", "*.model"]
+    return snapshot_download(source, revision=config.model.revision, allow_patterns=kinds)
 
 
 def locate(name: str, key: str) -> tuple[str, str]:
@@ -94,11 +131,11 @@ def locate(name: str, key: str) -> tuple[str, str]:
     return str(folder.resolve()), f"a folder with weights {sampled_digest(paths)}"
 
 
-def model_shape(source: str, key: str) -> "PreTrainedConfig":
+def model_shape(source: str, key: str, **loading: Any) -> "PreTrainedConfig":
     from transformers import AutoConfig  # slow to import, and not needed to read a config
 
     try:
-        return AutoConfig.from_pretrained(source).get_text_config()
+        return AutoConfig.from_pretrained(source, **loading).get_text_config()
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"{key}: cannot load {source}: {cause}") from None

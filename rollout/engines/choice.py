@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 
 import torch
-from transformers import AutoTokenizer
 
+from ..agent.chat import load_tokenizer
 from ..config import Config
 from .base import Engine
 from .hf.engine import TransformersEngine, find_device, load_model
@@ -43,7 +43,9 @@ async def start_engine(
             engine.close()
             raise
         return engine, kind, "cuda" if torch.cuda.is_available() else "cpu"
-    model = await asyncio.to_thread(load_model, model_path, device, config.model.dtype)
-    tokenizer = None if config.sampling.constrain == "none" else AutoTokenizer.from_pretrained(model_path)
+    model = await asyncio.to_thread(
+        load_model, model_path, device, config.model.dtype, **config.model.loading
+    )
+    tokenizer = None if config.sampling.constrain == "none" else load_tokenizer(config, model_path)
     engine = TransformersEngine(model, config.workers.slots, config.sampling, config.engine, tokenizer)
     return engine, kind, device

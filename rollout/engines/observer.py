@@ -21,7 +21,7 @@ def load_observer(config: Config, model_path: str, depth: int) -> TransformersEn
         head = model.get_output_embeddings()
         head.weight, head.bias = torch.nn.Parameter(head.weight[:_HEAD_ROWS].clone()), None
 
-    model = load_model(model_path, config.engine.device, config.model.dtype, cut)
+    model = load_model(model_path, config.engine.device, config.model.dtype, cut, **config.model.loading)
     return TransformersEngine(model, config.workers.slots, SamplingConfig(), config.engine)
 
 

@@ -15,6 +15,7 @@ from ...envs.cache import cache_folder
 from ..agent.chat import load_chat
 from ..agent.episode import Gating, play_episode
 from ..config import Config
+from ..config.policy import pinned
 from ..engines import Capabilities, Engine, ManagedEngine
 from ..gating.settings import Settings
 from ..types import Episode, EpisodeSpec
@@ -168,7 +169,8 @@ class RolloutWorker:
             torch.set_num_threads(self._seat.threads)
         disable_progress_bar()
         model = plan.model
-        self._path = model if isinstance(model, str) else await asyncio.to_thread(model.fetch, cache_folder())
+        source = model if isinstance(model, str) else await asyncio.to_thread(model.fetch, cache_folder())
+        self._path = await asyncio.to_thread(pinned, self._config, source)
         self._chat = load_chat(self._config, self._path)
         self._engine, kind, device = await start_engine(
             self._config, self._path, plan.tapped, self._seat.share

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from ...calibration.files import read_versioned, write_atomically, write_json
 from ..config.files import flatten
+from ..config.policy import LATER_CONDITIONS
 from ..types import Episode, Mode
 from .records import from_parquet, to_parquet
 
@@ -43,7 +44,7 @@ class Manifest(BaseModel, frozen=True):
             key: value for key, value in flatten(self.config).items() if not key.startswith(_FREE_ON_RESUME)
         }
         settings["gate.mode"] = self.mode  # the one in force; the config may leave it open
-        return self.conditions | settings | {"phase": self.phase, "cascade": self.cascade}
+        return LATER_CONDITIONS | self.conditions | settings | {"phase": self.phase, "cascade": self.cascade}
 
 
 def read_manifest(folder: Path) -> Manifest:

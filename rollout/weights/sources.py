@@ -22,9 +22,10 @@ _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped
 class WeightChecker:
     """Knows the model's tensors, so that weights that do not fit are refused before any worker is touched."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
+        shape = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
         with torch.device("meta"):
-            skeleton: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+            skeleton: Any = AutoModelForCausalLM.from_config(shape, trust_remote_code=trust_remote_code)
         self._shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
         every = dict(skeleton.named_parameters(remove_duplicate=False))
         self._tied = every.keys() - dict(skeleton.named_parameters()).keys()

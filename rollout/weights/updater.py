@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class WeightUpdater:
     def __init__(self, config: Config, pool: WorkerPool, model_path: str) -> None:
         self._config, self._pool = config, pool
-        self._checker = WeightChecker(model_path)
+        self._checker = WeightChecker(model_path, **config.model.loading)
         self._transfer: WeightTransfer | None = None
         self._kept: tempfile.TemporaryDirectory[str] | None = None
         """The latest weights' files, which a restarted worker would need."""

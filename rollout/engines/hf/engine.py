@@ -45,13 +45,17 @@ def find_device(device: str) -> str:
 
 
 def load_model(
-    path: str, device: str = "auto", dtype: str = "auto", edit: Callable[[Any], None] | None = None
+    path: str,
+    device: str = "auto",
+    dtype: str = "auto",
+    edit: Callable[[Any], None] | None = None,
+    **loading: Any,
 ) -> Any:
     """`edit` changes the model before it takes any room on the device."""
     device = find_device(device)
     if dtype == "auto" and device != "cuda":
         dtype = "float32"
-    model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+    model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, **loading)
     if edit:
         edit(model)
     return model.to(device)

@@ -40,6 +40,8 @@ def engine_arguments(
         "enable_prefix_caching": True,
         "enable_sleep_mode": on_gpu,
         "disable_log_stats": True,
+        "trust_remote_code": config.model.trust_remote_code,
+        "tokenizer": config.model.tokenizer,
     }
     fixed = {
         "model": model_path,
