@@ -9,6 +9,7 @@ from .prompt import ANY_TEXT, Prompt, parse_action
 from .spaces import AnyText
 from .suite import Suite
 from .textcraft import TextCraftEnv, TextCraftSuite
+from .tools import ToolSuite
 from .webshop import WebShopSuite
 
 gymnasium.register("TextCraft-v0", entry_point=f"{__name__}:TextCraftEnv")
@@ -25,6 +26,7 @@ __all__ = [
     "Suite",
     "TextCraftEnv",
     "TextCraftSuite",
+    "ToolSuite",
     "WebShopSuite",
     "check_suite",
     "parse_action",

@@ -10,6 +10,7 @@ from typing import Any
 from .contract import Answer, read_reset, read_step
 from .prompt import ANY_TEXT
 from .suite import Suite
+from .tools import ToolSuite
 
 STEPS = 6
 NONSENSE = ("xyzzy", 'é ] " {0} \\ 99999999999999999999', "-1")
@@ -35,6 +36,9 @@ def check_suite(suite: Suite, needs_actions: bool = False) -> list[Finding]:
             suite.check_available()
             suite.rules()
             tasks = list(suite.task_names()[:3])
+        if isinstance(suite, ToolSuite):  # any text is a final answer, which puts its reward to the test
+            _play(suite, tasks, follow_offers=False)
+            return findings
         for finding in _check_play(suite, tasks, needs_actions):
             findings.append(finding)
         findings += _check_prompt(suite)

@@ -6,7 +6,7 @@ what may be done from now on.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,12 @@ class Answer:
     terminated: bool = False
     truncated: bool = False
     rejected: bool = False
+    info: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 def read_reset(result: Any) -> Answer:
     observation, info = _parts(result, "reset", ("observation", "info"))
-    return Answer(_text(observation), _actions(info))
+    return Answer(_text(observation), _actions(info), info=info)
 
 
 def read_step(result: Any) -> Answer:
@@ -40,7 +41,7 @@ def read_step(result: Any) -> Answer:
         if not isinstance(flag, int | np.bool_):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     ended = bool(terminated), bool(truncated)
-    return Answer(_text(observation), _actions(info), float(reward), *ended, bool(info.get("rejected")))
+    return Answer(_text(observation), _actions(info), float(reward), *ended, bool(info.get("rejected")), info)
 
 
 def _parts(result: Any, method: str, names: tuple[str, ...]) -> Any:

@@ -285,6 +285,11 @@ class Collector:
         self._follow(pool, plan)
 
     def _follow(self, pool: WorkerPool, gate: GatePlan) -> None:
-        self._plan = replace(self._plan, gate=gate)
+        every = None if self.mode == "off" else self.config.gate.every_tokens
+        if every and not all(info.capabilities.pauses for info in pool.info):
+            raise ValueError(
+                f"gate.every_tokens needs an engine that pauses, and {self.config.engine.factory} makes none"
+            )
+        self._plan = replace(self._plan, gate=replace(gate, every_tokens=every))
         pool.call("starting the gate", "prepare", self._plan)
         self._gate_started = True

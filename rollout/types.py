@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -62,6 +62,8 @@ class TurnStatus(StrEnum):
     """The reply held no action, or several."""
     CUT_OFF = "cut_off"
     """The reply reached `limits.reply_tokens`, and was not read."""
+    PAUSED = "paused"
+    """The reply is not over: the gate looked at it after `gate.every_tokens`."""
 
 
 WASTED = frozenset({TurnStatus.MALFORMED, TurnStatus.CUT_OFF})
@@ -132,7 +134,7 @@ def _hashed(*parts: str | int) -> int:
 
 @dataclass(frozen=True)
 class Turn:
-    """A round: one call to the policy, and the answer to its reply. A turn with retries has several."""
+    """A round: one call to the policy, and the answer to its reply. Each retry or pause adds one."""
 
     start: int
     """Where the reply begins in the episode's `token_ids`."""
@@ -141,6 +143,7 @@ class Turn:
     prefilled_tokens: int
     """Prompt tokens that the engine computed for this turn; the rest came from its cache."""
     action: str | None
+    """Of a round that paused: its text."""
     observation: str
     status: TurnStatus
     reward: float
@@ -156,6 +159,14 @@ class Turn:
     @property
     def wasted(self) -> bool:
         return self.status in WASTED
+
+    @property
+    def paused(self) -> bool:
+        return self.status == TurnStatus.PAUSED
+
+    @property
+    def erred(self) -> bool:
+        return self.status not in (TurnStatus.OK, TurnStatus.PAUSED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,15 +218,34 @@ class Episode:
     """These six are an online gate's, as in its `Outcome`."""
     peak: float | None = None
     """The highest priority that the gate gave it."""
+    messages: list[dict[str, Any]] | None = None
+    """In an environment of tools: the whole conversation in OpenAI's format, up to its last reply."""
 
     @property
     def calls(self) -> int:
         return len(self.steps)
 
     @property
+    def replies(self) -> list[Turn]:
+        """The `steps`, with the pieces of each reply joined. The last is still paused if it was aborted."""
+        replies: list[Turn] = []
+        for turn in self.steps:
+            if replies and replies[-1].paused:
+                first = replies.pop()
+                turn = replace(
+                    turn,
+                    start=first.start,
+                    logprobs=first.logprobs + turn.logprobs,
+                    prefilled_tokens=first.prefilled_tokens + turn.prefilled_tokens,
+                    seconds=first.seconds + turn.seconds,
+                )
+            replies.append(turn)
+        return replies
+
+    @property
     def turns(self) -> int:
         """Those that count towards `limits.turns`, which retries do not."""
-        return sum(not turn.retry for turn in self.steps)
+        return sum(not turn.retry for turn in self.replies)
 
     @property
     def generated_tokens(self) -> int:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import gymnasium
 
@@ -33,7 +33,7 @@ class AsyncEnv:
 
         return await self._call(make_and_reset)
 
-    async def step(self, action: str) -> Answer:
+    async def step(self, action: Any) -> Answer:
         env = self._env
         assert env is not None
         return read_step(await self._call(lambda: env.step(action)))

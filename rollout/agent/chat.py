@@ -7,15 +7,17 @@ rendered once, around placeholders, to learn the text between turns; replies are
 import copy
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ...envs import Prompt
+from ...envs import Prompt, ToolSuite
 from ..config import Config
 from ..types import Episode
 
 Message = dict[str, Any]
 
-_FIRST, _REPLY, _NEXT = "@@doomcut-first@@", "@@doomcut-reply@@", "@@doomcut-next@@"
+_FIRST, REPLY, _NEXT = "@@doomcut-first@@", "@@doomcut-reply@@", "@@doomcut-next@@"
 
 
 class Chat:
@@ -43,31 +45,30 @@ class Chat:
         }
         self._special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
 
+        self.render: Callable[..., str] = partial(
+            tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True, **template_kwargs or {}
+        )
+
         def render(*turns: tuple[str, str]) -> str:
-            messages = prompt.messages() + [{"role": role, "content": text} for role, text in turns]
-            return tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **(template_kwargs or {})
-            )
+            return self.render(prompt.messages() + [{"role": role, "content": text} for role, text in turns])
 
         self._before_first, _, self._after_first = render(("user", _FIRST)).partition(_FIRST)
         self._opening: list[int] = []
         if controls := list(self._special.finditer(self._before_first)):
             # No token spans a control token, so what comes before the last one is encoded once and for all.
-            self._opening = self._encode(self._before_first[: controls[-1].end()])[:-1]
+            self._opening = self.encode(self._before_first[: controls[-1].end()])[:-1]
             self._before_first = self._before_first[controls[-1].start() :]
-        after_reply = render(("user", _FIRST), ("assistant", _REPLY), ("user", _NEXT)).partition(_REPLY)[2]
+        after_reply = render(("user", _FIRST), ("assistant", REPLY), ("user", _NEXT)).partition(REPLY)[2]
         self._before_next, found, self._after_next = after_reply.partition(_NEXT)
         if not found:
             raise ValueError(f"the chat template of {tokenizer.name_or_path} drops or rewrites earlier turns")
 
-        self.end_of_turn: int | None = next(
-            (t for t in self._encode(self._before_next) if t in special), None
-        )
+        self.end_of_turn: int | None = next((t for t in self.encode(self._before_next) if t in special), None)
         self.enders = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_tokens} - {None})
         self.stop_tokens: frozenset[int] = self.enders
         # A line break cannot end a reply that the template has begun with a thinking block.
-        thinking = "<think>" in self._after_first.rpartition("</think>")[2]
-        if prompt.action_format == "bare" and not thinking:
+        self.opens_thinking = "<think>" in self._after_first.rpartition("</think>")[2]
+        if prompt.action_format == "bare" and not self.opens_thinking:
             pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
             self.stop_tokens |= {token for token, piece in enumerate(pieces) if "\n" in piece}
 
@@ -77,7 +78,10 @@ class Chat:
 
     def follow(self, reply: list[int], observation: str) -> list[int]:
         """The ids that close a reply, show an observation and open the next reply."""
-        ids = self._wrap(self._before_next, observation, self._after_next)
+        return self.closing(reply, self._wrap(self._before_next, observation, self._after_next))
+
+    def closing(self, reply: list[int], ids: list[int]) -> list[int]:
+        """Of the ids that a template puts after a reply, those that this one did not sample itself."""
         if reply[-1] == self.end_of_turn:
             return ids[ids.index(reply[-1]) + 1 :]
         return ids
@@ -90,22 +94,26 @@ class Chat:
     def messages(self, episode: Episode) -> tuple[list[Message], list[Message]]:
         """The prompt and the rest, in OpenAI's format, for a reward function. The rest ends on a reply."""
         rest: list[Message] = []
-        for turn in episode.steps:
+        for turn in episode.replies:
             text = self.read(episode.token_ids[turn.start : turn.start + turn.tokens])
             rest += [{"role": "assistant", "content": text}, {"role": "user", "content": turn.observation}]
         return [*self.prompt.messages(), {"role": "user", "content": episode.first_observation}], rest[:-1]
 
     def write(self, text: str) -> list[int]:
         """The ids of a reply as the model should give it: for demonstrations."""
-        return [*self._encode(text), self._eos if self.end_of_turn is None else self.end_of_turn]
+        return [*self.encode(text), self._eos if self.end_of_turn is None else self.end_of_turn]
+
+    def defused(self, text: str) -> str:
+        """With a zero-width space in the name of each control token, which is then encoded as text."""
+        return self._special.sub(lambda name: f"{name[0][0]}\u200b{name[0][1:]}", text)
 
     def _wrap(self, before: str, observation: str, after: str) -> list[int]:
         if not self._special.search(observation):
-            return self._encode(before + observation + after)
+            return self.encode(before + observation + after)
         # An observation may quote the policy, whose text must not turn into control tokens.
-        return self._encode(before) + self._encode(observation, as_text=True) + self._encode(after)
+        return self.encode(before) + self.encode(observation, as_text=True) + self.encode(after)
 
-    def _encode(self, text: str, as_text: bool = False) -> list[int]:
+    def encode(self, text: str, as_text: bool = False) -> list[int]:
         self._tokenizer.encode_special_tokens = as_text
         [encoded] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return [self._shared_ids[token] for token in encoded.ids]
@@ -140,4 +148,8 @@ def load_chat(config: Config, model_path: str, tokenizer: Any = None) -> Chat:
         eos = GenerationConfig.from_model_config(shape).eos_token_id
     enders = frozenset([eos] if isinstance(eos, int) else eos or ())
     tokenizer = load_tokenizer(config, model_path, tokenizer)
+    if isinstance(config.env, ToolSuite):
+        from .tool_chat import ToolChat  # which builds on this module
+
+        return ToolChat(tokenizer, config.env, model, enders)
     return Chat(tokenizer, config.env.build_prompt(), model.template_kwargs, enders)

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...envs import Suite
+from ...envs import Suite, ToolSuite
 from ...envs.contract import Answer
 from ...envs.grammar import Constraint, reply_grammar
-from ...envs.prompt import CUT_OFF_NOTICE
 from ..config import LimitsConfig
 from ..engines import Engine, Generation, Request
 from ..gating.dataset import describe, opening
@@ -21,6 +20,8 @@ from ..gating.transcript import Message
 from ..types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Terms, Turn, TurnStatus
 from .async_env import AsyncEnv
 from .chat import Chat
+from .dialogue import Dialogue
+from .tool_chat import ToolChat, ToolDialogue
 
 if TYPE_CHECKING:
     from .judge import Judge
@@ -38,6 +39,7 @@ class Gating:
     terms: Terms = Terms()
     """For an episode that brings none of its own."""
     judge: "Judge | None" = None
+    every_tokens: int | None = None
 
     def of(self, spec: EpisodeSpec) -> "Gating":
         return Gating() if spec.phase == VALIDATION else replace(self, terms=spec.terms or self.terms)
@@ -93,6 +95,10 @@ class _Play:
         self.spec, self.suite, self.chat, self.constrain = spec, suite, chat, constrain
         self.engine, self.limits, self.gating = engine, limits, gating
         self.env = AsyncEnv(suite)
+        if isinstance(suite, ToolSuite) and isinstance(chat, ToolChat):
+            self.dialogue = ToolDialogue(suite, chat, self.env)
+        else:
+            self.dialogue = Dialogue(suite, chat, self.env)
         self.unit: str | None = None
         self.first_observation = ""
         self.actions: tuple[str, ...] | None = None
@@ -115,7 +121,7 @@ class _Play:
         first = await self.env.reset(self.spec.task, self.spec.env_seed)
         self.first_observation, self.actions = first.observation, first.actions
         self.unit, self.messages = self.suite.unit_of(self.spec.task), opening(first.observation)
-        context = self.chat.begin(self.first_observation)
+        context = self.dialogue.begin(first)
         if not self.fits(context):
             raise ValueError(
                 f"the first prompt has {len(context)} tokens, which leaves no room for a reply "
@@ -123,24 +129,51 @@ class _Play:
             )
         turns = retries = 0
         while True:
-            prompt, asked = self.token_ids + context, time.monotonic()
-            generation = await self.engine.generate(self.request(prompt, int(sampling.integers(2**63))))
-            self.token_ids += context + generation.token_ids
-            self.observer_tokens += generation.observer_tokens
-            self.observer_seconds += generation.observer_seconds
-            if reason := await self.act(generation, len(prompt), retries > 0, time.monotonic() - asked):
-                return reason
+            prompt = self.token_ids + context
+            request = self.request(prompt, int(sampling.integers(2**63)))
+            while True:
+                generation, answer = await self.call(request, prompt, retries > 0)
+                reply = self.token_ids[len(prompt) :]
+                if not generation.paused:
+                    break
+                if await self.doomed(generation):
+                    return StopReason.ABORTED
+                request = replace(request, token_ids=self.token_ids, sampled=len(reply))
+            if answer.terminated:
+                return StopReason.SUCCEEDED if self.succeeded else StopReason.FAILED
+            if answer.truncated:
+                return StopReason.TRUNCATED
             retries = retries + 1 if self.steps[-1].wasted and retries < self.limits.retries else 0
             turns += not retries
-            if turns == self.limits.turns:
-                return StopReason.TURN_LIMIT
-            if (cap := self.limits.generated_tokens) and sum(turn.tokens for turn in self.steps) >= cap:
-                return StopReason.TOKEN_LIMIT
-            context = self.chat.follow(generation.token_ids, self.steps[-1].observation)
-            if not self.fits(context):
-                return StopReason.CONTEXT_LIMIT
+            if not (limit := self.limit_reached(turns)):
+                context = self.dialogue.follow(prompt, reply, answer)
+                limit = None if self.fits(context) else StopReason.CONTEXT_LIMIT
+            if limit:
+                last = self.steps[-1]
+                self.steps[-1] = replace(last, reward=last.reward + await self.dialogue.last_reward())
+                return limit
             if await self.doomed(generation):
                 return StopReason.ABORTED
+
+    async def call(self, request: Request, prompt: list[int], retry: bool) -> tuple[Generation, Answer]:
+        """One round: generate, carry out the reply to the `prompt` unless it has paused, and record it."""
+        asked = time.monotonic()
+        generation = await self.engine.generate(request)
+        seconds, self.token_ids = time.monotonic() - asked, request.token_ids + generation.token_ids
+        self.observer_tokens += generation.observer_tokens
+        self.observer_seconds += generation.observer_seconds
+        if generation.paused:
+            action, status, answer = self.chat.read(generation.token_ids), TurnStatus.PAUSED, Answer("", None)
+        else:
+            reply = self.token_ids[len(prompt) :]
+            action, status, answer = await self.dialogue.handle(prompt, reply, generation.cut_off)
+        if answer.actions is not None:
+            self.actions = answer.actions
+        call = len(request.token_ids), generation.logprobs, generation.prefilled_tokens
+        self.steps.append(Turn(*call, action, answer.observation, status, answer.reward, retry, seconds))
+        if generation.activations is not None and self.gating.terms.keep:
+            self.activations.append(generation.activations)
+        return generation, answer
 
     def request(self, prompt: list[int], seed: int) -> Request:
         grammar, action_format = None, self.chat.prompt.action_format
@@ -153,33 +186,19 @@ class _Play:
                 )
             grammar = reply_grammar(action_format, self.actions)
         stop_tokens = self.chat.enders if grammar else self.chat.stop_tokens
-        name, layers = self.spec.episode_id, self.layers
-        return Request(name, prompt, self.limits.reply_tokens, stop_tokens, seed, layers, grammar)
+        name, layers, every = self.spec.episode_id, self.layers, self.gating.every_tokens
+        return Request(name, prompt, self.limits.reply_tokens, stop_tokens, seed, layers, grammar, every)
 
     def fits(self, context: list[int]) -> bool:
         return len(self.token_ids) + len(context) + self.limits.reply_tokens <= self.limits.context_tokens
 
-    async def act(self, generation: Generation, start: int, retry: bool, seconds: float) -> StopReason | None:
-        """Carry out a reply, record the round, and say whether it ended the episode."""
-        action = None
-        if generation.cut_off:
-            status, answer = TurnStatus.CUT_OFF, Answer(CUT_OFF_NOTICE, None)
-        elif (action := self.suite.parse(self.chat.read(generation.token_ids), self.chat.prompt)) is None:
-            status, answer = TurnStatus.MALFORMED, Answer(self.chat.prompt.reminder, None)
-        else:
-            answer = await self.env.step(action)
-            status = TurnStatus.REJECTED if answer.rejected else TurnStatus.OK
-        if answer.actions is not None:
-            self.actions = answer.actions
-        call = start, generation.logprobs, generation.prefilled_tokens
-        self.steps.append(Turn(*call, action, answer.observation, status, answer.reward, retry, seconds))
-        if generation.activations is not None and self.gating.terms.keep:
-            self.activations.append(generation.activations)
-        if answer.terminated:
-            return StopReason.SUCCEEDED if self.succeeded else StopReason.FAILED
-        if answer.truncated:
-            return StopReason.TRUNCATED
-        return StopReason.REPLY_LIMIT if generation.cut_off and self.limits.stop_on_cut_off else None
+    def limit_reached(self, turns: int) -> StopReason | None:
+        if self.steps[-1].status == TurnStatus.CUT_OFF and self.limits.stop_on_cut_off:
+            return StopReason.REPLY_LIMIT
+        if turns == self.limits.turns:
+            return StopReason.TURN_LIMIT
+        cap = self.limits.generated_tokens
+        return StopReason.TOKEN_LIMIT if cap and sum(turn.tokens for turn in self.steps) >= cap else None
 
     async def doomed(self, generation: Generation) -> bool:
         """Ask the gate about the round just played. Wait only for an answer that could end the episode."""
@@ -251,6 +270,7 @@ class _Play:
             error=error,
             seconds=seconds,
             unit=self.unit,
+            messages=self.dialogue.messages,
             peak=self.session and self.session.peak,
             **{name: getattr(outcome, name) for name in _COURSE if outcome},
         )

@@ -14,7 +14,7 @@ from pydantic import (
 
 from ...calibration.methods.online import Guarantee
 from ...calibration.types import Cost, Method, Promise
-from ...envs import AgentGymSuite, GymSuite, TextCraftSuite, WebShopSuite
+from ...envs import AgentGymSuite, GymSuite, TextCraftSuite, ToolSuite, WebShopSuite
 from ...envs.adapters.user_suite import UserSuite
 from ...envs.grammar import Constraint
 from ...probes.types import ScorerKind
@@ -45,6 +45,9 @@ class ModelConfig(Section):
     trust_remote_code: bool = Field(default=False, description="Run the code that comes with the model.")
     tokenizer: str | None = Field(default=None, description="An id or a folder, if not the model's own.")
     chat_template: str | None = Field(default=None, description="Jinja text, in place of the tokenizer's.")
+    renderer: str | None = Field(
+        default=None, description="The format of calls to tools: a name in `renderers`, or `template`."
+    )
     template_kwargs: dict[str, Any] = Field(
         default={}, description="Passed to the chat template, such as `enable_thinking: false`."
     )
@@ -191,6 +194,9 @@ class GateConfig(Section):
     replicas: int = Field(
         default=1, ge=1, description="Scorer actors, among which the workers are shared out."
     )
+    every_tokens: int | None = Field(
+        default=None, ge=1, description="Also decide inside a reply, after every so many tokens."
+    )
 
     @field_validator("mode", mode="before")
     @classmethod
@@ -319,9 +325,9 @@ class Config(Section):
     runtime: Literal["ray", "local"] = Field(
         default="ray", description="`local` runs in this process, as one worker with all the slots."
     )
-    env: Annotated[TextCraftSuite | WebShopSuite | GymSuite | AgentGymSuite, Field(discriminator="type")] = (
-        Field(default_factory=TextCraftSuite)
-    )
+    env: Annotated[
+        TextCraftSuite | WebShopSuite | GymSuite | AgentGymSuite | ToolSuite, Field(discriminator="type")
+    ] = Field(default_factory=TextCraftSuite)
     engine: EngineConfig = EngineConfig()
     sampling: SamplingConfig = SamplingConfig()
     limits: LimitsConfig = LimitsConfig()
@@ -335,21 +341,40 @@ class Config(Section):
     price: PriceConfig = PriceConfig()
 
     @property
+    def rounds(self) -> int:
+        """The most calls in an episode, those that pause included."""
+        limits, every = self.limits, self.gate.every_tokens or self.limits.reply_tokens
+        in_replies = limits.rounds * ((limits.reply_tokens - 1) // every)
+        return limits.rounds + min(in_replies, limits.context_tokens // every)
+
+    @property
     def env_given(self) -> bool:
         """If not, `env` is TextCraft, which nobody asked for."""
         return "env" in self.model_fields_set
 
     @field_validator("env", mode="before")
     @classmethod
-    def _textcraft_by_default(cls, env: object) -> object:
-        return {"type": "textcraft"} | env if isinstance(env, dict) else env
+    def _type_by_its_keys(cls, env: object) -> object:
+        if not isinstance(env, dict):
+            return env
+        return {"type": "tools" if env.keys() & {"tools", "reward"} else "textcraft"} | env
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.limits.reply_tokens >= self.limits.context_tokens:
             raise ValueError("limits.reply_tokens must be less than limits.context_tokens")
-        if self.model.warm_start and isinstance(self.env, UserSuite):
+        if (self.gate.every_tokens or 0) >= self.limits.reply_tokens:
+            raise ValueError(
+                "gate.every_tokens must be less than limits.reply_tokens, or no reply would pause"
+            )
+        if self.model.warm_start and isinstance(self.env, UserSuite | ToolSuite):
             raise ValueError("model.warm_start needs TextCraft or WebShop, whose solvers it learns from")
+        if isinstance(self.env, ToolSuite) and self.sampling.constrain != "none":
+            raise ValueError("sampling.constrain cannot hold a reply to the format of calls to tools")
+        if self.model.renderer and not isinstance(self.env, ToolSuite):
+            raise ValueError("model.renderer is for env.type=tools alone")
+        if self.model.chat_template and self.model.renderer not in (None, "template"):
+            raise ValueError("model.renderer does not read model.chat_template; set one of them")
         own_format = isinstance(self.env, UserSuite) and self.env.parser and not self.env.action_format
         if own_format and self.sampling.constrain != "none":
             raise ValueError(

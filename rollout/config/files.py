@@ -1,6 +1,7 @@
 """Configs from YAML and `key=value`, with errors that name the key."""
 
 import difflib
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from os import PathLike
@@ -14,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from ...calibration.files import check_size
+from ...envs.tools.functions import reference_to
 from ..runtime.cluster import environment
 from . import Config
 
@@ -39,7 +41,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     place = "the config" if isinstance(source, Mapping) else str(source)
     try:
         with environment({"OMEGACONF_MAX_YAML_EXPANDED_NODES": str(MAX_VALUES)}):
-            tree = OmegaConf.create(dict(source) if isinstance(source, Mapping) else _read(source))
+            tree = OmegaConf.create(_plain(dict(source)) if isinstance(source, Mapping) else _read(source))
         if not isinstance(tree, DictConfig):
             raise ValueError(f"{place} must hold keys and values, not a list")
         for place in overrides:
@@ -74,6 +76,15 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             else {prefix + key: value}
         )
     return flat
+
+
+def _plain(value: Any) -> Any:
+    """With the functions of an environment of tools by their names."""
+    if isinstance(value, dict | list):
+        return (
+            list(map(_plain, value)) if isinstance(value, list) else {k: _plain(v) for k, v in value.items()}
+        )
+    return reference_to(value) if inspect.isroutine(value) else value
 
 
 def _read(source: str | PathLike[str]) -> str:

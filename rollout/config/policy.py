@@ -90,6 +90,8 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
         "model.template_kwargs": settings["model"]["template_kwargs"],
         "model.tokenizer": config.model.tokenizer and _tokenizer_identity(config.model.tokenizer),
         "model.chat_template": (text := config.model.chat_template) and f"text with digest {digest(text)}",
+        "gate.every_tokens": config.gate.every_tokens,
+        "model.renderer": config.model.renderer,
         "model.revision": policy.revision,
         "model.dtype": policy.dtype,
         "engine.options": {

@@ -22,6 +22,20 @@ class Request:
     grammar: str | None = None
     """EBNF that the reply must match. A stop token may then come only at its end. vLLM also allows the
     checkpoint's end tokens there, so `stop_tokens` must include them."""
+    pause_every: int | None = None
+    """Return after so many tokens. Unless the episode is released, its next request goes on from there."""
+    sampled: int = 0
+    """After a pause: the tokens of the reply so far, which end `token_ids` and count towards `max_tokens`.
+    The seed and the grammar stay the same, and so does the reply."""
+
+    @property
+    def room(self) -> int:
+        """The most tokens that this call may return."""
+        return min(self.max_tokens - self.sampled, self.pause_every or self.max_tokens)
+
+    def pauses_after(self, tokens: list[int]) -> bool:
+        """Whether the reply goes on after the `tokens` of this call."""
+        return tokens[-1] not in self.stop_tokens and self.sampled + len(tokens) < self.max_tokens
 
 
 @dataclass(frozen=True)
@@ -38,10 +52,15 @@ class Generation:
     observer_tokens: int = 0
     observer_seconds: float = 0.0
     """What the activations cost, if an observer gave them."""
+    paused: bool = False
+    """Whether the reply goes on."""
 
 
 class Engine(Protocol):
-    """If an engine has an attribute `dead`, and it is true after an error, its worker is restarted."""
+    """If an engine has an attribute `dead`, and it is true after an error, its worker is restarted.
+
+    One that honours a request's `pause_every` and `sampled` says so by a true attribute `pauses`.
+    """
 
     async def generate(self, request: Request) -> Generation: ...
 
@@ -76,8 +95,10 @@ class Capabilities:
     token_seconds: bool = False
     tapped_layers: tuple[int, ...] | None = None
     """The only layers that it can give; None for any."""
+    pauses: bool = False
 
     @classmethod
     def of(cls, engine: Engine) -> Self:
         methods = (hasattr(engine, name) for name in ("load_weights", "sleep", "wake", "token_seconds"))
-        return cls(*methods, tapped_layers=getattr(engine, "tapped_layers", None))
+        layers, pauses = getattr(engine, "tapped_layers", None), getattr(engine, "pauses", False)
+        return cls(*methods, tapped_layers=layers, pauses=pauses)

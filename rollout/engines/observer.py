@@ -28,7 +28,7 @@ def load_observer(config: Config, model_path: str, depth: int) -> TransformersEn
 async def observe(observer: TransformersEngine, request: Request, generation: Generation) -> Generation:
     """Read a reply teacher-forced. The observer's own KV cache spares it the earlier turns."""
     context = request.token_ids + generation.token_ids[:-1]
-    seen = await observer.generate(replace(request, token_ids=context, max_tokens=1, grammar=None))
+    seen = await observer.generate(replace(request, token_ids=context, max_tokens=1, grammar=None, sampled=0))
     cost = {"observer_tokens": seen.prefilled_tokens, "observer_seconds": observer.charge()}
     return replace(generation, activations=seen.activations, **cost)
 

@@ -14,7 +14,7 @@ from ...calibration.types import Promise
 from ...probes import Rounds
 from ...probes.history import Past
 from ...probes.text import TextRows
-from ..types import Episode, StopReason, Turn, TurnStatus
+from ..types import Episode, StopReason, Turn
 from .outcome import Outcome
 from .transcript import Checkpoint, Message, Signal, Transcript
 
@@ -58,7 +58,7 @@ def opening(first_observation: str) -> list[Message]:
 def describe(turn: Turn) -> tuple[list[Message], dict[str, Signal]]:
     """A turn of our collector as messages and signals. Live and stored episodes both come this way."""
     messages = [{"role": "assistant", "content": turn.action}, {"role": "user", "content": turn.observation}]
-    faults = {"error": turn.status != TurnStatus.OK, "malformed": turn.wasted}
+    faults = {"error": turn.erred, "malformed": turn.wasted}
     return [*messages], {"logprobs": turn.logprobs, "context_tokens": turn.start + turn.tokens, **faults}
 
 

@@ -66,10 +66,11 @@ class Meter:
             self._latencies.add(episode.gate_seconds)
             self._tax.add(episode)
             self._measured = episode.token_seconds or self._measured
-            for turn in episode.steps:
+            counts["turns/paused"] += sum(turn.paused for turn in episode.steps)
+            for turn in episode.replies:
                 counts["tokens/generated"] += turn.tokens
                 counts["tokens/malformed"] += turn.tokens * (turn.status == TurnStatus.MALFORMED)
-                counts[f"turns/{turn.status}"] += 1
+                counts[f"turns/{turn.status}"] += not turn.paused
             self._add_outcome(episode)
 
     def _add_outcome(self, episode: Episode) -> None:
@@ -95,10 +96,7 @@ class Meter:
                 *("gate/decisions", "gate/unanswered", "slots/active", "observer/tokens"),
                 *(f"stop/{reason}" for reason in StopReason),
                 *(f"turns/{status}" for status in TurnStatus),
-                *(
-                    f"aborts/round_{number}"
-                    for number in range(not self._weighted, self._config.limits.rounds)
-                ),
+                *(f"aborts/round_{number}" for number in range(not self._weighted, self._config.rounds)),
             )
             success, reward = tally.success_rate(), tally.mean_reward()
             one_chance = {

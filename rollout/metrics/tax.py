@@ -26,15 +26,16 @@ class TaxTally:
         self._latencies = Latencies()
 
     def add(self, episode: Episode) -> None:
-        wasted = [turn for turn in episode.steps if turn.wasted]
-        for totals, turns in ((self.spent, episode.steps), (self.wasted, wasted)):
+        replies = episode.replies
+        wasted = [turn for turn in replies if turn.wasted]
+        for totals, turns in ((self.spent, replies), (self.wasted, wasted)):
             for turn in turns:
-                totals["calls"] += 1
+                totals["calls"] += not turn.paused  # an abort hid whether it would have parsed
                 totals["prompt"] += turn.start
                 totals["prefilled"] += turn.prefilled_tokens
                 totals["generated"] += turn.tokens
                 totals["seconds"] += turn.seconds
-        self._latencies.add(turn.seconds for turn in episode.steps)
+        self._latencies.add(turn.seconds for turn in replies if not turn.paused)
         self._episodes += 1
         self._aborted += episode.stop_reason == StopReason.ABORTED and not self._weighted
         if episode.success is not None:

@@ -29,6 +29,7 @@ class GatePlan:
     layers: tuple[int, ...] = ()
     """All that any episode may ask for."""
     judge: str | None = None
+    every_tokens: int | None = None
 
 
 @dataclass(frozen=True)

@@ -223,4 +223,4 @@ class RolloutWorker:
         if plan.actors:
             actor = plan.actors[self._seat.index % len(plan.actors)]
             gate = SharedGate(actor, Settings(seed=self._config.seed), self._config.gate.timeout)
-        self._gating, self._gate = Gating(gate, plan.terms, judge), plan
+        self._gating, self._gate = Gating(gate, plan.terms, judge, plan.every_tokens), plan

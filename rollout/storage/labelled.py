@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from ...calibration.types import Promise
 from ..gating.dataset import Dataset, Example, dataset_of, example_of
 from ..gating.files import frozen
 from ..gating.logs import follow
-from ..types import Episode, TurnStatus
+from ..types import Episode
 from .runs import Manifest, read_episodes, read_manifest
 
 log = logging.getLogger(__name__)
@@ -99,8 +100,9 @@ def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelle
     for row, episode in enumerate(episodes):
         actions = [turn.action for turn in episode.steps]
         repeats[row, : episode.calls] = [action in actions[:index] for index, action in enumerate(actions)]
-        errors[row, : episode.calls] = [turn.status != TurnStatus.OK for turn in episode.steps]
-        ends[row, : episode.calls] = [*(not turn.retry for turn in episode.steps[1:]), True]
+        errors[row, : episode.calls] = [turn.erred for turn in episode.steps]
+        going_on = [turn.paused or later.retry for turn, later in pairwise(episode.steps)]
+        ends[row, : episode.calls] = np.logical_not([*going_on, False])
     return Labelled(
         **vars(data),
         manifest=manifest,

@@ -1,5 +1,6 @@
 """An episode as a row of Parquet."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
@@ -71,6 +72,7 @@ SCHEMA = pa.schema(
         "skip_draw": pa.float64(),
         "within_groups": pa.float64(),
         "peak": pa.float64(),
+        "messages": pa.string(),
     },
     metadata={_VERSION_KEY: str(FORMAT_VERSION)},
 )
@@ -89,7 +91,8 @@ def parquet_bytes(table: pa.Table) -> bytes:
 def _row(episode: Episode) -> dict[str, Any]:
     row = {name: getattr(episode if hasattr(episode, name) else episode.spec, name) for name in SCHEMA.names}
     flat = None if episode.activations is None else episode.activations.ravel()
-    return row | {"steps": [vars(turn) for turn in episode.steps], "activations": flat}
+    messages = episode.messages and json.dumps(episode.messages)
+    return row | {"steps": [vars(turn) for turn in episode.steps], "activations": flat, "messages": messages}
 
 
 def from_parquet(source: Path | bytes) -> Iterator[Episode]:
@@ -110,6 +113,7 @@ def from_parquet(source: Path | bytes) -> Iterator[Episode]:
             "stop_reason": StopReason(row["stop_reason"]),
             "steps": [Turn(**step | {"status": TurnStatus(step["status"])}) for step in row["steps"]],
             **{name: tuple(row.get(name, ())) for name in ("layers", "forecasts", "variances", "chances")},
+            "messages": json.loads(row.get("messages") or "null"),
             "activations": np.array(flat.values).reshape(shape) if flat.is_valid else None,
         }
         yield _build(Episode, row)

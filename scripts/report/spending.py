@@ -35,13 +35,14 @@ def read_spending(folder: Path) -> Spending:
             misjudged.append(replace(episode, activations=None))
         elif kind == "Aborted" and len(aborted) < SAMPLES:
             aborted.append(episode)
+        wasted = [range(each.start, each.start + each.tokens) for each in episode.replies if each.wasted]
         for index, turn in enumerate(episode.steps):
             flagged = episode.flag_round is not None and index >= episode.flag_round
             totals[f"{kind}, after a flag" if flagged else kind].update(
                 episodes=int(index in (0, episode.flag_round)),
                 generated=turn.tokens,
                 prefilled=turn.prefilled_tokens,
-                wasted=turn.tokens * turn.wasted,
+                wasted=turn.tokens * any(turn.start in reply for reply in wasted),
             )
     whole = max(1, sum(total["generated"] for total in totals.values()))
     rows = [

@@ -1,7 +1,7 @@
 """What every engine must do. The vLLM half runs on the real engine, from `make test-vllm`."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -39,6 +39,7 @@ class Subject:
                 in_tap
                 + engine.llm.get_num_unfinished_requests()
                 + len(engine._running)
+                + len(engine._paused)
                 + len(engine._fetcher._open)
             )
 
@@ -124,6 +125,49 @@ def test_a_reply_follows_its_seed_and_ends_at_a_stop_token_or_the_limit(subject)
         assert_matches_plain_pass(tiny_llama(), [(PROMPT, stopped)], LAYERS, TOP_K)
 
 
+async def in_pieces(engine, request, most=None):
+    pieces, start = [], len(request.token_ids)
+    while len(pieces) != most and (not pieces or pieces[-1][1].paused):
+        pieces.append((request.token_ids, await engine.generate(request)))
+        await asyncio.sleep(0.02 * (request.seed % 2))  # a slow gate, which vLLM runs ahead of
+        ids = request.token_ids + pieces[-1][1].token_ids
+        request = replace(request, token_ids=ids, sampled=len(ids) - start)
+    engine.release(request.episode_id)
+    return pieces
+
+
+@pytest.mark.parametrize("every", [1, 5])
+@pytest.mark.parametrize("constrained", [False, True])
+def test_a_reply_is_the_same_with_pauses_and_each_piece_has_its_activation(subject, every, constrained):
+    grammar = reply_grammar("bare", ["go north by north", "go south", "get a lamp"]) if constrained else None
+    stop = frozenset(tiny_llama().config.eos_token_id) if constrained else frozenset(range(0, 450, 30))
+    requests = [Request(f"e{seed}", PROMPT, 20, stop, seed, LAYERS, grammar) for seed in range(6)]
+
+    async def crowd(pause_every):
+        asked = (replace(request, pause_every=pause_every) for request in requests)
+        return await asyncio.gather(*(in_pieces(subject.engine, request) for request in asked))
+
+    plain, paused = subject.run(crowd(None)), subject.run(crowd(every))
+    for [(_, whole)], pieces in zip(plain, paused, strict=True):
+        *earlier, last = parts = [generation for _, generation in pieces]
+        assert [token for each in parts for token in each.token_ids] == whole.token_ids
+        assert [value for each in parts for value in each.logprobs] == pytest.approx(whole.logprobs, abs=1e-4)
+        assert {(len(each.token_ids), each.cut_off) for each in earlier} <= {(every, False)}
+        assert last.cut_off == whole.cut_off
+        assert not any(each.prefilled_tokens for each in parts[1:])
+        if not constrained:
+            assert_matches_plain_pass(tiny_llama(), pieces, LAYERS, TOP_K)
+    assert constrained or {whole.cut_off for [(_, whole)] in plain} == {False, True}
+    assert max(map(len, paused)) > 1
+    assert subject.held() == 0
+
+
+def test_an_abort_at_a_pause_ends_the_reply(subject):
+    request = Request("e", [1, 2], 180, NEVER, 0, LAYERS, pause_every=2)
+    assert [each.paused for _, each in subject.run(in_pieces(subject.engine, request, most=2))] == [True] * 2
+    assert subject.held() == 0
+
+
 def test_a_request_gets_the_layers_that_it_names(subject):
     assert subject.turn(layers=()).activations is None
     assert_matches_plain_pass(tiny_llama(), [(PROMPT, subject.turn(layers=(3, 1)))], (3, 1), TOP_K)
@@ -203,6 +247,13 @@ def test_an_observer_gives_what_the_tap_gives_and_reads_each_token_once(subject,
     assert sum(generation.observer_seconds for _, generation in turns) == pytest.approx(observer.busy_seconds)
     assert len(observer.runner.kv._layers) == max(layers)
     assert observer.scheduler.rows_in_use == 0
+
+
+def test_an_observer_reads_each_piece_of_a_reply(subject, tiny_model):
+    observed = ObservedEngine(subject.engine, load_observer(subject.config, tiny_model, 2))
+    pieces = subject.run(in_pieces(observed, Request("e", PROMPT, 9, NEVER, 0, (2,), pause_every=4)))
+    assert [generation.observer_tokens for _, generation in pieces] == [len(PROMPT) + 3, 4, 1]
+    assert_matches_plain_pass(tiny_llama(), pieces, (2,), TOP_K)
 
 
 def test_a_grammar_holds_its_own_reply_and_its_logprobs_are_those_sampled_from(subject):

@@ -14,12 +14,13 @@ ENDERS = [f"<|stop{number}|>" for number in range(200)]
 """With this many tokens that end a reply, a random model's replies are short, and of varied length."""
 
 
-def tiny_tokenizer(template=CHATML):
+def tiny_tokenizer(template=CHATML, special=("<|start|>", "<|end|>", *ENDERS)):
+    """The second of the `special` tokens ends a turn."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    core.add_special_tokens(["<|start|>", "<|end|>", *ENDERS])
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=template)
+    core.add_special_tokens(list(special))
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=special[1], chat_template=template)
 
 
 def tiny_llama(family="llama", seed=0, **changes):

@@ -62,6 +62,8 @@ def load_model(
 
 
 class TransformersEngine:
+    pauses = True
+
     def __init__(
         self, model: Any, slots: int, sampling: SamplingConfig, config: EngineConfig, tokenizer: Any = None
     ) -> None:
@@ -96,6 +98,8 @@ class TransformersEngine:
         matcher = None
         if request.grammar and self._constraints:
             matcher = await asyncio.to_thread(self._constraints.matcher, request.grammar, request.stop_tokens)
+            for token in request.token_ids[len(request.token_ids) - request.sampled :]:
+                matcher.accept_token(token)
         if not future.done():  # it may have been released meanwhile
             self.scheduler.add(request, matcher)
             self._kick()
@@ -186,10 +190,13 @@ class TransformersEngine:
             future = self._futures.pop(request.episode_id)
             if not future.done():
                 reply = sequence.token_ids[len(request.token_ids) :]
-                cut_off = result.token not in request.stop_tokens
+                paused = request.pauses_after(reply)
+                cut_off = not paused and result.token not in request.stop_tokens
+                # The token before a pause is computed after it, as it would have been without one.
+                prefilled = sequence.prefilled_tokens - bool(request.sampled)
                 future.set_result(
                     Generation(
-                        reply, sequence.logprobs, cut_off, sequence.prefilled_tokens, result.activations
+                        reply, sequence.logprobs, cut_off, prefilled, result.activations, paused=paused
                     )
                 )
 

@@ -78,7 +78,7 @@ class ModelRunner:
         results = []
         for index, sequence in enumerate(sequences):
             request, activations = sequence.request, None
-            final = tokens[index] in request.stop_tokens or len(sequence.logprobs) + 1 >= request.max_tokens
+            final = tokens[index] in request.stop_tokens or len(sequence.logprobs) + 1 >= request.room
             if final and request.layers:
                 tapped = torch.stack([states[layer][index] for layer in request.layers])
                 activations = tapped.float().cpu().numpy()

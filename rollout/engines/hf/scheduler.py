@@ -71,6 +71,7 @@ class Scheduler:
 
     def add(self, request: Request, matcher: Any = None) -> None:
         rng = np.random.default_rng(request.seed)
+        rng.random(request.sampled)  # one number a token, so a reply goes on as if it had never paused
         self.sequences[request.episode_id] = Sequence(request, list(request.token_ids), rng, matcher)
 
     def release(self, episode_id: str) -> None:

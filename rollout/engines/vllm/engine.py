@@ -5,6 +5,8 @@
 import asyncio
 import math
 import os
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 from ...config import Config
 from ...weights.files import WeightFiles
 from ..base import Generation, Request
+from .fetcher import Fetcher
 from .tap import WorkerExtension, request_name
 
 VERSION = "0.35"
@@ -69,6 +72,8 @@ def engine_arguments(
 class VllmEngine:
     """Can tap the `layers` that it was made with. Await `check` before use."""
 
+    pauses = True
+
     def __init__(self, config: Config, model_path: str, layers: tuple[int, ...], share: float = 1.0) -> None:
         try:
             version = metadata.version("vllm")
@@ -86,7 +91,9 @@ class VllmEngine:
         self.llm: Any = AsyncLLM.from_engine_args(arguments)
         self._config, self.tapped_layers = config, layers
         self._running: dict[str, asyncio.Task[Generation]] = {}
-        self._fetcher = _Fetcher(self.llm)
+        self._fetcher = Fetcher(self.llm)
+        self._paused: dict[str, _Reply] = {}
+        self._closing: set[asyncio.Task[None]] = set()
 
     @property
     def dead(self) -> bool:
@@ -129,6 +136,8 @@ class VllmEngine:
         """Between turns there is nothing to free: vLLM evicts an idle prefix when it needs the room."""
         if task := self._running.pop(episode_id, None):
             task.cancel()  # vLLM aborts a request whose reader is cancelled
+        if reply := self._paused.pop(episode_id, None):
+            self._end(reply)
 
     async def load_weights(self, files: WeightFiles) -> None:
         await self.pause()
@@ -154,31 +163,34 @@ class VllmEngine:
         self.llm.shutdown()
 
     async def _generate(self, request: Request) -> Generation:
-        number = self._fetcher.open()
+        reply = self._paused.pop(request.episode_id) if request.sampled else self._begin(request)
+        paused = False
         try:
-            output = await self._complete(request, request_name(number, request.layers))
-            reply = output.outputs[0]
-            tokens = list(reply.token_ids)
-            cut_off = not tokens or tokens[-1] not in request.stop_tokens
-            if cut_off and len(tokens) < request.max_tokens:
+            tokens, logprobs = await reply.read(request.sampled, request.room)
+            if len(tokens) < request.room and not request.stop_tokens.intersection(tokens[-1:]):
                 raise RuntimeError(f"vLLM ended a reply early, for the reason {reply.finish_reason!r}")
-            logprobs = [step[token].logprob for token, step in zip(tokens, reply.logprobs, strict=True)]
             if not all(map(math.isfinite, logprobs)):
                 raise FloatingPointError("the model's logits are not finite; try model.dtype=float32")
-            activations = None
+            activations, goes_on = None, request.pauses_after(tokens)
             if request.layers:
-                flat = await self._fetcher.take(number, len(request.token_ids) + len(tokens) - 2)
+                position = len(request.token_ids) + len(tokens) - 2
+                flat = await self._fetcher.take(reply.number, position, last=not goes_on)
                 activations = flat.reshape(len(request.layers), -1)
-            prefilled = len(request.token_ids) - output.num_cached_tokens
-            return Generation(tokens, logprobs, cut_off, prefilled, activations)
+            prefilled = 0 if request.sampled else len(request.token_ids) - reply.cached_tokens
+            paused = goes_on
+            cut_off = not paused and tokens[-1] not in request.stop_tokens
+            return Generation(tokens, logprobs, cut_off, prefilled, activations, paused=paused)
         finally:
-            self._fetcher.close(number, tapped=bool(request.layers))
+            if paused:
+                self._paused[request.episode_id] = reply
+            else:
+                self._end(reply)
 
-    async def _complete(self, request: Request, name: str) -> Any:
+    def _begin(self, request: Request) -> "_Reply":
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-        sampling = self._config.sampling
+        sampling, every = self._config.sampling, request.pause_every
         parameters = SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
@@ -190,59 +202,49 @@ class VllmEngine:
             ignore_eos=True,
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if every else RequestOutputKind.FINAL_ONLY,
         )
-        return [
-            output async for output in self.llm.generate(tokens_input(request.token_ids), parameters, name)
-        ][-1]
+        number, before = self._fetcher.open(), len(request.token_ids) - 2
+        pauses = range(before + every, before + request.max_tokens, every) if every else range(0)
+        name = request_name(number, request.layers, pauses)
+        return _Reply(
+            number, bool(request.layers), self.llm.generate(tokens_input(request.token_ids), parameters, name)
+        )
+
+    def _end(self, reply: "_Reply") -> None:
+        """vLLM aborts a request whose reader is closed."""
+        self._fetcher.close(reply.number, reply.tapped)
+        self._closing.add(task := asyncio.create_task(reply.outputs.aclose()))
+        task.add_done_callback(self._closing.discard)
 
 
-class _Fetcher:
-    """One call to the tap is in flight at a time, for all the requests that finished since the last."""
+@dataclass
+class _Reply:
+    """One request to vLLM. A pause stops only the reading of it.
 
-    def __init__(self, llm: Any) -> None:
-        self._llm = llm
-        self._issued = 0
-        self._open: set[int] = set()
-        self._wanted: list[tuple[int, int, asyncio.Future[np.ndarray]]] = []
-        self._due = False
-        self._sender: asyncio.Task[None] | None = None
+    It thus keeps its place in the batch, its random numbers and its grammar. The price is the few tokens that
+    vLLM generates while the gate decides on an abort.
+    """
 
-    def open(self) -> int:
-        self._open.add(self._issued)
-        self._issued += 1
-        return self._issued - 1
+    number: int
+    tapped: bool
+    outputs: AsyncGenerator[Any, None]
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: str | None = None
 
-    async def take(self, number: int, position: int) -> np.ndarray:
-        answer = asyncio.get_running_loop().create_future()
-        self._wanted.append((number, position, answer))
-        self.close(number, tapped=True)
-        return await answer
-
-    def close(self, number: int, tapped: bool) -> None:
-        """The next call tells the tap to forget the request."""
-        if number in self._open:
-            self._open.remove(number)
-            self._due |= tapped
-            if self._due and (self._sender is None or self._sender.done()):
-                self._sender = asyncio.create_task(self._send())
-
-    async def _send(self) -> None:
-        while self._due:
-            wanted, self._wanted, self._due = self._wanted, [], False
-            arguments = [[number, position] for number, position, _ in wanted], self._issued, list(self._open)
-            try:
-                found = (await self._llm.collective_rpc("doomcut_fetch", args=arguments))[0]
-                failure: Exception = RuntimeError("the tap holds no activation for a reply")
-            except Exception as error:
-                found, failure = [None] * len(wanted), error
-            for (_, _, answer), data in zip(wanted, found, strict=True):
-                if answer.done():
-                    continue
-                if data is None:
-                    answer.set_exception(failure)
-                else:
-                    answer.set_result(np.frombuffer(data, np.float32))
+    async def read(self, start: int, count: int) -> tuple[list[int], list[float]]:
+        while len(self.tokens) < start + count and self.finish_reason is None:
+            output = await anext(self.outputs)
+            added = output.outputs[0]
+            steps = zip(added.token_ids, added.logprobs or (), strict=True)
+            self.logprobs += [step[token].logprob for token, step in steps]
+            self.tokens += added.token_ids
+            self.cached_tokens, self.finish_reason = output.num_cached_tokens, added.finish_reason
+        if self.finish_reason:  # read to its end, so that closing it sends no abort
+            await anext(self.outputs, None)
+        return self.tokens[start : start + count], self.logprobs[start : start + count]
 
 
 def _set_environment(config: Config) -> None:

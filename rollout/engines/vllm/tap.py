@@ -29,16 +29,22 @@ _RUNNER_PARTS = (
 )
 
 
-def request_name(number: int, layers: tuple[int, ...]) -> str:
-    """The id is the one thing that reaches the runner with each request, so it carries the layers."""
-    return f"doomcut:{number}:{','.join(map(str, layers))}:"
+def request_name(number: int, layers: tuple[int, ...], pauses: range = range(0)) -> str:
+    """The id is the one thing that reaches the runner with each request, so it carries what to record.
+
+    `pauses` are the positions inside the reply whose states are wanted too.
+    """
+    return f"doomcut:{number}:{','.join(map(str, layers))}:{pauses.start},{pauses.stop},{pauses.step}:"
 
 
 @dataclass
 class _Trail:
     layers: tuple[int, ...]
+    pauses: range
     steps: deque[tuple[int, dict[int, Tensor], int]] = field(default_factory=lambda: deque(maxlen=KEPT_STEPS))
     """(position, that pass's states by layer, row)."""
+    held: dict[int, tuple[int, dict[int, Tensor], int]] = field(default_factory=dict)
+    """Those at the pauses, until they are fetched. vLLM runs on meanwhile."""
 
 
 class Tap:
@@ -55,6 +61,8 @@ class Tap:
         for row, (name, position) in enumerate(zip(names, positions, strict=True)):
             if trail := self._trail(name):
                 trail.steps.append((position, copied, row))
+                if position in trail.pauses:
+                    trail.held[position] = trail.steps[-1]
                 for layer in trail.layers:
                     if layer not in copied:
                         copied[layer] = states[layer][rows].to("cpu", non_blocking=True)
@@ -72,15 +80,17 @@ class Tap:
     def _trail(self, name: str) -> _Trail | None:
         if not name.startswith("doomcut:"):
             return None  # vLLM's own warm-up
-        _, digits, layers, _ = name.split(":")
+        _, digits, layers, pauses, _ = name.split(":")
         number = int(digits)
         if number not in self.trails and layers and self._is_open(number):
-            self.trails[number] = _Trail(tuple(map(int, layers.split(","))))
+            self.trails[number] = _Trail(
+                tuple(map(int, layers.split(","))), range(*map(int, pauses.split(",")))
+            )
         return self.trails.get(number)
 
     def _find(self, number: int, position: int) -> bytes | None:
         if trail := self.trails.get(number):
-            for held, states, row in trail.steps:
+            for held, states, row in [trail.held.pop(position)] if position in trail.held else trail.steps:
                 if held == position:
                     return (
                         torch.stack([states[layer][row] for layer in trail.layers]).float().numpy().tobytes()

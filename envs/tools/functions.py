@@ -1,0 +1,115 @@
+"""A Python function as a tool: its schema for the model, the check of a call, and the call itself."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from ..adapters import user_code
+
+TASK = "task"
+"""A parameter of this name gets the task's row, and the model is not told of it."""
+
+
+class _Untitled(GenerateJsonSchema):
+    """Titles only repeat the names, in every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Tool:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.name, self._function = name, function
+        parameters = inspect.signature(function).parameters
+        self._takes_task = TASK in parameters
+        asked = [each for each in parameters.values() if each.name != TASK]
+        if odd := [
+            each for each in asked if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        ]:
+            raise ValueError(f"the tool {name} takes `{odd[0]}`, and a model passes named arguments alone")
+        self._names = [each.name for each in asked]
+        try:
+            hints = get_type_hints(function, include_extras=True)
+            # Under aliases, since pydantic keeps some names for itself.
+            fields: dict[str, Any] = {
+                f"field{index}": (
+                    hints.get(each.name, Any),
+                    Field(... if each.default is each.empty else each.default, alias=each.name),
+                )
+                for index, each in enumerate(asked)
+            }
+            self._arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+            schema = self._arguments.model_json_schema(schema_generator=_Untitled)
+        except (PydanticUserError, NameError, TypeError) as error:
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise ValueError(f"the arguments of the tool {name} cannot be given as JSON: {cause}") from None
+        described = {
+            key: value for key, value in schema.items() if key not in ("title", "additionalProperties")
+        }
+        about = {"name": name, "description": inspect.getdoc(function) or "", "parameters": described}
+        self.schema = {"type": "function", "function": about}
+
+    def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """In the types that the function declares. The ValueError is worded for the model."""
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:3])
+            raise ValueError(f"the arguments of {self.name} are wrong ({'; '.join(problems)})") from None
+        return {name: value for name, (_, value) in zip(self._names, checked, strict=True)}
+
+    def run(self, arguments: Mapping[str, Any], task: dict[str, Any]) -> tuple[str, bool]:
+        """The result as text, and whether it is an exception, which the model is shown like any result."""
+        try:
+            result = called(
+                self._function, **self.check(arguments), **{TASK: task} if self._takes_task else {}
+            )
+        except Exception as error:
+            return storable(f"Error: {type(error).__name__}: {error}"), True
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return storable(text), False
+
+
+def called(function: Callable[..., Any], /, *arguments: object, **named: object) -> Any:
+    """Each episode has a thread of its own, on which an async function can run to its end."""
+    result = function(*arguments, **named)
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def storable(text: str) -> str:
+    """JSON can spell a lone surrogate, which could be neither tokenised nor stored."""
+    return text.encode(errors="replace").decode()
+
+
+@cache
+def load_function(reference: str) -> Callable[..., Any]:
+    if not callable(function := user_code.load(reference)):
+        raise ValueError(f"{reference} is not a function")
+    return function
+
+
+@cache
+def load_tool(reference: str) -> Tool:
+    return Tool(load_function(reference), tool_name(reference))
+
+
+def tool_name(reference: str) -> str:
+    return reference.rpartition(":")[2].rpartition(".")[2]
+
+
+def reference_to(function: object) -> object:
+    """Workers load a function by its name. Anything else is left for the config to check."""
+    if not callable(function):
+        return function
+    module, name = inspect.getmodule(function), getattr(function, "__qualname__", "<")
+    if module is None or "<" in name or inspect.ismethod(function) or not hasattr(module, "__file__"):
+        raise ValueError(
+            f"workers cannot load {function!r}; define it with `def`, at the top level of a file"
+        )
+    return f"{module.__file__ if module.__name__ == '__main__' else module.__name__}:{name}"

@@ -1,0 +1,121 @@
+"""The config's side of an environment of tools."""
+
+import inspect
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+
+from ..adapters import user_code
+from ..cache import digest
+from ..prompt import Prompt
+from ..suite import Suite
+from .env import Message, ToolEnv
+from .functions import Tool, load_function, load_tool, reference_to, tool_name
+from .tasks import Row, fingerprint, prompt_of, read_tasks
+
+
+def _names_a_function(reference: str) -> str:
+    if not all(reference.rpartition(":")):
+        raise ValueError(f"must be module:function or file.py:function, not {reference!r}")
+    return user_code.anchored(reference)
+
+
+Function = Annotated[str, BeforeValidator(reference_to), AfterValidator(_names_a_function)]
+
+
+class ToolSuite(Suite):
+    type: Literal["tools"] = "tools"
+    tools: list[Function] = Field(default=[], description="Each a `module:function` or `file.py:function`.")
+    reward: Function = Field(description="The same: a function of the episode's messages and the task's row.")
+    tasks: str = Field(description="A JSONL or Parquet file, with a `prompt` in each row.")
+    instructions: str = Field(default="", description="The system message.")
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _anchored(cls, tasks: object) -> str:
+        if not isinstance(tasks, str | PathLike):
+            raise ValueError(f"must be the path of a JSONL or Parquet file, not {tasks!r:.60}")
+        return str(Path(tasks).expanduser().resolve())
+
+    @field_validator("tools")
+    @classmethod
+    def _names_differ(cls, tools: list[str]) -> list[str]:
+        names = list(map(tool_name, tools))
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two tools are named {twice[0]}")
+        return tools
+
+    @field_validator("action_format")
+    @classmethod
+    def _has_none(cls, action_format: object) -> None:
+        if action_format is not None:
+            raise ValueError("tools are called in the model's own format; see model.renderer")
+
+    def make(self) -> ToolEnv:
+        return ToolEnv(self)
+
+    def task_names(self) -> list[str]:
+        return list(self._rows())
+
+    def row(self, task: str) -> Row:
+        if (row := self._rows().get(task)) is None:
+            raise ValueError(f"{self.tasks} has no task {task!r}")
+        return row
+
+    def opening(self, task: str) -> list[Message]:
+        return with_instructions(prompt_of(self.row(task)), self.instructions)
+
+    def tool(self, name: str) -> Tool:
+        """The ValueError is worded for the model."""
+        references = {tool_name(reference): reference for reference in self.tools}
+        if name not in references:
+            raise ValueError(f"there is no tool {name!r:.60}; the tools are {', '.join(references)}")
+        return load_tool(references[name])
+
+    def schemas(self) -> list[dict[str, Any]]:
+        return [load_tool(reference).schema for reference in self.tools]
+
+    def build_prompt(self) -> Prompt:
+        return Prompt(self.instructions, "react")
+
+    def rules(self) -> dict[str, Any]:
+        return self.model_dump(include={"type", "success_reward"}) | {
+            "tools": list(map(user_code.identity, self.tools)),
+            "tool_schemas": f"text with digest {digest(self.schemas())}",
+            "reward": user_code.identity(self.reward),
+        }
+
+    def unit_of(self, task: str) -> str:
+        return task if (unit := self.row(task).get("unit")) is None else str(unit)
+
+    def task_units(self) -> np.ndarray:
+        return np.unique(list(map(self.unit_of, self.task_names())), return_inverse=True)[1]
+
+    def task_digest(self) -> str:
+        return digest(sorted(map(fingerprint, self._rows().values())))
+
+    def check_tasks(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.row(name)
+
+    def check_available(self) -> None:
+        self._rows()
+        self.schemas()
+        try:
+            inspect.signature(load_function(self.reward)).bind([], {})
+        except TypeError:
+            raise ValueError(f"{self.reward} must take two arguments: the messages, and the task") from None
+
+    def _rows(self) -> dict[str, Row]:
+        return read_tasks(Path(self.tasks))
+
+
+def with_instructions(messages: list[Message], text: str) -> list[Message]:
+    """Chat templates take one system message, so the text is added to any that there is."""
+    own = messages[:1] if messages[0]["role"] == "system" else []
+    whole = "\n\n".join(filter(None, [*(each["content"] for each in own), text]))
+    return [{"role": "system", "content": whole}, *messages[len(own) :]] if text else messages

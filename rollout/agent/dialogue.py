@@ -1,0 +1,53 @@
+"""One episode's exchange with its environment: from replies to actions, and from answers to token ids."""
+
+from typing import NamedTuple
+
+from ...envs import Suite
+from ...envs.contract import Answer
+from ...envs.prompt import CUT_OFF_NOTICE
+from ..types import TurnStatus
+from .async_env import AsyncEnv
+from .chat import Chat, Message
+
+
+class Handled(NamedTuple):
+    """What came of a reply."""
+
+    action: str | None
+    status: TurnStatus
+    answer: Answer
+
+
+class Dialogue:
+    """For an environment whose actions and observations are text."""
+
+    def __init__(self, suite: Suite, chat: Chat, env: AsyncEnv) -> None:
+        self.suite, self.chat, self.env = suite, chat, env
+
+    @property
+    def messages(self) -> list[Message] | None:
+        """For the episode's record, where they cannot be read off its steps."""
+        return None
+
+    def begin(self, first: Answer) -> list[int]:
+        return self.chat.begin(first.observation)
+
+    async def handle(self, prompt: list[int], reply: list[int], cut_off: bool) -> Handled:
+        if cut_off:
+            return Handled(None, TurnStatus.CUT_OFF, Answer(CUT_OFF_NOTICE, None))
+        if (action := self.suite.parse(self.chat.read(reply), self.chat.prompt)) is None:
+            return Handled(None, TurnStatus.MALFORMED, Answer(self.chat.prompt.reminder, None))
+        return await self.step(action, action)
+
+    def follow(self, prompt: list[int], reply: list[int], answer: Answer) -> list[int]:
+        """The ids that close the reply, show its answer and open the next."""
+        return self.chat.follow(reply, answer.observation)
+
+    async def last_reward(self) -> float:
+        """What is still due, once a limit of ours has ended the episode."""
+        return 0.0
+
+    async def step(self, action: str, given: object) -> Handled:
+        """The environment is `given` the action in its own form."""
+        answer = await self.env.step(given)
+        return Handled(action, TurnStatus.REJECTED if answer.rejected else TurnStatus.OK, answer)

@@ -1,0 +1,107 @@
+"""An episode of calls to tools. Replies are parsed, and their ids are never rendered again."""
+
+import json
+from typing import Any
+
+from ...envs.contract import Answer
+from ...envs.prompt import CUT_OFF_NOTICE
+from ...envs.tools import ToolSuite
+from ...envs.tools.functions import storable
+from ..config import ModelConfig
+from ..types import Episode, TurnStatus
+from .async_env import AsyncEnv
+from .chat import Chat, Message
+from .dialogue import Dialogue, Handled
+from .tool_formats import Parsed, Rendered, Templated, ToolFormat, renderer_for
+
+
+class ToolChat(Chat):
+    def __init__(
+        self, tokenizer: Any, suite: ToolSuite, model: ModelConfig, eos_tokens: frozenset[int]
+    ) -> None:
+        super().__init__(tokenizer, suite.build_prompt(), model.template_kwargs, eos_tokens)
+        tools, name = suite.schemas(), model.renderer
+        if name is None and tools and not model.chat_template:
+            name = renderer_for(model.name)
+        self.format: ToolFormat = (
+            Rendered(name, tokenizer, tools, model.template_kwargs)
+            if name not in (None, "template")
+            else Templated(self, tools)
+        )
+        self.stop_tokens = self.enders = self.format.stop_tokens
+
+    def messages(self, episode: Episode) -> tuple[list[Message], list[Message]]:
+        whole, replies = episode.messages or [], sum(not reply.paused for reply in episode.replies)
+        starts = [index for index, message in enumerate(whole) if message["role"] == "assistant"]
+        first = starts[-replies] if replies else len(whole)
+        return whole[:first], whole[first:]
+
+    def as_text(self, messages: list[Message]) -> list[Message]:
+        """A result may quote the policy, whose text must not turn into control tokens."""
+        return [each | {"content": self.defused(each["content"])} for each in messages]
+
+
+class ToolDialogue(Dialogue):
+    def __init__(self, suite: ToolSuite, chat: ToolChat, env: AsyncEnv) -> None:
+        super().__init__(suite, chat, env)
+        self._suite, self._chat = suite, chat
+        self._messages: list[Message] = []
+        self._given = self._replied = self._calls = 0
+        """The messages that the environment has, those up to the last reply, and the calls so far."""
+
+    @property
+    def messages(self) -> list[Message] | None:
+        return self._messages[: self._replied] or None
+
+    def begin(self, first: Answer) -> list[int]:
+        self._messages = list(first.info["messages"])
+        self._given = self._replied = len(self._messages)
+        return self._chat.format.begin(self._chat.as_text(self._messages))
+
+    async def handle(self, prompt: list[int], reply: list[int], cut_off: bool) -> Handled:
+        if cut_off:
+            return self._refuse(reply, TurnStatus.CUT_OFF, CUT_OFF_NOTICE)
+        try:
+            message = self._message(self._chat.format.parse(prompt, reply))
+        except ValueError as problem:
+            return self._refuse(reply, TurnStatus.MALFORMED, storable(f"Error: {problem}. Nothing was done."))
+        self._add_reply(message)
+        calls = [json.dumps(each["function"], ensure_ascii=False) for each in message.get("tool_calls", ())]
+        action = storable("\n".join(calls) or message["content"])
+        handled = await self.step(action, self._messages[self._given :])
+        self._messages += handled.answer.info["messages"]
+        self._given = len(self._messages)
+        return handled
+
+    def follow(self, prompt: list[int], reply: list[int], answer: Answer) -> list[int]:
+        return self._chat.format.follow(prompt, reply, self._chat.as_text(self._messages[self._replied :]))
+
+    async def last_reward(self) -> float:
+        """The tools may have done the task, and a reward's scale need not put a failure at 0."""
+        return (await self.env.step(self._messages[self._given : self._replied])).reward
+
+    def _message(self, parsed: Parsed) -> Message:
+        """Raises ValueError unless every call can be made: a reply is carried out whole, or not at all."""
+        if parsed.problem:
+            raise ValueError(parsed.problem)
+        message: Message = {"role": "assistant", "content": parsed.content}
+        if parsed.reasoning:
+            message["reasoning_content"] = parsed.reasoning
+        for name, arguments in parsed.calls:
+            tool = self._suite.tool(str(name))
+            if not isinstance(arguments, dict):
+                raise ValueError(f"the arguments of {name} must be a JSON object")
+            tool.check(arguments)
+            function, self._calls = {"name": name, "arguments": arguments}, self._calls + 1
+            call = {"id": f"call_{self._calls}", "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(call)
+        return message
+
+    def _refuse(self, reply: list[int], status: TurnStatus, notice: str) -> Handled:
+        self._add_reply({"role": "assistant", "content": self._chat.read(reply)})
+        self._messages.append({"role": "user", "content": notice})
+        return Handled(None, status, Answer(notice, None))
+
+    def _add_reply(self, message: Message) -> None:
+        self._messages.append(message)
+        self._replied = len(self._messages)
