@@ -35,6 +35,9 @@ class Suite(BaseModel):
     action_format: ActionFormat | None = Field(
         default=None, description="`react`, `bare` or `json`; by default that of the prompt."
     )
+    isolation: Literal["thread", "process"] = Field(
+        default="thread", description="Where each episode's environment runs: a `thread` or a `process`."
+    )
 
     @abstractmethod
     def make(self) -> gymnasium.Env[str, str]: ...

@@ -125,7 +125,7 @@ class Collector:
             raise ValueError(f"the mode must be off, shadow or abort, not {mode!r}")
         if cascade:
             scorer_of(cascade)
-            check_conditions(cascade, self.conditions)
+            check_conditions(cascade, self.conditions, self.config.gate.allow_changes)
         elif mode == "abort":
             raise ValueError("gate.mode=abort needs a cascade; make one with `doomcut calibrate`")
         self._stop_playing()

@@ -38,12 +38,12 @@ class AsyncEnv:
         assert env is not None
         return read_step(await self._call(lambda: env.step(action)))
 
-    async def close(self) -> bool:
+    async def close(self, seconds: float = CLOSE_SECONDS) -> bool:
         """Whether it closed cleanly and in time. A failure is logged, never raised."""
         closing = self._call(lambda: self._env is None or self._env.close())
         try:
             # Shielded, so that an environment still busy with a step is closed once that step returns.
-            await (asyncio.wait_for(asyncio.shield(closing), CLOSE_SECONDS) if self._thread else closing)
+            await (asyncio.wait_for(asyncio.shield(closing), seconds) if self._thread else closing)
         except asyncio.CancelledError:
             pass  # the episode is already over, and the closing goes on
         except Exception as error:

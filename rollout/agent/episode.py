@@ -18,7 +18,7 @@ from ..gating.dataset import describe, opening
 from ..gating.session import Session, SessionSource
 from ..gating.transcript import Message
 from ..types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Terms, Turn, TurnStatus
-from .async_env import AsyncEnv
+from .async_env import CLOSE_SECONDS, AsyncEnv
 from .chat import Chat
 from .dialogue import Dialogue
 from .tool_chat import ToolChat, ToolDialogue
@@ -54,6 +54,7 @@ async def play_episode(
     gating: Gating | None = None,
     timeout: float | None = None,
     constrain: Constraint = "none",
+    close_timeout: float = CLOSE_SECONDS,
 ) -> Episode:
     """Always returns a record: errors, a timeout and cancellation become its stop reason."""
     started, error = time.monotonic(), None
@@ -75,7 +76,7 @@ async def play_episode(
         play.pending.cancel()
     if play.gating.judge:
         play.gating.judge.release(spec.episode_id)
-    closed = await play.env.close()
+    closed = await play.env.close(close_timeout)
     return play.record(reason, error, closed, time.monotonic() - started)
 
 

@@ -167,6 +167,9 @@ class WorkersConfig(Section):
     episode_timeout: float = Field(
         default=3600, gt=0, description="Seconds before an attempt counts as an error."
     )
+    close_timeout: float = Field(
+        default=30, gt=0, description="Seconds for an environment to end its step and close."
+    )
     start_timeout: float = Field(
         default=1800, gt=0, description="Seconds to be scheduled, or to load the model or new weights."
     )
@@ -193,6 +196,9 @@ class GateConfig(Section):
     timeout: float = Field(default=5.0, gt=0, description="Seconds to wait for the scorer before playing on.")
     replicas: int = Field(
         default=1, ge=1, description="Scorer actors, among which the workers are shared out."
+    )
+    allow_changes: list[str] = Field(
+        default=[], description="Conditions, such as `env.id`, whose change does not affect the episodes."
     )
     every_tokens: int | None = Field(
         default=None, ge=1, description="Also decide inside a reply, after every so many tokens."

@@ -101,10 +101,11 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
     }
 
 
-def check_conditions(cascade: Cascade, current: dict[str, Any]) -> None:
+def check_conditions(cascade: Cascade, current: dict[str, Any], allowed: list[str]) -> None:
     stored = cascade.conditions
     whole = LATER_CONDITIONS | stored if "model.name" in stored else stored
-    cascade.model_copy(update={"conditions": whole}).check_conditions(current)
+    binding = {key: value for key, value in whole.items() if key not in allowed}
+    cascade.model_copy(update={"conditions": binding}).check_conditions(current)
 
 
 def _tokenizer_identity(name: str) -> str:

@@ -10,7 +10,7 @@ from ...envs.cache import drafting
 
 PIECE_BYTES = 256 * 2**20
 _BLOCKS, _BLOCK_BYTES = 256, 4096
-_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*.json", "*.jinja", "*.model", "*.txt")
+_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*.json", "*.jinja", "*.model", "*.txt", "*.py")
 """Not the optimiser's state, which a trainer's checkpoint holds too."""
 
 

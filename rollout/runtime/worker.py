@@ -142,6 +142,7 @@ class RolloutWorker:
             self._gating,
             config.workers.episode_timeout,
             config.sampling.constrain,
+            config.workers.close_timeout,
         )
         if episode.error and self._own_process and getattr(self._engine, "dead", False):
             log.error("The engine has died, so its worker restarts: %s", episode.error)

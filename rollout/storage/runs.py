@@ -24,7 +24,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _FREE_ON_RESUME = (
     *("episodes", "runtime", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
-    *("calibration.splits", "workers.", "ray.", "wandb.", "price."),
+    *("calibration.splits", "env.isolation", "workers.", "ray.", "wandb.", "price."),
 )
 
 
