@@ -8,6 +8,10 @@ import numpy as np
 if TYPE_CHECKING:
     from ..weights.files import WeightFiles
 
+Description = dict[str, str | int]
+"""`graph_mode`: `eager`, `compiled`, or the CUDA graphs in use. `prefill_tokens`: the most in one pass.
+`kv_tokens`: the room in the cache. `preemptions`: requests that lost their cache, since the start."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -77,6 +81,10 @@ class ManagedEngine(Engine, Protocol):
     async def sleep(self) -> None: ...
 
     async def wake(self) -> None: ...
+
+    async def describe(self) -> Description:
+        """This one may be called at any time."""
+        ...
 
     def token_seconds(self) -> list[float]:
         """What one more generated token, and one more prefilled token, cost while the slots are full."""

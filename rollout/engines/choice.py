@@ -47,5 +47,7 @@ async def start_engine(
         load_model, model_path, device, config.model.dtype, **config.model.loading
     )
     tokenizer = None if config.sampling.constrain == "none" else load_tokenizer(config, model_path)
-    engine = TransformersEngine(model, config.workers.slots, config.sampling, config.engine, tokenizer)
+    engine = TransformersEngine(
+        model, config.workers.slots, config.sampling, config.engine, tokenizer, config.limits.context_tokens
+    )
     return engine, kind, device

@@ -17,6 +17,7 @@ from ..agent.episode import Gating, play_episode
 from ..config import Config
 from ..config.policy import pinned
 from ..engines import Capabilities, Engine, ManagedEngine
+from ..engines.base import Description
 from ..gating.settings import Settings
 from ..types import Episode, EpisodeSpec
 from .folders import Folder
@@ -92,6 +93,10 @@ class RolloutWorker:
     async def cancel(self) -> None:
         """End every episode in progress; each still returns its record."""
         self._tray.cancel()
+
+    async def describe(self) -> Description:
+        """Empty for a custom engine that cannot say."""
+        return await self._engines[0].describe() if hasattr(self._engine, "describe") else {}
 
     async def sleep(self) -> None:
         for engine in self._engines:

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from ...config import EngineConfig, SamplingConfig
+from ...config import EngineConfig, LimitsConfig, SamplingConfig
 from ...weights.files import WeightFiles, read_weights
-from ..base import Generation, Request
+from ..base import Description, Generation, Request
 from .runner import ModelRunner, Sampled
 from .scheduler import Scheduler, Step
 
@@ -65,9 +65,16 @@ class TransformersEngine:
     pauses = True
 
     def __init__(
-        self, model: Any, slots: int, sampling: SamplingConfig, config: EngineConfig, tokenizer: Any = None
+        self,
+        model: Any,
+        slots: int,
+        sampling: SamplingConfig,
+        config: EngineConfig,
+        tokenizer: Any = None,
+        context_tokens: int = LimitsConfig().context_tokens,
     ) -> None:
-        """Only requests with a grammar need the tokenizer."""
+        """Only requests with a grammar need the tokenizer, and only `describe` the `context_tokens`."""
+        self._context_tokens, self._preemptions = context_tokens, 0
         self._constraints = None
         if tokenizer is not None:
             from .constraints import Constraints
@@ -120,6 +127,15 @@ class TransformersEngine:
 
     async def wake(self) -> None:
         await self._without_cache(self.runner.wake)
+
+    async def describe(self) -> Description:
+        """The cache takes its memory as episodes grow, so `kv_tokens` is the most that it may come to."""
+        return {
+            "graph_mode": "eager",
+            "prefill_tokens": self.scheduler.step_tokens,
+            "kv_tokens": self.scheduler.rows * self._context_tokens,
+            "preemptions": self._preemptions,
+        }
 
     def token_seconds(self) -> list[float]:
         """A pass's fixed cost is shared by the tokens that a full pass generates. Idle time is in neither."""
@@ -223,6 +239,7 @@ class TransformersEngine:
 
     def _resize(self, rows: int, tokens: int) -> None:
         self._passes_at_size = 0
+        self._preemptions += sum(sequence.row is not None for sequence in self.scheduler.sequences.values())
         self.scheduler.resize(rows, tokens)
         self.runner.resize(rows)
 

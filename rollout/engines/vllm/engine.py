@@ -15,8 +15,9 @@ import torch
 
 from ...config import Config
 from ...weights.files import WeightFiles
-from ..base import Generation, Request
+from ..base import Description, Generation, Request
 from .fetcher import Fetcher
+from .preemptions import Preemptions
 from .tap import WorkerExtension, request_name
 
 VERSION = "0.35"
@@ -85,10 +86,16 @@ class VllmEngine:
             check_version(version)
         _set_environment(config)
         from vllm import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         arguments = AsyncEngineArgs(**engine_arguments(config, model_path, layers, share))
-        self.llm: Any = AsyncLLM.from_engine_args(arguments)
+        self._preemptions = preemptions = Preemptions()
+        self.llm: Any = AsyncLLM.from_engine_args(
+            arguments,
+            usage_context=UsageContext.LLM_CLASS,  # its defaults are for throughput: 8 times the prefill
+            stat_loggers=[lambda *_: preemptions],
+        )
         self._config, self.tapped_layers = config, layers
         self._running: dict[str, asyncio.Task[Generation]] = {}
         self._fetcher = Fetcher(self.llm)
@@ -98,6 +105,15 @@ class VllmEngine:
     @property
     def dead(self) -> bool:
         return self.llm.errored
+
+    async def describe(self) -> Description:
+        config = self.llm.vllm_config
+        return {
+            "graph_mode": (await self.llm.collective_rpc("doomcut_graph_mode"))[0],
+            "prefill_tokens": config.scheduler_config.max_num_batched_tokens,
+            "kv_tokens": config.cache_config.kv_cache_size_tokens,
+            "preemptions": self._preemptions.count,
+        }
 
     async def check(self) -> None:
         """A state taken while decoding must equal the same state from a prompt, and differ from the next."""

@@ -111,6 +111,13 @@ class WorkerExtension:
     def doomcut_problem(self: Any) -> str | None:
         return self.doomcut_tap.problem
 
+    def doomcut_graph_mode(self: Any) -> str:
+        """Only the worker knows it, since an attention backend may lower the mode that was asked for."""
+        compilation = self.vllm_config.compilation_config
+        if compilation.cudagraph_mode:
+            return compilation.cudagraph_mode.name.lower()
+        return "compiled" if compilation.mode else "eager"
+
     def doomcut_fetch(self: Any, *arguments: Any) -> list[bytes | None]:
         return self.doomcut_tap.fetch(*arguments)
 
