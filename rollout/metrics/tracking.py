@@ -3,12 +3,17 @@
 import json
 import logging
 import os
+import re
+import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from ..config import Config
-from .meter import Metrics
+from pydantic import ValidationError
+
+from ...calibration.files import write_atomically
+from ..config import WandbConfig
+from ..types import Metrics, last_line
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -18,15 +23,31 @@ log = logging.getLogger(__name__)
 START_SECONDS = 30.0
 FINISH_SECONDS = 120.0
 """W&B keeps on disk what it could not send, for `wandb sync`."""
+RUN_ID = "wandb/run-id"
+"""In the run's folder. Whoever logs there again continues the same W&B run."""
+
+
+class Tracked(Protocol):
+    """A job's settings, all of which W&B is shown."""
+
+    @property
+    def wandb(self) -> WandbConfig: ...
+    def model_dump(self, *, mode: str) -> dict[str, Any]: ...
 
 
 class Tracker:
-    def __init__(self, folder: Path, config: Config) -> None:
+    """No setting of W&B, and no failure of it, ends a job."""
+
+    def __init__(self, folder: Path, config: Tracked) -> None:
         self._lines, self._warned = folder / "metrics.jsonl", False
         if self._lines.exists():  # a killed run or a full disk may have left half a line
             with self._lines.open("rb") as file:
                 os.truncate(self._lines, sum(len(line) for line in file if line.endswith(b"\n")))
-        self._run = None if config.wandb.mode == "disabled" else _start_wandb(folder, config)
+        self._run: Run | None = None
+        try:
+            self._run = None if config.wandb.mode == "disabled" else _start_wandb(folder, config)
+        except Exception as error:  # most often a bad value in one of its environment variables
+            log.warning("W&B cannot start, so the metrics go to %s alone: %s", self._lines, _cause(error))
 
     def __enter__(self) -> Self:
         return self
@@ -71,18 +92,28 @@ class Tracker:
             self._warned = True
 
 
-def _start_wandb(folder: Path, config: Config) -> "Run":
+def _start_wandb(folder: Path, config: Tracked) -> "Run":
     """Online only with a login at hand, so that nothing ever prompts."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even an offline run would call out
+    if named := os.environ.get("WANDB_PROJECT"):  # W&B checks it even where a setting replaces it
+        os.environ["WANDB_PROJECT"] = _project(named)
     import wandb
 
     settings, defaults = config.wandb, wandb.setup().settings
+    project, stored = _project(settings.project or defaults.project or "doomcut"), folder / RUN_ID
+    earlier = stored.read_text().strip() if stored.exists() else None
+    run_id = defaults.run_id or earlier or secrets.token_hex(6)
+    if run_id != earlier:
+        stored.parent.mkdir(exist_ok=True)
+        write_atomically(stored, run_id.encode())
 
     def start(mode: Any) -> "Run":
         return wandb.init(
             mode=mode,
             dir=folder,
-            project=settings.project or defaults.project or "doomcut",
+            id=run_id,
+            resume="allow" if earlier else None,
+            project=project,
             entity=settings.entity,
             name=settings.name or defaults.run_name or folder.resolve().name,
             config=config.model_dump(mode="json"),
@@ -99,4 +130,17 @@ def _start_wandb(folder: Path, config: Config) -> "Run":
             return start(defaults.mode)
     except wandb.Error as error:
         log.warning("W&B is not available, so this run is logged offline: %s", error)
+        wandb.teardown()  # its service holds on to the run's id
     return start("offline")
+
+
+def _project(name: str) -> str:
+    if (allowed := re.sub(r"[/\\#?%:]", "-", name)[:128]) != name:
+        log.warning("W&B allows no project named %r, so this run is logged in %r", name, allowed)
+    return allowed
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):  # its own text quotes the value, which may be a secret
+        return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    return last_line(error)

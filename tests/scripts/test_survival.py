@@ -20,7 +20,7 @@ from doomcut.scripts.commands import pipeline
 from support.commands import DOOMCUT, doomcut
 from support.envs import gym_config
 from support.instant import ENGINE
-from support.tracking import wandb_points
+from support.tracking import wandb_points, wandb_runs
 
 SECTIONS = {"engine": ENGINE, "gate": {"mode": "off"}, "wandb": {"interval": 0.1}}
 
@@ -122,6 +122,39 @@ def test_a_wandb_that_fails_midway_costs_no_point(job, tmp_path, caplog):
         tracker.log({"a": 2})
     assert "W&B has failed" in caplog.text
     assert (tmp_path / "metrics.jsonl").read_text() == '{"a": 1}\n{"a": 2}\n'
+
+
+def test_a_resume_continues_the_same_wandb_run(job, tmp_path):
+    for out, count in (("out", 2), ("out", 4), ("other", 2)):
+        pipeline.collect(load_config(job, [f"episodes={count}"]), tmp_path / out, resume=True)
+    (first, second), [other] = wandb_runs(tmp_path / "out"), wandb_runs(tmp_path / "other")
+    assert first.run_id == second.run_id != other.run_id
+    assert (first.resume, second.resume) == (False, True)
+
+
+def test_a_project_name_that_wandb_refuses_is_mended(job, tmp_path, caplog):
+    config = load_config(job, ["episodes=2", f"wandb.project=team/a:b{'c' * 200}"])
+    assert pipeline.collect(config, tmp_path / "out").summary["episodes/total"] == 2
+    assert [run.project for run in wandb_runs(tmp_path / "out")] == ["team-a-b" + "c" * 120]
+    assert "allows no project named 'team/a:b" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "warning"),
+    [("PROJECT", "a/b", "logged in 'a-b'"), ("RUN_ID", "a:b", "Run ID cannot"), ("MODE", "ofline", "mode: ")],
+)
+def test_a_bad_wandb_variable_ends_no_job(job, tmp_path, name, value, warning):
+    program = (
+        "import sys; from pathlib import Path; from doomcut.rollout import load_config\n"
+        "from doomcut.rollout.metrics.tracking import Tracker\n"
+        "config = load_config(sys.argv[1], ['wandb.mode=offline'])\n"
+        "with Tracker(Path.cwd(), config) as tracker: tracker.log({'a': 1})"
+    )
+    env, command = os.environ | {f"WANDB_{name}": value}, [sys.executable, "-c", program, job]
+    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200)
+    assert (result.returncode, warning in result.stderr) == (0, True), result.stderr
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"a": 1}\n'
+    assert len(wandb_runs(tmp_path)) == (name == "PROJECT")
 
 
 def test_the_errors_that_stopped_a_run_are_played_again(tiny_model, tmp_path):

@@ -20,6 +20,12 @@ def wandb_records(path):
             parts = b""
 
 
+def wandb_runs(folder):
+    """What W&B was told of the run, at each start."""
+    paths = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
+    return [next(each.run for each in wandb_records(path) if each.HasField("run")) for path in paths]
+
+
 def wandb_points(folder):
     [path] = folder.glob("wandb/offline-run-*/*.wandb")
     return [
