@@ -11,6 +11,7 @@ import typer
 from ..rollout.runtime.process import collect_garbage_seldom
 from .commands import analysis
 from .commands.bench import bench
+from .commands.serve import serve
 from .commands.show import show
 from .console import messages, results, show_logs
 
@@ -67,6 +68,7 @@ for command in (
     analysis.report,
     analysis.certify,
     analysis.plan,
+    serve,
 ):
     app.command()(command)
 

@@ -11,6 +11,8 @@ from typing import Any
 
 TABLES = (".csv", ".tsv", ".parquet")
 KINDS = (".jsonl", ".ndjson", ".json", ".traj", ".eval", *TABLES)
+PROXY_MARK, PROXY_LOGS = "proxy.json", ("transcripts.jsonl", "transcripts-abort.jsonl")
+"""In a folder of `doomcut serve`: the file that marks it, and the logs of shadow mode and of abort mode."""
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
@@ -27,7 +29,22 @@ def log_files(folder: Path) -> list[Path]:
     def hidden(path: Path) -> bool:
         return any(part.startswith(".") or part == "__MACOSX" for part in path.relative_to(folder).parts)
 
-    return sorted(p for p in folder.rglob("*") if kind(p) in KINDS and not hidden(p) and not p.is_dir())
+    found = [p for p in folder.rglob("*") if kind(p) in KINDS and not hidden(p) and not p.is_dir()]
+    # A proxy keeps its gate and its metrics beside its logs, and may be writing to them.
+    served = {p.parent for p in found if p.name == PROXY_MARK and _is_proxy_log(p.with_name(PROXY_LOGS[0]))}
+    return sorted(p for p in found if plain_name(p).name in PROXY_LOGS or served.isdisjoint(p.parents))
+
+
+def _is_proxy_log(path: Path) -> bool:
+    return path.name in PROXY_LOGS and path.is_file() and path.with_name(PROXY_MARK).is_file()
+
+
+def is_whole(line: str | bytes) -> bool:
+    """False for the part of a line of JSON that its writer has got to, or was killed in."""
+    try:
+        return line[-1:] in ("\n", "\r", b"\n") or json.loads(line) is not None
+    except ValueError:
+        return False
 
 
 @contextmanager
@@ -55,7 +72,7 @@ def values(path: Path) -> Iterator[tuple[str, Any]]:
                 raise ValueError(f"{place}: it has {len(cells)} cells, but {names}")
             yield place, dict(zip(header, cells, strict=False))
     else:
-        yield from _json_values(_lines(path))
+        yield from _json_values(filter(is_whole, _lines(path)) if _is_proxy_log(path) else _lines(path))
 
 
 def rows(path: Path) -> Iterator[tuple[str, list[Any]]]:

@@ -1,0 +1,113 @@
+"""One episode's transcript, from its requests and their replies.
+
+The transcript only grows, whatever the agent does to its own history. A turn is a reply of the upstream,
+with what the next request adds after the agent's last assistant message.
+"""
+
+from collections.abc import Iterable
+from itertools import takewhile
+from operator import eq
+
+from ..gating.transcript import read_reply, text_of
+from ..transcripts.messages import convert
+from ..transcripts.types import Message
+from .recording import Recording
+
+_UNKNOWN: Message = {"role": "assistant", "content": ""}
+
+
+def count_replies(request: Iterable[Message]) -> int:
+    return sum(message["role"] == "assistant" for message in request)
+
+
+class Conversation:
+    def __init__(self, request: list[Message]) -> None:
+        self.messages = convert(request, prompt=len(request))
+        """In the form that `read_transcripts` gives, so that a gate sees the same live as in the logs."""
+        self.examples = count_replies(request)
+        """The assistant messages of a few-shot prompt, which are not turns."""
+        self._last, self._forgets = request, False
+        self._seen = {key := _key(request)}
+        self._waiting: dict[int, list[Recording]] = {key: []}
+        """For each request whose reply is not yet a turn: the calls that were made with it."""
+
+    def take(self, request: list[Message], recording: Recording, retried: bool = False) -> bool:
+        """False for a repeat, which adds nothing. Its reply takes the place of the earlier one."""
+        key = _key(request)
+        # An assistant message at the very end is the opening of the reply that is asked for.
+        end = len(request) - count_replies(takewhile(_is_reply, reversed(request)))
+        after = next((index + 1 for index in reversed(range(end)) if _is_reply(request[index])), 0)
+        echo = request[after - 1] if after else None
+        if key in self._seen and (retried or not self._loops(key, echo)):
+            self._waiting.get(key, []).append(recording)
+            return False
+        common = sum(1 for _ in takewhile(bool, map(eq, self._last, request)))
+        start = after if common == len(request) else max(after, common)
+        answers = convert(request[start:end])
+        if replies := self._replies(echo):
+            if answers and after <= common and count_replies(request) <= self.examples:
+                earlier = text_of(self._last[start].get("content")) if start < len(self._last) else ""
+                answers[0]["content"] = _added(answers[0]["content"] or "", earlier, replies[-1])
+            self.messages += [*replies, *answers]
+        self._forgets |= common < len(self._last)
+        self._last, self._waiting[key] = request, [recording]
+        self._seen.add(key)
+        return True
+
+    def close(self) -> list[Message]:
+        """With the last replies, which no request has answered."""
+        self.messages += self._replies(None, closing=True)
+        return self.messages
+
+    def _loops(self, key: int, echo: Message | None) -> bool:
+        """An agent that trims its history and is stuck sends the same request again, as a new turn."""
+        if not self._forgets:
+            return False
+        if key not in self._waiting:
+            return True
+        choices = (choice for each in self._waiting[key] for choice in each.reply().choices)
+        return echo is not None and any(_said(choice) == _said(echo) for choice in choices)
+
+    def _replies(self, echo: Message | None, closing: bool = False) -> list[Message]:
+        """One for each request that has been answered. Of several, it is the one that the agent kept."""
+        replies = []
+        for key, calls in list(self._waiting.items()):
+            read = [(each.reply(), each.ended) for each in reversed(calls) if each.begun]
+            if not (done := [reply for reply, ended in read if reply.whole or ended or closing]):
+                if all(each.ended for each in calls):  # they failed, and a retry is a new request
+                    del self._waiting[key]
+                    self._seen.remove(key)
+                continue
+            done.sort(key=lambda reply: not reply.whole)
+            choices = [(choice, reply.tokens) for reply in done for choice in reply.choices]
+            if echo and len(choices) > 1:
+                choices.sort(key=lambda each: _said(each[0]) != _said(echo))
+            chosen, tokens = choices[0] if choices else (echo or _UNKNOWN, None)
+            replies.append(chosen | {"usage": {"completion_tokens": tokens}})
+            del self._waiting[key]
+        return convert(replies)
+
+
+def _is_reply(message: Message) -> bool:
+    return message["role"] == "assistant"
+
+
+def _key(request: list[Message]) -> int:
+    """Requests that differ only in how they sample ask for the same turn."""
+    return hash(tuple(str(value) for message in request for value in message.values()))
+
+
+def _said(message: Message) -> tuple[str, str]:
+    [plain] = convert([message])
+    return (plain["content"] or "").strip(), read_reply(plain)[1].action.strip()
+
+
+def _added(text: str, earlier: str, reply: Message) -> str:
+    """For an agent that writes its history into one message: what is new in it, less the reply."""
+    if text.startswith(earlier) and text != earlier:
+        text = text[len(earlier) :]
+    else:
+        lines = text.splitlines(keepends=True)
+        shared = sum(1 for _ in takewhile(bool, map(eq, lines[:-1], earlier.splitlines(keepends=True))))
+        text = "".join(lines[shared:])
+    return text.lstrip().removeprefix((reply["content"] or "").strip()).lstrip()

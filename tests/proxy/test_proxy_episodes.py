@@ -1,0 +1,237 @@
+"""Stops, rewards, and what outlasts a failure or a restart."""
+
+import errno
+import json
+import os
+import time
+
+import numpy as np
+import openai
+import pytest
+
+from doomcut import Gate, Outcome, advantages, read_transcripts
+from doomcut.rollout.gating import Session, files
+from doomcut.rollout.proxy.journal import Journal
+from doomcut.rollout.proxy.learning import Fitter, ServedGate
+from support.commands import invoke
+from support.gates import flags_from, run, transcript
+from support.proxy import assistant, proxied, user
+
+
+def history(turns):
+    return [user("go"), *(each for turn in range(turns) for each in (assistant("act"), user(str(turn))))]
+
+
+def play(client, name, turns=4, repeats=1, **options):
+    """The number of replies that it got."""
+    for turn in range(turns):
+        [code] = {client.ask(name, *history(turn), **options).status_code for _ in range(repeats)}
+        if code == 400:
+            return turn
+    return turns
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_stop_is_not_retried_and_reaches_no_model(model, out, aborting):
+    with proxied(model.url, out, **aborting) as client:
+        play(client, "a", 2)
+        with (
+            openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="key", max_retries=5) as agent,
+            pytest.raises(openai.BadRequestError, match="Aborted: after turn 2") as stop,
+        ):
+            agent.chat.completions.create(
+                model="m", messages=history(2), stream=True, extra_headers={"X-Doomcut-Episode": "a"}
+            )
+        assert (stop.value.code, client.metrics()["proxy/requests"]) == ("doomcut_aborted", 3)
+        assert read_transcripts(out)[0].aborted  # though no reward has come
+        assert [client.ask("a", *history(turns)).status_code for turns in (0, 2, 3)] == [400] * 3
+        outcome = client.reward("a", 1).json()
+        assert (outcome["reward"], outcome["aborted"], outcome["turns"]) == (None, True, 2)
+        assert outcome["corrected_reward"] == pytest.approx(0.25)
+        assert client.post("/doomcut/reward", json={"episode": "a"}).json() == outcome
+    assert len(model.requests) == 2
+    assert "a gate cut 1 of these episodes short" in invoke("evaluate", out, "--out", out / "e", fails=True)
+
+
+def test_repeats_toss_no_coin_and_the_answers_are_the_library_s(model, tmp_path, cascade):
+    gate, names, results = {"mode": "abort", "audit_probability": 0.5}, list("abcdefghijkl"), []
+    for repeats in (1, 3):
+        with proxied(model.url, tmp_path / str(repeats), cascade=cascade, gate=gate) as client:
+            for name in names:
+                play(client, name, repeats=repeats, headers={"X-Doomcut-Group": "g"})
+                client.reward(name, 1)
+            results.append(client.post("/doomcut/advantages", json={"episodes": names}).json())
+    assert results[0] == results[1]
+    assert {(each["turns"], each["corrected_reward"]) for each in results[0]["outcomes"]} == {
+        (2, 0.25),
+        (4, 1.75),
+    }
+    direct = flags_from(2, audit_probability=0.5)
+    outcomes = [run(direct, {"task": "task", "reward": 1, "messages": history(4)}, visit=0) for _ in names]
+    assert results[0]["advantages"] == advantages(outcomes)
+    assert {each.group for each in read_transcripts(tmp_path / "1")} == {"g"}
+
+
+def test_shadow_mode_is_the_default_even_after_aborts(model, out, aborting):
+    with proxied(model.url, out, **aborting) as client:
+        assert play(client, "a") == 2
+    with proxied(model.url, out) as client:
+        assert play(client, "b") == 4
+        assert client.reward("b", 0).json()["flag_turn"] == 2
+    assert [each.aborted for each in read_transcripts(out / "transcripts.jsonl")] == [False]
+    assert len(read_transcripts(out)) == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        (b'{"episode": "a", ', 400, "not JSON"),
+        (b"\xff", 400, "not JSON"),
+        (b"[1]", 400, "must be an object"),
+        (b'{"reward": 1}', 400, "X-Doomcut-Episode"),
+        (b'{"episode": "a"}', 400, "`reward` is missing"),
+        *(
+            (b'{"episode": "a", "reward": %b}' % each, 400, "finite")
+            for each in (b"NaN", b"1e999", b'"1"', b"[1]")
+        ),
+        (b'{"episode": "b", "reward": 1}', 404, "No recent request"),
+    ],
+)
+def test_a_bad_reward_is_explained_and_loses_nothing(client, body, status, words):
+    play(client, "a", 1)
+    response = client.post("/doomcut/reward", content=body)
+    assert response.status_code == status
+    assert words in response.json()["error"]["message"]
+    assert client.reward("a", 0.5).json()["corrected_reward"] == 0.5
+
+
+def test_rewards_that_repeat_or_differ_and_names_that_are_used_again(client, out):
+    play(client, "7", 2)
+    early = client.post("/doomcut/advantages", json={"episodes": [7]})
+    assert (early.status_code, early.json()["error"]["code"]) == (409, "doomcut_open")
+    first = client.reward(7, True).json()
+    assert (first["reward"], first["success"], first["stored"]) == (1, True, True)
+    assert client.reward("7", 1).json() == first
+    other = client.reward("7", 0)
+    assert (other.status_code, other.headers["X-Should-Retry"]) == (409, "false")
+    assert client.ask("7", *history(2)).is_success
+    assert client.reward("7", 1).json() == first
+    play(client, "7", 3)
+    assert client.reward("7", None).json()["turns"] == 3
+    assert [each.reward for each in read_transcripts(out)] == [1, None]
+    for episodes in ([], "7", ["7", "7"], [None]):
+        assert client.post("/doomcut/advantages", json={"episodes": episodes}).status_code == 400
+    assert [client.get(f"/doomcut/{path}").status_code for path in ("reward", "other")] == [405, 404]
+
+
+def test_an_episode_without_a_reward_is_lost_and_let_go(model, out):
+    with proxied(model.url, out, lost_after=0.01) as client:
+        play(client, "a", 1)
+        until(lambda: client.metrics()["episodes/lost"] == 1)
+        assert client.metrics()["episodes/total"] == client.metrics()["proxy/open_episodes"] == 0
+        assert client.reward("a", 0).status_code == 410
+    assert [each.reward for each in read_transcripts(out)] == [None]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(Gate, "admit"), (Gate, "decide"), (Gate, "observe"), (Session, "finish"), (Gate, "metrics")],
+)
+def test_a_gate_that_fails_stops_nothing(model, out, cascade, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_, **__: 1 / 0)
+    with proxied(model.url, out, cascade=cascade) as client:
+        assert play(client, "a") == 4
+        assert client.reward("a", 0.5).json()["corrected_reward"] == 0.5
+        assert client.metrics()["proxy/gate_errors"] > 0
+    assert [(each.reward, len(each.messages)) for each in read_transcripts(out)] == [(0.5, 8)]
+
+
+def test_a_disk_that_fails_stops_nothing_and_is_caught_up_with(model, out):
+    with proxied(model.url, out) as client:
+        until((out / "metrics.jsonl").exists)
+        out.rename(away := out.with_name("away"))
+        assert play(client, "a") == 4
+        assert client.reward("a", 1).json()["stored"] is False
+        assert client.metrics()["proxy/disk_errors"] > 0
+        away.rename(out)
+        until(lambda: client.reward("a", 1).json()["stored"])
+    assert [each.reward for each in read_transcripts(out)] == [1]
+
+
+def test_a_line_that_does_not_fit_is_taken_back(tmp_path):
+    resource = pytest.importorskip("resource")
+    journal, limits = Journal(tmp_path / "a"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    journal.append(b"1\n")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4, limits[1]))
+    try:
+        with pytest.raises(OSError) as failure:
+            journal.append(b"23456\n")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (failure.value.errno, journal.path.read_bytes()) == (errno.EFBIG, b"1\n")
+    journal.append(b"7\n")
+    assert journal.path.read_bytes() == b"1\n23456\n7\n"
+
+
+def test_a_restart_resumes_appends_and_knows_the_outcomes(model, out, aborting):
+    with proxied(model.url, out, **aborting) as client:
+        play(client, "aborted")
+        play(client, "open", 1)
+        play(client, "won", 2)
+        won = client.reward("won", 1).json()
+        with pytest.raises(ValueError, match="another proxy"), proxied(model.url, out):
+            pass
+    with (out / "transcripts-abort.jsonl").open("a") as file:
+        file.write('{"episode": "killed in the mid')
+    assert len(read_transcripts(out.parent / "out")) == 3
+    with proxied(model.url, out, **aborting) as client:
+        assert client.reward("won", 1).json() == won
+        assert client.ask("aborted", *history(2)).status_code == 400
+        assert client.ask("open", *history(3)).is_success
+        assert client.reward("open", 1).status_code == 410
+        play(client, "new")
+        metrics = client.metrics()
+    assert [metrics[f"episodes/{key}"] for key in ("total", "aborted", "lost")] == [3, 2, 1]
+    assert len(read_transcripts(out)) == 4
+    assert json.loads((out / "metrics.jsonl").read_text().splitlines()[-1]) == metrics
+
+
+def test_a_last_line_is_left_out_only_if_it_is_a_proxy_s_and_unfinished(client, out, tmp_path):
+    play(client, "a", 1)
+    client.reward("a", 1)
+    line = (out / "transcripts.jsonl").read_text()
+    (out / "transcripts.jsonl").write_text(line + line.strip())
+    assert len(read_transcripts(out)) == 2
+    assert Journal(out / "transcripts.jsonl").path.read_text() == line * 2
+    (tmp_path / "transcripts.jsonl").write_text(line + line[:30])
+    with pytest.raises(ValueError, match="line 2"):
+        read_transcripts(tmp_path / "transcripts.jsonl")
+
+
+def test_a_snapshot_is_what_save_writes_whatever_happens_next(tmp_path):
+    gate, rng = ServedGate(guarantee="expected"), np.random.default_rng(0)
+    for number in range(150):
+        run(gate, transcript(rng, str(number % 20)))
+    snapshot = gate.snapshot()
+    gate.save(tmp_path / "then")
+    assert all(isinstance(run(gate, transcript(rng, str(number))), Outcome) for number in range(50))
+    files.save(snapshot, tmp_path / "later")
+    for name in (files.STATE, files.WINDOW):
+        assert (tmp_path / "later" / name).read_bytes() == (tmp_path / "then" / name).read_bytes()
+
+
+@pytest.mark.slow
+def test_fits_run_elsewhere_outlast_their_process_and_do_not_delay_the_end():
+    fitter = Fitter()
+    assert fitter.submit(os._exit, 1).exception()
+    assert fitter.submit(os.getpid).result() != os.getpid()
+    endless = fitter.submit(time.sleep, 1000)
+    until(endless.running)
+    fitter.close()
+    assert endless.done()
