@@ -21,6 +21,6 @@ python -m verl.trainer.main_ppo \
     critic.ppo_max_token_len_per_gpu=16384 \
     actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.n=8 \
     actor_rollout_ref.rollout.tensor_model_parallel_size=1 actor_rollout_ref.rollout.gpu_memory_utilization=0.5 \
-    actor_rollout_ref.rollout.max_num_seqs=64 \
+    actor_rollout_ref.rollout.max_num_seqs=128 \
     trainer.nnodes=1 trainer.n_gpus_per_node=8 trainer.save_freq=20 trainer.test_freq=20 \
     trainer.project_name=doomcut trainer.experiment_name="textcraft-$ESTIMATOR" "$@"

@@ -1,8 +1,6 @@
-"""The real verl: its config, data set, agent loop worker, queue, replay buffer, advantages and losses.
+"""Our own environments under the real verl. Its server needs a GPU, so a tiny model plays that part."""
 
-Its inference server and its FSDP workers need GPUs. A tiny model plays their parts.
-"""
-
+import asyncio
 import os
 import subprocess
 import sys
@@ -10,6 +8,7 @@ import uuid
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import yaml
@@ -19,9 +18,9 @@ pytest.importorskip("verl", reason="run by `make test-verl`")
 
 import ray
 import transfer_queue as tq
-from hydra import compose, initialize_config_module
 from tensordict import TensorDict
 from torch.utils.data import DataLoader
+from verl.experimental.agent_loop.agent_loop import DictConfigWrap
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass, validate_config
@@ -36,10 +35,11 @@ from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.online_gate import on_ray
 from doomcut.rollout.trainers.verl import trainer as trainer_module
 from doomcut.rollout.trainers.verl.agent_loop import AgentLoop
-from support import REPOSITORY, toy
+from support import REPOSITORY, toy, verl_cpu
 from support.commands import DOOMCUT, doomcut
-from support.envs import cue_config, cue_wins
+from support.envs import cue_config, cue_wins, gym_config
 from support.models import tiny_llama, tiny_tokenizer
+from support.tracking import wandb_points
 from support.verl_server import Server
 
 
@@ -59,25 +59,18 @@ def verl_config(job, model, *overrides):
         f"actor_rollout_ref.model.path={model}",
         "actor_rollout_ref.rollout.name=vllm",
         "actor_rollout_ref.rollout.n=2",
-        "actor_rollout_ref.rollout.agent.num_workers=1",
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2",
         "data.train_batch_size=48",
         f"+data.cache_dir={job}",
         f"trainer.default_local_dir={job}",
-        "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
     ]
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        return compose("ppo_trainer", [*settings, *overrides])
+    return verl_cpu.verl_config(*verl_cpu.SMALL, *settings, *overrides)
 
 
 @pytest.fixture(scope="module")
-def queue(job, tiny_model):
-    from doomcut.rollout.runtime.cluster import connected
-
-    with connected(None, cpus=8):  # verl's actors each ask for one
-        tq.init(verl_config(job, tiny_model).transfer_queue)
+def queue():
+    with verl_cpu.cluster():
         yield
-        tq.close()
 
 
 def trainer_for(config):
@@ -237,8 +230,11 @@ def test_grpo_with_an_observer_aborts_and_validation_does_not(queue, job, tiny_m
         assert np.unique(ours.groups, return_counts=True)[1].tolist() == [2] * 48
         model = tiny_llama()
         assert toy.gradient(model, losses(trainer, model, 1.0, batch.keys)[0]).norm() > 0
+        extras = list(get(batch, "extra_fields")["extra_fields"])
         tq.kv_clear(keys=batch.keys, partition_id="train")
     aborted = [episode for episode in episodes if episode.stop_reason == StopReason.ABORTED]
+    for extra, episode in zip(extras, episodes, strict=True):
+        assert ("acc" in extra["reward_extra_info"]) == (episode.stop_reason != StopReason.ABORTED)
     assert sum(not cue_wins(episode) for episode in aborted) > len(aborted) / 2 > 2
     assert metrics["doomcut/total/recall_bound"] >= 0.7
     assert metrics["doomcut/observer/tokens"] > 0
@@ -292,15 +288,17 @@ def test_ppo_without_activations_and_with_a_checkpoint(queue, job, tiny_model):
 
 
 def test_options_that_bias_are_set_or_named(queue, job, tiny_model, caplog):
-    config = verl_config(
-        job, tiny_model, "actor_rollout_ref.actor.use_kl_loss=true", "algorithm.filter_groups.enable=true"
-    )
+    biasing = "actor_rollout_ref.actor.use_kl_loss=true", "algorithm.filter_groups.enable=true"
+    unused = "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=3", "reward.reward_manager.name=dapo"
+    config = verl_config(job, tiny_model, *biasing, *unused, "actor_rollout_ref.rollout.max_num_seqs=8")
     trainer_for(config)
     assert (config.algorithm.filter_groups.enable, config.critic.loss_agg_mode) == (
         False,
         "seq-mean-token-sum-norm",
     )
     for name in ("use_kl_loss", "filter_groups", "loss_agg_mode", "norm_adv_by_std_in_grpo", "whitened"):
+        assert name in caplog.text
+    for name in ("max_assistant_turns=3 has no effect", "name=dapo has no effect", "max_num_seqs=8"):
         assert name in caplog.text
     for override, message in [
         ("algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
@@ -311,6 +309,92 @@ def test_options_that_bias_are_set_or_named(queue, job, tiny_model, caplog):
             trainer_for(verl_config(job, tiny_model, override))
 
 
+def test_textcraft_is_taken_only_with_a_warning_and_for_its_own_tasks(queue, job, tiny_model, caplog):
+    trainer = trainer_for(verl_config(job, tiny_model, "++doomcut={limits:{context_tokens:1024}}"))
+    assert trainer.settings.env.type == "textcraft"
+    assert "names no env" in caplog.text
+    with pytest.raises(ValueError, match="to gate a loop of your own, remove"):
+        trainer._submit_batch_to_rollout(tensordict_utils.get_tensordict({"question": ["Why?"]}))
+
+
+@pytest.mark.parametrize("setting", ["model.revision=v2", "model.tokenizer=other", "gate.every_tokens=64"])
+def test_a_setting_that_verl_cannot_follow_is_refused(setting):
+    ours = "trainer.v1.trainer_mode=doomcut", "+doomcut.env.type=textcraft", f"+doomcut.{setting}"
+    with pytest.raises(ValueError, match=setting.partition("=")[0]):
+        trainer_for(verl_cpu.verl_config(*ours))
+
+
+def desk_job(job, model, tasks, *overrides, **sections):
+    """One step of `support.verl_desk`, whose tasks each say what becomes of them."""
+    config = gym_config(model, "", ["wins", "loses", "raises", "slow"], runtime="ray", **sections)
+    config["env"]["id"], config["limits"]["context_tokens"] = "support.verl_desk:Desk-v0", 1024
+    config["model"]["chat_template"] = "{{ motto }}" + tiny_tokenizer().chat_template
+    (job / "desk.yaml").write_text(yaml.dump(config))
+    row = pd.read_parquet(job / "tasks.parquet").iloc[0].to_dict()
+    pd.DataFrame(row | each for each in tasks).to_parquet(data := job / f"{uuid.uuid4().hex}.parquet")
+    return verl_config(
+        *(job, model, *verl_cpu.ON_A_CPU, f"++doomcut={job}/desk.yaml", "algorithm.adv_estimator=grpo"),
+        *(f"data.train_files={data}", f"data.val_files={data}", f"data.train_batch_size={len(tasks)}"),
+        *("actor_rollout_ref.actor.ppo_mini_batch_size=4", "trainer.n_gpus_per_node=1"),
+        *("trainer.total_training_steps=1", "trainer.resume_mode=disable", "trainer.logger=[wandb]"),
+        *("+data.apply_chat_template_kwargs.motto=Onward", *overrides),
+    )
+
+
+def test_fit_with_a_reward_function_errors_and_router_replay(queue, job, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    settings = [
+        f"reward.custom_reward_function.path={REPOSITORY}/tests/support/verl_desk.py",
+        "actor_rollout_ref.rollout.enable_rollout_routing_replay=true",
+        "data.val_batch_size=1",  # so that a whole batch fails
+    ]
+    tasks = [{"task": task} for task in ("wins", "loses", "loses", "raises", "loses")]
+    with verl_cpu.machine(Server, tiny_model, True) as machine:
+        trainer = machine.trainer(desk_job(job, tiny_model, tasks, *settings))
+        fields = "task", "input_ids", "raw_prompt", "rm_scores", "advantages", "routed_experts"
+        steps = verl_cpu.watch(trainer, *fields)
+        machine.fit(trainer)
+        for row in steps[0]:
+            assert row["routed_experts"].shape == (len(row["input_ids"]), 3, 2)
+            if row["task"] == "raises":
+                assert not row["advantages"].any()
+                continue
+            assert row["routed_experts"][:-1, 0, 0].tolist() == row["input_ids"][:-1].tolist()
+            assert trainer.tokenizer.decode(row["input_ids"]).startswith("Onward")
+            assert row["raw_prompt"][-1]["content"] == f"Your task: {row['task']}"  # as a reward model reads
+            # The reward function wants the opposite of the environment.
+            assert row["rm_scores"].sum() == (row["task"] == "loses")
+        validation, point = wandb_points(tmp_path)
+        assert (point["doomcut/episodes/succeeded"], point["doomcut/stop/error"]) == (6, 2)
+        assert point["critic/score/mean"] == validation["val-core/gym/acc/mean@1"] == 0.75
+        assert validation["doomcut/validation/errors"] == 1
+
+        for validates, what in [(True, "validation episode"), (False, "episode of the step")]:
+            config = desk_job(
+                job, tiny_model, tasks[3:4] * 2, *settings, f"trainer.val_before_train={validates}"
+            )
+            with pytest.raises(RuntimeError, match=f"every {what} failed; the last: .*the desk is closed"):
+                machine.fit(machine.trainer(config))
+
+        mixed = [{"task": "wins", "agent_name": name} for name in ("doomcut", "tool_agent")]
+        with pytest.raises(ValueError, match="agent_name names the loop tool_agent"):
+            machine.trainer(desk_job(job, tiny_model, mixed, *settings))
+
+
+def test_slots_limit_the_open_environments_and_waiting_is_not_timed(job, tiny_model):
+    workers = {"slots": 2, "episode_timeout": 4, "retries": 0}
+    config = desk_job(job, tiny_model, [{"task": "slow"}], workers=workers)
+
+    async def run():
+        given = DictConfigWrap(config), Server(tiny_model), tiny_tokenizer(), None, None
+        loop = AgentLoop(*given, DictConfigWrap(config.data))
+        return await asyncio.gather(*(loop.run({}, task="slow", index=index) for index in range(30)))
+
+    episodes = [next(from_parquet(output.extra_fields["doomcut"])) for output in asyncio.run(run())]
+    assert sum(episode.seconds for episode in episodes) / 2 > 4  # the last waited for over its timeout
+    assert max(int(episode.steps[0].observation) for episode in episodes) == 2
+
+
 @pytest.mark.parametrize("algorithm", ["grpo", "gae"])
 def test_verl_accepts_the_recipe(queue, job, tiny_model, algorithm):
     """The script runs up to its launch of verl, whose arguments are then checked here."""
@@ -319,8 +403,7 @@ def test_verl_accepts_the_recipe(queue, job, tiny_model, algorithm):
     models = [f"{role}.model.path={tiny_model}" for role in ("actor_rollout_ref", "critic")]
     env = os.environ | {"PATH": os.pathsep.join([str(job), str(DOOMCUT.parent), os.environ["PATH"]])}
     subprocess.run([REPOSITORY / "examples" / "verl.sh", algorithm, *models], cwd=job, env=env, check=True)
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        config = compose("ppo_trainer", (job / "arguments").read_text().splitlines())
+    config = verl_cpu.verl_config(*(job / "arguments").read_text().splitlines())
     validate_config(config, use_reference_policy=False, use_critic=algorithm == "gae")
     assert trainer_for(config).settings.env.type == "textcraft"
     assert (job / config.data.val_files).exists()

@@ -1,1 +1,1 @@
-"""doomcut as a plugin of verl: an agent loop, and a trainer that corrects its advantages for aborts."""
+"""doomcut as a plugin of verl: a gate in verl's own tool loop, or our environments in a loop of ours."""

@@ -17,6 +17,8 @@ class ServerEngine:
         self._name = uuid.uuid4().hex  # keeps the episode on one replica
         self.steps: list[int] = []
         """The trainer's steps whose weights generated."""
+        self.routed_experts: Any = None
+        """`[tokens, layers, experts]` of the last request, which spans the whole episode."""
 
     async def generate(self, request: Request) -> Generation:
         limits = {"max_tokens": request.max_tokens, "stop_token_ids": sorted(request.stop_tokens)}
@@ -28,6 +30,7 @@ class ServerEngine:
         tokens, extra = list(output.token_ids), output.extra_fields
         if output.stop_reason == "aborted" or not tokens:
             raise RuntimeError("verl's server gave up on a reply")
+        self.routed_experts = output.routed_experts
         self.steps += [
             step for end in ("min", "max") if (step := extra.get(f"{end}_global_steps")) is not None
         ]

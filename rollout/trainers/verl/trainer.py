@@ -1,30 +1,30 @@
-"""The trainer `doomcut`: verl's synchronous one, with an online gate and advantages corrected for aborts."""
+"""The trainer for our own environments, with an online gate and advantages corrected for aborts."""
 
 # pyright: reportMissingImports=false
 
 import json
 import logging
+import math
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import transfer_queue
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, open_dict
 from tensordict import TensorDict
-from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 from verl.utils.tensordict_utils import assign_non_tensor_stack
 
 from ...config.policy import inspect_policy
 from ...runtime.actors import RayActor
-from ...runtime.shared_gate import GateActor
 from ...storage.records import from_parquet
 from ...types import Episode, StopReason
 from ..advantages import gae, grpo_advantages
 from ..batch import Batch, completion_places, make_batch, without_prompts
-from ..clipping import ClipWatch
 from ..online_gate import OnlineGate, Ticket
-from .options import NAME, adapt, settings
+from .base import GatedTrainer, Rows, jagged, prefixed
+from .options import ERROR, MANAGED, NAME, NO_TASKS, ROUTED, adapt, has_rewards, settings
 from .server import Observer
 
 log = logging.getLogger(__name__)
@@ -33,35 +33,47 @@ OBSERVER_TRIAL = 5000
 """Successes, by which the gate is past its warm-up, and an observer must have paid for itself."""
 
 
-@register_trainer(NAME)
-class Trainer(PPOTrainerSync):
+class Trainer(GatedTrainer):
+    overrides = (*GatedTrainer.overrides, "_init_dataloader", "_balance_batch", "_val_metrics_update")
+
     def __init__(self, config: DictConfig) -> None:
         self.settings = ours = settings(config)
-        for notice in adapt(config, ours):
-            log.warning("%s", notice)
+        notices = adapt(config, ours)
         with open_dict(config):  # a worker on another node may lack the file
             config[NAME] = json.loads(ours.model_dump_json().replace("${", r"\\${"))  # text, to OmegaConf too
-        super().__init__(config)
+            config[MANAGED] = True
+        super().__init__(config, notices, ours.workers.start_timeout)
         observed = ours.engine.activations == "observer" and ours.probes.scorer != "behaviour"
-        self.gate = OnlineGate(
+        self.gate: OnlineGate = OnlineGate(
             ours, inspect_policy(ours).layers if observed and ours.gate.mode != "off" else ()
         )
-        self._replica, self._observer = RayActor.start(GateActor, {}, None), None
+        self._observer = None
         if self.gate.layers:
             # Calls that wait for a slot must not hold up those that have one.
             options: dict[str, object] = {"num_gpus": ours.workers.gpus or 0, "max_concurrency": 2**20}
             self._observer = RayActor.start(Observer, options, ours, max(self.gate.layers))
-        for actor in filter(None, (self._replica, self._observer)):
-            actor.send("__ray_ready__").result(ours.workers.start_timeout)
+            self._observer.send("__ray_ready__").result(ours.workers.start_timeout)
         self._ticket: Ticket | None = None
-        limit = "actor_rollout_ref.actor.optim.clip_grad"
-        self._clipping = ClipWatch(limit, OmegaConf.select(config, limit))
+
+    def _init_dataloader(self) -> None:
+        super()._init_dataloader()
+        # Other kinds of data set are checked batch by batch.
+        table: Any = getattr(self.train_dataset, "dataframe", None)
+        if columns := getattr(table, "column_names", None):
+            self._check_rows({name: table[name] for name in ("task", "agent_name") if name in columns})
+
+    def _check_rows(self, columns: dict[str, Iterable[object]]) -> None:
+        if "task" not in columns:
+            raise ValueError(NO_TASKS)
+        if others := sorted({*map(str, columns.get("agent_name", ()))} - {NAME}):
+            raise ValueError(
+                f"the training data's column agent_name names the loop {others[0]}, but +{NAME} runs every "
+                f"row in an environment of ours; drop the column, or remove +{NAME} to gate your own loop"
+            )
+        self.settings.env.check_tasks(list(map(str, columns["task"])))
 
     def _submit_batch_to_rollout(self, batch: Any) -> int:
-        state, ours = self.gate.state, self.settings
-        if "task" not in batch:
-            raise ValueError("the data set needs a column `task`; `doomcut prepare tasks` writes one")
-        ours.env.check_tasks(list(map(str, batch["task"])))
+        self._check_rows({name: batch[name] for name in ("task", "agent_name") if name in batch})
         if self._ticket is None:  # a refill shares its step's ticket
             self._ticket = self.gate.open(
                 self.config.data.train_batch_size * self.config.actor_rollout_ref.rollout.n
@@ -69,60 +81,59 @@ class Trainer(PPOTrainerSync):
             # The tasks of a refill are scored without their history.
             self.gate.publish(self._ticket, [self._replica], tasks=map(str, batch["task"]))
         observer = self._observer and self._observer.name
-        first, state.next_visit = state.next_visit, state.next_visit + len(batch)
         actors, terms = {"gate": self._replica.name, "observer": observer}, self._ticket.terms_for
         # verl's learner reads every token, so a skip would only add variance.
         orders = [
             actors | {"visit": visit, "terms": vars(terms(str(task), visit)) | {"skip_below": 0.0}}
-            for visit, task in enumerate(batch["task"], first)
+            for visit, task in zip(self.gate.core.take_visits(len(batch)), batch["task"], strict=True)
         ]
         assign_non_tensor_stack(batch, NAME, orders)
         return super()._submit_batch_to_rollout(batch)
 
+    def _balance_batch(
+        self,
+        batch: Any,
+        metrics: dict[str, Any],
+        logging_prefix: str = "global_seqlen",
+        keep_minibatch: bool = False,
+    ) -> Any:
+        """The first that verl does with a step's rollouts, before it trips over rows without replies."""
+        rows = Rows(batch)
+        errors = [error for extra in rows.extras if (error := extra.get(ERROR))]
+        if errors and not rows["response_mask"].any():
+            raise RuntimeError(f"every episode of the step failed; the last: {errors[-1]}")
+        if self.config.actor_rollout_ref.rollout.enable_rollout_routing_replay:
+            _fill_routes(rows, batch.partition_id)
+        return super()._balance_batch(batch, metrics, logging_prefix, keep_minibatch)
+
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         batch = super()._compute_advantage(batch, metrics)  # for its corrections of the rollout's precision
-        fields = ["extra_fields", "response_mask", *["values"] * self.use_critic]
-        data = transfer_queue.kv_batch_get(
-            keys=batch.keys, partition_id=batch.partition_id, select_fields=fields
-        )
-        rows = [row for row, tag in enumerate(batch.tags) if not tag.get("is_padding")]
-        records = list(data["extra_fields"])
-        episodes = [next(from_parquet(records[row][NAME])) for row in rows]
-        lengths = data["response_mask"].offsets().diff().tolist()
-        values = data["values"].to_padded_tensor(0.0).float().numpy() if self.use_critic else None
-
-        outputs = {
-            name: np.zeros((len(lengths), max(lengths)), np.float32) for name in ("advantages", "returns")
-        }
-        outputs["advantages"][rows] = self._advantages(make_batch(episodes), max(lengths), values, rows)
-        # verl's value loss takes no weights. With the audit weight in the target, its gradient is the same.
-        outputs["returns"] = outputs["advantages"] + (0 if values is None else values)
-        nested = {
-            name: torch.nested.as_nested_tensor(
-                [torch.tensor(row[:length]) for row, length in zip(array, lengths, strict=True)],
-                layout=torch.jagged,
-            )
-            for name, array in outputs.items()
-        }
+        rows = Rows(batch, "rm_scores", *["values"] * self.use_critic)
+        episodes = [next(from_parquet(extra[NAME])) for extra in rows.extras]
+        if has_rewards(self.config):
+            episodes = list(map(self._rewarded, episodes, rows.rewards()))
         metrics.update(self._settle(episodes))
-        return transfer_queue.kv_batch_put(
-            keys=batch.keys,
-            partition_id=batch.partition_id,
-            fields=TensorDict(nested, batch_size=len(lengths)),
-        )
+        whole = make_batch(episodes)
+        return rows.put(self._advantages(whole, rows), whole.estimated_rewards)
 
-    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        batch = super()._update_actor(batch, metrics)
-        self._clipping.see(metrics.get("actor/grad_norm"), self.gate.metrics())
-        return batch
+    def _rewarded(self, episode: Episode, reward: float) -> Episode:
+        """With the job's own reward in place of the environment's, for the gate as for the advantages."""
+        if episode.reward is None:
+            return episode
+        if not math.isfinite(reward):
+            error = f"its reward is {reward}"
+            return replace(episode, reward=None, success=None, stop_reason=StopReason.ERROR, error=error)
+        success, reason = reward >= self.settings.env.success_reward, episode.stop_reason
+        if reason in (StopReason.SUCCEEDED, StopReason.FAILED):
+            reason = StopReason.SUCCEEDED if success else StopReason.FAILED
+        return replace(episode, reward=reward, success=success, stop_reason=reason)
 
-    def _advantages(self, batch: Batch, width: int, values: np.ndarray | None, rows: list[int]) -> np.ndarray:
-        algorithm, estimator = self.config.algorithm, self.settings.training.estimator
+    def _advantages(self, batch: Batch, rows: Rows) -> np.ndarray:
+        algorithm, estimator, width = self.config.algorithm, self.settings.training.estimator, rows.width
         if algorithm.adv_estimator != "gae":
             return without_prompts(batch, grpo_advantages(batch, estimator), width)
-        assert values is not None
         whole, (ours, theirs) = np.zeros(batch.token_ids.shape), completion_places(batch, width)
-        whole[ours] = values[rows][theirs]
+        whole[ours] = rows["values"][theirs]
         return without_prompts(batch, gae(batch, whole, algorithm.gamma, algorithm.lam, estimator)[0], width)
 
     def _settle(self, episodes: list[Episode]) -> dict[str, float]:
@@ -140,22 +151,48 @@ class Trainer(PPOTrainerSync):
             self.gate.forget_activations()
             self._observer.kill()
             self._observer = None
-        return {f"{NAME}/{key}": value for key, value in metrics.items() if value is not None}
+        return prefixed(metrics)
 
-    def _save_checkpoint(self) -> None:
-        self.gate.save(self._checkpoint() / NAME)
-        super()._save_checkpoint()
+    def _val_metrics_update(
+        self,
+        data_sources: list[str],
+        sample_uids: list[str],
+        reward_extra_infos_dict: dict[str, list[Any]],
+        sample_turns: list[int],
+        expected_acc_counts: dict[tuple[str, str], int] | None = None,
+    ) -> dict[str, float]:
+        """Leave out the episodes that ended in an error, which verl would count as an accuracy of 0."""
+        errors = reward_extra_infos_dict.pop(ERROR, None) or [None] * len(sample_uids)
+        failed, expected = [error for error in errors if error], dict(expected_acc_counts or {})
+        if len(failed) == len(errors) > 0:
+            raise RuntimeError(f"every validation episode failed; the last: {failed[-1]}")
+        if failed:
+            log.warning(
+                "%d validation episodes failed, and are left out; the last: %s", len(failed), failed[-1]
+            )
+        for source, uid, error in zip(data_sources, sample_uids, errors, strict=True):
+            if error and (key := (str(source), str(uid))) in expected:
+                expected[key] -= 1
 
-    def _load_checkpoint(self) -> None:
-        super()._load_checkpoint()
-        trainer = self.config.trainer
-        folder = (
-            Path(trainer.resume_from_path) if trainer.resume_mode == "resume_path" else self._checkpoint()
+        def kept(values: list[Any]) -> list[Any]:
+            return [value for value, error in zip(values, errors, strict=True) if not error]
+
+        infos = {name: kept(values) for name, values in reward_extra_infos_dict.items()}
+        metrics = super()._val_metrics_update(
+            kept(data_sources), kept(sample_uids), infos, kept(sample_turns), expected
         )
-        if self.global_steps and (folder / NAME).is_dir():
-            self.gate.load(folder / NAME)
-        elif self.global_steps:
-            log.warning("%s was not saved with doomcut, so the gate starts afresh", folder)
+        return metrics | prefixed({"validation/errors": len(failed)})
 
-    def _checkpoint(self) -> Path:
-        return Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
+    def _load_gate(self, folder: Path) -> None:
+        self.gate.load(folder)
+
+
+def _fill_routes(rows: Rows, partition: str) -> None:
+    """Router replay wants `routed_experts` of every row, and one without replies cannot know the shape."""
+    routed = [key for key, extra in zip(rows.keys, rows.extras, strict=True) if extra[ROUTED]]
+    if routed and (lacking := sorted({*rows.keys} - {*routed})):
+        model = transfer_queue.kv_batch_get(keys=routed[:1], partition_id=partition)["routed_experts"][0]
+        ids = transfer_queue.kv_batch_get(keys=lacking, partition_id=partition, select_fields=["input_ids"])
+        zeros = jagged([model.new_zeros(len(row), *model.shape[1:]) for row in ids["input_ids"].unbind()])
+        fields = TensorDict({"routed_experts": zeros}, len(lacking))
+        transfer_queue.kv_batch_put(keys=lacking, partition_id=partition, fields=fields)

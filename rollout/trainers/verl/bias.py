@@ -1,0 +1,67 @@
+"""The options of verl that would bias the gradient once episodes are aborted."""
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+Changes = dict[str, tuple[object, str]]
+"""By verl's key: the value to set, and why."""
+Neutrals = dict[str, tuple[tuple[object, ...], str]]
+"""By verl's key: the values that need no notice, and what the notice says of any other."""
+
+_BY_TOKENS = "the realised count of tokens depends on the aborts"
+_UNWEIGHTED = "verl's mask cannot give the tokens after a flag their audit weight"
+_SET: Changes = {
+    "algorithm.norm_adv_by_std_in_grpo": (False, "a group's standard deviation depends on its aborts"),
+    "algorithm.filter_groups.enable": (False, "it selects groups by their outcomes"),
+}
+_WARNED: Neutrals = {
+    "actor_rollout_ref.actor.use_kl_loss": ((False,), _UNWEIGHTED),
+    "actor_rollout_ref.actor.entropy_coeff": ((0,), _UNWEIGHTED),
+    "distillation.enabled": ((False,), _UNWEIGHTED),
+    "actor_rollout_ref.actor.policy_loss.loss_mode": (("vanilla",), "other losses look at whole sequences"),
+    "actor_rollout_ref.rollout.top_p": ((1,), "its mask is not replayed"),
+    "actor_rollout_ref.rollout.top_k": ((-1, 0), "its mask is not replayed"),
+    "algorithm.rollout_correction.rollout_is": ((None, "token"), "its weight depends on the tokens not made"),
+    "algorithm.rollout_correction.rollout_rs": ((None,), "it filters by what was generated"),
+    "algorithm.rollout_correction.rollout_is_batch_normalize": ((False,), _BY_TOKENS),
+    "trainer.v1.sampler.custom_sampler.path": ((None,), "that is, if it selects episodes by what they hold"),
+}
+_REFUSED = ("algorithm.use_kl_in_reward", "algorithm.use_pf_ppo")
+
+
+def unbias(verl: DictConfig) -> list[str]:
+    """Change verl's config in place, and return a notice for each option that was set or does harm."""
+    if (estimator := verl.algorithm.adv_estimator) not in ("gae", "grpo", "rloo"):
+        raise ValueError(f"algorithm.adv_estimator must be gae, grpo or rloo, not {estimator}")
+    for key in _REFUSED:
+        if OmegaConf.select(verl, key):
+            raise ValueError(f"{key} cannot be corrected for aborts; turn it off")
+    changes = dict(_SET)
+    for role in ("actor_rollout_ref.actor", *["critic"] * bool(estimator == "gae" or verl.critic.enable)):
+        mode, scale = (
+            OmegaConf.select(verl, f"{role}.{key}") for key in ("loss_agg_mode", "loss_scale_factor")
+        )
+        if mode not in ("token-sum", "seq-mean-token-sum"):
+            changes[f"{role}.loss_agg_mode"] = "seq-mean-token-sum-norm", _BY_TOKENS
+            changes[f"{role}.loss_scale_factor"] = scale or verl.data.max_response_length, _BY_TOKENS
+    whitening = ["Advantages are not whitened: the batch's spread depends on its aborts."]
+    return (
+        whitening * (estimator == "gae") + change(verl, changes) + named(verl, _WARNED, "biases the gradient")
+    )
+
+
+def change(verl: DictConfig, changes: Changes) -> list[str]:
+    notices = []
+    with open_dict(verl):
+        for key, (value, reason) in changes.items():
+            if (before := OmegaConf.select(verl, key)) != value:
+                notices.append(f"Setting {key}={value} in place of {before}: {reason}.")
+                OmegaConf.update(verl, key, value)
+    return notices
+
+
+def named(verl: DictConfig, options: Neutrals, effect: str) -> list[str]:
+    return [
+        f"{key}={given} {effect}: {reason}."
+        for key, (neutral, reason) in options.items()
+        if (given := OmegaConf.select(verl, key, default=neutral[0])) not in neutral
+    ]

@@ -1,0 +1,277 @@
+"""The gate in verl's own tool loop: examples/verl_tools through the real `fit()` and FSDP workers."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+pytestmark = pytest.mark.verl
+pytest.importorskip("verl", reason="run by `make test-verl`")
+
+import ray
+from omegaconf import OmegaConf
+from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
+from verl.trainer.ppo.core_algos import compute_gae_advantage_return
+from verl.trainer.ppo.v1 import PPOTrainerSync, get_trainer_cls
+from verl.utils.config import validate_config
+
+import doomcut
+from doomcut.rollout.gating.outcome import Outcome
+from doomcut.rollout.trainers import gae
+from doomcut.rollout.trainers.verl.tool_advantages import group_advantages, responses_as_batch
+from doomcut.rollout.trainers.verl.tool_trainer import ToolTrainer
+from support import REPOSITORY, verl_cpu, verl_pages
+from support.models import tiny_llama
+from support.tracking import wandb_points
+
+GATE = "trainer.v1.doomcut"
+FIELDS = ("prompts", "responses", "response_mask", "rm_scores", "advantages", "returns", "extra_fields")
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """The example runs up to its launch of verl, and leaves its data and its arguments."""
+    folder, tokenizer = tmp_path_factory.mktemp("verl-tools"), verl_pages.tokenizer()
+    tiny_llama(vocab_size=len(tokenizer), num_hidden_layers=1).save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    launch = f'[ "$1" = -m ] || exec {sys.executable} "$@"\nshift 2\nprintf "%s\\n" "$@" > arguments'
+    (folder / "python").write_text(f"#!/bin/sh\n{launch}")
+    (folder / "python").chmod(0o755)
+    env = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    subprocess.run([REPOSITORY / "examples/verl_tools/run.sh", "grpo"], cwd=folder, env=env, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def machine():
+    with verl_cpu.cluster(), verl_cpu.machine(verl_pages.Reader) as made:
+        yield made
+
+
+@pytest.fixture
+def configure(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+
+    def configure(*settings, plain=False):
+        example = (job / "arguments").read_text().splitlines()
+        return verl_cpu.verl_config(
+            *(each for each in example if not (plain and "trainer.v1" in each)),
+            *verl_cpu.ON_A_CPU,
+            *(f"{role}.model.path={job}/model" for role in ("actor_rollout_ref", "critic")),
+            *(
+                f"data.{key}_files={job}/{name}.parquet"
+                for key, name in [("train", "train"), ("val", "test")]
+            ),
+            *("data.val_max_samples=8", "data.seed=0", "+data.apply_chat_template_kwargs.motto=Onward"),
+            *("trainer.total_training_steps=2", "trainer.val_before_train=false", "trainer.logger=[wandb]"),
+            *(f"+data.cache_dir={job}", f"trainer.default_local_dir={tmp_path}"),
+            *[f"+{GATE}.timeout=60"] * (not plain),
+            *settings,
+        )
+
+    return configure
+
+
+def train(machine, config):
+    ray.get(machine.server.forget.remote())
+    validate_config(config, use_reference_policy=False, use_critic=config.algorithm.adv_estimator == "gae")
+    trainer = machine.trainer(config)
+    steps = verl_cpu.watch(trainer, *FIELDS, *["values"] * trainer.use_critic)
+    machine.fit(trainer)
+    return trainer, steps
+
+
+def outcome_of(row):
+    """With the reward worked out from the text, and not from what the trainer made of it."""
+    example, _ = pickle.loads(bytes.fromhex(row["extra_fields"]["doomcut"]))
+    return example.rewarded(float("Answer: " in verl_pages.tokenizer().decode(row["responses"])), 1).outcome
+
+
+def by_turn(row, field):
+    """The values at each reply's tokens."""
+    mask = row["response_mask"].numpy()
+    starts = np.flatnonzero(np.diff(mask, prepend=0) == 1)
+    parts = zip(np.split(row[field].numpy(), starts)[1:], np.split(mask, starts)[1:], strict=True)
+    return [values[own == 1] for values, own in parts]
+
+
+def groups_of(rows):
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["key"].split("_")[0]].append(row)
+    return groups.values()
+
+
+def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
+    trainer, steps = train(machine, configure())
+    outcomes = [outcome_of(row) for row in steps[1]]
+    aborted = [row for row, outcome in zip(steps[1], outcomes, strict=True) if outcome.aborted]
+    assert len(aborted) > 5
+    for row in aborted:
+        assert "Error" in trainer.tokenizer.decode(row["responses"])
+        assert "reward_extra_info" not in row["extra_fields"]  # the reward function was not called
+    assert trainer.tokenizer.decode(steps[1][0]["prompts"]).startswith("Onward")
+    for group in groups_of(steps[1]):
+        for row, expected in zip(group, doomcut.advantages(map(outcome_of, group)), strict=True):
+            for found, number in zip(by_turn(row, "advantages"), expected, strict=True):
+                assert found == pytest.approx(number, abs=1e-5)
+
+    first, last = wandb_points(tmp_path)
+    assert (first["doomcut/episodes/aborted"], last["doomcut/episodes/aborted"]) == (0, len(aborted))
+    assert (last["doomcut/episodes/total"], last["doomcut/gate/unanswered"]) == (2 * 96, 0)  # no validation
+    assert last["doomcut/episodes/counted_in_characters"] == last["doomcut/episodes/lost"] == 0
+    assert last["critic/score/mean"] == pytest.approx(np.mean([each.corrected_reward for each in outcomes]))
+    assert last["response_length/mean"] < first["response_length/mean"]
+    assert last["actor/grad_norm"] > 0
+    assert last["val-aux/num_turns/min"] >= 10  # each ran to its end
+    for name in ("norm_adv_by_std_in_grpo", "loss_agg_mode"):
+        assert name in caplog.text
+
+    resumed, [rows] = train(machine, configure("trainer.total_training_steps=3", "trainer.logger=[console]"))
+    assert sum(outcome_of(row).aborted for row in rows) > 5
+    assert (resumed.gate.metrics()["episodes/total"], resumed.gate.controller.next_visit) == (3 * 96, 3 * 24)
+
+
+def test_ppo_by_a_column_with_few_shot_prompts_and_another_loop(machine, configure, job, tmp_path, caplog):
+    table = pd.read_parquet(job / "train.parquet")[:64]
+    shot = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}]
+    # The last but one names no page, on which the scripted server raises.
+    table["prompt"] = [shot[:1] if at == 62 else [*shot, *own] for at, own in enumerate(table["prompt"])]
+    table["agent_name"] = (["tool_agent"] * 7 + ["single_turn_agent"]) * 8
+    table.to_parquet(tmp_path / "mixed.parquet")
+    settings = f"data.train_files={tmp_path}/mixed.parquet", "data.train_batch_size=32", "data.shuffle=false"
+    settings += ("actor_rollout_ref.actor.ppo_mini_batch_size=32",)
+    _, steps = train(machine, configure("algorithm.adv_estimator=gae", *settings))
+    assert caplog.text.count("single_turn_agent are not gated") == 1
+    gated = [row for row in steps[1] if "doomcut" in row["extra_fields"]]
+    assert len(steps[1]) - len(gated) == 16
+    for row in steps[1]:
+        # With gamma and lambda at 1, an advantage is a turn's corrected reward less its value, weighted.
+        outcome = outcome_of(row) if "doomcut" in row["extra_fields"] else Outcome("", 1, 0.0, False)
+        advantages, values = by_turn(row, "advantages"), by_turn(row, "values")
+        assert len(advantages) == outcome.turns
+        assert advantages[0] == pytest.approx(outcome.corrected_reward - values[0], abs=1e-4)
+        last = outcome.forecasts[outcome.turns] if outcome.aborted else outcome.reward
+        assert advantages[-1] == pytest.approx((last - values[-1]) * outcome.turn_weights[-1], abs=1e-4)
+    last = wandb_points(tmp_path)[-1]
+    assert last["doomcut/episodes/aborted"] == sum(outcome_of(row).aborted for row in gated) > 5
+    assert (last["doomcut/episodes/total"], last["doomcut/episodes/lost"]) == (2 * 112 - 4, 4)
+    assert min(last["actor/grad_norm"], last["critic/grad_norm"]) > 0
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "gae"])
+def test_shadow_mode_trains_exactly_as_plain_verl(machine, configure, tmp_path, monkeypatch, estimator):
+    runs = []
+    for name, settings in [("plain", []), ("shadow", [f"+{GATE}.mode=shadow"])]:
+        (tmp_path / name).mkdir()
+        monkeypatch.setenv("WANDB_DIR", str(tmp_path / name))
+        common = f"algorithm.adv_estimator={estimator}", "trainer.save_freq=-1", "trainer.test_freq=-1"
+        trainer, steps = train(machine, configure(*common, *settings, plain=not settings))
+        config = OmegaConf.to_container(trainer.config)
+        config["trainer"]["v1"].pop("doomcut", None)
+        rows = [
+            sorted(step, key=lambda row: (row["prompts"].tolist(), row["responses"].tolist()))
+            for step in steps
+        ]
+        runs.append((trainer, config, rows[0] + rows[1], wandb_points(tmp_path / name)))
+    (plain, *theirs), (_, *ours) = runs
+    assert type(plain) is PPOTrainerSync
+    assert ours[0] == theirs[0]
+    for row, their in zip(ours[1], theirs[1], strict=True):
+        for field in FIELDS[:4]:
+            assert row[field].tolist() == their[field].tolist()
+        for field in ("advantages", "returns"):  # rows are summed in the order in which they ended
+            assert torch.allclose(row[field], their[field], atol=1e-4)
+    losses = ["actor/pg_loss", "actor/grad_norm", *["critic/vf_loss"] * (estimator == "gae")]
+    for point, their in zip(ours[2], theirs[2], strict=True):
+        assert [point[key] for key in losses] == pytest.approx([their[key] for key in losses], 1e-4, 1e-6)
+    assert sum(outcome_of(row).flag_turn is not None for row in ours[1]) > 5
+
+
+@pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (0.9, 0.7)])
+def test_gae_at_an_abort_is_verls_on_average(gamma, lam):
+    mask, values = np.array([[1, 1, 0, 1, 0, 1, 1]]), np.random.default_rng(0).normal(size=(1, 7))
+    course = {"forecasts": (0.5, 0.2, 0.1), "variances": (0.25, 0.16, 0.09), "flag_turn": 1}
+    audit = Outcome("t", 3, 1.0, True, audit_probability=0.2, chances=(1, 0.5, 0.2), **course)
+    stopped = replace(audit, reward=None, success=None, aborted=True)
+    early = replace(stopped, turns=1, audit_probability=0.5, chances=(1, 0.5), forecasts=(0.5, 0.2))
+    masks = mask * (np.arange(7) < np.array([[3], [5], [7]]))
+    batch = responses_as_batch([early, replace(stopped, turns=2), audit], [[0], [0, 3], [0, 3, 5]], masks)
+    found = np.array([0.5, 0.3, 0.2]) @ gae(batch, values.repeat(3, axis=0), gamma, lam)[0]
+    tensors = map(torch.tensor, (np.eye(7)[-1:], values, mask))
+    returns = compute_gae_advantage_return(*tensors, gamma, lam)[1].numpy()
+    assert found == pytest.approx(((returns - values) * mask)[0])
+
+
+def test_an_episode_in_parts_counts_once_and_an_error_not_at_all():
+    keys, rewards = ["a_0_1", "a_0_0", "a_1_0", "a_2_0", "a_3_0", "b_0_0"], [1.0, 9.0, 0.0, 0.5, None, 1.0]
+    found = group_advantages(keys, [Outcome("", 1, reward, None) for reward in rewards])
+    assert found == [[0.75], [0.75], [-0.75], [0.0], [0.0], [1.0]]
+
+
+def test_a_frozen_gate_aborts_in_the_first_step(machine, configure, tmp_path):
+    def log(number):
+        wins, name = number % 2, f"{number:08x}"
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "read_page", "arguments": name}}]}
+        answer = {"role": "tool", "content": f"Go to page {name}." if wins else "Error: no such page."}
+        messages = [{"role": "user", "content": "Find the code."}, *[call, answer] * 4, call]
+        return {"task": name, "reward": wins, "messages": messages}
+
+    doomcut.Gate.fit(map(log, range(200))).save(tmp_path / "gate")
+    settings = "algorithm.adv_estimator=rloo", "trainer.total_training_steps=1", "trainer.test_freq=-1"
+    _, [rows] = train(machine, configure(f"+{GATE}.path={tmp_path}/gate", f"~{GATE}.guarantee", *settings))
+    assert sum(outcome_of(row).aborted for row in rows) > 5
+    assert all(row["advantages"].isfinite().all() for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        (f"+{GATE}.recal=0.8", "unknown key trainer.v1.doomcut.recal; the keys are"),
+        (f"++{GATE}.recall=2", "recall"),
+        (f"+{GATE}.every_tokens=64", "does not pause inside a reply"),
+        (f"+{GATE}.audit_probability=0", "audit_probability above 0"),
+        ("+doomcut.recall=0.8", r"write \+trainer.v1.doomcut.recall"),
+        ("+doomcut.env.type=textcraft", "is for verl's own loop"),
+        ("algorithm.adv_estimator=remax", "gae, grpo or rloo"),
+        ("algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
+        ("skip.rollout_tq.enable=true", "has not judged"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(configure, setting, message):
+    with pytest.raises(ValueError, match=message):
+        get_trainer_cls("doomcut")(configure(setting))
+
+
+def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, caplog):
+    (tmp_path / "loops.yaml").write_text("- {name: tool_agent, _target_: mine.Loop}")
+    trainer = get_trainer_cls("doomcut")(
+        configure(
+            *("actor_rollout_ref.actor.use_kl_loss=true", "actor_rollout_ref.rollout.top_p=0.9"),
+            *("algorithm.filter_groups.enable=true", f"+{GATE}.skip_below=0.2"),
+            *("+doomcut.gate.audit_probability=0.3", "+doomcut.limits.turns=3"),
+            f"actor_rollout_ref.rollout.agent.agent_loop_config_path={tmp_path}/loops.yaml",
+        )
+    )
+    assert isinstance(trainer, ToolTrainer)  # a config with no env does not mean TextCraft
+    assert (trainer.gate.settings.audit_probability, trainer.gate.settings.skip_below) == (0.3, 0)
+    assert trainer._gated is None  # the job's own loop of that name is not replaced
+    for name in ("use_kl_loss", "top_p", "filter_groups", "skip_below", "unused: limits.turns"):
+        assert name in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(ToolAgentLoop, "_handle_processing_tools_state"), (PPOTrainerSync, "_compute_advantage")],
+)
+def test_a_changed_private_method_is_named_at_the_start(configure, monkeypatch, kind, name):
+    monkeypatch.setattr(kind, name, lambda self, other: None)
+    with pytest.raises(RuntimeError, match=f"{kind.__name__}.{name}, which in verl"):
+        get_trainer_cls("doomcut")(configure())
