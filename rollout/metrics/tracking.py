@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from ...calibration.files import write_atomically
 from ..config import WandbConfig
 from ..types import Metrics, last_line
+from .journal import Journal
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -40,9 +41,7 @@ class Tracker:
 
     def __init__(self, folder: Path, config: Tracked) -> None:
         self._lines, self._warned = folder / "metrics.jsonl", False
-        if self._lines.exists():  # a killed run or a full disk may have left half a line
-            with self._lines.open("rb") as file:
-                os.truncate(self._lines, sum(len(line) for line in file if line.endswith(b"\n")))
+        self._journal = Journal(self._lines)
         self._run: Run | None = None
         try:
             self._run = None if config.wandb.mode == "disabled" else _start_wandb(folder, config)
@@ -65,9 +64,9 @@ class Tracker:
         return self._run.url
 
     def log(self, metrics: Metrics) -> None:
-        with self._lines.open("a") as file:
-            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+        line = json.dumps(metrics, allow_nan=False).encode() + b"\n"
         self._send(lambda run: run.log(metrics))
+        self._journal.append(line)
 
     def log_report(self, page: Path, plots: dict[str, Path]) -> None:
         def upload(run: "Run") -> None:

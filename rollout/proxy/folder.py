@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from ...calibration.files import read_versioned, write_atomically, write_json
+from ..metrics.journal import Journal
 from ..transcripts.files import PROXY_LOGS, PROXY_MARK
 from .endings import REMEMBERED, Ending, remember
 from .errors import warn_once
-from .journal import Journal
 
 GATE, ENDINGS = "gate", ".endings.jsonl"
 WAIT_SECONDS = 2.0

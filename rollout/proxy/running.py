@@ -122,8 +122,9 @@ class _Keeper:
             self._proxy.episodes.expire(lost_after)
             await self._proxy.episodes.sync()
             metrics = self._proxy.metrics()
-            if metrics != self._logged and await asyncio.to_thread(attempt, self._tracker.log, metrics):
+            if metrics != self._logged:
                 self._logged = metrics
+                await asyncio.to_thread(attempt, self._tracker.log, metrics)
             if save and metrics != self._saved:
                 state = self._gate.snapshot(), self._folder.path / GATE
                 self._saved = metrics if await asyncio.to_thread(attempt, files.save, *state) else None

@@ -71,8 +71,10 @@ def values(path: Path) -> Iterator[tuple[str, Any]]:
                 names = f"the first row, which must name the columns, has {len(header)}"
                 raise ValueError(f"{place}: it has {len(cells)} cells, but {names}")
             yield place, dict(zip(header, cells, strict=False))
+    elif _is_proxy_log(path):
+        yield from _json_values(line for line in _lines(path) if not line.startswith("{") or is_whole(line))
     else:
-        yield from _json_values(filter(is_whole, _lines(path)) if _is_proxy_log(path) else _lines(path))
+        yield from _json_values(_lines(path))
 
 
 def rows(path: Path) -> Iterator[tuple[str, list[Any]]]:

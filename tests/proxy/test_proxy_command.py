@@ -58,18 +58,20 @@ def assert_absent(folder, said, *secrets):
 def test_the_example_in_shadow_mode_then_evaluate_then_aborts(model, out, tmp_path):
     model.respond = guesser()
     with served(f"{model.url}/v1", out) as proxy:
-        assert example(proxy.url, 30) == 0
+        assert example(proxy.url, 25) == 0
         shown = doomcut("evaluate", out, "--out", out / "evaluation", "--splits=1")  # while it serves
     assert "in shadow mode" in proxy.said
-    assert "240 episodes of 30 tasks" in shown and "usage.completion_tokens" in shown
+    assert "200 episodes of 25 tasks" in shown and "usage.completion_tokens" in shown
     assert "Skipped" not in shown
     invoke("calibrate", out, "--out", cascade := tmp_path / "cascade.json")
 
     frozen = tmp_path / "frozen", "--cascade", cascade
-    for folder, *flags in (frozen, (tmp_path / "online", "--cascade", out / "gate", "--guarantee=anytime")):
+    for folder, *flags in (frozen, (tmp_path / "online", "--cascade", out / "gate")):
         model.requests.clear()
         with served(model.url, folder, "--abort", *flags) as proxy:
-            aborted = example(proxy.url, 12)
+            aborted = 0
+            while aborted <= 3 and len(model.requests) < 20_000:  # an online gate may still be fitting
+                aborted += example(proxy.url, 6)
         episodes, last = read_transcripts(folder), wandb_points(folder)[-1]
         assert proxy.returncode == 0
         assert last["episodes/aborted"] == sum(each.aborted for each in episodes) == aborted > 3

@@ -11,7 +11,7 @@ import pytest
 
 from doomcut import Gate, Outcome, advantages, read_transcripts
 from doomcut.rollout.gating import Session, files
-from doomcut.rollout.proxy.journal import Journal
+from doomcut.rollout.metrics.journal import Journal
 from doomcut.rollout.proxy.learning import Fitter, ServedGate
 from support.commands import invoke
 from support.gates import flags_from, run, transcript
@@ -154,7 +154,6 @@ def test_a_gate_that_fails_stops_nothing(model, out, cascade, monkeypatch, owner
 
 def test_a_disk_that_fails_stops_nothing_and_is_caught_up_with(model, out):
     with proxied(model.url, out) as client:
-        until((out / "metrics.jsonl").exists)
         out.rename(away := out.with_name("away"))
         assert play(client, "a") == 4
         assert client.reward("a", 1).json()["stored"] is False
@@ -224,6 +223,20 @@ def test_a_snapshot_is_what_save_writes_whatever_happens_next(tmp_path):
     files.save(snapshot, tmp_path / "later")
     for name in (files.STATE, files.WINDOW):
         assert (tmp_path / "later" / name).read_bytes() == (tmp_path / "then" / name).read_bytes()
+
+
+def test_a_snapshot_leaves_the_open_episodes_their_aborts():
+    stops = []
+    for saves in (False, True):
+        gate, rng = ServedGate(guarantee="expected"), np.random.default_rng(0)
+        for number in range(200):
+            run(gate, transcript(rng, str(number)))
+        sessions = [gate.start(f"new {number}") for number in range(12)]
+        if saves:
+            assert gate.snapshot().accounts.lost == 12
+        stops.append([each.check(transcript(rng)["messages"]).stop for each in sessions])
+    assert stops[0] == stops[1]
+    assert any(stops[0])
 
 
 @pytest.mark.slow
