@@ -1,18 +1,25 @@
 """Plays a few steps of an environment without a model, and explains what is wrong with it."""
 
+import random
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-from .contract import Answer, read_reset, read_step
+import numpy as np
+
+from .contract import Answer
+from .hosting import EnvError, Host, describe
 from .prompt import ANY_TEXT
 from .suite import Suite
 from .tools import ToolSuite
 
 STEPS = 6
+CALL_SECONDS = 300.0
+QUIET_CLOSE_SECONDS = 10.0
 NONSENSE = ("xyzzy", 'é ] " {0} \\ 99999999999999999999', "-1")
 """A policy will say anything."""
 
@@ -61,6 +68,12 @@ def _check_play(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator
             "an episode played differently beside others, and a worker plays many at once: "
             "keep state and randomness in the instance, not in the class or the module",
         )
+    elif suite.isolation == "thread" and _seeds_globals(suite, tasks[0]):
+        yield Finding(
+            True,
+            "it seeds the global `random` or `numpy.random`, which a worker's episodes share, so a group "
+            "would not share its task: draw from self.np_random, or set env.isolation=process",
+        )
     if alone[0].actions is None:
         yield Finding(
             needs_actions, "reset lists no texts in info['actions'], which sampling.constrain=actions needs"
@@ -76,36 +89,57 @@ def _check_play(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator
         )
 
 
+def _seeds_globals(suite: Suite, task: str) -> bool:
+    """Whether an episode leaves a global generator in one state, from wherever that started."""
+    saved, states = (random.getstate(), np.random.get_state()), []
+    try:
+        for seed in (101, 102):
+            random.seed(seed)
+            np.random.seed(seed)
+            _play(suite, [task], follow_offers=True)
+            states.append((random.random(), np.random.random()))
+    finally:
+        random.setstate(saved[0])
+        np.random.set_state(saved[1])
+    return any(first == second for first, second in zip(*states, strict=True))
+
+
 def _play(suite: Suite, tasks: list[str], follow_offers: bool) -> list[list[Answer]]:
-    """An instance for each task, all with one seed, taking turns."""
+    """An instance for each task, all with one seed, taking turns. Each is hosted as it is in a worker."""
     with ExitStack() as cleanup:
-        envs = []
-        for _ in tasks:
-            with _doing("making it"):
-                envs.append(suite.make())
-            cleanup.push(lambda failed, *_, env=envs[-1]: _close(env, quietly=bool(failed)))
+        hosts = [Host(suite) for _ in tasks]
+        for host in hosts:
+            cleanup.push(lambda failed, *_, host=host: _close(host, quietly=bool(failed)))
         played: list[list[Answer]] = []
-        for env, task in zip(envs, tasks, strict=True):
-            with _doing(f"reset(seed=1, options={{'task': {task!r}}})"):
-                played.append([read_reset(env.reset(seed=1, options={"task": task}))])
+        for host, task in zip(hosts, tasks, strict=True):
+            _call(host, "making it", "make")
+            played.append([_call(host, f"reset(seed=1, options={{'task': {task!r}}})", "reset", task, 1)])
         for number, action in enumerate(islice(cycle(NONSENSE), STEPS)):
-            for env, answers in zip(envs, played, strict=True):
+            for host, answers in zip(hosts, played, strict=True):
                 if answers[-1].terminated or answers[-1].truncated:
                     continue
                 offers = [sorted(answer.actions) for answer in answers if answer.actions and follow_offers]
                 chosen = offers[-1][-number % len(offers[-1])].replace(ANY_TEXT, "a") if offers else action
-                with _doing(f"step({chosen!r})"):
-                    answers.append(read_step(env.step(chosen)))
+                answers.append(_call(host, f"step({chosen!r})", "step", chosen))
         return played
 
 
-def _close(env: Any, quietly: bool) -> None:
+def _call(host: Host, what: str, method: str, *arguments: object) -> Any:
     try:
-        with _doing("close()"):
-            env.close()
-    except _BrokenError:
-        if not quietly:
-            raise
+        return host.submit(method, *arguments).result(CALL_SECONDS)
+    except TimeoutError:
+        host.interrupt()
+        raise _BrokenError(f"{what} did not return in {CALL_SECONDS:g} s") from None
+    except EnvError as error:
+        cause = f"{error} ({error.place})" if error.place else str(error).partition(": ")[2] or error
+        raise _BrokenError(f"{what} failed: {cause}") from error
+
+
+def _close(host: Host, quietly: bool) -> None:
+    if quietly:
+        wait([host.submit("close")], QUIET_CLOSE_SECONDS)
+    else:
+        _call(host, "close()", "close")
 
 
 def _check_prompt(suite: Suite) -> list[Finding]:
@@ -131,8 +165,10 @@ def _check_prompt(suite: Suite) -> list[Finding]:
 def _doing(what: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         ours = frame.filename.startswith(__file__.removesuffix("checker.py"))
-        cause = error if ours else f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+        cause = error if ours else f"{describe(error)} ({frame.filename}, line {frame.lineno})"
         raise _BrokenError(f"{what} failed: {cause}") from error

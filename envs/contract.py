@@ -1,11 +1,10 @@
 """What an environment must return. The episode loop and the checker both read its answers here.
 
-It takes its task as `reset(seed=..., options={"task": name})`. Two keys of `info` are read, and both are
-optional: `rejected` is true for a well-formed action that it could not carry out, and `actions` lists
-what may be done from now on.
+It takes its task as `reset(seed=..., options={"task": name})`. Three keys of `info` are read, and all are
+optional: `rejected` is true for a well-formed action that it could not carry out, `actions` lists what may
+be done from now on, and `success` says whether the episode has succeeded, whatever its reward.
 """
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,8 @@ import numpy as np
 
 MAX_OBSERVATION_LENGTH = 1_000_000
 """In characters. A longer one would hold up the worker's other episodes while it is tokenised."""
+MAX_REWARD = 1e30
+"""In size. Sums and squares of larger ones would overflow, and spoil every other episode's figures."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Answer:
     truncated: bool = False
     rejected: bool = False
     info: dict[str, Any] = field(default_factory=dict, compare=False)
+    success: bool | None = None
 
 
 def read_reset(result: Any) -> Answer:
@@ -35,13 +37,20 @@ def read_reset(result: Any) -> Answer:
 def read_step(result: Any) -> Answer:
     names = "observation", "reward", "terminated", "truncated", "info"
     observation, reward, terminated, truncated, info = _parts(result, "step", names)
-    if not hasattr(reward, "__float__") or not math.isfinite(reward):
-        raise ValueError(f"a reward must be a finite number, not {reward!r}")
+    if not hasattr(reward, "__float__") or not abs(float(reward)) <= MAX_REWARD:
+        raise ValueError(f"a reward must be a finite number, not {reward!r:.60}; the most is {MAX_REWARD:g}")
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         if not isinstance(flag, int | np.bool_):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     ended = bool(terminated), bool(truncated)
-    return Answer(_text(observation), _actions(info), float(reward), *ended, bool(info.get("rejected")), info)
+    told, rejected = info.get("success"), bool(info.get("rejected"))
+    success = bool(told) if isinstance(told, int | float | np.bool_ | np.number) and told in (0, 1) else None
+    return Answer(_text(observation), _actions(info), float(reward), *ended, rejected, info, success)
+
+
+def storable(text: str) -> str:
+    """With a `?` for each lone surrogate, as from `os.fsdecode` or JSON. None can be tokenised or stored."""
+    return str.encode(text, errors="replace").decode()
 
 
 def _parts(result: Any, method: str, names: tuple[str, ...]) -> Any:
@@ -61,13 +70,12 @@ def _text(observation: object) -> str:
         raise ValueError(
             f"an observation has {len(observation):,} characters, and may have {MAX_OBSERVATION_LENGTH:,}"
         )
-    observation.encode()  # raises for a lone surrogate, which could be neither tokenised nor stored
-    return observation
+    return storable(observation)
 
 
 def _actions(info: dict[str, Any]) -> tuple[str, ...] | None:
     """Anything but a list of texts is the environment's own use of so common a key."""
     actions = info.get("actions")
     if isinstance(actions, list | tuple | set | frozenset) and all(isinstance(one, str) for one in actions):
-        return tuple(actions)
+        return tuple(map(storable, actions))
     return None

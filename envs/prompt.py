@@ -27,6 +27,7 @@ REMINDERS: dict[ActionFormat, str] = {
 CUT_OFF_NOTICE = "Your reply was too long, so nothing was done."
 
 _ACTION_LINE = re.compile(r"Action:\s*(.*)")
+_NEXT_PART = re.compile(r"^(?:Observation|Thought):", re.MULTILINE)
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
@@ -67,11 +68,19 @@ class _JsonReply(BaseModel):
     action: str
 
 
-def parse_action(reply: str, action_format: ActionFormat) -> str | None:
-    """The action in a reply, or None when it holds none or more than one."""
+def after_thinking(reply: str) -> str | None:
+    """None if it never stopped thinking."""
     # Some chat templates open the thinking block in the prompt, so only its end is certain to be here.
-    answer = reply.rpartition("</think>")[2].strip()
-    if answer.startswith("<think>"):
+    answer = reply.rpartition("</think>")[2]
+    return None if answer.lstrip().startswith("<think>") else answer
+
+
+def parse_action(reply: str, action_format: ActionFormat, one_line: bool = True) -> str | None:
+    """The action in a reply, or None when it holds none or more than one.
+
+    Unless `one_line`, what follows `Action:` runs to the reply's end, or to an observation that it makes up.
+    """
+    if not (answer := (after_thinking(reply) or "").strip()):
         return None
     if action_format == "json":
         fenced = _FENCED.fullmatch(answer)
@@ -79,10 +88,12 @@ def parse_action(reply: str, action_format: ActionFormat) -> str | None:
             return _JsonReply.model_validate_json(fenced[1] if fenced else answer).action.strip() or None
         except ValidationError:
             return None
-    candidates = _ACTION_LINE.findall(answer) if action_format == "react" else answer.split("\n")[:1]
-    if len(candidates) != 1:
+    if action_format == "bare":
+        return answer.partition("\n")[0].strip()
+    if len(_ACTION_LINE.findall(answer)) != 1:
         return None
-    return candidates[0].strip() or None
+    action = answer.partition("Action:")[2].lstrip()
+    return (action.partition("\n") if one_line else _NEXT_PART.split(action))[0].strip() or None
 
 
 def write_reply(action: str, action_format: ActionFormat) -> str:

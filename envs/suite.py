@@ -30,6 +30,10 @@ class Suite(BaseModel):
 
     instant: ClassVar[bool] = False
     """Whether steps take microseconds, and so need no thread of their own."""
+    one_line: ClassVar[bool] = True
+    """Whether an action ends with its line, so that what the policy writes after it is ignored."""
+    info_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that the episode loop needs as they are."""
 
     success_reward: float = Field(default=1.0, description="The least total reward that counts as a success.")
     action_format: ActionFormat | None = Field(
@@ -76,7 +80,7 @@ class Suite(BaseModel):
         """Raise an error if this machine lacks the code or the server that the environment needs."""
 
     def parse(self, reply: str, prompt: Prompt) -> str | None:
-        return parse_action(reply, prompt.action_format)
+        return parse_action(reply, prompt.action_format, self.one_line)
 
     def demonstrations(self, depths: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
         """Train tasks, each with actions that solve it: for a warm start."""

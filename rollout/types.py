@@ -220,6 +220,8 @@ class Episode:
     """The highest priority that the gate gave it."""
     messages: list[dict[str, Any]] | None = None
     """In an environment of tools: the whole conversation in OpenAI's format, up to its last reply."""
+    spinning: bool = False
+    """Whether its environment could not be stopped, and goes on computing in its worker. It is not stored."""
 
     @property
     def calls(self) -> int:
@@ -277,6 +279,11 @@ class Group:
 
 def ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
+
+
+def reaches(reward: float, success_at: float) -> bool:
+    """Whether a reward is a success. It forgives rounding, by which ten rewards of 0.1 fall short of 1."""
+    return reward >= success_at - 1e-6 * abs(success_at) - 1e-12
 
 
 def last_line(error: BaseException) -> str:

@@ -12,6 +12,8 @@ from .user_suite import Reference, UserSuite
 
 
 class GymSuite(UserSuite):
+    one_line = False
+
     type: Literal["gym"] = "gym"
     id: Reference = Field(
         description="`package.module:Class`, `file.py:Class`, or a registered id such as `package:Maze-v0`."

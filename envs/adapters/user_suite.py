@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator
 
-from ..prompt import FORMAT, Prompt
+from ..prompt import FORMAT, Prompt, after_thinking
 from ..suite import Suite
 from . import user_code
 
@@ -69,7 +69,11 @@ class UserSuite(Suite):
     def parse(self, reply: str, prompt: Prompt) -> str | None:
         if not self.parser:
             return super().parse(reply, prompt)
-        action = _parser_of(self.parser)(reply)
+        if (answer := after_thinking(reply)) is None:
+            return None
+        action = (parser := _parser_of(self.parser))(answer)
+        if action is None and answer != reply:  # a parser may insist on the tags, but never sees a draft
+            action = parser(f"<think>...</think>{answer}")
         if not isinstance(action, str | None):
             raise TypeError(f"a parser must return text or None, not {type(action).__name__}")
         return action or None

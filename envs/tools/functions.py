@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from pydantic.json_schema import GenerateJsonSchema
 
 from ..adapters import user_code
+from ..contract import storable
 
 TASK = "task"
 """A parameter of this name gets the task's row, and the model is not told of it."""
@@ -80,11 +81,6 @@ def called(function: Callable[..., Any], /, *arguments: object, **named: object)
     """Each episode has a thread of its own, on which an async function can run to its end."""
     result = function(*arguments, **named)
     return asyncio.run(result) if inspect.iscoroutine(result) else result
-
-
-def storable(text: str) -> str:
-    """JSON can spell a lone surrogate, which could be neither tokenised nor stored."""
-    return text.encode(errors="replace").decode()
 
 
 @cache

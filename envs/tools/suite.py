@@ -28,6 +28,8 @@ Function = Annotated[str, BeforeValidator(reference_to), AfterValidator(_names_a
 
 
 class ToolSuite(Suite):
+    info_keys = ("messages",)
+
     type: Literal["tools"] = "tools"
     tools: list[Function] = Field(default=[], description="Each a `module:function` or `file.py:function`.")
     reward: Function = Field(description="The same: a function of the episode's messages and the task's row.")

@@ -2,57 +2,79 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-import gymnasium
+import time
+from contextlib import suppress
+from typing import Any
 
 from ...envs import Suite
-from ...envs.contract import Answer, read_reset, read_step
+from ...envs.contract import Answer
+from ...envs.hosting import EnvError, Host
+from ...envs.hosting.player import Player
 
 log = logging.getLogger(__name__)
 
-CLOSE_SECONDS = 10.0
-
-T = TypeVar("T")
+CLOSE_SECONDS = 30.0
+SPINNING = 0.02
+"""The share of a core above which a thread that was given up slows the others. Several share the one lock."""
 
 
 class AsyncEnv:
-    """One episode's environment. Unless it is instant, all its calls are made on one thread of its own."""
+    """One episode's environment. Unless it is instant, it has a thread or a process of its own."""
 
     def __init__(self, suite: Suite) -> None:
-        self._suite = suite
-        self._thread = None if suite.instant else ThreadPoolExecutor(1, "doomcut-env")
-        self._env: gymnasium.Env[str, str] | None = None
+        self._suite, self._host = suite, None
+        self._instant = Player(suite) if suite.instant and suite.isolation == "thread" else None
+        self._busy = False
+        self.spinning = False
+        """After `close`: whether a call goes on computing, which only the end of the process will stop."""
 
     async def reset(self, task: str, seed: int) -> Answer:
-        def make_and_reset() -> Answer:
-            self._env = self._suite.make()
-            return read_reset(self._env.reset(seed=seed, options={"task": task}))
-
-        return await self._call(make_and_reset)
+        self._host = None if self._instant else Host(self._suite)
+        return await self._call("reset", task, seed)
 
     async def step(self, action: Any) -> Answer:
-        env = self._env
-        assert env is not None
-        return read_step(await self._call(lambda: env.step(action)))
+        return await self._call("step", action)
 
-    async def close(self, seconds: float = CLOSE_SECONDS) -> bool:
-        """Whether it closed cleanly and in time. A failure is logged, never raised."""
-        closing = self._call(lambda: self._env is None or self._env.close())
+    async def close(self, seconds: float = CLOSE_SECONDS, overdue: bool = False) -> bool:
+        """Whether it closed cleanly and in time. A failure is logged, never raised.
+
+        A call that is still running gets half the time before it is interrupted, or none if it is `overdue`.
+        """
         try:
-            # Shielded, so that an environment still busy with a step is closed once that step returns.
-            await (asyncio.wait_for(asyncio.shield(closing), seconds) if self._thread else closing)
-        except asyncio.CancelledError:
-            pass  # the episode is already over, and the closing goes on
-        except Exception as error:
-            log.warning("An environment failed to close: %r", error)
+            if self._instant:
+                self._instant.call("close")
+            elif self._host:
+                await self._close(self._host, seconds, overdue)
+        except EnvError as error:
+            log.warning("An environment failed to close: %s", error)
             return False
-        finally:
-            if self._thread:
-                self._thread.shutdown(wait=False)
         return True
 
-    async def _call(self, function: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(function)) if self._thread else function()
+    async def _close(self, host: Host, seconds: float, overdue: bool) -> None:
+        closing, started = asyncio.wrap_future(host.submit("close")), time.monotonic()
+        if not await _ends_by(closing, started + (0 if self._busy and overdue else seconds / 2)):
+            host.interrupt()
+            before, since = host.cpu_seconds(), time.monotonic()
+            if not await _ends_by(closing, started + seconds):
+                self.spinning = host.cpu_seconds() - before > SPINNING * (time.monotonic() - since)
+                host.abandon()
+                closing.add_done_callback(lambda late: late.exception())
+                raise EnvError(f"it took over workers.close_timeout={seconds:g} s")
+        closing.result()
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        if self._instant:
+            return self._instant.call(method, *arguments)
+        assert self._host
+        self._busy = True
+        answer = await asyncio.wrap_future(self._host.submit(method, *arguments))
+        self._busy = False
+        return answer
+
+
+async def _ends_by(work: asyncio.Future[Any], deadline: float) -> bool:
+    """The episode is over, so a cancellation must not cut this short: its worker would be killed next."""
+    while not work.done() and (left := deadline - time.monotonic()) > 0:
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([work], timeout=left)
+    return work.done()

@@ -7,13 +7,13 @@ rendered once, around placeholders, to learn the text between turns; replies are
 import copy
 import os
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ...envs import Prompt, ToolSuite
+from ...envs.prompt import after_thinking
 from ..config import Config
 from ..types import Episode
+from .template import Template
 
 Message = dict[str, Any]
 
@@ -45,9 +45,7 @@ class Chat:
         }
         self._special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
 
-        self.render: Callable[..., str] = partial(
-            tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True, **template_kwargs or {}
-        )
+        self.render = Template(tokenizer, template_kwargs or {})
 
         def render(*turns: tuple[str, str]) -> str:
             return self.render(prompt.messages() + [{"role": role, "content": text} for role, text in turns])
@@ -65,10 +63,15 @@ class Chat:
 
         self.end_of_turn: int | None = next((t for t in self.encode(self._before_next) if t in special), None)
         self.enders = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_tokens} - {None})
+        self._final = self.render.final_marker(special.get(self.end_of_turn or -1))
+        if (
+            self._final and self.end_of_turn != self._eos
+        ):  # it also ends the reasoning, so it cannot end a reply
+            self.enders -= {self.end_of_turn}
         self.stop_tokens: frozenset[int] = self.enders
         # A line break cannot end a reply that the template has begun with a thinking block.
         self.opens_thinking = "<think>" in self._after_first.rpartition("</think>")[2]
-        if prompt.action_format == "bare" and not self.opens_thinking:
+        if prompt.action_format == "bare" and not (self.opens_thinking or self._final):
             pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
             self.stop_tokens |= {token for token, piece in enumerate(pieces) if "\n" in piece}
 
@@ -82,14 +85,29 @@ class Chat:
 
     def closing(self, reply: list[int], ids: list[int]) -> list[int]:
         """Of the ids that a template puts after a reply, those that this one did not sample itself."""
-        if reply[-1] == self.end_of_turn:
-            return ids[ids.index(reply[-1]) + 1 :]
+        if self.end_of_turn in ids and (
+            reply[-1] == self.end_of_turn or (self._final and reply[-1] in self.enders)
+        ):
+            return ids[ids.index(self.end_of_turn) + 1 :]
         return ids
 
     def read(self, reply: list[int]) -> str:
         """A reply's text, for the action parser alone."""
         words = reply[:-1] if reply[-1] in self.enders else reply
         return self._tokenizer.decode(words, skip_special_tokens=False)
+
+    def said(self, reply: list[int]) -> str | None:
+        """Its text, less any reasoning that only the template marks. None if it never got past that."""
+        text = self.read(reply)
+        if self._final:
+            return text.rpartition(self._final)[2] if self._final in text else None
+        return None if self.opens_thinking and "</think>" not in text else text
+
+    def stopped_in_thought(self, reply: list[int]) -> bool:
+        """Whether the line break that ends a bare action has ended a line of reasoning instead."""
+        if reply[-1] in self.enders or not (text := self.read(reply).lstrip()).startswith("<think>"):
+            return False
+        return not (after_thinking(text) or "").strip()
 
     def messages(self, episode: Episode) -> tuple[list[Message], list[Message]]:
         """The prompt and the rest, in OpenAI's format, for a reward function. The rest ends on a reply."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...envs import Suite
-from ...envs.contract import Answer
+from ...envs.contract import Answer, storable
 from ...envs.prompt import CUT_OFF_NOTICE
 from ..types import TurnStatus
 from .async_env import AsyncEnv
@@ -21,8 +21,8 @@ class Handled(NamedTuple):
 class Dialogue:
     """For an environment whose actions and observations are text."""
 
-    def __init__(self, suite: Suite, chat: Chat, env: AsyncEnv) -> None:
-        self.suite, self.chat, self.env = suite, chat, env
+    def __init__(self, suite: Suite, chat: Chat, env: AsyncEnv, constrained: bool = False) -> None:
+        self.suite, self.chat, self.env, self._constrained = suite, chat, env, constrained
 
     @property
     def messages(self) -> list[Message] | None:
@@ -35,9 +35,10 @@ class Dialogue:
     async def handle(self, prompt: list[int], reply: list[int], cut_off: bool) -> Handled:
         if cut_off:
             return Handled(None, TurnStatus.CUT_OFF, Answer(CUT_OFF_NOTICE, None))
-        if (action := self.suite.parse(self.chat.read(reply), self.chat.prompt)) is None:
+        text = self.chat.read(reply) if self._constrained else self.chat.said(reply)
+        if text is None or (action := self.suite.parse(text, self.chat.prompt)) is None:
             return Handled(None, TurnStatus.MALFORMED, Answer(self.chat.prompt.reminder, None))
-        return await self.step(action, action)
+        return await self.step(storable(action), action)
 
     def follow(self, prompt: list[int], reply: list[int], answer: Answer) -> list[int]:
         """The ids that close the reply, show its answer and open the next."""

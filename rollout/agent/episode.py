@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...envs import Suite, ToolSuite
+from ...envs import Suite, ToolSuite, hosting
 from ...envs.contract import Answer
 from ...envs.grammar import Constraint, reply_grammar
 from ..config import LimitsConfig
 from ..engines import Engine, Generation, Request
 from ..gating.dataset import describe, opening
-from ..gating.session import Session, SessionSource
+from ..gating.session import Session, SessionSource, warn_once
 from ..gating.transcript import Message
-from ..types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Terms, Turn, TurnStatus
+from ..types import NO_OUTCOME, VALIDATION, Episode, EpisodeSpec, StopReason, Terms, Turn, TurnStatus, reaches
 from .async_env import CLOSE_SECONDS, AsyncEnv
 from .chat import Chat
 from .dialogue import Dialogue
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _COURSE = ("forecasts", "variances", "chances", "skip_below", "skip_draw", "within_groups")
+_SUCCESS_BY_DEFAULT = (
+    "Episodes that run into a limit with no reward count as successes, since env.success_reward is %g. If "
+    "they are not, have the environment say so in info['success']."
+)
 
 
 @dataclass(frozen=True)
@@ -64,19 +68,19 @@ async def play_episode(
         async with deadline:
             reason = await play.run()
             await play.settle()
-    except asyncio.CancelledError:
-        reason = StopReason.CANCELLED
-    except Exception as cause:
-        reason = StopReason.ERROR
-        error = (
-            f"not finished after {timeout:g} s" if deadline.expired() else f"{type(cause).__name__}: {cause}"
-        )
+    except GeneratorExit:
+        raise
+    except BaseException as cause:  # a user's parser or engine may raise anything, `CancelledError` included
+        task, reason = asyncio.current_task(), StopReason.CANCELLED
+        if not (isinstance(cause, asyncio.CancelledError) and task and task.cancelling()):
+            reason = StopReason.ERROR
+            error = f"not finished after {timeout:g} s" if deadline.expired() else hosting.describe(cause)
     engine.release(spec.episode_id)
     if play.pending:
         play.pending.cancel()
     if play.gating.judge:
         play.gating.judge.release(spec.episode_id)
-    closed = await play.env.close(close_timeout)
+    closed = await play.env.close(close_timeout, deadline.expired())
     return play.record(reason, error, closed, time.monotonic() - started)
 
 
@@ -99,7 +103,8 @@ class _Play:
         if isinstance(suite, ToolSuite) and isinstance(chat, ToolChat):
             self.dialogue = ToolDialogue(suite, chat, self.env)
         else:
-            self.dialogue = Dialogue(suite, chat, self.env)
+            self.dialogue = Dialogue(suite, chat, self.env, constrain != "none")
+        self.told_success: bool | None = None
         self.unit: str | None = None
         self.first_observation = ""
         self.actions: tuple[str, ...] | None = None
@@ -139,7 +144,7 @@ class _Play:
                     break
                 if await self.doomed(generation):
                     return StopReason.ABORTED
-                request = replace(request, token_ids=self.token_ids, sampled=len(reply))
+                request = self.rest_of(request, generation, len(reply))
             if answer.terminated:
                 return StopReason.SUCCEEDED if self.succeeded else StopReason.FAILED
             if answer.truncated:
@@ -163,13 +168,19 @@ class _Play:
         seconds, self.token_ids = time.monotonic() - asked, request.token_ids + generation.token_ids
         self.observer_tokens += generation.observer_tokens
         self.observer_seconds += generation.observer_seconds
+        self.check_numbers(generation)
+        reply = self.token_ids[len(prompt) :]
+        if not (generation.paused or generation.cut_off) and self.chat.stopped_in_thought(reply):
+            room = len(reply) < self.limits.reply_tokens
+            generation = replace(generation, paused=room, cut_off=not room)
         if generation.paused:
             action, status, answer = self.chat.read(generation.token_ids), TurnStatus.PAUSED, Answer("", None)
         else:
-            reply = self.token_ids[len(prompt) :]
             action, status, answer = await self.dialogue.handle(prompt, reply, generation.cut_off)
         if answer.actions is not None:
             self.actions = answer.actions
+        if answer.success is not None:
+            self.told_success = answer.success
         call = len(request.token_ids), generation.logprobs, generation.prefilled_tokens
         self.steps.append(Turn(*call, action, answer.observation, status, answer.reward, retry, seconds))
         if generation.activations is not None and self.gating.terms.keep:
@@ -189,6 +200,26 @@ class _Play:
         stop_tokens = self.chat.enders if grammar else self.chat.stop_tokens
         name, layers, every = self.spec.episode_id, self.layers, self.gating.every_tokens
         return Request(name, prompt, self.limits.reply_tokens, stop_tokens, seed, layers, grammar, every)
+
+    def rest_of(self, request: Request, generation: Generation, written: int) -> Request:
+        """For a reply that has paused after so many tokens."""
+        request = replace(request, token_ids=self.token_ids)
+        if generation.token_ids[-1] not in request.stop_tokens:
+            return replace(request, sampled=request.sampled + len(generation.token_ids))
+        # To the engine it has ended, at a line break inside its reasoning.
+        rest = {"max_tokens": self.limits.reply_tokens - written, "stop_tokens": self.chat.enders}
+        return replace(request, sampled=0, seed=request.seed ^ 1, **rest)
+
+    def check_numbers(self, generation: Generation) -> None:
+        states = generation.activations
+        if not math.isfinite(sum(generation.logprobs)) or (
+            states is not None and not np.isfinite(states).all()
+        ):
+            log.warning(
+                "Episode %s has a log-probability or an activation that is not finite in round %d. A scorer "
+                "that reads it will not score that round.",
+                *(self.spec.episode_id, len(self.steps) + 1),
+            )
 
     def fits(self, context: list[int]) -> bool:
         return len(self.token_ids) + len(context) + self.limits.reply_tokens <= self.limits.context_tokens
@@ -241,14 +272,18 @@ class _Play:
 
     @property
     def reward(self) -> float:
-        return sum(turn.reward for turn in self.steps)
+        return math.fsum(turn.reward for turn in self.steps)
 
     @property
     def succeeded(self) -> bool:
-        return self.reward >= self.suite.success_reward
+        told = self.told_success
+        return reaches(self.reward, self.suite.success_reward) if told is None else told
 
     def record(self, reason: StopReason, error: str | None, closed: bool, seconds: float) -> Episode:
         known = reason not in NO_OUTCOME
+        ran_out = known and reason not in (StopReason.SUCCEEDED, StopReason.FAILED)
+        if ran_out and self.told_success is None and self.succeeded and self.reward <= 0:
+            warn_once(_SUCCESS_BY_DEFAULT, self.suite.success_reward)
         outcome = self.session and self.session.finish(None)
         return Episode(
             spec=self.spec,
@@ -272,6 +307,7 @@ class _Play:
             seconds=seconds,
             unit=self.unit,
             messages=self.dialogue.messages,
+            spinning=self.env.spinning,
             peak=self.session and self.session.peak,
             **{name: getattr(outcome, name) for name in _COURSE if outcome},
         )

@@ -3,10 +3,9 @@
 import json
 from typing import Any
 
-from ...envs.contract import Answer
+from ...envs.contract import Answer, storable
 from ...envs.prompt import CUT_OFF_NOTICE
 from ...envs.tools import ToolSuite
-from ...envs.tools.functions import storable
 from ..config import ModelConfig
 from ..types import Episode, TurnStatus
 from .async_env import AsyncEnv

@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple, Protocol
 
 from ...envs.extras import from_extra
+from ...envs.prompt import after_thinking
 from ...envs.tools.suite import with_instructions
 from .chat import REPLY, Chat, Message
 
@@ -114,9 +115,9 @@ class Templated:
         return self._chat.encode(self._chat.render(with_instructions(messages, how)))
 
     def parse(self, prompt: list[int], reply: list[int]) -> Parsed:
-        thought, closed, text = self._chat.read(reply).rpartition("</think>")
-        if text.lstrip().startswith("<think>") or (self._chat.opens_thinking and not closed):
-            return Parsed(text, None, [], UNFINISHED_THOUGHT)
+        if (said := self._chat.said(reply)) is None or after_thinking(said) is None:
+            return Parsed("", None, [], UNFINISHED_THOUGHT)
+        thought, _, text = said.rpartition("</think>")
         reasoning = thought.strip().removeprefix("<think>").strip() or None
         if not self._tools:
             return Parsed(text.strip(), reasoning, [])

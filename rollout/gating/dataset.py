@@ -14,7 +14,7 @@ from ...calibration.types import Promise
 from ...probes import Rounds
 from ...probes.history import Past
 from ...probes.text import TextRows
-from ..types import Episode, StopReason, Turn
+from ..types import Episode, StopReason, Turn, reaches
 from .outcome import Outcome
 from .transcript import Checkpoint, Message, Signal, Transcript
 
@@ -47,7 +47,7 @@ class Example(NamedTuple):
         """With a reward that came after `finish`. An abort keeps none, and None or NaN makes it an error."""
         known = reward is not None and math.isfinite(reward) and not self.outcome.aborted
         reward = float(reward) if known and reward is not None else None
-        success = None if reward is None else reward >= success_at
+        success = None if reward is None else reaches(reward, success_at)
         return self._replace(outcome=replace(self.outcome, reward=reward, success=success))
 
 

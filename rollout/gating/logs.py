@@ -13,7 +13,7 @@ from ...calibration import Cascade, Replay, ScoreTable
 from ...calibration.replay import replay
 from ...calibration.splits import Split, split_samples
 from ...calibration.types import Method, Promise, check_settings
-from ..types import Episode
+from ..types import Episode, reaches
 from .dataset import Dataset, Example, dataset_of, decisions_of, example_of, table_of
 from .fitting import Scoring, fit_scoring, scorer_for
 from .outcome import Outcome
@@ -135,7 +135,7 @@ def examples_of(
         except ValueError as error:
             source = getattr(each, "source", None)
             raise ValueError(f"{source or f'episode {number} of the logs'}: {error}") from None
-        success = None if outcome.reward is None else outcome.reward >= success_at
+        success = None if outcome.reward is None else reaches(outcome.reward, success_at)
         examples.append(example._replace(outcome=replace(outcome, success=success)))
     if not examples:
         raise ValueError("the logs hold no episodes")

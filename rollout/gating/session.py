@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from ...calibration.priority import NO_TREND
-from ..types import EpisodeSpec, Terms
+from ..types import EpisodeSpec, Terms, reaches
 from .course import Course
 from .dataset import Example
 from .outcome import Counted, Outcome
@@ -146,7 +146,7 @@ class Session:
             transcript.read(messages, signals)
         elif reward is not None:
             transcript.read_last(signals)
-        success = None if reward is None else reward >= self._gate.settings.success_at
+        success = None if reward is None else reaches(reward, self._gate.settings.success_at)
         task, tokens, skip_below = self.spec.task, transcript.tokens, self.terms.skip_below
         self.outcome = Outcome(
             *(task, len(tokens), reward, success, self._stopped),

@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import os
 import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ..types import last_line
@@ -25,6 +27,11 @@ class ActorDied(ActorError):
 
 
 class Actor(ABC):
+    absent = False
+    """Whether its process was last known to be gone, as when its node is lost."""
+    spinning = False
+    """Whether an environment computes in it for ever, so that it is to be replaced."""
+
     @abstractmethod
     def send(self, method: str, *arguments: object) -> Future[Any]: ...
 
@@ -40,6 +47,10 @@ class Actor(ABC):
     async def running(self) -> None:
         """Returns once its process is up."""
         return
+
+    async def replace(self) -> None:
+        """End a process that still answers, so that it restarts. Returns once it is gone."""
+        raise ActorError("runtime=local cannot replace it")
 
     def _explained(self, error: Exception) -> ActorError:
         return ActorError(f"{type(error).__name__}: {error}")
@@ -90,6 +101,17 @@ class RayActor(Actor):
     async def running(self) -> None:
         """Ray spends a retry on each second that the process is not up."""
         await self.handle.__ray_ready__.options(max_task_retries=-1).remote()
+
+    async def replace(self) -> None:
+        """After `kill`, it might go on answering for a moment, and be taken for its successor."""
+        with suppress(ActorError, TimeoutError):
+            await asyncio.wait_for(self.call("close"), CLOSE_SECONDS)
+        try:
+            await asyncio.wait_for(self.call("__ray_call__", lambda _: os._exit(1)), CLOSE_SECONDS)
+        except TimeoutError:
+            self.kill(restart=True)
+        except ActorDied:
+            pass
 
     def _explained(self, error: Exception) -> ActorError:
         from ray.exceptions import RayActorError

@@ -88,7 +88,7 @@ def _private(cpus: int | None) -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         runtime_env = {"env_vars": {"HOME": str(Path.home())}}
         stack.callback(ray.shutdown)
-        with environment({"HOME": home}):
+        with environment({"HOME": home}), _hangups_ignored():
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -97,6 +97,18 @@ def _private(cpus: int | None) -> Iterator[None]:
                 logging_level=logging.WARNING,
             )
         yield
+
+
+@contextmanager
+def _hangups_ignored() -> Iterator[None]:
+    """Ray's processes inherit this. When a terminal closes, they live until the driver has stopped them."""
+    on_main = threading.current_thread() is threading.main_thread()
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN) if on_main else None
+    try:
+        yield
+    finally:
+        if handler is not None:
+            signal.signal(signal.SIGHUP, handler)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ Invariants:
 
 import asyncio
 import itertools
+import logging
 import queue
 import threading
 import time
@@ -25,7 +26,10 @@ from .plan import Plan
 from .recovery import GRACE_SECONDS, Supervisor, first_of
 from .transport import Link
 
+log = logging.getLogger(__name__)
+
 LEAD = 16
+RECENT_GROUPS = 256
 
 
 class Dispatcher:
@@ -53,7 +57,9 @@ class Dispatcher:
         self._playing = 0
         self._idle = threading.Condition()
         self._pause: Future[None] | None = None
-        self._loop = asyncio.new_event_loop()
+        self._loop, self._ended = asyncio.new_event_loop(), threading.Event()
+        self._openings: dict[tuple[str, int], int] | None = {}
+        """Of the latest groups, a hash of the first observation. None once two have differed."""
         self._thread = threading.Thread(target=self._main, name="doomcut-dispatcher", daemon=True)
         self._thread.start()
 
@@ -101,6 +107,7 @@ class Dispatcher:
         """Cancel what is still playing, and wait for the slots to be free."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._stopping.set)
+            self._ended.wait()  # once a signal has interrupted `join`, it returns at once
             self._thread.join()
             self._loop.close()
 
@@ -111,8 +118,10 @@ class Dispatcher:
             self._failure = error
         finally:
             self._delivered.put(None)
+            self._ended.set()
 
     async def _run(self) -> None:
+        self._supervisor.start()
         links = self._supervisor.links
         # Interleaved, so that a few episodes spread over all the workers.
         slots = [asyncio.create_task(self._slot(link)) for _ in range(self._config.slots) for link in links]
@@ -124,7 +133,7 @@ class Dispatcher:
         for _ in slots:
             self._lead.release()
             self._added.put_nowait(None)
-        deadline = time.monotonic() + GRACE_SECONDS
+        deadline = time.monotonic() + self._config.close_timeout + GRACE_SECONDS
         # Repeated, since an episode may reach a worker after the call to cancel.
         while not done.done() and time.monotonic() < deadline:
             for worker in self._workers:
@@ -149,11 +158,27 @@ class Dispatcher:
                 now = time.monotonic()
                 self._meter.add(episode, offered_seconds=now - since)
                 since = now
+                self._compare_opening(episode)
                 if on_finish := self.on_finish:
                     on_finish(episode)
                 self._delivered.put((item[0], episode))
         except Exception as error:
             self._fail(error)
+
+    def _compare_opening(self, episode: Episode) -> None:
+        openings, spec = self._openings, episode.spec
+        if openings is None or not episode.first_observation:
+            return
+        own = hash(episode.first_observation)
+        if openings.setdefault((spec.task, spec.visit), own) != own:
+            self._openings = None
+            log.warning(
+                "The episodes of one group of the task %r began differently, so their rewards cannot be "
+                "compared. Its seed must fix an environment; `doomcut check` finds the usual causes.",
+                spec.task,
+            )
+        elif len(openings) > RECENT_GROUPS:
+            del openings[next(iter(openings))]
 
     async def _may_start(self, link: Link) -> bool:
         if revival := self._supervisor.revival(link):

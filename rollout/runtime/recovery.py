@@ -1,6 +1,7 @@
 """What becomes of an episode when it or its worker fails.
 
 - A worker that has died or hangs is restarted. Until it is back, its episodes play on the others.
+- One in which an environment spins for ever finishes its other episodes, and is then replaced.
 - An episode that has outlived two workers may be what kills them. Such episodes take their last attempt one
   at a time, so that the guilty one does not take the others with it.
 """
@@ -8,7 +9,6 @@
 import asyncio
 import itertools
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -16,16 +16,16 @@ from typing import TypeVar
 
 from ..config import WorkersConfig
 from ..types import Episode, EpisodeSpec, StopReason, last_line
-from .actors import Actor, ActorDied, ActorError
+from .actors import Actor, ActorDied, ActorError, LocalActor
 from .plan import Plan
+from .streaks import ERRORS_IN_A_ROW, Streak
 from .transport import Link
 
 log = logging.getLogger(__name__)
 
-ERRORS_IN_A_ROW = 20
 RESTARTS = 2
 """How often a worker may die again while it reloads."""
-GRACE_SECONDS = 30.0
+GRACE_SECONDS = 10.0
 """Added to a worker's own deadlines, for its answer to arrive."""
 
 
@@ -66,8 +66,14 @@ class Supervisor:
         self._down: dict[Link, asyncio.Task[None]] = {}
         self._turns = itertools.count()
         self._last_attempt = asyncio.Lock()
-        self._errors: Counter[Link | None] = Counter()
-        """Failed episodes in a row, for each worker and for all together."""
+        self._streaks = {key: Streak() for key in (None, *self.links)}
+        """For all workers together, and for each."""
+
+    def start(self) -> None:
+        """On its event loop: take up what an earlier collection, or an update, left undone."""
+        for link in self.links:
+            if link.worker.absent or link.worker.spinning:
+                self._down[link] = asyncio.create_task(self._revive(link, hangs=False))
 
     def revival(self, link: Link) -> asyncio.Task[None] | None:
         """While a worker is down, what ends when it is back."""
@@ -75,6 +81,7 @@ class Supervisor:
 
     async def play(self, home: Link, spec: EpisodeSpec) -> Episode:
         link, deaths = home, 0
+        places = {key: self._streaks[key].start(spec.visit) for key in (None, home)}
 
         async def attempt(last: bool) -> Episode:
             nonlocal link, deaths
@@ -84,11 +91,15 @@ class Supervisor:
                     episode = await self._attempt(link, spec)
             except asyncio.CancelledError:
                 return Episode(spec, StopReason.CANCELLED)
-            deaths += link in self._down
+            deaths += link.worker.absent
             return episode
 
         episode = await with_retries(attempt, self._config.retries)
-        self._count(link, episode)
+        for key, place in places.items():
+            if self._streaks[key].end(place, episode.stop_reason == StopReason.ERROR and key in (None, link)):
+                where = "" if key is None else f" on worker {self.links.index(key)}"
+                failure = f"{ERRORS_IN_A_ROW} episodes in a row failed{where}; the last: {episode.error}"
+                self._fail(RuntimeError(failure))
         return episode
 
     async def close(self) -> None:
@@ -107,28 +118,51 @@ class Supervisor:
         raise asyncio.CancelledError
 
     async def _attempt(self, link: Link, spec: EpisodeSpec) -> Episode:
+        seconds = self._config.episode_timeout + self._config.close_timeout + GRACE_SECONDS
         try:
-            async with self._plan() as plan, asyncio.timeout(self._config.episode_timeout + GRACE_SECONDS):
-                return await link.play(spec, plan)
+            async with self._plan() as plan, asyncio.timeout(seconds):
+                episode = await link.play(spec, plan)
+            if episode.spinning:
+                self._retire(link)
+            return episode
         except (ActorError, TimeoutError) as error:
             # A worker ends an episode at its deadline by itself, unless its event loop is stuck.
             hangs = isinstance(error, TimeoutError)
             cause = "it stopped answering" if hangs else str(error)
             if (hangs or isinstance(error, ActorDied)) and link not in self._down:
                 log.warning("Worker %d is being restarted: %s", self.links.index(link), cause)
+                link.worker.absent = True
                 self._down[link] = asyncio.create_task(self._revive(link, hangs))
             return Episode(spec, StopReason.ERROR, error=f"worker: {cause}")
+
+    def _retire(self, link: Link) -> None:
+        if isinstance(link.worker, LocalActor):
+            log.warning("An environment cannot be stopped, and slows the others; set env.isolation=process")
+        elif link not in self._down:
+            log.warning(
+                "Worker %d will be replaced: an environment in it cannot be stopped", self.links.index(link)
+            )
+            link.worker.spinning = True
+            self._down[link] = asyncio.create_task(self._revive(link, hangs=False))
 
     async def _revive(self, link: Link, hangs: bool) -> None:
         async def reload() -> None:
             async with self._plan() as plan, asyncio.timeout(self._config.start_timeout):
                 await link.worker.call("prepare", plan)
 
+        worker = link.worker
         try:
             if hangs:
-                link.worker.kill(restart=True)
+                worker.kill(restart=True)
+            elif worker.spinning:
+                while link.busy:
+                    await asyncio.sleep(0.05)
+                worker.absent = True
+                await worker.replace()
+            worker.spinning = False
             await self._placed(link)
             await through_restarts(reload, lambda: self._placed(link))
+            worker.absent = False
         except Exception as error:
             self._fail(RuntimeError(f"a worker died and did not come back: {last_line(error)}"))
         finally:
@@ -144,13 +178,6 @@ class Supervisor:
             await running
         finally:
             running.cancel()
-
-    def _count(self, link: Link, episode: Episode) -> None:
-        for key, where in ((None, ""), (link, f" on worker {self.links.index(link)}")):
-            self._errors[key] = self._errors[key] + 1 if episode.stop_reason == StopReason.ERROR else 0
-            if self._errors[key] >= ERRORS_IN_A_ROW:
-                failure = f"{ERRORS_IN_A_ROW} episodes in a row failed{where}; the last: {episode.error}"
-                self._fail(RuntimeError(failure))
 
 
 async def first_of(event: asyncio.Event, *tasks: asyncio.Task[None]) -> None:

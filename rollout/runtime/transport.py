@@ -54,6 +54,10 @@ class Link:
             del self._answers[ticket]
             self._unsent.pop(ticket, None)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._answers)
+
     async def close(self) -> None:
         if self._caller:
             self._caller.cancel()

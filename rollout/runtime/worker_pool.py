@@ -23,7 +23,11 @@ from .worker import RolloutWorker, WorkerInfo
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 10.0
-"""After this long, the user is told what the workers are waiting for."""
+"""After this long, the user is told what the workers are waiting for, or that one is left out."""
+
+
+class _AbsentError(Exception):
+    """A worker is not waited for any longer."""
 
 
 class WorkerPool:
@@ -72,7 +76,8 @@ class WorkerPool:
     def deliver(self, path: Path) -> Folder:
         """The folder goes through the object store only if some worker does not see it."""
         folder = Folder.at(path)
-        return folder if all(self.call("finding a folder", "sees", folder)) else folder.packed()
+        seen = self.call("finding a folder", "sees", folder)
+        return folder if sum(seen) == len(self.workers) else folder.packed()
 
     def start_gates(self, count: int, controller: Controller | None) -> tuple[Actor, ...]:
         """In place of any that run. Each is on the node of the first worker that it serves."""
@@ -88,16 +93,31 @@ class WorkerPool:
         return tuple(self.gates)
 
     def call(self, what: str, method: str, *arguments: object) -> list[Any]:
-        """On every worker."""
-        return self.call_each(what, method, [(worker, *arguments) for worker in self.workers])
+        """On every worker that is there. One whose node is lost catches up by the plan, if it comes back."""
+        calls = [(worker, *arguments) for worker in self.workers]
+        # A transfer between GPUs needs its whole group.
+        return self.call_each(what, method, calls, all_needed=bool(self._config.engine.weight_transfer))
 
-    def call_each(self, what: str, method: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Each call is an actor and its arguments. An actor that is restarting is waited for."""
+    def call_each(
+        self, what: str, method: str, calls: Sequence[tuple[Any, ...]], all_needed: bool = True
+    ) -> list[Any]:
+        """Each call is an actor and its arguments. An actor that is restarting is waited for.
+
+        Unless `all_needed`, one that stays away is left out of the answers, as long as another is there.
+        """
         seconds = self._config.workers.start_timeout
 
+        async def answer(actor: Actor, *arguments: object) -> list[Any]:
+            back = actor.running if all_needed else partial(self._back, actor)
+            try:
+                answered = await through_restarts(partial(actor.call, method, *arguments), back)
+            except _AbsentError:
+                return []
+            return [answered]
+
         async def answers() -> list[Any]:
-            tries = (through_restarts(partial(a.call, method, *rest), a.running) for a, *rest in calls)
-            return await asyncio.wait_for(asyncio.gather(*tries), seconds)
+            found = await asyncio.wait_for(asyncio.gather(*(answer(*call) for call in calls)), seconds)
+            return [each for some in found for each in some]
 
         try:
             return self._thread.submit(answers()).result()
@@ -105,6 +125,18 @@ class WorkerPool:
             raise RuntimeError(f"{what} took over workers.start_timeout={seconds:g} s") from None
         except ActorError as error:
             raise RuntimeError(f"{what} failed: {error}") from error
+
+    async def _back(self, worker: Actor) -> None:
+        running = asyncio.ensure_future(worker.running())
+        try:
+            if not worker.absent and not (await asyncio.wait([running], timeout=PATIENCE_SECONDS))[0]:
+                log.warning("Worker %d is away; the others go on without it", self.workers.index(worker))
+                worker.absent = True
+            if worker.absent and not all(each.absent for each in self.workers):
+                raise _AbsentError
+            await running
+        finally:
+            running.cancel()
 
     def _reserve(self, cleanup: ExitStack) -> list[object]:
         """Each worker's scheduling strategy. A placement group gets all its bundles or none."""

@@ -1,6 +1,7 @@
 """An episode as a row of Parquet."""
 
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
@@ -12,7 +13,10 @@ import pyarrow.parquet as pq
 
 from ..types import Episode, EpisodeSpec, StopReason, Turn, TurnStatus
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
 _VERSION_KEY = b"doomcut_format_version"
 
 _TURN = pa.struct(
@@ -79,7 +83,31 @@ SCHEMA = pa.schema(
 
 
 def to_parquet(episodes: list[Episode]) -> bytes:
-    return parquet_bytes(pa.Table.from_pylist([_row(episode) for episode in episodes], SCHEMA))
+    try:
+        return parquet_bytes(_table(episodes))
+    except _UNFIT:
+        return parquet_bytes(pa.concat_tables(map(_table_of_one, episodes)))
+
+
+def _table(episodes: list[Episode]) -> pa.Table:
+    return pa.Table.from_pylist([_row(episode) for episode in episodes], SCHEMA)
+
+
+def _table_of_one(episode: Episode) -> pa.Table:
+    """No record may keep the others from being written."""
+    try:
+        return pa.Table.from_pylist([_with_storable_text(_row(episode))], SCHEMA)
+    except _UNFIT as error:
+        log.warning(
+            "Episode %s cannot be stored, and is recorded as an error: %s", episode.spec.episode_id, error
+        )
+        stub = Episode(episode.spec, StopReason.ERROR, error=f"its record could not be stored: {error}")
+        return pa.Table.from_pylist([_with_storable_text(_row(stub))], SCHEMA)
+
+
+def _with_storable_text(row: dict[str, Any]) -> dict[str, Any]:
+    texts = {k: v.encode(errors="replace").decode() for k, v in row.items() if isinstance(v, str)}
+    return row | texts | ({"steps": list(map(_with_storable_text, row["steps"]))} if "steps" in row else {})
 
 
 def parquet_bytes(table: pa.Table) -> bytes:

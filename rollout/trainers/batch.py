@@ -125,6 +125,7 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
                 span = row, slice(turn.start, turn.start + turn.tokens)
                 loss_mask[span], logprobs[span] = True, turn.logprobs
                 after_flag[span] = episode.flag_round is not None and index >= episode.flag_round
+    np.nan_to_num(logprobs, copy=False, posinf=0, neginf=0)  # one would spoil a whole step's gradient
     by_turn = episodes if any(e.chances or e.skip_below or e.flag_round == 0 for e in episodes) else []
     return Batch(
         token_ids,

@@ -63,9 +63,21 @@ def collect_into(
                         report()
             finally:
                 store.flush()  # before the workers are stopped, since SIGKILL may soon follow SIGTERM
+    except BaseException:
+        _recount(collector, store)
+        raise
     finally:
         metrics = report()
     return metrics
+
+
+def _recount(collector: Collector, store: RunStore) -> None:
+    """After a stop, the meter also holds episodes that were cancelled, or that had yet to be stored."""
+    seconds = collector.meter.elapsed
+    collector.reset_metrics()
+    collector.meter.seconds = seconds
+    for episode in read_episodes(store.folder):
+        collector.meter.add(episode)
 
 
 def _to_keep(episodes: Iterable[Episode], any_sound: bool) -> Iterator[Episode]:

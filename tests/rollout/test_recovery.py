@@ -17,7 +17,7 @@ def traces(tmp_path_factory):
 def collector(ray_cluster, tiny_model, traces):
     sections = {
         "engine": ENGINE | {"options": {"poison": str(traces / "poison")}},
-        "workers": {"slots": 4, "threads": 1, "episode_timeout": 6},
+        "workers": {"slots": 4, "threads": 1, "episode_timeout": 6, "close_timeout": 1.5},
         "runtime": "ray",
         "gate": {"mode": "off"},
     }

@@ -150,19 +150,28 @@ def test_asking_for_more_than_the_cluster_has_fails_at_once(cluster):
     assert result.stderr.endswith("need 3, and the Ray cluster has 2: 1 GPU missing\n")
 
 
-def test_when_a_node_is_lost_for_good_the_other_finishes_its_episodes(cluster):
+def test_a_job_outlives_a_whole_node(cluster):
     """The last test here, since it ends the second node."""
     drive(
         cluster,
         f"""
     import psutil
+    from support.gates import flags_from
 
-    with collector("workers.count=2", "workers.cpus=2", "engine.device=cpu") as running:
+    with collector("workers.count=2", "gate.replicas=2", "workers.cpus=2", "engine.device=cpu") as running:
         stream = running.play(draw_episodes(running.config, range(100)))
         episodes = [next(stream) for _ in range(10)]
         for process in psutil.Process({cluster[3].pid}).children(recursive=True):
             process.kill()
         episodes += stream
+        running.update_weights(tiny_llama(seed=1))
+        running.sleep()
+        running.wake()
+        running.set_gate(flags_from(2).controller.cascade)  # as `run` does midway
+        later = list(running.play(draw_episodes(running.config, range(100, 130))))
+    assert_played_by(tiny_llama(seed=1), later)
+    assert {{episode.attempts for episode in later}} == {{1}}
+    assert sum(episode.stop_reason == "aborted" for episode in later) > 15
     assert sorted(episode.spec.visit for episode in episodes) == list(range(100))
     assert [episode.error for episode in episodes if episode.error] == []
     assert len({{episode.worker for episode in episodes if episode.attempts > 1}}) == 1

@@ -181,6 +181,13 @@ def test_check(capsys):
     assert re.search(r"Messages alone( +[\d.]+){4}", capsys.readouterr().out)
 
 
+def test_isolation(capsys):
+    from doomcut.scripts.benchmarks import isolation
+
+    isolation.main(episodes=3, steps=2, slots=2)
+    assert {"thread", "process"} <= set(capsys.readouterr().out.split())
+
+
 def test_online(capsys):
     online.main(runs=1, episodes=100)
     assert len(re.findall(r"frozen +\d +\d +[\d.]+ +100%", capsys.readouterr().out)) == 6

@@ -1,10 +1,13 @@
 """An engine without a model, for tests of what goes on around it."""
 
 import asyncio
+import math
+import random
 from pathlib import Path
 
 from doomcut.rollout.agent.chat import load_chat
 from doomcut.rollout.engines import Generation
+from support.unruly import throw
 
 ENGINE = {"type": "custom", "factory": "support.instant:InstantEngine", "device": "cpu"}
 
@@ -27,3 +30,14 @@ class InstantEngine:
 
     def release(self, episode_id):
         pass
+
+
+class ChaosEngine(InstantEngine):
+    async def generate(self, request):
+        rng = random.Random(request.seed)
+        await asyncio.sleep(0.002)
+        if rng.random() < 0.02:
+            throw(rng)
+        ids = [rng.randrange(256) for _ in range(4)] + self.reply[-1:]
+        logprob = rng.choice([math.nan, -math.inf]) if rng.random() < 0.05 else -0.1
+        return Generation(ids, [logprob] * len(ids), False, 1, None)

@@ -1,0 +1,89 @@
+"""A thread for one episode, which makes its environment's calls or passes them to a process."""
+
+import asyncio
+import ctypes
+import queue
+import resource
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import psutil
+
+from ..contract import Answer
+from ..suite import Suite
+from .player import EnvError, Interrupted, Player, describe
+from .processes import ProcessPlayer
+
+OPEN_FILES = 2**16
+"""Each slot takes a few, for its event loop or its process, and the usual limit is 1,024."""
+
+
+class Host:
+    """Calls are made in order, and `close` is the last. The thread never keeps a program from ending."""
+
+    def __init__(self, suite: Suite) -> None:
+        _allow_open_files()
+        self._player = ProcessPlayer(suite) if suite.isolation == "process" else Player(suite)
+        self._calls: queue.SimpleQueue[tuple[Future[Answer | None], str, tuple]] = queue.SimpleQueue()
+        self._lock, self._busy = threading.Lock(), False
+        """Whether a `reset` or a `step` is running, and can still be interrupted."""
+        self._thread = threading.Thread(target=self._main, name="doomcut-env", daemon=True)
+        self._thread.start()
+
+    def submit(self, method: str, *arguments: Any) -> Future[Answer | None]:
+        """`reset` with a task and a seed, `step` with an action, or `close`. `make` may come first."""
+        self._calls.put((answer := Future(), method, arguments))
+        return answer
+
+    def interrupt(self) -> None:
+        """Raise an exception in the running call. On a thread, that waits for Python code to run."""
+        if isinstance(self._player, ProcessPlayer):
+            self._player.interrupt()
+            return
+        with self._lock:
+            if self._busy:
+                self._busy, ident = False, ctypes.c_ulong(self._thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
+
+    def abandon(self) -> None:
+        """End its process. A thread cannot be ended."""
+        if isinstance(self._player, ProcessPlayer):
+            self._player.kill()
+
+    def cpu_seconds(self) -> float:
+        own = (each for each in psutil.Process().threads() if each.id == self._thread.native_id)
+        return sum(each.user_time + each.system_time for each in own)
+
+    def _main(self) -> None:
+        method, loop = "", None
+        while method != "close":
+            answer, method, arguments = self._calls.get()
+            if not answer.set_running_or_notify_cancel():
+                continue
+            try:
+                if loop is None and isinstance(self._player, Player):
+                    # Code that was written for a main thread expects to find one.
+                    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+                answer.set_result(self._call(method, arguments))
+            except BaseException as error:
+                answer.set_exception(error if isinstance(error, EnvError) else EnvError(describe(error)))
+        if loop:
+            loop.close()
+
+    def _call(self, method: str, arguments: tuple) -> Answer | None:
+        try:
+            self._busy = method != "close"
+            return self._player.call(method, *arguments)
+        finally:
+            with self._lock:
+                self._busy = False
+
+
+@cache
+def _allow_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))

@@ -1,0 +1,66 @@
+"""One environment, whose calls give an `Answer` or raise an `EnvError`, whatever its own code does."""
+
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..contract import Answer, read_reset, read_step, storable
+from ..suite import Suite
+
+MOST_ERROR_CHARACTERS = 4000
+_OURS = str(Path(__file__).parent.parent)
+
+
+class EnvError(RuntimeError):
+    """In place of what an environment raised. `SystemExit` or `StopIteration` would upset an event loop."""
+
+    def __init__(self, message: str, place: str | None = None) -> None:
+        super().__init__(message)
+        self.place = place
+        """The file and the line, if they are the user's."""
+
+
+class Interrupted(BaseException):
+    """Raised inside a call that has run out of time."""
+
+
+def describe(error: BaseException) -> str:
+    """Its kind and its message, fit to be stored."""
+    kind, message = type(error).__name__, "(its message cannot be read)"
+    with suppress(BaseException):
+        message = storable(str(error)[:MOST_ERROR_CHARACTERS])
+    return message if isinstance(error, EnvError) else f"{kind}: {message}"
+
+
+class Player:
+    def __init__(self, suite: Suite) -> None:
+        self._suite, self._env = suite, None
+
+    def call(self, method: str, *arguments: Any) -> Answer | None:
+        try:
+            answer = getattr(self, f"_{method}")(*arguments)
+            # The rest of its info could be anything, and might not cross to another process.
+            return answer and replace(answer, info={key: answer.info[key] for key in self._suite.info_keys})
+        except BaseException as error:
+            message, frame = describe(error), traceback.extract_tb(error.__traceback__)[-1]
+            if "main thread" in message:
+                message += "; set env.isolation=process"
+            place = None if frame.filename.startswith(_OURS) else f"{frame.filename}, line {frame.lineno}"
+            raise EnvError(message, place) from error
+
+    def _make(self) -> None:
+        self._env = self._suite.make()
+
+    def _reset(self, task: str, seed: int) -> Answer:
+        self._env = self._suite.make() if self._env is None else self._env
+        return read_reset(self._env.reset(seed=seed, options={"task": task}))
+
+    def _step(self, action: Any) -> Answer:
+        assert self._env is not None
+        return read_step(self._env.step(action))
+
+    def _close(self) -> None:
+        if self._env is not None:
+            self._env.close()
