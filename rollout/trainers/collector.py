@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ class _Order:
     count: int
     """It grows while slots are refilled."""
     episodes: list[Episode] | None = None
+    seconds: float = 0.0
 
 
 class TrainingCollector(Collector):
@@ -39,6 +41,7 @@ class TrainingCollector(Collector):
 
     def __init__(self, config: ConfigSource) -> None:
         self._orders: deque[_Order] = deque()
+        self._unrewarded: _Order | None = None
         self._stream: Iterator[Episode] = iter(())
         self._seconds = 0.0
         self._staleness = 0
@@ -86,19 +89,45 @@ class TrainingCollector(Collector):
             )
         self._order(self._specs(tasks, size, "train"))
 
-    def take(self) -> list[Group]:
-        """Wait for the oldest batch that is out."""
+    def take(self, rewards_follow: bool = False) -> list[Group]:
+        """Wait for the oldest batch that is out.
+
+        A trainer that adds to the environment's rewards passes `rewards_follow`, then calls `set_rewards`.
+        """
         if not self._orders:
             raise RuntimeError("no batch is out; call submit() first")
+        if self._unrewarded:
+            raise RuntimeError("the last batch still waits for its rewards; call set_rewards() first")
         groups, order = self._gather(self._orders[0]), self._orders.popleft()
         assert order.episodes
         self._staleness = self.policy_version - min(episode.policy_version for episode in order.episodes)
         before, self._seconds = self._seconds, self.meter.elapsed
-        if order.ticket:
-            gated = [episode for episode in order.episodes if episode.spec.phase != VALIDATION]
-            self.gate.close(order.ticket, gated, self._seconds - before, self._running().devices)
+        order.seconds = self._seconds - before
+        if rewards_follow:
+            self._unrewarded = order
+        else:
+            self._close(order)
         self._rest()
         return groups
+
+    def set_rewards(self, rewards: Sequence[float]) -> None:
+        """The trainer's own, for each episode of the batch last taken. The gate learns from these.
+
+        A success is then a reward of at least `env.success_reward`. An abort or an error keeps no reward.
+        """
+        order, least = self._unrewarded, self.config.env.success_reward
+        if not (order and order.episodes):
+            raise RuntimeError("no batch waits for rewards; call take(rewards_follow=True) first")
+        if len(rewards) != len(order.episodes):
+            raise ValueError(f"the batch has {len(order.episodes)} episodes, but got {len(rewards)} rewards")
+        pairs = list(zip(order.episodes, map(float, rewards), strict=True))
+        if bad := [r for episode, r in pairs if episode.reward is not None and not math.isfinite(r)]:
+            raise ValueError(f"the reward of a finished episode must be a finite number, not {bad[0]}")
+        order.episodes = [
+            e if e.reward is None else replace(e, reward=r, success=r >= least) for e, r in pairs
+        ]
+        self._unrewarded = None
+        self._close(order)
 
     def validate(self, tasks: Sequence[str], size: int = 1) -> list[Group]:
         """Episodes that are never gated, and that enter no fit, budget or metric."""
@@ -131,13 +160,25 @@ class TrainingCollector(Collector):
         self.gate.save(folder)
 
     def load(self, folder: str | PathLike[str]) -> None:
+        self._drop_unrewarded()
         self._stop_playing()
         self.gate.load(folder)
         self.next_visit = max(self.next_visit, self.gate.state.next_visit)
 
     def close(self) -> None:
+        self._drop_unrewarded()
         self.gate.abandon_fit()
         super().close()
+
+    def _close(self, order: _Order) -> None:
+        if order.ticket:
+            gated = [episode for episode in order.episodes or () if episode.spec.phase != VALIDATION]
+            self.gate.close(order.ticket, gated, order.seconds, self._running().devices)
+
+    def _drop_unrewarded(self) -> None:
+        order, self._unrewarded = self._unrewarded, None
+        if order and order.ticket:
+            self.gate.cancel(order.ticket)
 
     def _check_idle(self) -> None:
         if self._orders:

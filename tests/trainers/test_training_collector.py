@@ -101,6 +101,23 @@ def test_a_restored_gate_aborts_from_its_first_batch(collector, config, history,
         TrainingCollector(load_config(config, ["calibration.recall=0.95"])).load(tmp_path)
 
 
+def test_a_trainer_s_own_rewards_decide_what_is_a_success(tiny_model):
+    with TrainingCollector(cue_config(tiny_model)) as collector:
+        with pytest.raises(RuntimeError, match="no batch waits"):
+            collector.set_rewards([])
+        collector.submit(TASKS[:2], 2)
+        collector.take(rewards_follow=True)
+        for wrong, message in (([1.0], "4 episodes, but got 1"), ([np.nan] * 4, "finite")):
+            with pytest.raises(ValueError, match=message):
+                collector.set_rewards(wrong)
+        collector.submit(TASKS[:2], 2)
+        with pytest.raises(RuntimeError, match="still waits"):
+            collector.take()
+        collector.set_rewards([5, 1, 2, -4])
+        metrics = collector.metrics()
+        assert (metrics["total/succeeded"], metrics["reward/mean_estimated"]) == (3, 1)
+
+
 def test_the_adjusted_accuracy_follows_the_weighted_success_rate(history):
     for _, metrics in history:
         kept = 1 - metrics["tax/execution"]

@@ -1,44 +1,22 @@
-"""TRL's real GRPOTrainer, on a CPU."""
+"""TRL's real GRPOTrainer with episodes from our collector, on a CPU."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from trl import GRPOConfig
+from transformers import AutoModelForSequenceClassification
 
 from doomcut.rollout import StopReason, load_config
 from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.trl import GRPOTrainer
-from support import REPOSITORY, toy
+from support import REPOSITORY, toy, two_ranks
 from support.envs import cue_config
-from support.models import SMOLLM, assert_played_by, tiny_tokenizer
+from support.models import CHATML, SMOLLM, assert_played_by, tiny_llama, tiny_tokenizer
 from support.tracking import wandb_points
-
-
-def arguments(folder, **changes):
-    settings = {
-        "use_cpu": True,
-        "bf16": False,
-        "gradient_checkpointing": False,
-        "pad_to_multiple_of": None,
-        "num_generations": 2,
-        "per_device_train_batch_size": 4,
-        "per_device_eval_batch_size": 4,
-        "learning_rate": 1e-2,
-        "max_steps": 3,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    return GRPOConfig(str(folder), **settings | changes)
+from support.trl_safes import arguments
 
 
 class Watched(GRPOTrainer):
@@ -59,13 +37,13 @@ class Watched(GRPOTrainer):
             assert_played_by(self.model, self.seen[-1][:4])
         if len(self.reward_funcs) == 1:
             batch = make_batch(self.seen[-1])
-            sampled = (output["completion_mask"] * output["tool_mask"]) > 0
+            sampled = output["tool_mask"] > 0
             assert output["completion_ids"][sampled].tolist() == batch.token_ids[batch.loss_mask].tolist()
             assert (
                 output["sampling_per_token_logps"][sampled].tolist()
                 == batch.logprobs[batch.loss_mask].tolist()
             )
-            credited = (output["advantages"] * output["tool_mask"])[sampled].numpy()
+            credited = (output["advantages"] * output["completion_mask"])[sampled].numpy()
             assert credited == pytest.approx(grpo_advantages(batch)[batch.loss_mask], abs=1e-5)
         return output
 
@@ -84,10 +62,10 @@ def expected_gradient(folder, tiny_model, estimator="unbiased", aborts=True, rew
         trainer.ref_model.lm_head.bias = model.lm_head.bias
         trainer.ref_model.load_state_dict(toy.toy_model(seed=1).state_dict())
     trainer._sync_weights, trainer.current_gradient_accumulation_steps, total = lambda: None, 1, 0
+    trainer._learn = lambda rewards: None
     model.train()
     for chance, episodes in toy.pairs(model, aborts):
         trainer._play = lambda rows, episodes=episodes: (rows, episodes)
-        trainer._extra_means = np.full(len(reward_funcs or ()), 0.3)  # as if from an independent batch
         inputs = trainer._prepare_inputs([{"task": "toy"}] * 2)
         total -= chance * toy.gradient(model, trainer.compute_loss(model, inputs))
     return total
@@ -126,21 +104,19 @@ def test_the_kl_term_gets_the_audit_weight(tmp_path, tiny_model):
 
 
 def test_the_learner_leaves_out_tokens_without_an_advantage_and_its_gradient_stays(tmp_path, tiny_model):
-    trainer = GRPOTrainer(tiny_model, args=arguments(tmp_path), doomcut=cue_config(tiny_model))
-    ids, widths = torch.arange(20, 68).reshape(2, 24), []
-    inputs = {"prompt_ids": ids[:, :4], "completion_ids": ids[:, 4:], "advantages": torch.zeros(2, 20)}
-    inputs |= {f"{name}_mask": torch.ones(2, width) for name, width in (("prompt", 4), ("completion", 20))}
-    inputs["advantages"][0, :3], inputs["advantages"][1, :5], trainer.current_gradient_accumulation_steps = (
-        1,
-        -2,
-        1,
-    )
-    trainer.model.get_input_embeddings().register_forward_hook(
-        lambda _, given, __: widths.append(given[0].size(1))
-    )
+    args = arguments(tmp_path, per_device_train_batch_size=2)
+    trainer = GRPOTrainer(tiny_model, args=args, doomcut=cue_config(tiny_model))
+    ids, widths, advantages = torch.arange(20, 68).reshape(2, 24), [], np.zeros((2, 20))
+    whole = {"prompt_ids": ids[:, :4], "completion_ids": ids[:, 4:]}
+    whole |= {f"{name}_mask": torch.ones(2, width) for name, width in (("prompt", 4), ("completion", 20))}
+    advantages[0, :3], advantages[1, :5], cut = 1, -2, dict(whole)
+    trainer.current_gradient_accumulation_steps, model = 1, trainer.model.train()
+    trainer._set_advantages(cut, advantages, np.ones((2, 20)), [])
+    trainer._generate_and_score_completions = lambda _: cut
+    model.get_input_embeddings().register_forward_hook(lambda _, given, __: widths.append(given[0].size(1)))
     ours, theirs = (
-        toy.gradient(trainer.model, kind._compute_loss(trainer, trainer.model, inputs))
-        for kind in GRPOTrainer.__mro__[:2]
+        toy.gradient(model, trainer.compute_loss(model, inputs))
+        for inputs in (trainer._prepare_inputs([]), whole | {"advantages": cut["advantages"]})
     )
     assert widths == [9, 24]
     assert toy.error(ours, theirs) < 1e-4
@@ -224,37 +200,111 @@ def test_two_steps_on_smollm2(ray_cluster, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_ranks_share_one_collector(tiny_model, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = {
-        "WORLD_SIZE": "2",
-        "LOCAL_WORLD_SIZE": "2",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-    }
-    launch |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    # As under torchrun, but with a store that listens on loopback alone.
-    with socket.create_server(("127.0.0.1", port)) as server:
-        store = torch.distributed.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
-        )
-    script = [sys.executable, REPOSITORY / "tests" / "support" / "two_ranks.py", tiny_model, tmp_path]
-    outside = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    ranks = [subprocess.Popen(script, env=outside | launch | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
-    try:
-        assert [rank.wait(400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    del store
-    first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+def test_two_ranks_share_one_collector_and_outwait_ddp_timeout(tiny_model, tmp_path):
+    first, second = two_ranks.launch("collecting", tmp_path, tiny_model)
     assert (first["uses_ray"], second["uses_ray"], first["inherited"]) == (True, False, [])
     assert first["weights"] == second["weights"]
     # Groups of 2 with 3 rows on each rank: the middle group spans them.
     for ours, theirs, whole in zip(first["advantages"], second["advantages"], first["expected"], strict=True):
         assert ours + theirs == pytest.approx(whole, abs=1e-5)
+
+
+def test_reward_functions_see_messages_and_the_gate_learns_the_total(tiny_model, tmp_path):
+    seen = []
+
+    def bonus(prompts, completions, task, environment_reward, stop_reason, **_):
+        seen.extend(zip(prompts, completions, environment_reward, strict=True))
+        assert len(task) == len(stop_reason) == 16
+        return [float(isinstance(completion[0]["content"], str)) for completion in completions]
+
+    judge = AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=1)
+    args = arguments(tmp_path, per_device_train_batch_size=16, max_steps=1, reward_weights=[3, 0, -0.5])
+    options = {"reward_processing_classes": [None, tiny_tokenizer()], "doomcut": cue_config(tiny_model)}
+    trainer = Watched(tiny_model, [bonus, judge], args, **options)
+    trainer.train()
+    for (prompt, completion, reward), episode in zip(seen, trainer.seen[0], strict=True):
+        assert prompt[-1] == {"role": "user", "content": episode.first_observation}
+        assert [each["role"] for each in completion] == (["assistant", "user"] * episode.calls)[:-1]
+        assert reward == episode.reward
+    assert not all(episode.success for episode in trainer.seen[0])
+    metrics, total = trainer.gate.metrics(), np.mean([3 - reward / 2 for *_, reward in seen])
+    assert (metrics["episodes/succeeded"], metrics["reward/mean_estimated"]) == (
+        16,
+        pytest.approx(total, 1e-5),
+    )
+    assert trainer.state.log_history[0]["reward"] == pytest.approx(total)
+
+
+def test_the_tokenizer_and_its_template_reach_the_workers(tiny_model, tmp_path):
+    tokenizer = tiny_tokenizer("{{ greeting }}" + CHATML)
+    args = arguments(tmp_path, max_steps=1, chat_template_kwargs={"greeting": "<|stop7|>"})
+    trainer = Watched(tiny_model, args=args, processing_class=tokenizer, doomcut=cue_config(tiny_model))
+    trainer.train()
+    assert trainer.seen[0][0].token_ids[0] == tokenizer.convert_tokens_to_ids("<|stop7|>")
+    assert trainer.collector.config.model.tokenizer is None  # the vocabulary is the model's own
+
+    model = tiny_llama(vocab_size=len(tokenizer) + 1)
+    model.save_pretrained(tmp_path / "no tokenizer")
+    tokenizer.add_tokens(["hello"])
+    args = arguments(tmp_path, max_steps=1, chat_template_kwargs={"greeting": "hello"})
+    name = str(tmp_path / "no tokenizer")
+    trainer = Watched(name, args=args, processing_class=tokenizer, doomcut=cue_config(name))
+    trainer.train()
+    assert trainer.seen[0][0].token_ids[0] == len(tokenizer) - 1
+
+
+def test_the_revision_and_remote_code_reach_the_workers(tiny_model, tmp_path):
+    args = arguments(tmp_path, trust_remote_code=True, model_init_kwargs={"revision": "v2"})
+    trainer = GRPOTrainer(tiny_model, args=args, doomcut=cue_config(tiny_model))
+    assert trainer.collector.config.model.loading == {"revision": "v2", "trust_remote_code": True}
+
+
+def test_the_correction_for_the_sampler_is_kept(tiny_model, tmp_path, caplog):
+    class Mismatched(GRPOTrainer):
+        def _rollout(self, *given):
+            rollout = super()._rollout(*given)
+            return rollout | {"logprobs": [[each - np.log(2) for each in row] for row in rollout["logprobs"]]}
+
+    def first_step(**changes):
+        args = arguments(tmp_path, max_steps=1, max_completion_length=None, **changes)
+        trainer = Mismatched(tiny_model, short, args, doomcut=cue_config(tiny_model))
+        trainer.train()
+        return trainer.state.log_history[0]
+
+    corrected, plain = first_step(use_vllm=True), first_step()
+    assert corrected["sampling/importance_sampling_ratio/mean"] == pytest.approx(2, 1e-3)
+    assert corrected["grad_norm"] == pytest.approx(2 * plain["grad_norm"], 1e-3)
+    assert "Setting max_completion_length=8192 in place of None" in caplog.text
+    GRPOTrainer(tiny_model, args=arguments(tmp_path, use_vllm=True, top_k=5), doomcut=cue_config(tiny_model))
+    assert "vllm_importance_sampling_correction is turned off" in caplog.text
+
+
+def test_textcraft_is_not_run_in_place_of_a_script_s_prompts(tiny_model, tmp_path, caplog):
+    def trainer(train, **options):
+        return GRPOTrainer(
+            tiny_model, short, arguments(tmp_path), Dataset.from_dict(train), doomcut={}, **options
+        )
+
+    for columns in ({"prompt": ["2 + 2?"]}, {"prompt": ["2 + 2?"], "task": ["math"]}):
+        with pytest.raises(ValueError, match=r"train_dataset.*no `env`.*leave out doomcut="):
+            trainer(columns)
+        with pytest.raises(ValueError, match=r"eval_dataset.*no `env`.*leave out doomcut="):
+            trainer({"task": ["slime block"]}, eval_dataset={"held out": Dataset.from_dict(columns)})
+    assert trainer({"task": ["slime block"], "prompt": ["Hello"]}).collector.config.env.type == "textcraft"
+    assert "never sees the column `prompt`" in caplog.text
+
+
+def test_options_that_the_workers_cannot_honour_are_named(tiny_model, tmp_path, caplog):
+    options = {"min_p": 0.1, "repetition_penalty": 1.1, "generation_kwargs": {"num_beams": 2}}
+    options |= {
+        "max_tool_calling_iterations": 3,
+        "vllm_structured_outputs_regex": "a+",
+        "vllm_mode": "server",
+    }
+    options |= {"cache_implementation": "static", "max_completion_length": 64, "remove_unused_columns": True}
+    GRPOTrainer(tiny_model, args=arguments(tmp_path, **options), doomcut=cue_config(tiny_model))
+    assert [name for name in options if name not in caplog.text] == []
+    assert caplog.text.count("has no effect") == 7
 
 
 def test_options_that_bias_are_set_or_named(tiny_model, tmp_path, caplog):

@@ -1,0 +1,447 @@
+"""The gate in the tool loop of TRL's real GRPOTrainer, on a CPU."""
+
+import itertools
+import math
+import pickle
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import doomcut
+from doomcut.rollout.gating.outcome import Outcome
+from doomcut.rollout.gating.session import Session
+from doomcut.rollout.trainers.trl import GRPOTrainer
+from doomcut.rollout.trainers.trl.episodes import name_task
+from doomcut.rollout.trainers.trl.rewards import RewardLog, total_rewards
+from support import toy, two_ranks
+from support.tracking import wandb_points
+from support.trl_safes import EXAMPLE, PUZZLES, Safe, arguments, call, job, teach, tool_model, tool_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using 'environment_factory'")
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    return teach(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="module")
+def eager(agent, tmp_path_factory):
+    """The folder of a gate that has seen 128 episodes, and aborts at once."""
+    folder, settings = tmp_path_factory.mktemp("eager"), {"recall": 0.7, "guarantee": "expected"}
+    trainer = GRPOTrainer(**job(agent, folder, per_device_train_batch_size=64, max_steps=2), gate=settings)
+    trainer.train()
+    trainer.gate.save(folder / "gate")
+    return str(folder / "gate")
+
+
+def record(trainer, method):
+    """A list that gets the arguments and the result of each call."""
+    calls, real = [], getattr(trainer, method)
+
+    def recorded(*given, **options):
+        calls.append((given, real(*given, **options)))
+        return calls[-1][1]
+
+    setattr(trainer, method, recorded)
+    return calls
+
+
+def test_shadow_mode_and_off_are_plain_trl(agent, eager, tmp_path):
+    def run(kind, **gate):
+        options = {"beta": 0.1, "num_iterations": 2, "gradient_accumulation_steps": 2, "max_steps": 4}
+        trainer = kind(**job(agent, tmp_path, learning_rate=1e-3, **options), **gate)
+        batches = record(trainer, "_generate_and_score_completions")
+        trainer.train()
+        log = [
+            {
+                key: value
+                for key, value in point.items()
+                if not key.startswith("doomcut/") and "time" not in key
+            }
+            for point in trainer.state.log_history[:-1]
+        ]
+        tensors = [{key: value.tolist() for key, value in batch.items()} for _, batch in batches]
+        weights = [weight.tolist() for weight in trainer.model.parameters()]
+        draws = torch.get_rng_state().tolist(), random.getstate(), pickle.dumps(np.random.get_state())
+        return trainer, (trainer.args.to_dict(), tensors, log, weights, draws)
+
+    _, plain = run(trl.GRPOTrainer)
+    watching = doomcut.Gate.load(eager, mode="shadow")
+    watching.controller.next_fit, fits = 0, watching.metrics()["gate/fits"]
+    assert run(GRPOTrainer, gate=watching)[1] == plain
+    assert watching.metrics()["gate/fits"] > fits
+    assert any(example.outcome.flag_turn for example in watching.controller.window)
+    trainer, off = run(GRPOTrainer, gate={"mode": "off"})
+    assert off == plain
+    assert trainer.gate.metrics()["episodes/total"] == 64
+
+
+def test_the_example_aborts_and_logs_to_wandb(agent, tmp_path, monkeypatch):
+    import wandb
+
+    script = EXAMPLE.read_text()
+    for large, small in {
+        "Qwen/Qwen2.5-0.5B-Instruct": agent,
+        "max_steps=200,": "max_steps=5, use_cpu=True, bf16=False,",
+        "puzzle(seed) for": "puzzle(seed % 3) for",
+    }.items():
+        assert large in script
+        script = script.replace(large, small)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    wandb.teardown()  # W&B reads its variables once, which may have been in an earlier test
+    exec(script, {"__name__": "__main__"})
+    wandb.finish()
+    points = [point for point in wandb_points(tmp_path) if "train/doomcut/episodes/total" in point]
+    assert [point["train/doomcut/episodes/total"] for point in points] == [64, 128, 192, 256, 320]
+    last = points[-1]
+    assert {f"train/doomcut/{key}" for key in doomcut.Gate().metrics()} <= last.keys()
+    assert last["train/doomcut/episodes/aborted"] > 0
+    assert last["train/doomcut/saved/tokens_estimated"] > 0
+    assert last["train/doomcut/recall/bound"] >= 0.9
+    mean = np.mean([point["train/reward"] for point in points])
+    assert mean == pytest.approx(last["train/doomcut/reward/mean_estimated"])
+
+
+def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, caplog):
+    shown = []
+
+    def opened(completions, environments, code, log_extra, **_):
+        assert len(completions) == len(environments) == len(code)
+        shown.extend(completions)
+        log_extra("replies", [len(completion[::2]) for completion in completions])
+        return [float(completion[-1]["content"] == "Done.") for completion in completions]
+
+    async def first_safe_only(code, **_):
+        return [0.25 if each == PUZZLES[0]["code"] else None for each in code]
+
+    judge = AutoModelForSequenceClassification.from_pretrained(agent, num_labels=1)
+    options = job(agent, tmp_path, per_device_train_batch_size=64, max_steps=1, reward_weights=[0.5, 2, 0.01])
+    trainer = GRPOTrainer(reward_funcs=[opened, first_safe_only, judge], **options, gate=eager)
+    generated, closed = record(trainer, "_generate_single_turn"), record(trainer, "_close")
+    trainer.train()
+
+    [(_, outcomes)], table = closed, trainer._logs
+    aborted = np.array([outcome.aborted for outcome in outcomes])
+    assert 8 < aborted.sum() == 64 - len(shown)
+    rows_by_turn = [sum(outcome.turns > turn for outcome in outcomes) for turn in range(7)]
+    assert [len(given[0]) for given, _ in generated] == rows_by_turn
+    assert trainer.state.log_history[0]["completions/mean_length"] * 64 == sum(o.tokens for o in outcomes)
+    assert np.mean([each.turns for each in outcomes if each.aborted]) < 4
+    assert list(table["extra"]["replies"]) == [None if each.aborted else each.turns for each in outcomes]
+    by_function = np.array(list(table["rewards"].values())).T
+    assert np.isnan(by_function[aborted]).all()
+    totals = np.nansum(by_function[~aborted] * [0.5, 2, 0.01, 1], axis=1)
+    assert [each.reward for each in outcomes if not each.aborted] == pytest.approx(totals, abs=1e-4)
+    assert [each.success for each in outcomes if not each.aborted] == (totals >= 1).tolist()
+    logged = trainer.state.log_history[0]
+    assert logged["reward"] == pytest.approx(np.mean([each.corrected_reward for each in outcomes]))
+    assert "returned None" not in caplog.text
+
+
+def test_logged_rewards_are_as_without_aborts():
+    """The second episode of each group is flagged. One function is for the first group alone."""
+    true, means = np.array([[1, 0.5], [0.2, 0.1], [1, np.nan], [0.4, np.nan]]), 0
+    for coins in itertools.product([True, False], repeat=2):
+        weights = np.array([1, 4 * coins[0], 1, 4 * coins[1]])
+        known = np.where(weights[:, None], true, np.nan)
+        metrics = {key: [0] for name in "ab" for key in (f"rewards/{name}/mean", f"rewards/{name}/std")}
+        metrics |= {"reward": [0], "reward_std": [0]}
+        totals = total_rewards(known, torch.ones(2))
+        RewardLog("ab").correct(
+            metrics, known, totals, np.nan_to_num(totals) * weights, weights, weights != 1, 2
+        )
+        found = [metrics[key][0] for key in ("rewards/a/mean", "rewards/b/mean", "reward")]
+        means += math.prod(0.25 if coin else 0.75 for coin in coins) * np.array(found)
+    assert means == pytest.approx([0.65, 0.3, 0.8])
+
+
+def test_a_reward_just_at_the_threshold_is_a_success():
+    assert total_rewards(np.float32([[0.7, 0], [np.nan] * 2]).astype(float), torch.ones(2))[0] >= 0.7
+
+
+class Enumerated:
+    """A policy with two calls to choose from, twice. Every group of two goes through TRL's loop and loss."""
+
+    def __init__(self, folder, **changes):
+        tokenizer = tool_tokenizer([call(1), call(2)])
+        self.calls = tokenizer.convert_tokens_to_ids([call(1), call(2)])
+        self.rewards = dict(zip(itertools.product(self.calls, repeat=2), (1.0, 0.4, 0.0, 0.2), strict=True))
+        self.model, reference = (tool_model(tokenizer, seed=seed, num_hidden_layers=1) for seed in (0, 1))
+        bias = torch.full([len(tokenizer)], -1e4).index_fill(0, torch.tensor(self.calls), 0)
+        reference.save_pretrained(folder)
+        self.model.config.name_or_path = str(folder)
+
+        def reward(completion_ids, **_):
+            return [self.rewards[ids[0], ids[-1]] for ids in completion_ids]
+
+        def dial(number: int) -> str:
+            """Turn the safe's dial.
+
+            Args:
+                number: The next number of the code.
+            """
+            return "Click." if number == 1 else "The dial is stuck."
+
+        options = {
+            "per_device_train_batch_size": 2,
+            "max_completion_length": 32,
+            "max_tool_calling_iterations": 1,
+        }
+        self.trainer = trainer = GRPOTrainer(
+            *(self.model, reward, arguments(folder, **options | changes), Dataset.from_list(PUZZLES)),
+            processing_class=tokenizer,
+            tools=[dial],
+            gate={"recall": 0.5, "guarantee": "expected", "skip_below": 0},
+        )
+        for model in filter(None, (self.model, trainer.ref_model)):
+            model.lm_head.bias = torch.nn.Parameter(bias, requires_grad=False)
+        trainer.current_gradient_accumulation_steps = 1
+        self.model.train()
+        self.closed = record(trainer, "_close")
+        self.play(list(self.rewards) * 32)
+        trainer.gate.close_batch = lambda rule, _: trainer.gate.cancel_batch(rule)  # it learns no more
+
+    def play(self, episodes):
+        def generate(prompt_ids, *_, **__):
+            turn, going = next(turns), self.trainer._open.episodes
+            rows = [row for row in range(len(episodes)) if not turn or row not in going._stopped_at]
+            assert len(rows) == len(prompt_ids)
+            return [[episodes[row][turn]] for row in rows], [[-0.6] for _ in rows], None
+
+        turns, self.trainer._generate_single_turn = itertools.count(), generate
+        return self.trainer._generate_and_score_completions([dict(PUZZLES[0]) for _ in episodes])
+
+    def chances(self):
+        """Of each episode, with their gradients."""
+        batch = self.play(list(self.rewards))
+        logprobs = toy.logprobs(self.model, torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1))
+        return (logprobs[:, batch["prompt_ids"].size(1) :] * batch["tool_mask"]).sum(1).exp()
+
+    def expected_gradient(self, monkeypatch):
+        coins = [0.0] * 4
+        monkeypatch.setattr(Session, "_coin", property(lambda session: coins[session.spec.sample]))
+        chances, total = dict(zip(self.rewards, self.chances().tolist(), strict=True)), 0
+        audits = {
+            key: each.audit_probability or 1 for key, each in zip(chances, self.closed[-1][1], strict=True)
+        }
+        self.least_chance = min(audits.values())
+        cases = [(key, 0.0, chances[key] * audits[key]) for key in chances]
+        cases += [(key, 1 - 1e-9, chances[key] * (1 - audits[key])) for key in chances]
+        for pair in itertools.product([case for case in cases if case[2]], repeat=2):
+            episodes, coins[:2], odds = zip(*pair, strict=True)
+            loss = self.trainer.compute_loss(self.model, self.play(episodes))
+            assert [each.aborted for each in self.closed[-1][1]] == [coin > 0 for coin in coins[:2]]
+            total -= math.prod(odds) * toy.gradient(self.model, loss) * self.trainer.max_completion_length
+        coins[:2] = 0.0, 0.0
+        return total
+
+    def true_gradient(self):
+        return toy.gradient(self.model, self.chances() @ torch.tensor(list(self.rewards.values())))
+
+
+def test_the_mean_gradient_of_the_loss_is_that_of_the_mean_reward(tmp_path, monkeypatch):
+    problem = Enumerated(tmp_path)
+    assert toy.error(problem.expected_gradient(monkeypatch), problem.true_gradient()) < 1e-3
+    assert problem.least_chance < 0.8
+
+
+def test_so_it_is_with_a_kl_term_and_the_correction_for_vllm(tmp_path, monkeypatch):
+    problem = Enumerated(tmp_path, beta=20.0, vllm_importance_sampling_mode="token_truncate")
+    trainer, loss = problem.trainer, problem.trainer.compute_loss
+
+    def under_vllm(*given):
+        with monkeypatch.context() as patch:
+            patch.setattr(trainer, "use_vllm", True)
+            return loss(*given)
+
+    trainer.compute_loss = under_vllm
+    gated = problem.expected_gradient(monkeypatch)
+    trainer._hidden_kl, open_batch = lambda _: 0, trainer.gate.open_batch
+    unweighted = problem.expected_gradient(monkeypatch)
+    trainer.gate.open_batch = lambda episodes: replace(open_batch(episodes), aborts=0)
+    whole = problem.expected_gradient(monkeypatch)
+    assert problem.least_chance == 1
+    assert toy.error(gated, whole) < 1e-3
+    assert toy.error(unweighted, whole) > 0.01
+
+
+def test_evaluation_is_not_gated_and_a_resume_keeps_the_gate(agent, eager, tmp_path):
+    options = {"gradient_accumulation_steps": 2, "steps_per_generation": 4, "num_iterations": 2, "beta": 0.1}
+    options |= {"per_device_train_batch_size": 8, "save_strategy": "steps", "save_steps": 4}
+    first = GRPOTrainer(
+        **job(agent, tmp_path, max_steps=4, eval_strategy="steps", eval_steps=4, **options),
+        eval_dataset=Dataset.from_list(PUZZLES),
+        gate=eager,
+    )
+    first.train()
+    before = first.gate.metrics()
+    assert before["episodes/total"] == 128 + 32
+    assert before["episodes/aborted"] > doomcut.Gate.load(eager).metrics()["episodes/aborted"]
+    batches = record(first, "_generate")
+    assert "eval_reward" in first.evaluate()
+    assert first.gate.metrics() == before
+    unanswered = [len(each) for _, made in batches for each in made[3] if each[-1].get("tool_calls")]
+    assert set(unanswered) == {13}  # the turn cap
+
+    gate = doomcut.Gate(recall=0.7, guarantee="expected")
+    resumed = GRPOTrainer(**job(agent, tmp_path, max_steps=8, **options), gate=gate)
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.gate is gate
+    assert gate.metrics()["episodes/total"] == 128 + 64
+    assert gate.metrics()["episodes/aborted"] > before["episodes/aborted"]
+    with pytest.raises(ValueError, match=r"the recall is 0\.9, but was 0\.7"):
+        other = GRPOTrainer(**job(agent, tmp_path, max_steps=9, **options), gate={"guarantee": "expected"})
+        other.train(resume_from_checkpoint=True)
+
+
+@pytest.mark.slow
+def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(agent, eager, tmp_path):
+    first, second = two_ranks.launch("own_loop", tmp_path, agent, eager)
+    assert first["weights"] == second["weights"]
+    assert first["outcomes"] == second["outcomes"]
+    steps = [[Outcome(**each) for each in step] for step in first["outcomes"]]
+    # Groups of 4 with 10 rows on each rank: the middle group spans them.
+    for step, ours, theirs in zip(steps, first["first_advantages"], second["first_advantages"], strict=True):
+        whole = [row[0] for at in range(0, 20, 4) for row in doomcut.advantages(step[at : at + 4])]
+        assert ours + theirs == pytest.approx(whole, abs=1e-5)
+    aborted = np.array([[each.aborted for each in step] for step in steps])
+    assert aborted.reshape(2, 3, 2, 10).any(axis=(1, 3)).all()  # with each generator, on each rank
+    before = doomcut.Gate.load(eager).metrics()
+    added = [first["metrics"][key] - before[key] for key in ("episodes/total", "episodes/aborted")]
+    assert added == [120, aborted.sum()]
+    assert first["log"]["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_batch_keeps_to_its_budget_of_aborts(agent, tmp_path, eager):
+    gate = doomcut.Gate.load(eager)
+    gate.controller.budget.guarantee = "anytime"
+    trainer = GRPOTrainer(**job(agent, tmp_path, per_device_train_batch_size=64, max_steps=1), gate=gate)
+    issued, closed = record(trainer, "_issue"), record(trainer, "_close")
+    trainer.train()
+    [(_, (_, _, [rule]))] = issued
+    assert 0 < sum(outcome.aborted for outcome in closed[0][1]) <= rule.aborts < 64
+
+
+def test_a_frozen_gate_and_a_few_shot_prompt(agent, tmp_path):
+    def log(number):
+        answer, turns = ("Click.", 3) if number % 2 else ("The dial is stuck.", 6)
+        turn = [{"role": "assistant", "content": "dial"}, {"role": "tool", "content": answer}]
+        return {"task": str(number), "reward": number % 2, "messages": PUZZLES[0]["prompt"] + turn * turns}
+
+    options = job(agent, tmp_path, max_steps=1)
+    shot = [{"role": "user", "content": ""}, {"role": "assistant", "content": "Done."}]
+    options["train_dataset"] = Dataset.from_list(
+        [row | {"prompt": shot + row["prompt"]} for row in PUZZLES * 2]
+    )
+    trainer = GRPOTrainer(**options, gate=doomcut.Gate.fit(map(log, range(200))))
+    closed = record(trainer, "_close")
+    trainer.train()
+    assert any(outcome.aborted for outcome in closed[0][1])
+    assert [each.turns for each in closed[0][1]] == [len(each[::2]) for each in trainer._logs["completion"]]
+    with pytest.raises(ValueError, match="audit_probability above 0"):
+        GRPOTrainer(**options, gate=doomcut.Gate.fit(map(log, range(200)), audit_probability=0))
+
+
+def test_an_episode_with_no_room_for_a_reply_is_not_aborted(agent, eager, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(agent)
+    turn = (
+        2
+        + len(tokenizer.encode("\n<|im_start|>user\n<tool_response>\nClick.\n</tool_response><|im_end|>\n"))
+        + 2
+    )
+    for length in (turn - 1, turn):
+        trainer = GRPOTrainer(**job(agent, tmp_path, max_steps=1, max_completion_length=length), gate=eager)
+        closed = record(trainer, "_close")
+        trainer.train()
+        assert {(each.turns, each.aborted) for each in closed[0][1]} == {(1, False)}
+
+
+def test_a_reward_function_that_raises_costs_the_gate_nothing(agent, eager, tmp_path):
+    gate = doomcut.Gate.load(eager)
+    trainer = GRPOTrainer(reward_funcs=lambda **_: [1.0] * 16, **job(agent, tmp_path), gate=gate)
+    with pytest.raises(ValueError, match="not shown those that were aborted"):
+        trainer.train()
+    assert (gate.metrics()["episodes/total"], gate.controller.budget._reserved) == (128, 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss_type": "grpo", "beta": 0.1, "importance_sampling_level": "sequence"},
+        {"loss_type": "vespo", "off_policy_mask_threshold": 0.5, "pad_to_multiple_of": 16},
+        {"loss_type": "sapo", "entropy_coef": 0.1, "top_entropy_quantile": 0.5},
+    ],
+)
+def test_biased_losses_run_and_are_named_once(agent, eager, tmp_path, caplog, options):
+    trainer = GRPOTrainer(**job(agent, tmp_path, max_steps=1, **options), gate=eager)
+    trainer.train()
+    assert trainer.state.log_history[0]["grad_norm"] > 0
+    for name in options.keys() - {"beta", "pad_to_multiple_of"}:
+        assert caplog.text.count(f"{name}={options[name]!r} biases") == 1
+
+
+def test_settings_that_bias_are_set(agent, tmp_path, caplog):
+    options = {"mask_truncated_completions": True, "multi_objective_aggregation": "normalize_then_sum"}
+    trainer = GRPOTrainer(**job(agent, tmp_path, **options))
+    expected = {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": False}
+    for name, value in (expected | {"multi_objective_aggregation": "sum_then_normalize"}).items():
+        assert getattr(trainer, name) == getattr(trainer.args, name) == value
+        assert caplog.text.count(f"Setting {name}=") == 1
+
+
+def test_without_tools_it_says_so_once_and_changes_nothing(agent, tmp_path, caplog):
+    options = job(agent, tmp_path, max_steps=2, max_completion_length=4) | {"environment_factory": None}
+    trainer = GRPOTrainer(reward_funcs=lambda completions, **_: [1.0] * len(completions), **options)
+    trainer.train()
+    assert caplog.text.count("has no tools") == 1
+    assert (trainer.loss_type, trainer.gate.metrics()["episodes/total"]) == ("dapo", 0)
+
+
+def test_a_gate_that_sees_no_success_says_so(agent, tmp_path, caplog):
+    options = job(
+        agent, tmp_path, per_device_train_batch_size=100, max_steps=2, max_tool_calling_iterations=0
+    )
+    GRPOTrainer(**options, gate={"success_at": 1.5}).train()
+    assert caplog.text.count("reached 1.5") == 1
+
+
+def test_tasks_are_named_by_their_column_or_by_all_that_they_begin_with():
+    prompt, other = PUZZLES[0]["prompt"], PUZZLES[1]["prompt"]
+    assert name_task({"task": 7, "code": [1]}, prompt) == "7"
+    rows = [({"code": [1]}, prompt), ({"code": [2]}, prompt), ({"code": [1]}, other), ({"code": [1]}, prompt)]
+    names = [name_task(*row) for row in rows]
+    assert len(set(names)) == 3
+    assert names[0] == names[3]
+
+
+def test_an_environment_that_owns_the_tasks(agent, eager, tmp_path):
+    class Drawn(Safe):
+        def reset(self, **_):
+            super().reset(**(row := random.choice(PUZZLES)))
+            return row["prompt"][0]["content"]
+
+    options = job(agent, tmp_path, max_steps=1) | {"train_dataset": None, "environment_factory": Drawn}
+    trainer = GRPOTrainer(**options, gate=eager)
+    closed = record(trainer, "_close")
+    trainer.train()
+    assert len({outcome.task for outcome in closed[0][1]}) == len(PUZZLES)
+
+
+def test_mistakes_are_named(agent, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="gate= or doomcut="):
+        GRPOTrainer(**job(agent, tmp_path), gate={}, doomcut="quickstart")
+    with pytest.raises(TypeError, match="must be a Gate"):
+        GRPOTrainer(**job(agent, tmp_path), gate=0.9)
+    with pytest.raises(ValueError, match="TRL needs max_completion_length"):
+        GRPOTrainer(**job(agent, tmp_path, max_completion_length=None))
+    monkeypatch.setattr(trl.GRPOTrainer, "_get_tool_suffix_ids", lambda self, row, tool_messages: [])
+    with pytest.raises(RuntimeError, match=r"changed GRPOTrainer\._get_tool_suffix_ids"):
+        GRPOTrainer(**job(agent, tmp_path))
