@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 import time
 from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing, nullcontext
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Self, get_args
 from ..calibration import Cascade
 from .config.files import ConfigSource, load_config
 from .config.policy import check_conditions, conditions, inspect_policy
+from .engines.custom import check_factory
 from .gating import Gate
 from .gating.predictor import scorer_of
 from .metrics.meter import Meter, Metrics
@@ -30,6 +32,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CascadeSource = Cascade | str | PathLike[str] | None
+
+
+def release_gpu_cache() -> None:
+    """torch keeps the memory that a trainer in this process has freed, and no worker could have it."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()  # it does nothing until CUDA is in use
 
 
 class Collector:
@@ -50,6 +58,7 @@ class Collector:
             log.warning(
                 "The config has no `env`, so this job runs TextCraft. If you mean that, set env.type."
             )
+        check_factory(self.config)
         self.policy = inspect_policy(self.config)
         self.model_path = self.policy.source
         self.conditions = conditions(self.config, self.policy)
@@ -103,7 +112,9 @@ class Collector:
             tapped = () if self.mode == "off" else sorted({*self.policy.layers, *self._layers()})
             model = pool.deliver(path) if path.is_dir() else self.model_path
             self._plan = Plan(model, tuple(tapped), rules=self.config.env.rules())
+            release_gpu_cache()
             pool.start(self._plan)
+            self._log_caches(pool)
             self._pool = pool
             self.reset_metrics()
         except BaseException:
@@ -181,7 +192,7 @@ class Collector:
 
         pool, dispatcher = self._running("load_weights"), self._dispatcher
         if not self._updater:
-            self._updater = WeightUpdater(self.config, pool, self.model_path)
+            self._updater = WeightUpdater(self.config, pool, self.model_path, self._prepare)
             self._cleanup.callback(self._updater.close)
         with dispatcher.paused() if dispatcher else nullcontext():
             started = time.monotonic()
@@ -205,9 +216,10 @@ class Collector:
     def wake(self) -> None:
         """Take the GPUs again, and load any weights that came meanwhile."""
         if self.asleep:
+            release_gpu_cache()
             self._running().call("waking", "wake")
             self.asleep = False
-            self._running().call("loading the weights", "prepare", self._plan)
+            self._prepare(self._plan)
 
     def metrics(self) -> Metrics:
         """Totals since the start or `reset_metrics`, ready for `wandb.log`."""
@@ -228,6 +240,27 @@ class Collector:
             if not all(getattr(info.capabilities, need) for info in self._pool.info):
                 raise RuntimeError(f"the engine made by {self.config.engine.factory} has no method {need}")
         return self._pool
+
+    def _prepare(self, plan: Plan) -> None:
+        """An adapter may restart vLLM, which sizes its cache by what is free: those on one GPU take turns."""
+        pool = self._running()
+        restarts = plan.weights.is_adapter and pool.info[0].engine == "vllm"
+        if restarts:
+            release_gpu_cache()
+        calls = [(worker, plan) for worker in pool.workers]
+        for turn in [[call] for call in calls] if restarts and pool.seats[0].share < 1 else [calls]:
+            pool.call_each("loading the weights", "prepare", turn)
+
+    def _log_caches(self, pool: WorkerPool) -> None:
+        if pool.info[0].engine == "vllm":
+            least = min(pool.call("describing the engine", "describe"), key=lambda each: each["kv_tokens"])
+            log.info(
+                "vLLM's KV cache holds %d tokens, %d for each slot; a pass prefills %d; graph mode %s",
+                least["kv_tokens"],
+                least["kv_tokens"] // self.config.workers.slots,
+                least["prefill_tokens"],
+                least["graph_mode"],
+            )
 
     def _check_tasks(self, tasks: list[str]) -> None:
         self.config.env.check_tasks(tasks)

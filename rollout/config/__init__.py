@@ -1,8 +1,10 @@
 """Every setting, with its default and its meaning."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -15,6 +17,7 @@ from pydantic import (
 from ...calibration.methods.online import Guarantee
 from ...calibration.types import Cost, Method, Promise
 from ...envs import AgentGymSuite, GymSuite, TextCraftSuite, ToolSuite, WebShopSuite
+from ...envs.adapters import user_code
 from ...envs.adapters.user_suite import UserSuite
 from ...envs.grammar import Constraint
 from ...probes.types import ScorerKind
@@ -61,12 +64,20 @@ class ModelConfig(Section):
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
+def _factory(reference: str) -> str:
+    if not re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", reference := user_code.anchored(reference)):
+        raise ValueError(f"{reference} is neither module:NAME nor file.py:NAME")
+    return reference
+
+
 class EngineConfig(Section):
     type: Literal["auto", "transformers", "vllm", "custom"] = Field(
         default="auto",
         description="`transformers`, `vllm` or `custom`; `auto` takes vLLM where a worker has it and a GPU.",
     )
-    device: Literal["auto", "cpu", "cuda", "mps"] = Field(default="auto", description="`auto` prefers a GPU.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field(
+        default="auto", description="`auto` prefers a GPU. A job that has one and cannot use it stops."
+    )
     activations: Literal["tap", "observer"] = Field(
         default="tap",
         description="`tap` reads the generating pass; `observer` runs a frozen copy of the model.",
@@ -83,14 +94,20 @@ class EngineConfig(Section):
     weight_transfer: Literal["nccl", "ipc"] | None = Field(
         default=None, description="vLLM: send weights from GPU to GPU, by `nccl` or `ipc`, and not as files."
     )
+    lora_rank: int | None = Field(
+        default=None,
+        ge=1,
+        le=512,
+        description="vLLM: the rank of the adapters to come. Without it, the first one restarts the engine.",
+    )
     options: dict[str, Any] = Field(
         default={},
         description="Further arguments for vLLM's `AsyncEngineArgs`, or for a custom engine to read.",
     )
-    factory: str | None = Field(
+    factory: Annotated[str, AfterValidator(_factory)] | None = Field(
         default=None,
-        pattern=r"^[\w.]+:[\w.]+$",
-        description="For `custom`: a `module:callable` of the config and the model's path.",
+        description="For `custom`: a `module:name` or `file.py:name`, called with the config and the "
+        "model's path.",
     )
 
     @model_validator(mode="after")

@@ -2,14 +2,15 @@
 
 import asyncio
 from importlib.util import find_spec
-from pkgutil import resolve_name
 
 import torch
 
 from ..agent.chat import load_tokenizer
 from ..config import Config
 from .base import Engine
-from .hf.engine import TransformersEngine, find_device, load_model
+from .custom import make_engine
+from .devices import find_device
+from .hf.engine import TransformersEngine, load_model
 
 
 def engine_type(config: Config, device: str, has_vllm: bool) -> str:
@@ -31,8 +32,7 @@ async def start_engine(
     device = find_device(config.engine.device)
     kind = engine_type(config, device, find_spec("vllm") is not None)
     if kind == "custom":
-        assert config.engine.factory is not None
-        return resolve_name(config.engine.factory)(config, model_path), kind, device
+        return make_engine(config, model_path), kind, device
     if kind == "vllm":
         from .vllm.engine import VllmEngine
 

@@ -1,7 +1,11 @@
 """A model's folder on the driver, brought to workers that may not share its file system."""
 
 import hashlib
-from collections.abc import Iterable
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -54,6 +58,16 @@ class Folder:
 
         return replace(self, parcel=ray.put({name: pieces(name) for name in self.names}))
 
+    @contextmanager
+    def borrowed(self, key: str) -> Iterator[str]:
+        """Its path on this machine for a while. Workers that borrow it under one `key` share one copy."""
+        if self.parcel is None:
+            yield self.fetch(Path())
+            return
+        with _shared_store() as store:
+            (store / key).mkdir(exist_ok=True)
+            yield self.fetch(store / key)
+
     def fetch(self, store: Path) -> str:
         """Its path on this machine: its own, or else that of a copy kept in `store`."""
         if self.is_here():
@@ -70,3 +84,24 @@ class Folder:
                     with (draft / name).open("wb") as file:
                         file.writelines(map(ray.get, pieces))  # pyright: ignore[reportArgumentType]
         return str(copy)
+
+
+@contextmanager
+def _shared_store() -> Iterator[Path]:
+    """A folder for this user's workers. The last to leave empties it, also of what a killed one left."""
+    import fcntl
+
+    store = Path(tempfile.gettempdir(), f"doomcut-updates-{os.getuid()}")
+    store.mkdir(mode=0o700, exist_ok=True)
+    if store.lstat().st_uid != os.getuid():
+        raise RuntimeError(f"{store} belongs to another user; set TMPDIR to a folder of your own")
+    with (store / "users").open("a+") as users:
+        fcntl.flock(users, fcntl.LOCK_SH)
+        try:
+            yield store
+        finally:
+            fcntl.flock(users, fcntl.LOCK_UN)
+            with suppress(BlockingIOError):
+                fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for copy in filter(Path.is_dir, store.iterdir()):
+                    shutil.rmtree(copy)

@@ -29,6 +29,31 @@ class Seat:
 
 def seat_workers(config: Config, nodes: list[Resources], private: bool) -> list[Seat]:
     """`nodes` are each machine's totals. Raises ValueError, saying what is missing, if they do not fit."""
+    seats = _seats(config, nodes, private)
+    if config.engine.weight_transfer == "nccl" and seats[0].share < 1:
+        raise ValueError(
+            "engine.weight_transfer=nccl needs a whole GPU for each worker, and these would share; "
+            "lower workers.count, or unset engine.weight_transfer"
+        )
+    return seats
+
+
+def check_transfer(config: Config, sender: str | None, receivers: list[str | None]) -> None:
+    """Each names its GPU, if it has one. On the wrong GPUs, a transfer would hang or fail halfway."""
+    if config.engine.weight_transfer == "ipc" and set(receivers) != {sender}:
+        raise ValueError(
+            "engine.weight_transfer=ipc needs the workers on the current GPU of the process that sends; "
+            "set workers.devices to that one, or use nccl"
+        )
+    gpus = [gpu for gpu in (sender, *receivers) if gpu]
+    if config.engine.weight_transfer == "nccl" and len(set(gpus)) < len(gpus):
+        raise ValueError(
+            "engine.weight_transfer=nccl needs a GPU of its own for the process that sends and for each "
+            "worker, but two of them share one; change workers.devices, or use ipc"
+        )
+
+
+def _seats(config: Config, nodes: list[Resources], private: bool) -> list[Seat]:
     workers = config.workers
     threads = workers.threads or (max(1, int(_total(nodes, "CPU") // workers.count)) if private else 1)
     if workers.devices:

@@ -18,6 +18,8 @@ class Weights:
     is_adapter: bool = False
     transferred: bool = False
     """Sent from GPU to GPU, so that no copy is kept."""
+    lora_rank: int = 0
+    """An adapter's, so that a worker that restarts makes room for it at once."""
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ torch is imported only inside methods, because the driver imports this module an
 import asyncio
 import logging
 import os
-import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from ...envs.cache import cache_folder
@@ -106,20 +105,24 @@ class RolloutWorker:
         for engine in self._engines:
             await engine.wake()
 
+    async def gpus(self, plan: Plan) -> list[str | None]:
+        """Those of its vLLM, which is started if this worker has just restarted."""
+        if not self._engine:
+            await self.prepare(replace(plan, weights=Weights()))
+        return await self._vllm.llm.collective_rpc("doomcut_gpu")
+
     async def begin_transfer(self, plan: Plan) -> bool:
-        """Whether it has just restarted, and so has left the transfer's group."""
-        restarted = self._weights == Weights().key and plan.weights.version > 0
+        """Whether it has yet to join the transfer's group, as after a restart."""
         if not self._engine:
             await self.prepare(replace(plan, weights=Weights()))
         self._plan = self._weights = None
-        await self._vllm.pause()
-        return restarted
+        return await self._vllm.begin_transfer()
 
     async def transfer(self, method: str, arguments: dict[str, object]) -> None:
         await self._vllm.llm.collective_rpc(method, kwargs=arguments)
 
     async def end_transfer(self, key: str) -> None:
-        await self._vllm.resume()
+        await self._vllm.end_transfer()
         self._weights = key
 
     async def close(self) -> None:
@@ -165,7 +168,11 @@ class RolloutWorker:
         from transformers.utils.logging import disable_progress_bar
 
         from ..engines.choice import start_engine
+        from ..engines.devices import find_device
 
+        config, seat = self._config, self._seat
+        # A custom engine may reach its GPU without torch.
+        find_device(config.engine.device, bool(seat.gpus or seat.devices) and config.engine.type != "custom")
         await asyncio.to_thread(self._check_environment, plan)
         node = "local"
         if self._own_process:
@@ -178,9 +185,10 @@ class RolloutWorker:
         source = model if isinstance(model, str) else await asyncio.to_thread(model.fetch, cache_folder())
         self._path = await asyncio.to_thread(pinned, self._config, source)
         self._chat = load_chat(self._config, self._path)
-        self._engine, kind, device = await start_engine(
-            self._config, self._path, plan.tapped, self._seat.share
-        )
+        if plan.weights.lora_rank > (config.engine.lora_rank or 0):
+            engine = config.engine.model_copy(update={"lora_rank": plan.weights.lora_rank})
+            config = config.model_copy(update={"engine": engine})
+        self._engine, kind, device = await start_engine(config, self._path, plan.tapped, seat.share)
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         self._info = WorkerInfo(node, kind, device, gpus, Capabilities.of(self._engine))
         if self._own_process:
@@ -198,10 +206,10 @@ class RolloutWorker:
 
         if weights.transferred:
             raise RuntimeError(f"a worker has lost version {weights.version} of the weights; send them again")
-        with tempfile.TemporaryDirectory(prefix="doomcut-") as scratch:
+        with ExitStack() as copy:
             files = WeightFiles(self._path)
             if weights.folder:
-                path = await asyncio.to_thread(weights.folder.fetch, Path(scratch))
+                path = await asyncio.to_thread(copy.enter_context, weights.folder.borrowed(weights.key))
                 files = WeightFiles(self._path, path) if weights.is_adapter else WeightFiles(path)
             self._weights = None
             await self._engines[0].load_weights(files)

@@ -1,10 +1,12 @@
-"""Reading weights from safetensors files, with a LoRA adapter merged in on the way."""
+"""Reading weights from safetensors files: checkpoints, and LoRA adapters."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
@@ -12,17 +14,22 @@ from torch import Tensor
 from transformers.utils.hub import cached_file
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 Shapes = dict[str, tuple[int, ...]]
 
-_UNMERGEABLE = (
+_UNSUPPORTED = (
     "use_dora",
     "fan_in_fan_out",
     "alora_invocation_tokens",
     "layer_replication",
     "target_parameters",
+    "use_bdlora",
+    "use_qalora",
 )
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+"""Values of `init_lora_weights` under which the trainer's frozen weights are not the starting model's."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +39,50 @@ class WeightFiles:
     adapter: str | None = None
 
 
+class Factors(NamedTuple):
+    """In float32. A layer's weight is to change by `up @ down`."""
+
+    down: Tensor
+    up: Tensor
+
+
 def read_weights(files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor by its name in the checkpoint, one at a time."""
-    adapter = Adapter(Path(files.adapter)) if files.adapter else None
-    for path in _shards(files.checkpoint):
-        with safe_open(path, "pt") as shard:
-            for name in shard.offset_keys():
-                tensor = shard.get_tensor(name)
-                yield name, adapter.merged(name, tensor) if adapter else tensor
+    """Every tensor by its name in the checkpoint, one at a time, with any adapter merged in, in float32.
+
+    That is slow, and a cast to 16 bits rounds a young adapter away: serve `Adapter.factors` where you can.
+    """
+    if not files.adapter:
+        return read_checkpoint(files.checkpoint, {})
+    adapter = Adapter(Path(files.adapter))
+    _check_holds(files.checkpoint, adapter.shapes())
+    return ((name, adapter.merged(name, tensor)) for name, tensor in read_checkpoint(files.checkpoint, {}))
+
+
+def read_checkpoint(checkpoint: str, replaced: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Its tensors, or those that have `replaced` them. What is wrong is raised before the first."""
+    paths = _shards(checkpoint)
+    _check_holds(checkpoint, {name: tuple(tensor.shape) for name, tensor in replaced.items()})
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for path in paths:
+            with safe_open(path, "pt") as shard:
+                for name in shard.offset_keys():
+                    yield name, replaced[name] if name in replaced else shard.get_tensor(name)
+
+    return tensors()
+
+
+def is_quantised(shape: Any) -> bool:
+    """Whether a checkpoint is, by its transformers config."""
+    return any(getattr(each, "quantization_config", None) for each in (shape, shape.get_text_config()))
+
+
+def _check_holds(checkpoint: str, changed: Shapes) -> None:
+    held = read_shapes(checkpoint) if changed else {}
+    if lacking := [name for name, shape in changed.items() if held.get(name) != shape]:
+        raise ValueError(
+            f"the adapter changes {lacking[0]}, which {checkpoint} stores quantised or under another name"
+        )
 
 
 def read_shapes(checkpoint: str) -> Shapes:
@@ -76,36 +119,69 @@ class Adapter:
     def __init__(self, folder: Path) -> None:
         try:
             self._settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
-            stored = load_file(folder / "adapter_model.safetensors")
+            stored = load_file(folder / ADAPTER_WEIGHTS)
         except (SafetensorError, OSError, ValueError) as error:
             raise ValueError(f"cannot read the adapter in {folder}: {error}") from None
         if (kind := self._settings.get("peft_type")) != "LORA":
             raise ValueError(f"{folder} holds an adapter of type {kind}, not LORA")
-        if features := [name for name in _UNMERGEABLE if self._settings.get(name)]:
+        features = [name for name in _UNSUPPORTED if self._settings.get(name)]
+        if (start := str(self._settings.get("init_lora_weights")).lower()).startswith(_CHANGES_THE_BASE):
+            features.append(f"init_lora_weights={start}, which changes the frozen weights")
+        if features:
             raise ValueError(f"the adapter uses {features[0]}; merge it yourself, and pass the whole model")
-        self._whole = {
+        if not stored:
+            raise ValueError(f"the adapter in {folder} holds no tensors, so it would change nothing")
+        self.whole = {
             name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor
             for name, tensor in stored.items()
         }
-        self._factors: dict[str, tuple[Tensor, Tensor]] = {}
-        for down in [name for name in self._whole if name.endswith(".lora_A.weight")]:
-            module = down.removesuffix(".lora_A.weight")
-            if (up := f"{module}.lora_B.weight") in self._whole:
-                self._factors[f"{module}.weight"] = self._whole.pop(up), self._whole.pop(down)
+        """Tensors that take the place of the model's, such as those of `modules_to_save`."""
+        self.factors: dict[str, Factors] = {}
+        """By the layer's name, already scaled."""
+        for name in [name for name in self.whole if name.endswith(".lora_A.weight")]:
+            layer = name.removesuffix(".lora_A.weight")
+            if (other := f"{layer}.lora_B.weight") in self.whole:
+                down, up = self.whole.pop(name).float(), self.whole.pop(other).float()
+                if down.ndim != 2 or up.shape[1:] != down.shape[:1] or not len(down):
+                    raise ValueError(f"the factors of {layer} are sharded, or not those of a linear layer")
+                self.factors[layer] = Factors(down, up * self._scale(layer, len(down)))
+
+    @property
+    def rank(self) -> int:
+        """The highest of any layer."""
+        return max((len(factors.down) for factors in self.factors.values()), default=0)
 
     def shapes(self) -> Shapes:
         """Of the weights that it changes."""
-        products = {name: (up.shape[0], down.shape[1]) for name, (up, down) in self._factors.items()}
-        return {name: tuple(tensor.shape) for name, tensor in self._whole.items()} | products
+        products = {f"{name}.weight": (len(up), down.shape[1]) for name, (down, up) in self.factors.items()}
+        return {name: tuple(tensor.shape) for name, tensor in self.whole.items()} | products
 
     def merged(self, name: str, weight: Tensor) -> Tensor:
-        weight = self._whole.get(name, weight)
-        if name not in self._factors:
+        weight = self.whole.get(name, weight)
+        if not (factors := self.factors.get(name.removesuffix(".weight"))):
             return weight
-        up, down = self._factors[name]
-        patterns, rank = self._settings.get("alpha_pattern") or {}, down.shape[0]
-        matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})\.weight", name))
-        scale = next(matches, self._settings["lora_alpha"]) / (
-            rank**0.5 if self._settings.get("use_rslora") else rank
-        )
-        return weight.float().addmm(up.float(), down.float(), alpha=scale)
+        if weight.element_size() < 2 or not weight.is_floating_point():
+            raise ValueError(f"an adapter cannot be merged into {name}, which is quantised")
+        return weight.float().addmm(factors.up, factors.down)
+
+    def _scale(self, layer: str, rank: int) -> float:
+        patterns = self._settings.get("alpha_pattern") or {}
+        matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", layer))
+        alpha = next(matches, self._settings["lora_alpha"])
+        return alpha / (rank**0.5 if self._settings.get("use_rslora") else rank)
+
+
+class HeldBase:
+    """Which checkpoint an engine holds unchanged, so that an adapter is swapped without reading it again."""
+
+    def __init__(self, checkpoint: str | None) -> None:
+        self.checkpoint = checkpoint
+
+    @contextmanager
+    def changing(self, files: WeightFiles, adapter: Adapter | None) -> Iterator[bool]:
+        """Yields whether the checkpoint must be read. Without an adapter, its files may well be new."""
+        plain = files.checkpoint if adapter and not adapter.whole else None
+        if stale := plain is None or plain != self.checkpoint:
+            self.checkpoint = None
+        yield stale
+        self.checkpoint = plain

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from .files import ADAPTER_CONFIG, INDEX, Adapter, Shapes, read_shapes
+from .files import ADAPTER_CONFIG, INDEX, Adapter, Shapes, is_quantised, read_shapes
 
 WeightSource = Mapping[str, Tensor] | torch.nn.Module | str | PathLike[str]
 
@@ -24,6 +24,7 @@ class WeightChecker:
 
     def __init__(self, model: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         shape = AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=trust_remote_code)
+        self._quantised = is_quantised(shape)
         with torch.device("meta"):
             skeleton: Any = AutoModelForCausalLM.from_config(shape, trust_remote_code=trust_remote_code)
         self._shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
@@ -61,11 +62,21 @@ class WeightChecker:
         if not folder.is_dir():
             raise ValueError(f"{folder} is not a folder")
         is_adapter = (folder / ADAPTER_CONFIG).exists()
-        shapes = Adapter(folder).shapes() if is_adapter else read_shapes(str(folder))
-        self._check(shapes, whole=not is_adapter)
+        adapter = Adapter(folder) if is_adapter else None
+        self._check(adapter.shapes() if adapter else read_shapes(str(folder)), whole=not is_adapter)
+        if adapter and adapter.whole and self._quantised:
+            raise ValueError(
+                f"the model is quantised, so an adapter cannot replace {min(adapter.whole)}; train LoRA's "
+                "factors alone, without modules_to_save or bias"
+            )
         return folder, is_adapter
 
     def _check(self, shapes: Shapes, whole: bool) -> None:
+        if whole and self._quantised:
+            raise ValueError(
+                "the model is quantised, so it cannot take whole weights; send a LoRA adapter, or set "
+                "model.name to a checkpoint that is not quantised"
+            )
         problems = {"are not the model's": shapes.keys() - self._shapes.keys()}
         if whole:
             problems["are missing"] = self._shapes.keys() - self._tied - shapes.keys()

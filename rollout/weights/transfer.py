@@ -12,11 +12,14 @@ import torch
 from ray.util import get_node_ip_address
 from torch import Tensor
 from vllm.distributed.weight_transfer import ParamMeta, WeightSource, WeightTransferTrainerFactory
-from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
+from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo, IPCTrainerWeightTransferEngine
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 from vllm.utils.network_utils import get_open_port
 
 from ..config import Config
+from ..engines.devices import gpu_identity
+from ..runtime.placement import check_transfer
+from ..runtime.plan import Plan
 from ..runtime.worker_pool import WorkerPool
 
 
@@ -33,6 +36,17 @@ class _Tensors(WeightSource):
         return ((name, tensor.to(device)) for name, tensor in self._tensors.items())
 
 
+class SoleSender(IPCTrainerWeightTransferEngine):
+    """vLLM's waits for every rank of the trainer's process group, but one rank alone owns the collector."""
+
+    def _all_gather_and_merge_handles(self, handles: list[Any]) -> list[Any]:
+        return handles
+
+    @staticmethod
+    def _barrier() -> None:
+        pass
+
+
 class WeightTransfer:
     """The trainer's end. Its other methods are the client that vLLM's sender drives the workers through."""
 
@@ -40,12 +54,14 @@ class WeightTransfer:
         self._config, self._pool = config, pool
         self._sender: Any = None
 
+    def check_gpus(self, plan: Plan) -> None:
+        gpus = self._pool.call("finding the workers' GPUs", "gpus", plan)
+        check_transfer(self._config, gpu_identity(), [gpu for own in gpus for gpu in own])
+
     def send(self, tensors: dict[str, Tensor]) -> None:
         source = _Tensors(tensors)
         try:
-            self._sender = self._sender or WeightTransferTrainerFactory.trainer_init(
-                self._meeting(), client=self, source=source
-            )
+            self._sender = self._sender or self._meet(source)
             self._sender.source = source
             self._sender.send_weights()
             self._sender.source = None  # or a gathered state dict would stay in memory
@@ -58,12 +74,16 @@ class WeightTransfer:
             self._sender.shutdown()
             self._sender = None
 
-    def _meeting(self) -> Any:
+    def _meet(self, source: _Tensors) -> Any:
         if self._config.engine.weight_transfer == "ipc":
-            return IPCTrainerInitInfo(rank=0)
+            for name in ("_all_gather_and_merge_handles", "_barrier"):
+                if not hasattr(IPCTrainerWeightTransferEngine, name):
+                    raise RuntimeError(f"vLLM's IPC sender has no {name}; unset engine.weight_transfer")
+            return SoleSender.trainer_init(IPCTrainerInitInfo(rank=0), client=self, source=source)
         workers = self._config.workers
         ranks = 1 + workers.count * workers.tensor_parallel
-        return NCCLTrainerInitInfo(get_node_ip_address(), get_open_port(), ranks, rank=0)
+        meeting = NCCLTrainerInitInfo(get_node_ip_address(), get_open_port(), ranks, rank=0)
+        return WeightTransferTrainerFactory.trainer_init(meeting, client=self, source=source)
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         def of_worker(index: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Brings a trainer's weights to the workers: as a folder, or from GPU to GPU."""
 
+import logging
 import tempfile
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,15 +13,22 @@ from torch import Tensor
 from ..config import Config
 from ..runtime.plan import Plan, Weights
 from ..runtime.worker_pool import WorkerPool
+from .files import Adapter
 from .sources import WeightChecker, WeightSource
 
 if TYPE_CHECKING:
     from .transfer import WeightTransfer
 
+log = logging.getLogger(__name__)
+
 
 class WeightUpdater:
-    def __init__(self, config: Config, pool: WorkerPool, model_path: str) -> None:
-        self._config, self._pool = config, pool
+    def __init__(
+        self, config: Config, pool: WorkerPool, model_path: str, prepare: Callable[[Plan], None]
+    ) -> None:
+        """`prepare` has every worker follow a plan."""
+        self._config, self._pool, self._prepare = config, pool, prepare
+        self._quantises = config.engine.options.get("quantization")
         self._checker = WeightChecker(model_path, **config.model.loading)
         self._transfer: WeightTransfer | None = None
         self._kept: tempfile.TemporaryDirectory[str] | None = None
@@ -33,15 +42,19 @@ class WeightUpdater:
                 raise RuntimeError("a transfer between GPUs needs the workers awake; call wake() first")
             self._send(tensors, plan, weights.key)
             self._keep(None)
+            self._warn_of_rounding()
             return replace(plan, weights=replace(weights, transferred=True))
         scratch = tempfile.TemporaryDirectory(prefix="doomcut-weights-")
         try:
             folder, is_adapter = self._checker.folder(source, Path(scratch.name))
-            plan = replace(
-                plan, weights=replace(weights, folder=self._pool.deliver(folder), is_adapter=is_adapter)
-            )
+            weights = replace(weights, folder=self._pool.deliver(folder), is_adapter=is_adapter)
+            if is_adapter:
+                weights = replace(weights, lora_rank=Adapter(folder).rank)
+            else:
+                self._warn_of_rounding()
+            plan = replace(plan, weights=weights)
             if not asleep:
-                self._pool.call("loading the weights", "prepare", plan)
+                self._prepare(plan)
         except BaseException:
             scratch.cleanup()
             raise
@@ -57,10 +70,20 @@ class WeightUpdater:
         from .transfer import WeightTransfer
 
         self._transfer = self._transfer or WeightTransfer(self._config, self._pool)
+        self._transfer.check_gpus(plan)
         if any(self._pool.call("pausing for the weights", "begin_transfer", plan)):
             self._transfer.close()
         self._transfer.send(tensors)
         self._pool.call("resuming after the weights", "end_transfer", key)
+
+    def _warn_of_rounding(self) -> None:
+        if kind := self._quantises:
+            self._quantises = None
+            log.warning(
+                "vLLM quantises each update to %s, which rounds away small changes. Watch "
+                "sampler/logprob_gap, or train an adapter, which is not quantised.",
+                kind,
+            )
 
     def _keep(self, scratch: tempfile.TemporaryDirectory[str] | None) -> None:
         if self._kept:

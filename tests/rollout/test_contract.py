@@ -1,6 +1,7 @@
 """What every engine must do. The vLLM half runs on the real engine, from `make test-vllm`."""
 
 import asyncio
+import shutil
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,7 +63,7 @@ class Subject:
 @pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
 def subject(request, tiny_model):
     # So few blocks that vLLM has to preempt, and so few tokens a pass that prompts are split.
-    cramped = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 48, "disable_log_stats": False}
+    cramped = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 48}
     config = load_config(
         {
             "model": {"name": tiny_model},
@@ -91,13 +92,7 @@ def test_activations_and_logprobs_match_a_plain_pass_under_prefix_hits_and_churn
     assert subject.held() == 0
 
 
-def preemptions():
-    from vllm.v1.metrics.reader import get_metrics_snapshot
-
-    return sum(metric.value for metric in get_metrics_snapshot() if metric.name == "vllm:num_preemptions")
-
-
-def test_they_match_when_there_is_not_room_for_every_request(subject):
+def test_they_match_when_there_is_not_room_for_every_request(subject, caplog):
     prompts = np.random.default_rng(1).integers(250, size=(8, 28)).tolist()
 
     async def one(number, prompt):
@@ -108,10 +103,16 @@ def test_they_match_when_there_is_not_room_for_every_request(subject):
     async def crowd():
         return await asyncio.gather(*(one(*pair) for pair in enumerate(prompts)))
 
-    on_vllm = subject.config.engine.type == "vllm"
-    before = on_vllm and preemptions()
+    before = subject.run(subject.engine.describe())
     assert_matches_plain_pass(tiny_llama(), subject.run(crowd()), LAYERS, TOP_K)
-    assert not on_vllm or preemptions() > before
+    after = subject.run(subject.engine.describe())
+    assert (after["graph_mode"], after["prefill_tokens"]) == ("eager", 48)
+    if subject.config.engine.type == "vllm":
+        assert 12 * 16 <= after["kv_tokens"] <= 14 * 16
+        assert after["preemptions"] > before["preemptions"]
+        assert before["preemptions"] or "KV cache is full" in caplog.text
+    else:
+        assert (after["kv_tokens"], after["preemptions"]) == (6 * 192, 0)
 
 
 def test_a_reply_follows_its_seed_and_ends_at_a_stop_token_or_the_limit(subject):
@@ -213,10 +214,40 @@ def test_new_weights_replace_the_old_and_their_cache(subject, tiny_model, tmp_pa
     subject.run(subject.engine.load_weights(WeightFiles(str(tmp_path / "whole"))))
     assert subject.assert_is(tiny_llama(seed=1)).prefilled_tokens == len(PROMPT)
 
-    adapted = with_lora(tiny_llama())
-    adapted.save_pretrained(tmp_path / "adapter")
-    subject.run(subject.engine.load_weights(WeightFiles(tiny_model, str(tmp_path / "adapter"))))
+    subject.run(subject.engine.load_weights(WeightFiles(tiny_model)))
+    subject.assert_is(tiny_llama())
+
+
+def test_adapters_follow_each_other_and_whole_weights(subject, tiny_model, tmp_path):
+    def serve(adapted):
+        adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+        subject.run(subject.engine.load_weights(WeightFiles(tiny_model, str(tmp_path / "adapter"))))
+        shutil.rmtree(tmp_path / "adapter")
+        assert subject.assert_is(adapted).prefilled_tokens == len(PROMPT)
+        assert subject.assert_is(adapted).prefilled_tokens < len(PROMPT)
+        return adapted
+
+    serve(with_lora(tiny_llama(), r=12, target_modules=["q_proj", "down_proj", "lm_head"]))
+    patterns = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 9}}
+    adapted = serve(with_lora(tiny_llama(), use_rslora=True, **patterns))
+    subject.run(subject.engine.sleep())
+    subject.run(subject.engine.wake())
     subject.assert_is(adapted)
+
+    adapted = with_lora(tiny_llama(), target_modules=["v_proj"], modules_to_save=["model.norm"])
+    adapted.base_model.model.model.norm.modules_to_save["default"].weight.data += 0.5
+    serve(adapted)
+    serve(with_lora(tiny_llama(), target_modules=["o_proj"]))
+
+    tiny_llama(seed=1).save_pretrained(tmp_path / "whole")
+    subject.run(subject.engine.load_weights(WeightFiles(str(tmp_path / "whole"))))
+    subject.assert_is(tiny_llama(seed=1))
+    serve(with_lora(tiny_llama()))
+
+    # vLLM itself would take this one, and play on without its last layer's part.
+    with_lora(tiny_llama(num_hidden_layers=4)).save_pretrained(tmp_path / "deeper")
+    with pytest.raises((ValueError, AttributeError), match=r"such as model\.layers\.3|no attribute `3`"):
+        subject.run(subject.engine.load_weights(WeightFiles(tiny_model, str(tmp_path / "deeper"))))
     subject.run(subject.engine.load_weights(WeightFiles(tiny_model)))
     subject.assert_is(tiny_llama())
 

@@ -5,14 +5,20 @@ import asyncio
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from doomcut.rollout import Collector, load_config
 from doomcut.rollout.config import EngineConfig, SamplingConfig
 from doomcut.rollout.engines.hf import engine as transformers_engine
+from doomcut.rollout.engines.hf.attention import avoid_cudnn
 from doomcut.rollout.engines.hf.engine import TransformersEngine, load_model
+from doomcut.rollout.engines.hf.low_rank import set_adapter
 from doomcut.rollout.engines.hf.sampler import log_distribution, sample
+from doomcut.rollout.weights.files import Adapter, WeightFiles
 from support.engines import TEMPERATURE, ask, assert_matches_plain_pass, churn
-from support.models import SMOLLM, tiny_llama
+from support.envs import gym_config
+from support.models import SMOLLM, tiny_llama, with_lora
 
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
 
@@ -176,3 +182,85 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say():
     tokens, logprobs = sample(logits, np.arange(1000) / 1000, SamplingConfig(temperature=2, top_k=3))
     assert set(tokens) == {1, 2, 3}
     assert np.bincount(tokens)[tokens] / 1000 == pytest.approx(np.exp(logprobs), abs=2e-3)
+
+
+def test_a_young_adapter_acts_in_bfloat16_exactly_as_in_the_trainer(tmp_path):
+    adapted, ids = with_lora(tiny_llama().bfloat16(), lora_alpha=8), torch.arange(200)[None]
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            parameter.data = 2e-4 * torch.randn_like(parameter)
+    adapted.save_pretrained(tmp_path)
+    model, adapter = tiny_llama().bfloat16(), Adapter(tmp_path)
+    before = model(ids).logits
+    set_adapter(model, adapter.factors, model.device)
+    assert not torch.equal(model(ids).logits, before)
+    assert torch.equal(model(ids).logits, adapted(ids).logits)
+    set_adapter(model, {}, model.device)
+    assert torch.equal(model(ids).logits, before)
+
+
+def test_an_adapter_acts_on_a_quantised_layer_and_reads_no_checkpoint(tmp_path):
+    class Int8(torch.nn.Module):
+        def __init__(self, weight):
+            super().__init__()
+            self.qweight = torch.nn.Buffer((weight.detach() * 256).round().clamp(-127, 127).to(torch.int8))
+
+        def forward(self, inputs):
+            return inputs @ self.qweight.T.float() / 256
+
+    model, rounded = tiny_llama(), tiny_llama()
+    for ours, theirs in zip(model.model.layers, rounded.model.layers, strict=True):
+        ours.mlp.up_proj = Int8(ours.mlp.up_proj.weight)
+        theirs.mlp.up_proj.weight.data = ours.mlp.up_proj.qweight.float() / 256
+    (adapted := with_lora(rounded)).save_pretrained(tmp_path)
+    model.name_or_path = str(tmp_path / "no such folder")
+
+    async def play(engine):
+        await engine.load_weights(WeightFiles(model.name_or_path, str(tmp_path)))
+        return await churn(engine, 2, (3,), longest_prompt=5)
+
+    assert_matches_plain_pass(adapted, asyncio.run(play(engine_for(model))), (3,))
+
+
+def test_a_checkpoint_under_other_names_is_refused(tmp_path):
+    renamed = {f"language_model.{name}": tensor for name, tensor in tiny_llama(seed=1).state_dict().items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"does not hold lm_head\.weight under that name"):
+        asyncio.run(engine_for(tiny_llama()).load_weights(WeightFiles(str(tmp_path))))
+
+
+def test_cudnn_s_attention_is_turned_off_on_cuda_alone():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    for device, enabled in (("cpu", True), ("cuda", False)):
+        avoid_cudnn(torch.device(device))
+        assert torch.backends.cuda.cudnn_sdp_enabled() == enabled
+
+
+def test_a_factory_may_be_in_a_file(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my engine.py").write_text("from support.instant import InstantEngine as make\n")
+    engine = {"type": "custom", "factory": "my engine.py:make", "device": "cpu"}
+    config = load_config(gym_config(tiny_model, "Cue-v0", ["a"], engine=engine), ["gate.mode=off"])
+    monkeypatch.chdir("/")
+    with Collector(config) as collector:
+        [group] = collector.groups(["a"], size=1)
+    assert group.episodes[0].steps[0].logprobs[0] == pytest.approx(-0.1)
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        ("mine.py", "names a file but nothing in it"),
+        ("mine", "neither module:NAME nor file.py:NAME"),
+        ("none.py:make", r"engine\.factory: .*none\.py"),
+        ("no_such_package:make", r"engine\.factory: cannot import no_such_package"),
+        ("mine.py:mkae", "has no mkae"),
+        ("mine.py:make", r"must take \(config, model_path\)"),
+        ("mine.py:SIZE", "not a callable"),
+    ],
+)
+def test_a_bad_factory_is_refused_before_anything_starts(factory, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("SIZE = 3\ndef make(config): ...\n")
+    with pytest.raises(ValueError, match=message):
+        Collector({"model": {"name": "m"}, "engine": {"type": "custom", "factory": factory}})

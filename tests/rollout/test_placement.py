@@ -1,7 +1,14 @@
+import asyncio
+
 import pytest
+import torch
 
 from doomcut.rollout import load_config
-from doomcut.rollout.runtime.placement import Seat, seat_workers
+from doomcut.rollout.engines.devices import find_device
+from doomcut.rollout.runtime.folders import Folder
+from doomcut.rollout.runtime.placement import Seat, check_transfer, seat_workers
+from doomcut.rollout.runtime.plan import Plan
+from doomcut.rollout.runtime.worker import RolloutWorker
 
 NODE = {"CPU": 8, "GPU": 4}
 
@@ -52,3 +59,47 @@ def test_devices_are_numbered_as_the_trainer_sees_them(monkeypatch):
     ] * 2
     with pytest.raises(ValueError, match="names GPU 4, but CUDA_VISIBLE_DEVICES=4,5,6,7"):
         seats([NODE], "workers.devices=[4]")
+
+
+@pytest.mark.parametrize(
+    "overrides", [["workers.gpus=0.5"], ["workers.count=5", "workers.cpus=1"], ["workers.devices=[1]"]]
+)
+def test_nccl_is_refused_where_workers_share_a_gpu(overrides, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert len(seats([NODE], "engine.weight_transfer=nccl")) == 2
+    with pytest.raises(ValueError, match="nccl needs a whole GPU for each worker"):
+        seats([NODE], "engine.weight_transfer=nccl", *overrides)
+
+
+def test_a_transfer_is_refused_between_the_wrong_gpus():
+    nccl = load_config("quickstart", ["engine.weight_transfer=nccl"])
+    ipc = load_config("quickstart", ["engine.weight_transfer=ipc", "workers.devices=[0]"])
+    check_transfer(nccl, "a", ["b", "c"])
+    check_transfer(ipc, "a", ["a", "a"])
+    with pytest.raises(ValueError, match="two of them share one"):
+        check_transfer(nccl, "a", ["b", "a"])
+    with pytest.raises(ValueError, match="current GPU of the process that sends"):
+        check_transfer(ipc, "a", ["b"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it has a GPU")
+@pytest.mark.parametrize("seat", [Seat(0, 1, 1, gpus=0.5), Seat(0, 1, 0, 0, devices=("0",))])
+def test_a_worker_that_cannot_use_its_gpu_stops_before_it_looks_for_the_model(seat):
+    worker = RolloutWorker(load_config("quickstart", ["runtime=local"]), seat)
+    with pytest.raises(ValueError, match=r"is to run on a GPU, but .*set engine\.device=cpu"):
+        asyncio.run(worker.prepare(Plan(Folder("/no/such/model", ("config.json",), ""), ())))
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch):
+    def too_old():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040). Please update")
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.backends.cuda.is_built", lambda: True)
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    monkeypatch.setattr("torch.cuda.init", too_old)
+    assert find_device("cpu") == "cpu"
+    with pytest.raises(ValueError, match=r"too old \(found version 12040\).*nvidia-smi shows CUDA 13\.0"):
+        find_device("auto")

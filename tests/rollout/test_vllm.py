@@ -1,6 +1,8 @@
 """What is particular to vLLM. The tests marked `vllm` run on the real engine."""
 
 import asyncio
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -9,11 +11,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from doomcut.rollout import Collector, StopReason, load_config
 from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.engines.choice import engine_type, start_engine
-from doomcut.rollout.engines.vllm.engine import check_version, engine_arguments
+from doomcut.rollout.engines.vllm.arguments import LoraRoom, engine_arguments
+from doomcut.rollout.engines.vllm.engine import check_version, warn_of_busy_gpus
+from doomcut.rollout.engines.vllm.reference import agrees, reference_states
+from doomcut.rollout.weights.files import Adapter, WeightFiles
 from doomcut.scripts.commands import pipeline
 from support.engines import ON_CPU, TEMPERATURE, assert_matches_plain_pass, churn
 from support.envs import gym_config
-from support.models import assert_played_by, tiny_llama
+from support.models import assert_played_by, teacher_forced, tiny_gemma, tiny_llama, with_lora
+
+WARM = f"sampling.temperature={TEMPERATURE}"
 
 
 def vllm_config(model, *overrides, **arguments):
@@ -46,6 +53,66 @@ def test_the_fast_paths_stay_on_and_workers_share_a_gpu_s_memory():
     assert arguments["gpu_memory_utilization"] == 0.45
 
 
+def test_room_for_adapters_is_made_only_when_asked_for_and_never_shrinks(tmp_path):
+    assert "enable_lora" not in engine_arguments(load_config("quickstart"), "m", (), 1.0)
+    arguments = engine_arguments(load_config("quickstart", ["engine.lora_rank=20"]), "m", (), 1.0)
+    assert (arguments["enable_lora"], arguments["max_lora_rank"]) == (True, 32)
+    with_lora(tiny_llama(), rank_pattern={"v_proj": 9}).save_pretrained(tmp_path)
+    assert LoraRoom().holding(Adapter(tmp_path)) == LoraRoom(16)
+    assert LoraRoom(64, head=True).holding(Adapter(tmp_path)) == LoraRoom(64, head=True)
+    with pytest.raises(ValueError, match="up to the rank 512, not 513"):
+        LoraRoom.of(513)
+
+
+def test_a_busy_gpu_is_warned_of(caplog):
+    warn_of_busy_gpus([[72 * 2**30, 79 * 2**30], None])
+    assert not caplog.text
+    warn_of_busy_gpus([[72 * 2**30, 79 * 2**30], [72 * 2**30, 30 * 2**30]])
+    assert "had 30.0 GiB free, and engine.gpu_memory asks for 72.0" in caplog.text
+
+
+@pytest.mark.parametrize("make", [tiny_llama, lambda: tiny_llama("qwen2"), tiny_gemma])
+@pytest.mark.parametrize("layer", [1, 2, 3])
+def test_transformers_tells_a_layer_from_its_neighbours_and_from_another_token(make, layer, tmp_path):
+    make().bfloat16().save_pretrained(tmp_path)
+    prompt = list(range(3, 17))
+    reference = reference_states(vllm_config("m"), str(tmp_path), prompt, layer)
+    states = teacher_forced(make(), prompt)[1]
+    assert [agrees(state, reference, layer) for state in states[:, -1]] == [n == layer for n in range(4)]
+    assert not agrees(states[layer, -2], reference, layer)
+    assert reference_states(vllm_config("m", load_format="dummy"), str(tmp_path), prompt, layer) is None
+
+
+@pytest.mark.slow
+def test_an_engine_s_processes_end_when_their_owner_is_killed():
+    rank = "from doomcut.rollout.engines.vllm.extension import end_with; end_with(int(sys.argv[1])); print()"
+    start = "import os, subprocess, sys, time; {}; time.sleep(600)".format
+    core = start(f"subprocess.Popen([sys.executable, '-uc', {start(rank)!r}, sys.argv[1]])")
+    owner = start(f"subprocess.Popen([sys.executable, '-c', {core!r}, str(os.getpid())])")
+    with psutil.Popen([sys.executable, "-c", owner], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        started = process.children(recursive=True)
+        assert len(psutil.wait_procs(started, timeout=1.5)[1]) == 2
+        process.kill()
+        assert process.stdout.read() == b""  # it closes once all three have ended
+
+
+@pytest.mark.vllm
+def test_the_ipc_sender_waits_for_no_other_rank(monkeypatch):
+    import torch.distributed as ranks
+
+    from doomcut.rollout.weights.transfer import IPCTrainerWeightTransferEngine, SoleSender
+
+    monkeypatch.setattr(ranks, "is_initialized", lambda: True)
+    monkeypatch.setattr(ranks, "get_world_size", lambda: 2)
+    monkeypatch.setattr(ranks, "barrier", lambda: pytest.fail("it waits"))
+    monkeypatch.setattr("torch.cuda.ipc_collect", lambda: None)
+    with pytest.raises(pytest.fail.Exception, match="it waits"):
+        IPCTrainerWeightTransferEngine._post_send_sync()
+    SoleSender._post_send_sync()
+    assert SoleSender._all_gather_and_merge_handles(None, [{"gpu": ()}]) == [{"gpu": ()}]
+
+
 @pytest.mark.vllm
 def test_a_model_that_cannot_be_tapped_is_refused_at_start_up(tmp_path):
     size = {"n_embd": 64, "n_head": 2, "n_layer": 2, "vocab_size": 300}
@@ -55,23 +122,57 @@ def test_a_model_that_cannot_be_tapped_is_refused_at_start_up(tmp_path):
         asyncio.run(start_engine(vllm_config(str(tmp_path)), str(tmp_path), (1,), 1.0))
 
 
-@pytest.mark.vllm
-@pytest.mark.parametrize(("family", "ranks", "eager"), [("qwen2", 2, True), ("qwen3", 1, False)])
-def test_the_tap_holds_under_tensor_parallelism_and_compilation(family, ranks, eager, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    tiny_llama(family).save_pretrained(tmp_path)
-    overrides = f"workers.tensor_parallel={ranks}", f"sampling.temperature={TEMPERATURE}"
+def play(config, layers, adapter=None):
+    """Some turns on a new engine, and its description."""
 
-    async def play():
-        config = vllm_config(str(tmp_path), *overrides, enforce_eager=eager)
-        engine, _, _ = await start_engine(config, str(tmp_path), (1, 3), 1.0)
+    async def turns():
+        engine, _, _ = await start_engine(config, config.model.name, layers, 1.0)
         try:
-            assert bool(engine.llm.vllm_config.compilation_config.mode) != eager
-            return await churn(engine, 4, (1, 3), longest_prompt=20)
+            if adapter:
+                first = engine.llm
+                await engine.load_weights(WeightFiles(config.model.name, str(adapter)))
+                assert engine.llm is first
+            return await churn(engine, 4, layers, longest_prompt=20), await engine.describe()
         finally:
             engine.close()
 
-    assert_matches_plain_pass(tiny_llama(family), asyncio.run(play()), (1, 3))
+    return asyncio.run(turns())
+
+
+@pytest.mark.vllm
+def test_the_tap_and_an_adapter_hold_under_tensor_parallelism(tmp_path):
+    tiny_llama("qwen2").save_pretrained(tmp_path)
+    (adapted := with_lora(tiny_llama("qwen2"))).save_pretrained(tmp_path / "adapter")
+    config = vllm_config(str(tmp_path), "workers.tensor_parallel=2", "engine.lora_rank=4", WARM)
+    turns, description = play(config, (1, 3), tmp_path / "adapter")
+    assert_matches_plain_pass(adapted, turns, (1, 3))
+    assert description["prefill_tokens"] == 2 * 4096  # what LLM() gets on two CPU ranks
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(("family", "starts"), [("llama", 2), ("qwen2", 2), ("qwen3", 1)])
+def test_the_tap_holds_compiled_from_a_cold_and_a_warm_cache(family, starts, tmp_path, monkeypatch):
+    """Llama and Qwen2 run on vLLM's Transformers backend, and Qwen3 on a model of vLLM's own."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    tiny_llama(family).save_pretrained(tmp_path)
+    written = []
+    for _ in range(starts):
+        turns, description = play(vllm_config(str(tmp_path), WARM, enforce_eager=False), (1, 2, 3))
+        assert description["graph_mode"] == "compiled"
+        assert_matches_plain_pass(tiny_llama(family), turns, (1, 2, 3))
+        graphs = (tmp_path / "cache").glob("torch_compile_cache/torch_aot_compile/*/rank_*/model")
+        written.append({path: path.stat().st_mtime_ns for path in graphs})
+    assert written[0]
+    assert written[-1] == written[0]
+
+
+@pytest.mark.vllm
+def test_a_checkpoint_with_a_vision_tower_plays_text_and_takes_an_adapter(tmp_path):
+    tiny_gemma().save_pretrained(tmp_path)
+    adapted = with_lora(tiny_gemma(), target_modules=r".*language_model.*_proj")
+    adapted.save_pretrained(tmp_path / "adapter")
+    turns, _ = play(vllm_config(str(tmp_path), "engine.lora_rank=4", WARM), (1, 3), tmp_path / "adapter")
+    assert_matches_plain_pass(adapted, turns, (1, 3))
 
 
 @pytest.mark.vllm
@@ -117,8 +218,8 @@ def test_weights_go_through_vllm_s_nccl_protocol_to_every_worker(ray_cluster, ti
 
     wire.install(monkeypatch.setattr)
     config = vllm_config(tiny_model, "engine.weight_transfer=nccl", "workers.count=2", "gate.mode=off")
-    with Collector(config) as collector:
-        for version in (1, 2):
+    with Collector(load_config(config, ["engine.lora_rank=4"])) as collector:
+        for version in (1, 3):
             collector.update_weights(tiny_llama(seed=version))
             assert collector._plan.weights.transferred
             episodes = list(collector.play(draw_episodes(config, range(2))))
@@ -127,3 +228,5 @@ def test_weights_go_through_vllm_s_nccl_protocol_to_every_worker(ray_cluster, ti
                 (1, version),
             }
             assert_played_by(tiny_llama(seed=version), episodes)
+            collector.update_weights(adapted := with_lora(tiny_llama()))
+            assert_played_by(adapted, collector.play(draw_episodes(config, range(2))))

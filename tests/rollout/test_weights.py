@@ -2,14 +2,19 @@
 
 import itertools
 import json
+import sys
 import time
 from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from doomcut.rollout import Collector, load_config
 from doomcut.rollout.agent.tasks import draw_episodes
+from doomcut.rollout.runtime.folders import Folder
 from doomcut.rollout.weights.files import WeightFiles, read_weights
 from doomcut.rollout.weights.sources import WeightChecker
 from support.envs import gym_config
@@ -93,6 +98,11 @@ def test_a_restarted_worker_plays_the_latest_weights(collector):
     collector._pool.workers[1].kill(restart=True)
     collector.update_weights(tied(4))
     assert_plays(collector, tied(4))
+    collector.update_weights(adapted := with_lora(tied()))
+    collector._pool.workers[0].kill(restart=True)
+    time.sleep(0.5)
+    with closing(collector.play(draw_episodes(collector.config, range(10**6)))) as episodes:
+        assert_played_by(adapted, [next(episode for episode in episodes if episode.worker == 0)])
 
 
 def test_weights_that_come_during_sleep_are_loaded_on_waking(collector):
@@ -122,6 +132,7 @@ def test_weights_that_do_not_fit_are_refused_and_the_old_play_on(collector, tmp_
         (with_lora(tied()).state_dict(), "pass the PEFT model"),
         (with_lora(tiny_llama(hidden_size=24)), "has the shape"),
         (tmp_path / "dora", "uses use_dora"),
+        (with_lora(tied(), init_lora_weights="pissa"), "pissa, which changes the frozen weights"),
         (tmp_path / "cut", "is damaged"),
         (tmp_path / "none", "is not a folder"),
         (tmp_path, "holds neither"),
@@ -150,3 +161,46 @@ def test_an_adapter_is_merged_as_peft_merges_it(base, settings, tmp_path):
     assert is_adapter and json.loads((folder / "adapter_config.json").read_text())["r"] == 4
     merged = dict(read_weights(WeightFiles(base, str(folder))))
     torch.testing.assert_close(merged, dict(adapted.merge_and_unload().named_parameters()))
+
+
+@pytest.mark.parametrize("stored", ["packed", "fp8"])
+def test_a_quantised_model_takes_an_adapter_and_refuses_what_would_not_act(stored, tmp_path):
+    model, name = tiny_llama(), "model.layers.0.mlp.up_proj.weight"
+    state = model.state_dict()
+    if stored == "fp8":
+        state[name] = state[name].to(torch.float8_e4m3fn)
+    else:
+        state[name.replace("weight", "qweight")] = state.pop(name).int()
+    save_file(state, tmp_path / "model.safetensors")
+    model.config.quantization_config = {"quant_method": "fp8" if stored == "fp8" else "awq"}
+    model.config.save_pretrained(tmp_path)
+    checker = WeightChecker(str(tmp_path))
+    folder, is_adapter = checker.folder(with_lora(tiny_llama()), tmp_path / "adapter")
+    assert is_adapter
+    with pytest.raises(ValueError, match="quantised"):  # a custom engine's merge
+        dict(read_weights(WeightFiles(str(tmp_path), str(folder))))
+    with pytest.raises(ValueError, match="quantised, so it cannot take whole weights"):
+        checker.tensors(tiny_llama(seed=1))
+    with pytest.raises(ValueError, match=r"quantised, so an adapter cannot replace model\.norm"):
+        checker.folder(with_lora(tiny_llama(), modules_to_save=["model.norm"]), tmp_path / "more")
+
+
+def test_the_trainer_s_gpu_cache_is_emptied_before_the_workers_wake(collector, monkeypatch):
+    collector.sleep()
+    asleep = []
+    monkeypatch.setattr("torch.cuda.empty_cache", lambda: asleep.append(collector.asleep))
+    collector.wake()
+    assert asleep[0]
+
+
+def test_workers_on_one_machine_share_a_copy_of_an_update_and_the_last_removes_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    fetched = []
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get=lambda sent: fetched.append(sent) or sent))
+    folder = Folder("/on/the/driver", ("model.safetensors",), "digest", {"model.safetensors": [b"new"]})
+    with folder.borrowed("one") as first:
+        with folder.borrowed("one") as second, folder.borrowed("two") as later:
+            assert first == second != later
+        assert Path(first, "model.safetensors").read_bytes() == b"new"
+    assert fetched.count(b"new") == 2
+    assert not list(tmp_path.rglob("*.safetensors"))

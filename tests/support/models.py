@@ -41,6 +41,22 @@ def tiny_llama(family="llama", seed=0, **changes):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes)).eval()
 
 
+def tiny_gemma():
+    """With a vision tower. The CPU's stand-in for vLLM's attention has no sliding window."""
+    text = tiny_llama(
+        "gemma3_text", layer_types=["full_attention"] * 3, hidden_activation="gelu_pytorch_tanh"
+    )
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    shape = AutoConfig.for_model(
+        "gemma3",
+        text_config=text.config.to_dict(),
+        vision_config=tower | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+        initializer_range=0.08,
+    )
+    return AutoModelForCausalLM.from_config(shape).eval()
+
+
 def with_lora(model, **changes):
     """A PEFT model whose adapter, unlike a new one, changes the outputs."""
     from peft import LoraConfig, get_peft_model

@@ -18,6 +18,15 @@ ATTENTION = "doomcut"
 GROWTH = 256
 
 
+def avoid_cudnn(device: torch.device) -> None:
+    """On an H100 torch prefers cuDNN's attention, which plans anew for each shape. Ours change at every pass.
+
+    The switch is for the whole process, as vLLM also sets it.
+    """
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 class KVCache:
     """For each layer, `[2, rows, kv_heads, capacity, head_size]`. It grows with the longest episode."""
 

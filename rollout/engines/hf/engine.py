@@ -17,8 +17,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ...config import EngineConfig, LimitsConfig, SamplingConfig
-from ...weights.files import WeightFiles, read_weights
+from ...weights.files import WeightFiles
 from ..base import Description, Generation, Request
+from ..devices import find_device
 from .runner import ModelRunner, Sampled
 from .scheduler import Scheduler, Step
 
@@ -33,15 +34,6 @@ def out_of_memory(error: Exception) -> bool:
     """Only on CUDA does torch have a type for it."""
     worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or worded
-
-
-def find_device(device: str) -> str:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if device == "auto":
-        device = next(name for name, present in available.items() if present)
-    if not available[device]:
-        raise ValueError(f"engine.device is {device}, which this build of torch cannot find")
-    return device
 
 
 def load_model(
@@ -120,7 +112,7 @@ class TransformersEngine:
             self._kick()
 
     async def load_weights(self, files: WeightFiles) -> None:
-        await self._without_cache(self.runner.load, read_weights(files))
+        await self._without_cache(self.runner.load, files)
 
     async def sleep(self) -> None:
         await self._without_cache(self.runner.sleep)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 
 from ...config import SamplingConfig
+from ...weights.files import Adapter, HeldBase, WeightFiles, read_checkpoint
 from ..base import Request
-from .attention import ATTENTION, KVCache, PackedBatch
+from .attention import ATTENTION, KVCache, PackedBatch, avoid_cudnn
+from .low_rank import set_adapter
 from .packed_linear import PackedLinear, pack_linears
 from .sampler import sample
 from .scheduler import Scheduler, Sequence, Step
@@ -40,6 +43,8 @@ class ModelRunner:
             raise _unsupported(model, "it does not use transformers' attention interface")
         self._device = model.device
         self._places = _places(model)
+        self._base = HeldBase(model.name_or_path)
+        avoid_cudnn(self._device)
         self._adopt()
 
     def resize(self, rows: int) -> None:
@@ -47,15 +52,12 @@ class ModelRunner:
         self.band_rows = CPU_BAND_ROWS if self._model.device.type == "cpu" else rows
 
     @torch.inference_mode()
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in weights:
-            for place in self._places.get(name, ()):
-                path, _, attribute = place.rpartition(".")
-                module = self._model.get_submodule(path)
-                if isinstance(module, PackedLinear) and attribute == "weight":
-                    module.pack(tensor)
-                else:
-                    getattr(module, attribute).copy_(tensor)
+    def load(self, files: WeightFiles) -> None:
+        adapter = Adapter(Path(files.adapter)) if files.adapter else None
+        with self._base.changing(files, adapter) as stale:
+            if stale:
+                self._copy(read_checkpoint(files.checkpoint, adapter.whole if adapter else {}))
+        set_adapter(self._model, adapter.factors if adapter else {}, self._device)
 
     def sleep(self) -> None:
         self.kv.clear()
@@ -87,6 +89,22 @@ class ModelRunner:
             if result.sequence.matcher:
                 result.sequence.matcher.accept_token(result.token)
         return results
+
+    def _copy(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        lacking = dict(self._places)
+        first_names = {place: name for name, places in self._places.items() for place in places}
+        for name, tensor in weights:
+            # A tied tensor may be stored under any of its names, and the first of them decides.
+            for place in self._places.get(name) or lacking.get(first_names.get(name, ""), ()):
+                path, _, attribute = place.rpartition(".")
+                module = self._model.get_submodule(path)
+                if isinstance(module, PackedLinear) and attribute == "weight":
+                    module.pack(tensor)
+                else:
+                    getattr(module, attribute).copy_(tensor)
+            lacking.pop(first_names.get(name, ""), None)
+        if lacking:
+            raise ValueError(f"the checkpoint does not hold {min(lacking)} under that name")
 
     def _forward(self, step: Step) -> tuple[list[Sequence], Tensor, dict[int, Tensor]]:
         """The sequences that yield a token, their logits, and their hidden states by layer."""

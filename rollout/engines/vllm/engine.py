@@ -3,22 +3,27 @@
 # pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 
 import asyncio
+import logging
 import math
-import os
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...config import Config
-from ...weights.files import WeightFiles
+from ...weights.files import Adapter, HeldBase, WeightFiles
 from ..base import Description, Generation, Request
+from .adapters import AdapterSlot
+from .arguments import LoraRoom, engine_arguments, set_environment
 from .fetcher import Fetcher
 from .preemptions import Preemptions
-from .tap import WorkerExtension, request_name
+from .reference import agrees, reference_states
+from .tap import request_name
+
+log = logging.getLogger(__name__)
 
 VERSION = "0.35"
 """The tap reaches into the model runner, which changes between releases."""
@@ -31,43 +36,14 @@ def check_version(version: str) -> None:
         raise ValueError(f"the tap works with vLLM {VERSION}, not {version}; install that, or {_ADVICE}")
 
 
-def engine_arguments(
-    config: Config, model_path: str, layers: tuple[int, ...], share: float
-) -> dict[str, Any]:
-    """`share` is the part of each of its GPUs that this engine may use."""
-    on_gpu = torch.cuda.is_available()
-    transfer = config.engine.weight_transfer
-    defaults = {
-        "max_model_len": config.limits.context_tokens,
-        "max_num_seqs": config.workers.slots,
-        "gpu_memory_utilization": config.engine.gpu_memory * share,
-        "enable_prefix_caching": True,
-        "enable_sleep_mode": on_gpu,
-        "disable_log_stats": True,
-        "trust_remote_code": config.model.trust_remote_code,
-        "tokenizer": config.model.tokenizer,
-    }
-    fixed = {
-        "model": model_path,
-        "dtype": config.model.dtype if on_gpu or config.model.dtype != "auto" else "float32",
-        "tensor_parallel_size": config.workers.tensor_parallel,
-        "distributed_executor_backend": "mp" if config.workers.tensor_parallel > 1 else "uni",
-        "pipeline_parallel_size": 1,
-        "data_parallel_size": 1,
-        "speculative_config": None,
-        "skip_tokenizer_init": config.sampling.constrain == "none",
-        "structured_outputs_config": {"backend": "xgrammar"},
-        "generation_config": "vllm",  # not the checkpoint's sampling defaults
-        "logprobs_mode": "processed_logprobs",  # after temperature, top-k and top-p, as in the other engine
-        "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
-        "additional_config": {"doomcut_layers": list(layers)},  # part of the compile cache's key
-        "weight_transfer_config": {"backend": transfer} if transfer else None,
-    }
-    if taken := sorted(config.engine.options.keys() & fixed.keys()):
-        raise ValueError(
-            f"engine.options.{taken[0]} cannot be set: doomcut needs it to be {fixed[taken[0]]!r}"
+def warn_of_busy_gpus(memories: list[list[int] | None]) -> None:
+    """Each rank's bytes asked for and bytes free. vLLM makes do with what it finds, and does not say so."""
+    if short := [(free, asked) for asked, free in filter(None, memories) if free < asked]:
+        log.warning(
+            "The GPU had %.1f GiB free, and engine.gpu_memory asks for %.1f, so vLLM's KV cache is smaller. "
+            "See in nvidia-smi what holds the rest; if it is the trainer, lower engine.gpu_memory.",
+            *(size / 2**30 for size in min(short)),
         )
-    return defaults | config.engine.options | fixed
 
 
 class VllmEngine:
@@ -84,27 +60,18 @@ class VllmEngine:
             ) from None
         if layers:
             check_version(version)
-        _set_environment(config)
-        from vllm import AsyncEngineArgs
-        from vllm.usage.usage_lib import UsageContext
-        from vllm.v1.engine.async_llm import AsyncLLM
-
-        arguments = AsyncEngineArgs(**engine_arguments(config, model_path, layers, share))
-        self._preemptions = preemptions = Preemptions()
-        self.llm: Any = AsyncLLM.from_engine_args(
-            arguments,
-            usage_context=UsageContext.LLM_CLASS,  # its defaults are for throughput: 8 times the prefill
-            stat_loggers=[lambda *_: preemptions],
-        )
-        self._config, self.tapped_layers = config, layers
+        set_environment(config)
+        self._config, self._path, self.tapped_layers, self._share = config, model_path, layers, share
+        self._preemptions = Preemptions()
+        self._open = False
+        self._launch(LoraRoom.of(config.engine.lora_rank))
         self._running: dict[str, asyncio.Task[Generation]] = {}
-        self._fetcher = Fetcher(self.llm)
         self._paused: dict[str, _Reply] = {}
         self._closing: set[asyncio.Task[None]] = set()
 
     @property
     def dead(self) -> bool:
-        return self.llm.errored
+        return not self._open or self.llm.errored or self._fetcher.broken
 
     async def describe(self) -> Description:
         config = self.llm.vllm_config
@@ -116,7 +83,11 @@ class VllmEngine:
         }
 
     async def check(self) -> None:
-        """A state taken while decoding must equal the same state from a prompt, and differ from the next."""
+        """A state taken while decoding must equal the same state from a prompt, and differ from the next.
+
+        Where that is cheap, the lowest layer must also be what transformers makes of the checkpoint.
+        """
+        warn_of_busy_gpus(await self.llm.collective_rpc("doomcut_memory"))
         if not self.tapped_layers:
             return
         if problem := (await self.llm.collective_rpc("doomcut_problem"))[0]:
@@ -132,8 +103,12 @@ class VllmEngine:
         context, decoded = await ask(list(range(3, 15)), 3)
         same, other = [(await ask(prompt, 1))[1] for prompt in (context, [*context, context[0]])]
         error, step = (np.linalg.norm(states - decoded, axis=1) for states in (same, other))
+        name, lowest = self._config.model.name, min(self.tapped_layers)
         if not (error < step / 2).all():
-            raise ValueError(f"the tap on {self._config.model.name} in vLLM gives wrong states; {_ADVICE}")
+            raise ValueError(f"the tap on {name} in vLLM gives wrong states; {_ADVICE}")
+        reference = await asyncio.to_thread(reference_states, self._config, self._path, context, lowest)
+        if reference and not agrees(decoded[self.tapped_layers.index(lowest)], reference, lowest):
+            raise ValueError(f"layer {lowest} of {name} differs between vLLM and transformers; {_ADVICE}")
 
     async def generate(self, request: Request) -> Generation:
         name = request.episode_id
@@ -156,11 +131,35 @@ class VllmEngine:
             self._end(reply)
 
     async def load_weights(self, files: WeightFiles) -> None:
+        adapter = Adapter(Path(files.adapter)) if files.adapter else None
+        room = self._room.holding(adapter) if adapter else self._room
+        if room != self._room:
+            log.warning(
+                "vLLM restarts to make room for the adapter.%s",
+                f" Set engine.lora_rank={room.rank} to start with it." * (room.rank > self._room.rank),
+            )
+        if room != self._room or self.dead:
+            self._launch(room)
+            await self.check()
         await self.pause()
         try:
-            await self.llm.collective_rpc("doomcut_load", args=(files.checkpoint, files.adapter))
+            with self._base.changing(files, adapter) as stale:
+                if stale:
+                    await self.llm.collective_rpc("doomcut_load", args=(files.checkpoint, files.adapter))
+            await self._adapter.set(adapter)
         finally:
             await self.resume()
+
+    async def begin_transfer(self) -> bool:
+        """Whole weights are about to come from another GPU. Whether it has yet to join their group."""
+        await self.pause()
+        self._base.checkpoint = None
+        await self._adapter.set(None)
+        return not self._joined
+
+    async def end_transfer(self) -> None:
+        self._joined = True
+        await self.resume()
 
     async def pause(self) -> None:
         """Wait for the requests in progress, and clear the prefix cache."""
@@ -176,7 +175,33 @@ class VllmEngine:
         await self.llm.wake_up()
 
     def close(self) -> None:
-        self.llm.shutdown()
+        if self._open:
+            self._open = False
+            self._fetcher.disconnect()
+            self.llm.shutdown()
+            self._adapter.close()
+
+    def _launch(self, room: LoraRoom) -> None:
+        """Start vLLM on the starting model. One that runs is ended only once the new settings have passed."""
+        from vllm import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        arguments = AsyncEngineArgs(
+            **engine_arguments(self._config, self._path, self.tapped_layers, self._share, room)
+        )
+        usage = UsageContext.LLM_CLASS  # its defaults are for throughput: up to 8 times the prefill budget
+        settings, preemptions = arguments.create_engine_config(usage), self._preemptions
+        self.close()
+        self.llm: Any = AsyncLLM.from_vllm_config(
+            settings,
+            usage_context=usage,
+            stat_loggers=[lambda *_: preemptions],
+            enable_log_requests=arguments.enable_log_requests,
+            disable_log_stats=arguments.disable_log_stats,
+        )
+        self._fetcher, self._adapter = Fetcher(self.llm), AdapterSlot(self.llm)
+        self._room, self._base, self._joined, self._open = room, HeldBase(self._path), False, True
 
     async def _generate(self, request: Request) -> Generation:
         reply = self._paused.pop(request.episode_id) if request.sampled else self._begin(request)
@@ -223,8 +248,9 @@ class VllmEngine:
         number, before = self._fetcher.open(), len(request.token_ids) - 2
         pauses = range(before + every, before + request.max_tokens, every) if every else range(0)
         name = request_name(number, request.layers, pauses)
+        prompt, adapter = tokens_input(request.token_ids), self._adapter.request
         return _Reply(
-            number, bool(request.layers), self.llm.generate(tokens_input(request.token_ids), parameters, name)
+            number, bool(request.layers), self.llm.generate(prompt, parameters, name, lora_request=adapter)
         )
 
     def _end(self, reply: "_Reply") -> None:
@@ -261,19 +287,3 @@ class _Reply:
         if self.finish_reason:  # read to its end, so that closing it sends no abort
             await anext(self.outputs, None)
         return self.tokens[start : start + count], self.logprobs[start : start + count]
-
-
-def _set_environment(config: Config) -> None:
-    """vLLM reads these on import, and its processes inherit them. The user's own values stand."""
-    defaults = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",  # an engine's processes are all on one machine
-        "VLLM_LOGGING_LEVEL": "WARNING",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "VLLM_MAX_STOP_TOKEN_IDS": str(2**16),  # a bare action ends at any token with a line break
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    if config.engine.weight_transfer == "ipc":
-        defaults["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # IPC handles come pickled, from our own driver
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)

@@ -1,9 +1,44 @@
-"""The engine's end of the tap: it fetches activations from vLLM's worker process."""
+"""Activations come from vLLM's worker process over a socket of their own.
+
+A `collective_rpc` would wait its turn behind the passes in flight, and under tensor parallelism it would keep
+the scheduler from queueing the next. A call is a line of JSON; an answer is a line of sizes, then the bytes.
+"""
 
 import asyncio
+import json
+import socket
+import threading
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+
+from .tap import Tap
+
+_LONGEST_LINE = 2**22
+
+
+def serve(tap: Tap) -> bytes:
+    """In vLLM's worker: answer one client, at the address returned."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("")  # Linux picks a name, which needs no file
+    listener.listen(1)
+
+    def answer() -> None:
+        with listener:
+            connection, _ = listener.accept()
+        with suppress(ConnectionError), connection, connection.makefile("rb") as calls:
+            for call in calls:
+                found = [data or b"" for data in tap.fetch(*json.loads(call))]
+                connection.sendall(b"".join([_line(list(map(len, found))), *found]))
+
+    address = listener.getsockname()
+    threading.Thread(target=answer, name="doomcut-tap", daemon=True).start()
+    return address
+
+
+def _line(content: object) -> bytes:
+    return json.dumps(content).encode() + b"\n"
 
 
 class Fetcher:
@@ -11,6 +46,9 @@ class Fetcher:
 
     def __init__(self, llm: Any) -> None:
         self._llm = llm
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self.broken = False
+        """Whether the tap has stopped answering, for good."""
         self._issued = 0
         self._open: set[int] = set()
         self._wanted: list[tuple[int, int, asyncio.Future[np.ndarray]]] = []
@@ -37,6 +75,19 @@ class Fetcher:
             if tapped:
                 self._call()
 
+    def disconnect(self) -> None:
+        if self._streams:
+            with suppress(RuntimeError):  # its event loop may have closed
+                self._streams[1].close()
+
+    async def _fetch(self, arguments: object) -> list[bytes]:
+        if not self._streams:
+            address = (await self._llm.collective_rpc("doomcut_serve"))[0]
+            self._streams = await asyncio.open_unix_connection(address, limit=_LONGEST_LINE)
+        reader, writer = self._streams
+        writer.write(_line(arguments))
+        return [await reader.readexactly(size) for size in json.loads(await reader.readuntil())]
+
     def _call(self) -> None:
         self._due = True
         if self._sender is None or self._sender.done():
@@ -47,14 +98,15 @@ class Fetcher:
             wanted, self._wanted, self._due = self._wanted, [], False
             arguments = [[number, position] for number, position, _ in wanted], self._issued, list(self._open)
             try:
-                found = (await self._llm.collective_rpc("doomcut_fetch", args=arguments))[0]
-                failure: Exception = RuntimeError("the tap holds no activation for a reply")
+                found = await self._fetch(arguments)
+                failure = RuntimeError("the tap holds no activation for a reply")
             except Exception as error:
-                found, failure = [None] * len(wanted), error
+                self.broken = True
+                found, failure = [b""] * len(wanted), RuntimeError(f"the tap does not answer: {error!r}")
             for (_, _, answer), data in zip(wanted, found, strict=True):
                 if answer.done():
                     continue
-                if data is None:
+                if not data:
                     answer.set_exception(failure)
                 else:
                     answer.set_result(np.frombuffer(data, np.float32))

@@ -1,4 +1,4 @@
-"""The tap inside vLLM's worker process, loaded as its `worker_extension_cls`.
+"""The tap inside vLLM's worker process.
 
 It turns on the auxiliary hidden-state output that EAGLE-3 uses, so an activation is an ordinary output of the
 compiled graph: a forward hook would be lost when a CUDA graph is replayed. After each pass, the rows that are
@@ -8,14 +8,13 @@ fetch finds it complete, and never has to synchronise the device.
 
 # pyright: reportMissingImports=false
 
+import threading
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from ...weights.files import WeightFiles, read_weights
 
 KEPT_STEPS = 4
 """Async scheduling runs a step past a request's last token, so its latest state is not the one wanted."""
@@ -52,26 +51,31 @@ class Tap:
         self.trails: dict[int, _Trail] = {}
         self.problem: str | None = None
         """Why it could not be installed. Raised here, that would reach the user only as a dead process."""
+        self._lock = threading.Lock()
+        """Fetches come on a thread of their own."""
         self._issued = 0
         self._open: set[int] = set()
 
     def record(self, names: list[str], positions: list[int], rows: Tensor, states: dict[int, Tensor]) -> None:
         """`rows` picks each request's last token from the `[tokens, width]` states."""
         copied: dict[int, Tensor] = {}
-        for row, (name, position) in enumerate(zip(names, positions, strict=True)):
-            if trail := self._trail(name):
-                trail.steps.append((position, copied, row))
-                if position in trail.pauses:
-                    trail.held[position] = trail.steps[-1]
-                for layer in trail.layers:
-                    if layer not in copied:
-                        copied[layer] = states[layer][rows].to("cpu", non_blocking=True)
+        layers: set[int] = set()
+        with self._lock:
+            for row, (name, position) in enumerate(zip(names, positions, strict=True)):
+                if trail := self._trail(name):
+                    trail.steps.append((position, copied, row))
+                    if position in trail.pauses:
+                        trail.held[position] = trail.steps[-1]
+                    layers.update(trail.layers)
+            for layer in layers:
+                copied[layer] = states[layer][rows].to("cpu", non_blocking=True)
 
     def fetch(self, wanted: list[list[int]], issued: int, still_open: list[int]) -> list[bytes | None]:
         """Activations by (request, position). Every other issued request that is not open is forgotten."""
-        found = [self._find(number, position) for number, position in wanted]
-        self._issued, self._open = issued, set(still_open)
-        self.trails = {number: trail for number, trail in self.trails.items() if self._is_open(number)}
+        with self._lock:
+            found = [self._find(number, position) for number, position in wanted]
+            self._issued, self._open = issued, set(still_open)
+            self.trails = {number: trail for number, trail in self.trails.items() if self._is_open(number)}
         return found
 
     def _is_open(self, number: int) -> bool:
@@ -98,37 +102,7 @@ class Tap:
         return None
 
 
-class WorkerExtension:
-    """vLLM mixes this into its worker class, and routes `collective_rpc` calls to its methods."""
-
-    def init_worker_extension(self: Any) -> None:
-        """Called once the runner exists, and before the model is loaded, compiled or captured."""
-        self.doomcut_tap = Tap()
-        if layers := self.vllm_config.additional_config["doomcut_layers"]:
-            depth = self.vllm_config.model_config.get_total_num_hidden_layers()
-            _install(self.model_runner, self.doomcut_tap, layers, depth, records=self.rank == 0)
-
-    def doomcut_problem(self: Any) -> str | None:
-        return self.doomcut_tap.problem
-
-    def doomcut_graph_mode(self: Any) -> str:
-        """Only the worker knows it, since an attention backend may lower the mode that was asked for."""
-        compilation = self.vllm_config.compilation_config
-        if compilation.cudagraph_mode:
-            return compilation.cudagraph_mode.name.lower()
-        return "compiled" if compilation.mode else "eager"
-
-    def doomcut_fetch(self: Any, *arguments: Any) -> list[bytes | None]:
-        return self.doomcut_tap.fetch(*arguments)
-
-    def doomcut_held(self: Any) -> int:
-        return len(self.doomcut_tap.trails)
-
-    def doomcut_load(self: Any, checkpoint: str, adapter: str | None) -> None:
-        self.reload_weights(weights_iterator=read_weights(WeightFiles(checkpoint, adapter)))
-
-
-def _install(runner: Any, tap: Tap, layers: list[int], depth: int, records: bool) -> None:
+def install(runner: Any, tap: Tap, layers: list[int], depth: int, records: bool) -> None:
     """Every rank computes the same graph, and one of them `records`."""
     from vllm.model_executor.models.interfaces import supports_eagle3
 
