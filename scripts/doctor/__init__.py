@@ -1,0 +1,1 @@
+"""`doomcut doctor`: checks that prove a job on the machines that will run it. Start at checks.py."""

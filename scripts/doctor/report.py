@@ -1,0 +1,95 @@
+"""The JSON file for a bug report. People paste it in public, so it holds no secret."""
+
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...calibration.files import write_json
+from ...rollout import Config
+from .lines import Result
+
+FORMAT_VERSION = 1
+HIDDEN = "<hidden>"
+
+_VARIABLES = re.compile(
+    r"(CUDA|NVIDIA|NCCL|VLLM|TORCH\w*|PYTORCH|TRITON|OMP)_\w+|TMPDIR|CC|CXX|HF_HUB_OFFLINE"
+)
+"""Those that the file gives. All the others stay out."""
+_SECRET = (
+    r"token(?!s|i[sz]|_id)|secret|passw|passphrase|credential|auth(?!or\b)|cookie|(?<![a-z])key\b|apikey"
+)
+_SECRET_NAME = re.compile(_SECRET, re.IGNORECASE)
+_SECRET_TEXT = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://)[^/\s]+(?=@)",
+        r"(://[^\s?]{1,2000}\?)[^\s'\"]+",
+        r"\b((?:bearer|basic) )[\w.~+/=-]{12,}",
+        rf"((?:{_SECRET})\w{{0,40}}['\"]?(?:=|: )['\"]?)[^\s'\",]{{8,}}",
+        r"()\b(?:hf_|sk-|gh[opsu]_|wandb_v1_|AKIA)(?=[\w-]{0,99}(?-i:[A-Z0-9]))[\w-]{16,}",
+    )
+]
+_SHORTEST_SECRET = 6
+
+
+class Scrubber:
+    """Hides the values of secret settings and variables wherever they turn up, and what looks like a key."""
+
+    def __init__(self, config: Config) -> None:
+        settings = config.model_dump(mode="json")
+        values = {*_secrets(settings), *_secrets(os.environ)}
+        self._values = sorted((v for v in values if len(v) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, HIDDEN)
+        for pattern in _SECRET_TEXT:
+            text = pattern.sub(rf"\1{HIDDEN}", text)
+        return text
+
+    def tree(self, value: Any) -> Any:
+        """Fit for JSON too, which has no infinity."""
+        if isinstance(value, Mapping):
+            return {
+                key: HIDDEN if isinstance(each, str) and _SECRET_NAME.search(str(key)) else self.tree(each)
+                for key, each in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return list(map(self.tree, value))
+        if isinstance(value, str):
+            return re.sub(rf"{re.escape(str(Path.home()))}(?=/)", "~", self.text(value))
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_report(path: Path, config: Config, results: list[Result], finished: bool) -> None:
+    settings = config.model_dump(mode="json", exclude={"wandb": True, "model": {"chat_template"}})
+    settings["env"] = {"type": config.env.type}  # the rest is the user's tasks, prompts and servers
+    content = {
+        "format_version": FORMAT_VERSION,
+        "finished": finished,
+        "failed": [result.check for result in results if result.failed],
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "variables": {
+            name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)
+        },
+        "config": settings,
+        "checks": [{**vars(result), "lines": [vars(line) for line in result.lines]} for result in results],
+    }
+    write_json(path, Scrubber(config).tree(content))
+
+
+def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
+    """Every string at or under a key with a secret's name."""
+    if isinstance(value, Mapping):
+        for key, each in value.items():
+            yield from _secrets(each, secret or bool(_SECRET_NAME.search(str(key))))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _secrets(each, secret)
+    elif secret and isinstance(value, str):
+        yield value
