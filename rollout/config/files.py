@@ -2,28 +2,30 @@
 
 import difflib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
 from importlib import resources
 from os import PathLike
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import OmegaConf
 from pydantic import BaseModel, ValidationError
-from pydantic.fields import FieldInfo
 
 from ...calibration.files import check_size
 from ...envs.tools.functions import reference_to
-from ..runtime.cluster import environment
 from . import Config
+from .reading import config_fields, kinds_of, read_override, read_yaml
 
 ConfigSource = Config | Mapping[str, Any] | str | PathLike[str]
 
 MAX_BYTES = 10**7
-MAX_VALUES = 200_000
-"""OmegaConf's own limit, of 10,000, is too low for a list of tasks."""
+_OVERRIDE = re.compile(r"((?:\\.|[^=\\])+)=(.*)", re.DOTALL)
+_STEP = re.compile(r"(?:\\.|[^.\[\]\\])+")
+"""One name or index of a key such as `a.b[0]`. A backslash makes a dot, a bracket or `=` part of a name."""
 
 
 def shipped_configs() -> list[str]:
@@ -34,37 +36,29 @@ def shipped_configs() -> list[str]:
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """From a YAML file, the name of a shipped config, a mapping or a Config, then `key=value` overrides.
 
-    Values are taken as they are written: `${...}` is not expanded.
+    Text is taken as it is written: `007` stays so, and `${...}` is not expanded.
     """
     if isinstance(source, Config):
         source = source.model_dump(mode="json", exclude=None if source.env_given else {"env"})
     place = "the config" if isinstance(source, Mapping) else str(source)
     try:
-        with environment({"OMEGACONF_MAX_YAML_EXPANDED_NODES": str(MAX_VALUES)}):
-            tree = OmegaConf.create(_plain(dict(source)) if isinstance(source, Mapping) else _read(source))
-        if not isinstance(tree, DictConfig):
+        tree = _plain(dict(source)) if isinstance(source, Mapping) else read_yaml(_read(source)) or {}
+        if isinstance(tree, list):
             raise ValueError(f"{place} must hold keys and values, not a list")
+        tree = _nested(tree if isinstance(tree, dict) else {tree: None})
         for place in overrides:
-            if "=" not in place:
-                raise ValueError(f"{place!r} is not of the form key=value")
-            tree.merge_with_dotlist([place])
+            _override(tree, place)
     except UnicodeDecodeError:
         raise ValueError(f"{place} is not UTF-8 text; save it as UTF-8") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise ValueError(f"cannot read {place}: {' '.join(str(error).split())}") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise ValueError(f"cannot read {place}: {cause}") from None
+    except RecursionError:
+        raise ValueError(f"cannot read {place}: it holds itself, or is nested too deeply") from None
     try:
-        return Config.model_validate(OmegaConf.to_container(tree))
+        return Config.model_validate(_without_blanks(tree))
     except ValidationError as error:
         raise ValueError("; ".join(map(_explain, error.errors()))) from None
-
-
-def config_fields(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key, sections included."""
-    for name, field in model.model_fields.items():
-        yield prefix + name, field
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from config_fields(kind, f"{prefix}{name}.")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -78,13 +72,97 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _plain(value: Any) -> Any:
-    """With the functions of an environment of tools by their names."""
-    if isinstance(value, dict | list):
-        return (
-            list(map(_plain, value)) if isinstance(value, list) else {k: _plain(v) for k, v in value.items()}
-        )
-    return reference_to(value) if inspect.isroutine(value) else value
+def _plain(value: Any, key: str = "") -> Any:
+    """A copy, with the functions of an environment of tools by their names."""
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(each, f"{key}.{name}".removeprefix(".")) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each, key) for each in value]
+    if inspect.isroutine(value):
+        return reference_to(value)
+    if not isinstance(value, str | int | float | bytes | Path | Enum | None):
+        raise ValueError(f"{key}: a config is stored as JSON, so it cannot hold {value!r:.60}")
+    return value
+
+
+def _nested(section: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """With a key such as `limits.turns` put into its section. A free-form mapping keeps its own keys."""
+    tree: dict[str, Any] = {}
+    for key, value in section.items():
+        name, _, rest = str(key).partition(".")
+        value = {rest: value} if rest else value
+        if isinstance(value, dict) and BaseModel in kinds_of(prefix + name):
+            value = _nested(value, f"{prefix}{name}.")
+        elif rest:
+            value = _path_to(rest.split("."), value[rest])
+        tree = _joined(tree, {name: value}, prefix)
+    return tree
+
+
+def _path_to(names: list[str], value: Any) -> Any:
+    return {names[0]: _path_to(names[1:], value)} if names else value
+
+
+def _joined(first: dict[str, Any], second: dict[str, Any], prefix: str) -> dict[str, Any]:
+    tree = dict(first)
+    for name, value in second.items():
+        both = tree.get(name), value
+        if name in tree:
+            if both == (None, None) or not all(isinstance(each, dict | None) for each in both):
+                raise yaml.YAMLError(f"found duplicate key {prefix}{name}")
+            value = _joined(both[0] or {}, value or {}, f"{prefix}{name}.")
+        tree[name] = value
+    return tree
+
+
+def _override(tree: dict[str, Any], override: str) -> None:
+    found = _OVERRIDE.fullmatch(override)
+    if not found or not (steps := [re.sub(r"\\(.)", r"\1", step) for step in _STEP.findall(found[1])]):
+        raise ValueError(f"{override!r} is not of the form key=value")
+    value = read_override(key := ".".join(steps), found[2])
+    if isinstance(value, dict) and BaseModel in kinds_of(key):
+        value = _nested(value, f"{key}.")
+    try:
+        _set(tree, steps, value)
+    except (IndexError, ValueError):
+        raise ValueError(f"cannot set {found[1]}: the list has no such place") from None
+
+
+def _set(old: Any, steps: list[Any], value: Any) -> Any:
+    """A mapping is merged into a mapping, and anything else replaces what was there."""
+    if not steps:
+        if not (isinstance(old, dict) and isinstance(value, dict)):
+            return value
+        return old | {name: _set(old.get(name), [], each) for name, each in value.items()}
+    if isinstance(old, list):
+        old[int(steps[0])] = _set(old[int(steps[0])], steps[1:], value)
+        return old
+    old = old if isinstance(old, dict) else {}
+    name = next((name for name in old if str(name) == steps[0]), steps[0])
+    old[name] = _set(old.get(name), steps[1:], value)
+    return old
+
+
+def _without_blanks(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """YAML gives null for a section, a mapping or a list whose lines are all commented out."""
+    kept = {}
+    for name, value in section.items():
+        kinds = kinds_of(key := prefix + name)
+        if isinstance(value, dict) and BaseModel in kinds:
+            kept[name] = _without_blanks(value, f"{key}.")
+        elif value is not None or type(None) in kinds or not _may_be_blank(key):
+            kept[name] = value
+    return kept
+
+
+def _may_be_blank(key: str) -> bool:
+    """Not a list such as `env.tasks`, whose default is no empty one."""
+    empty = (name for name, field in config_fields() if field.default in ([], {}))
+    return BaseModel in kinds_of(key) or key in empty
 
 
 def _read(source: str | PathLike[str]) -> str:
@@ -98,10 +176,11 @@ def _read(source: str | PathLike[str]) -> str:
 
 def _explain(problem: Any) -> str:
     path = [str(part) for part in problem["loc"]]
-    if path[:1] == ["env"]:
-        del path[1:2]  # pydantic names the member of the union here
+    member = path.pop(1) if path[:1] == ["env"] and path[1:] else None  # of the union
     key = ".".join(path)
     if problem["type"] == "extra_forbidden":
+        if member and kinds_of(key):
+            return f"unknown key {key} (it is for another env.type than {member})"
         known = [name for name, _ in config_fields() if name != key]
         nearest = [name for name in known if name.endswith(f".{path[-1]}")] or difflib.get_close_matches(
             key, known
@@ -111,4 +190,5 @@ def _explain(problem: Any) -> str:
         return f"{key} is required"
     if problem["type"] == "value_error":
         return f"{key or 'config'}: {problem['ctx']['error']}"
-    return f"{key}: {problem['msg']}, not {problem['input']!r}"
+    unquoted = problem["type"] == "string_type" and isinstance(problem["input"], dict | list)
+    return f"{key}: {problem['msg']}, not {problem['input']!r}" + " (put the text in quotes)" * unquoted

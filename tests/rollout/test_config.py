@@ -1,10 +1,12 @@
+import json
 from collections import Counter
 
 import pytest
+from omegaconf import OmegaConf
 
 from doomcut.rollout import Collector, load_config
 from doomcut.rollout.agent.tasks import draw_episodes
-from doomcut.rollout.config.files import config_fields, shipped_configs
+from doomcut.rollout.config.files import config_fields, flatten, shipped_configs
 from support import REPOSITORY
 
 
@@ -51,6 +53,7 @@ def test_a_long_list_of_tasks_is_read_and_an_oversized_file_is_not(tmp_path):
     [
         ("workers.slot=3", r"unknown key workers.slot \(did you mean workers.slots\?\)"),
         ("recall=0.8", r"unknown key recall \(did you mean calibration.recall\?\)"),
+        ("env.id=a:B", "env.id .it is for another env.type than textcraft"),
         ("env.depth=1", "did you mean env.depths"),
         ("calibration.recall=90", "calibration.recall: Input should be less than 1, not 90"),
         ("workers.count=many", "workers.count: .* not 'many'"),
@@ -105,3 +108,139 @@ def test_tasks_are_drawn_as_the_promise_needs():
     assert set(Counter(draws("new_tasks", range(300))).values()) == {2, 3}
     assert 75 < len(set(draws("pool", range(141)))) < 105  # 89 are expected of independent draws
     assert draws("pool", range(300))[200:] == draws("pool", range(200, 300))
+
+
+GYM = {"model": {"name": "m"}, "env": {"type": "gym", "id": "support.envs:Cue-v0"}}
+GYM_FILE = "model: {name: m}\nenv:\n  type: gym\n  id: support.envs:Cue-v0\n"
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def load(text, *overrides):
+        (tmp_path / "job.yaml").write_text(GYM_FILE + text)
+        return load_config(tmp_path / "job.yaml", overrides)
+
+    return load
+
+
+def test_text_is_what_was_typed_and_free_form_values_keep_their_types(from_file):
+    names = ["007", "1.10", "1.1", "12:30", "1e3", "0x1F", "1_000", "no", "null", "2024-01-05", "="]
+    typed = f"[{', '.join(names)}]"
+    assert load_config(GYM, [f"env.tasks={typed}"]).env.tasks == names
+    config = from_file(
+        f"  tasks: &names {typed}\n  examples: [[010, yes]]\n"
+        "  kwargs: {id: [007, 1.10, 1e3, no, 2024-01-05]}\n"
+        "wandb: {name: 1.10, project: on}\nengine: {options: {swap: 4, eager: true, none: null}}",
+        "model.revision=0123e45",
+    )
+    assert (config.env.tasks, config.env.examples) == (names, [("010", "yes")])
+    assert (config.wandb.name, config.wandb.project, config.model.revision) == ("1.10", "on", "0123e45")
+    assert config.env.kwargs == {"id": [7, 1.1, 1000.0, False, "2024-01-05"]}
+    assert config.engine.options == {"swap": 4, "eager": True, "none": None}
+    assert load_config(config) == config
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(
+            "Pick #1",
+            "#1 first",
+            "Answer: yes",
+            "{format}",
+            "{format} Be brief",
+            "[INST] go",
+            "- a list",
+            "no",
+        ),
+        *("* star", "@you", "50% of $x", "'Hi' she said", "'Hi' #1", "a=b", "One.\n\n  Two.", "???", ""),
+        *(r"Solve ${\frac{1}{2}}$", "echo ${HOME", "${a.b}", r"\${x}", "!now", "&c"),
+    ],
+)
+def test_a_prompt_is_kept_whole_from_every_source(from_file, text):
+    configs = [
+        load_config(GYM, [f"env.instructions={text}"]),
+        load_config(GYM, [f"env.instructions={json.dumps(text)}"]),
+        load_config(GYM | {"env.instructions": text}),
+        from_file(f"  instructions: {json.dumps(text)}"),
+    ]
+    assert [each.env.instructions for each in (*configs, load_config(configs[0]))] == [text] * 5
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key", "value"),
+    [
+        (["env.tasks=12"], "env.tasks", 12),
+        (["env.tasks=[a,b]", "env.tasks[1]=007", "env.tasks.0=Pick #1"], "env.tasks", ["Pick #1", "007"]),
+        (["wandb.name=x", "wandb.name=null"], "wandb.name", None),
+        (["wandb.name=x", "wandb.name="], "wandb.name", None),
+        (["wandb.name='null'"], "wandb.name", "null"),
+        (["limits.retries=7", "limits={turns: 3}"], "limits.retries", 7),
+        (["env.kwargs={a: 1}", "env.kwargs={b: 2}"], "env.kwargs.a", 1),
+        (["env.kwargs.a.b=1e-3"], "env.kwargs.a.b", 0.001),
+        ([r"env.kwargs.a\=b=off"], "env.kwargs.a=b", False),
+        (["env.kwargs.hint=Pick #1"], "env.kwargs.hint", "Pick #1"),
+        (["env.kwargs.colour=#fff"], "env.kwargs.colour", "#fff"),
+        (["env.kwargs.hint='a #1'"], "env.kwargs.hint", "a #1"),
+    ],
+)
+def test_the_forms_of_an_override(overrides, key, value):
+    assert flatten(load_config(GYM, overrides).model_dump())[key] == value
+
+
+def test_text_that_yaml_takes_for_something_else_is_pointed_out(from_file, caplog):
+    assert from_file("  instructions: Pick one # of them").env.instructions == "Pick one"
+    assert not caplog.text
+    from_file("  instructions: Pïck #1")
+    assert (
+        "env.instructions: ' #1' is read as a comment. If it is text, put the value in quotes" in caplog.text
+    )
+    for text in ("{format}", "{{ x }}"):
+        with pytest.raises(ValueError, match="in quotes"):
+            from_file(f"  instructions: {text}")
+
+
+def test_what_is_commented_out_takes_its_default(from_file):
+    blank = (
+        "  kwargs:\n    # size: 3\n  examples:\n    # - [a, b]\nlimits:\n  # turns: 5\nengine:\n  options:\n"
+    )
+    assert from_file(blank) == load_config(GYM)
+    assert from_file(blank, "limits.turns=4").limits.turns == 4
+    assert not load_config({"model": {"name": "m"}, "env": None}).env_given
+    for text, message in (("  tasks:\n", "must be a list of names"), ("limitz:\n", "did you mean limits")):
+        with pytest.raises(ValueError, match=message):
+            from_file(text)
+
+
+def test_a_flat_key_goes_into_its_section(from_file):
+    config = from_file(
+        "  kwargs: {a.b: 1}\n  kwargs.size: 3\nenv.tasks: [007]\nlimits.turns: 5\nlimits: {retries: 0}\n"
+        "gate:\ngate.timeout: 2"
+    )
+    assert (config.limits.turns, config.limits.retries, config.gate.timeout) == (5, 0, 2)
+    assert (config.env.kwargs, config.env.tasks) == ({"a.b": 1, "size": 3}, ["007"])
+    with pytest.raises(ValueError, match=r"duplicate key limits\.turns"):
+        from_file("limits.turns: 5\nlimits: {turns: 6}")
+    with pytest.raises(ValueError, match=r"unknown key limits\.turn \(did you mean limits\.turns\?\)"):
+        from_file("limits.turn: 5")
+
+
+def test_aliases_are_expanded_up_to_a_limit(from_file):
+    shared = "  kwargs: {a: &a {x: 1, y: 2}, b: &b {<<: *a, x: 3}, c: *b}"
+    assert from_file(shared).env.kwargs["c"] == {"x": 3, "y": 2}
+    levels = "".join(f"    l{n + 1}: &l{n + 1} [{f'*l{n}, ' * 10}]\n" for n in range(9))
+    for text, message in (
+        (f"  kwargs:\n    l0: &l0 x\n{levels}", "more than 200,000 keys and values"),
+        ("  kwargs: &self {a: *self}", "holds itself"),
+        ("  kwargs: {a: 1, a: 2}", "duplicate key a at line 5"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            from_file(text)
+
+
+def test_a_mapping_is_left_as_it_was_and_holds_plain_values():
+    source = GYM | {"limits": OmegaConf.create({"turns": 2})}
+    assert load_config(source, ["env.kwargs.a=1"]).limits.turns == 2
+    assert "kwargs" not in GYM["env"]
+    with pytest.raises(ValueError, match=r"env\.kwargs\.a: a config is stored as JSON"):
+        load_config(GYM | {"env.kwargs": {"a": object()}})
