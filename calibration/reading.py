@@ -1,7 +1,8 @@
 """Score tables from CSV and Parquet files. pandas is imported late, since Ray's actors have no use for it."""
 
-import csv
 import io
+import re
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ COLUMNS = ("task", "episode", "round", "score", "tokens", "success")
 MAX_BYTES = 10**9
 MAX_CELLS = 10**8
 """Episodes times the rounds of the longest, since a table is held padded."""
+HEADER_WITHIN = 50
+"""Lines, of which those above the header may hold a title, comments or Excel's `sep=;`."""
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 _OUTCOMES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
@@ -23,7 +27,7 @@ def read_scores(path: str | PathLike[str], *, missing_scores: bool = False) -> S
 
     Its columns are task, episode, round (from 1), score (high means doomed), tokens (that round's) and
     success, and optionally unit and prefilled. Raises ValueError, naming the row, for a table that cannot
-    be right. With `missing_scores`, a score may be empty or NaN.
+    be right. The score of an episode's last round may be empty or NaN, and with `missing_scores` any may.
     """
     import pandas as pd
 
@@ -31,7 +35,9 @@ def read_scores(path: str | PathLike[str], *, missing_scores: bool = False) -> S
     check_size(path, MAX_BYTES, "score table")
     try:
         if path.suffix.lower() == ".parquet":
-            frame = pd.read_parquet(path).astype("string").fillna("")
+            frame = pd.read_parquet(path)
+            indexed = [name for name in frame.index.names if name is not None and name not in frame.columns]
+            frame = frame.reset_index(indexed).astype("string").fillna("")
             return _table(frame.set_axis(range(1, len(frame) + 1)), False, missing_scores)
         return _table(*_read_text(path), missing_scores)
     except UnicodeDecodeError:
@@ -44,24 +50,45 @@ def _read_text(path: Path) -> tuple[Any, bool]:
     """The cells as text, indexed by a spreadsheet's row numbers, and whether a comma may be a point."""
     import pandas as pd
 
-    whole = path.read_text(encoding="utf-8-sig")
-    text = whole.lstrip()
-    header = text.partition("\n")[0]
+    text = io.StringIO(path.read_text(encoding="utf-8-sig"))
+    above, delimiter = _header(list(islice(text, HEADER_WITHIN)))
+    text.seek(0)
+    for _ in range(above):  # pandas would let a quotation mark in a title swallow the rows below
+        text.readline()
     try:
-        delimiter = csv.Sniffer().sniff(header, delimiters=",;\t|").delimiter
-    except csv.Error:
-        raise ValueError(f"the first row must name the columns {', '.join(COLUMNS)}") from None
-    cells = pd.read_csv(
-        io.StringIO(text),
-        sep=delimiter,
-        header=None,
-        dtype=str,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    )
-    cells.index += 1 + whole[: len(whole) - len(text)].count("\n")
+        cells = pd.read_csv(
+            io.StringIO(text.read()),
+            sep=delimiter,
+            header=None,
+            dtype=str,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except pd.errors.ParserError as error:
+        if found := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
+            raise ValueError(
+                f"row {above + int(found[2])}: it has {found[3]} cells, and the header {found[1]}; put a "
+                f"cell that holds {delimiter!r} in quotes"
+            ) from None
+        if found := re.search(r"EOF inside string starting at row (\d+)", str(error)):
+            raise ValueError(f"row {above + int(found[1]) + 1}: a quotation mark is never closed") from None
+        raise
+    cells.index += 1 + above
     return cells.iloc[1:].set_axis(cells.iloc[0], axis=1), delimiter != ","
+
+
+def _header(lines: list[str]) -> tuple[int, str]:
+    """The index and the delimiter of the first line that names the most columns."""
+
+    def named(place: tuple[int, str]) -> int:
+        cells = lines[place[0]].lower().split(place[1])
+        return len({cell.strip().strip('"').strip() for cell in cells}.intersection(COLUMNS))
+
+    best = max(((index, mark) for index in range(len(lines)) for mark in ",;\t|"), key=named, default=None)
+    if best is None or not named(best):
+        raise ValueError(f"the first row must name the columns {', '.join(COLUMNS)}")
+    return best
 
 
 def _table(cells: Any, decimal_comma: bool, missing_scores: bool) -> ScoreTable:
@@ -69,7 +96,7 @@ def _table(cells: Any, decimal_comma: bool, missing_scores: bool) -> ScoreTable:
 
     names = [str(name).strip().lower() for name in cells.columns]
     if missing := [name for name in COLUMNS if name not in names]:
-        raise ValueError(f"no column named {', '.join(missing)}; the first row has {', '.join(names)}")
+        raise ValueError(f"no column named {', '.join(missing)}; the header has {', '.join(names)}")
     wanted = [name for name in (*COLUMNS, "unit", "prefilled") if name in names]
     counts = [name for name in ("tokens", "prefilled") if name in wanted]
     if twice := [name for name in wanted if names.count(name) > 1]:
@@ -98,7 +125,7 @@ def _table(cells: Any, decimal_comma: bool, missing_scores: bool) -> ScoreTable:
         spelled = rows[name].str.replace(",", ".") if decimal_comma else rows[name]
         numbers: Any = pd.to_numeric(spelled, errors="coerce")
         rows[name] = numbers.astype(float)
-        excused = missing_scores and name == "score" and spelled.str.lower().isin(["", "nan"])
+        excused = name == "score" and spelled.str.lower().isin(_MISSING)
         refuse(~(np.isfinite(rows[name]) | excused), name, "is not a finite number")
     refuse((rows["round"] % 1 != 0) | (rows["round"] < 1), "round", "is not a whole number from 1")
     for name in counts:
@@ -110,6 +137,11 @@ def _table(cells: Any, decimal_comma: bool, missing_scores: bool) -> ScoreTable:
     column = episodes.cumcount()
     refuse(rows.duplicated(["task", "episode", "round"]), "round", "appears twice for its episode")
     refuse(rows["round"] != column + 1, "round", "comes after a missing round of its episode")
+    if not missing_scores:
+        went_on = episodes.cumcount(ascending=False) > 0
+        refuse(
+            rows["score"].isna() & went_on, "score", "is not a finite number; only a last round may lack one"
+        )
     for name in {"success", "unit"}.intersection(wanted):
         refuse(rows[name] != episodes[name].transform("first"), name, "contradicts round 1 of its episode")
 

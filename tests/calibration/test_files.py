@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from doomcut.calibration import Cascade, calibrate, read_scores
+from doomcut.rollout.transcripts import is_score_table
 from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 
 TABLE = simulated_table(np.random.default_rng(0), 150, rollouts=2)
@@ -26,8 +27,17 @@ SAVED = {
     "floats": lambda frame: frame.astype(
         dict.fromkeys(["episode", "round", "tokens", "success"], float)
     ).to_csv(),
+    "a sep line": lambda frame: "sep=;\r\n" + frame.to_csv(index=False, sep=";", decimal=","),
+    "a title": lambda frame: 'Scores, by task; the 7" model\n"Draft\n,,,\n' + frame.to_csv(index=False),
+    "a title and tabs": lambda frame: "# score\t\t\n\n" + frame.to_csv(index=False, sep="\t", quoting=1),
+    "no last scores": lambda frame: without_last_scores(frame).to_csv(index=False),
+    "NA for last scores": lambda frame: without_last_scores(frame).to_csv(index=False, na_rep="NA"),
     "blank lines": lambda frame: "\n" + frame.to_csv(index=False).replace("\n", "\n\n", 9) + ",,,,,\n",
 }
+
+
+def without_last_scores(frame):
+    return frame.assign(score=frame.score.where(frame.duplicated(["task", "episode"], keep="last")))
 
 
 def read(tmp_path, text):
@@ -40,6 +50,18 @@ def test_a_file_as_people_save_it_gives_the_same_cascade(tmp_path, form):
     clean = calibrate(read(tmp_path, FRAME.to_csv(index=False)))
     assert clean.rule is not None
     assert calibrate(read(tmp_path, SAVED[form](FRAME))) == clean
+    assert is_score_table(tmp_path / "scores.csv")
+
+
+@pytest.mark.parametrize(
+    ("index", "drop"),
+    [(["task", "episode"], True), (["task", "episode", "round"], True), ("task", True), ("task", False)],
+)
+def test_parquet_with_an_index_and_no_last_scores(tmp_path, index, drop):
+    FRAME.sample(frac=1, random_state=0).to_parquet(tmp_path / "plain.parquet")
+    without_last_scores(FRAME).set_index(index, drop=drop).to_parquet(path := tmp_path / "scores.parquet")
+    assert is_score_table(path)
+    assert calibrate(read_scores(path)) == calibrate(read_scores(tmp_path / "plain.parquet"))
 
 
 def test_oversized_input_is_refused(tmp_path):
@@ -66,7 +88,11 @@ def test_parquet_and_units(tmp_path):
         (HEADER + "a,1,1,.5,3,1\n\na,1,3,.5,3,1", "row 4: round '3' comes after a missing round"),
         (HEADER + "a,1,1,.5,3,1\na,1,1,.5,3,1", "row 3: round '1' appears twice"),
         (HEADER + "a,1,1,.5,3,1\na,1,2,.5,3,0", "row 3: success '0' contradicts"),
-        (HEADER + "a,1,1,NaN,3,1", "row 2: score 'NaN' is not a finite number"),
+        (HEADER + "a,1,1,NaN,3,1\na,1,2,.5,3,1", "row 2: score 'NaN' is not a finite number; only a last"),
+        (HEADER + "a,1,1,high,3,1", "row 2: score 'high' is not a finite number"),
+        (f"sep=,\nTitle\n\n{HEADER}a,1,0,.5,3,1", "row 5: round '0'"),
+        (f"Title\n{HEADER}a,1,1,.5,3,1\na,1,2,0,5,3,1", "row 4: it has 7 cells, and the header 6"),
+        (f'Title\n{HEADER}a,1,1,.5,3,1\n"a,1,2,.5,3,1', "row 4: a quotation mark is never closed"),
         (HEADER + "a,1,0,.5,3,1", "row 2: round '0' is not a whole number from 1"),
         (HEADER + "a,1,1,.5,-3,1", "row 2: tokens '-3'"),
         (HEADER + "a,1,1,.5,2.000,1", "row 2: tokens '2.000' is ambiguous"),
