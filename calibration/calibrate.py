@@ -14,6 +14,11 @@ from .splits import Split, split_episodes
 from .table import ScoreTable
 from .types import Cost, Method, Promise, check_settings
 
+MORE_DECISIONS = (
+    "A gate acts between turns, and with gate.every_tokens also inside a long reply, after every so many "
+    "tokens: collect with that set well under a reply's length (docs/tools.md)"
+)
+
 
 def calibrate(
     table: ScoreTable,
@@ -39,9 +44,12 @@ def calibrate(
     split = split or split_episodes(table.unit, promise, calibrate_share=0.5, test_share=0, seed=seed)
     parts = Calibration(table, split, promise, delta, cost, priority)
     seen = tuple(sorted(digest(str(name)) for name in {*parts.known.task, *parts.known.unit}))
-    return parts.cascade(recall, method).model_copy(
-        update={"seen": seen, "source": {"table": table.checksum()}}
-    )
+    known = {"seen": seen, "source": {"table": table.checksum()}}
+    if not table.decisions.any():
+        known["note"] = (
+            f"Every episode ends after one reply, so the gate had no chance to act. {MORE_DECISIONS}."
+        )
+    return parts.cascade(recall, method).model_copy(update=known)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ def ordered_pairs(table: ScoreTable, within_task: bool) -> np.ndarray:
 
     Their ratio is the AUC. A tie counts half, and only episodes that went on after the round take part.
     """
-    episode, column = table.decisions[:, :AUC_ROUNDS].nonzero()
+    episode, column = (table.decisions & ~np.isnan(table.scores))[:, :AUC_ROUNDS].nonzero()
     task = pd.factorize(table.task)[0][episode] if within_task else 0
     rows = pd.DataFrame({"round": column, "task": task, "score": table.scores[episode, column]})
     rows["failed"] = ~table.success[episode]

@@ -28,6 +28,8 @@ class ScoreTable:
     """`[episodes, rounds]`: the prompt tokens computed for each round, where they are known."""
     priorities: np.ndarray | None = None
     """`[episodes, rounds]`, from a scorer that forecasts the cost too, and so needs no `Priority`."""
+    unscored: np.ndarray | None = None
+    """`[episodes, rounds]`: where a scorer had nothing to read. The score is NaN, and the episode runs on."""
 
     def __len__(self) -> int:
         return len(self.task)
@@ -62,7 +64,8 @@ class ScoreTable:
         return zlib.crc32(np.sort(self.scores[self.decisions]).tobytes(), int(self.success.sum()))
 
     def check_scores(self) -> None:
-        if not np.isfinite(self.scores[self.decisions]).all():
+        needed = self.decisions if self.unscored is None else self.decisions & ~self.unscored
+        if not np.isfinite(self.scores[needed]).all():
             raise ValueError("every round but an episode's last needs a finite score")
 
     def peaks(self, values: np.ndarray) -> np.ndarray:

@@ -39,7 +39,8 @@ class RoundRule(BaseModel, frozen=True):
 
 def gate_thresholds(table: ScoreTable, index: int, budgets: Sequence[float] = BUDGETS) -> np.ndarray:
     """For each budget, the least score that confidently keeps that share of a round's successes."""
-    scores = np.sort(table.scores[table.success & table.decisions[:, index], index])
+    scores = table.scores[table.success & table.decisions[:, index], index]
+    scores = np.sort(scores[~np.isnan(scores)])
     kept = np.arange(1, len(scores) + 1)
     clopper_pearson = betaincinv(kept, len(scores) - kept + 1, ALPHA)
     return np.append(scores, np.inf)[np.searchsorted(clopper_pearson, budgets)]
@@ -59,7 +60,7 @@ class BudgetSearch:
         self._thresholds = [gate_thresholds(gates, index) for index in range(rounds)]
         # An episode passes a gate under the budgets from its level up, so the survivors of every vector at
         # once are cumulative sums over a histogram of levels.
-        scores = np.where(validation.decisions, validation.scores, -np.inf)
+        scores = np.where(validation.decisions & ~np.isnan(validation.scores), validation.scores, -np.inf)
         levels = [np.searchsorted(self._thresholds[index], scores[:, index]) for index in range(rounds)]
 
         def surviving(weights: np.ndarray, first_gates: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A user's class or function, named in a config as `package.module:name` or `path/file.py:name`."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
@@ -25,6 +26,20 @@ def identity(reference: str) -> str:
     """Stays the same when a file is moved, and changes with its text."""
     place, _, name = reference.rpartition(":")
     return f"{name} in a file with digest {_digest(Path(place))}" if place.endswith(".py") else reference
+
+
+def code_identity(reference: str) -> str:
+    """As `identity`, and the same after a change of comments or layout. A docstring may be a prompt."""
+    place, _, name = reference.rpartition(":")
+    if not place.endswith(".py"):
+        return reference
+    try:
+        code = ast.unparse(ast.parse(Path(place).read_bytes(), place))
+    except SyntaxError as error:
+        raise ValueError(f"cannot import {place}: SyntaxError: {error}") from None
+    except RecursionError:  # an expression of some hundred terms
+        return identity(reference)
+    return f"{name} in code with digest {hashlib.sha256(code.encode()).hexdigest()[:12]}"
 
 
 def load_module(reference: str) -> ModuleType:

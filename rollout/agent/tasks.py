@@ -8,6 +8,10 @@ import numpy as np
 from ..config import Config
 from ..types import EpisodeSpec
 
+SERIES = 10**9
+"""A run that sets its gated collection aside numbers its further visits from the next multiple of this. Those
+play the tasks of the visits from 0, so the labelled collection has the tasks that a fresh one would have."""
+
 
 def draw_episodes(config: Config, visits: range, phase: str = "collect") -> Iterator[EpisodeSpec]:
     """For `pool`, each task is an independent draw from the whole pool. For `new_tasks`, its sampling units
@@ -25,5 +29,5 @@ def draw_episodes(config: Config, visits: range, phase: str = "collect") -> Iter
         return by_unit[starts[drawn] + rng.integers(sizes[drawn])]
 
     for visit in visits:
-        number, place = divmod(visit, len(sizes))
+        number, place = divmod(visit % SERIES, len(sizes))
         yield EpisodeSpec(tasks[int(one_pass(number)[place])], visit, seed=config.seed, phase=phase)

@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...calibration import Cascade
+from ...envs import Suite
+from ...envs.adapters.user_code import code_identity
 from ...envs.cache import digest
 from ..runtime.folders import sampled_digest
 from . import Config
+from .changes import CODE, changes, check_changes, check_names
 from .files import flatten
 
 if TYPE_CHECKING:
@@ -77,7 +80,7 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
     """All that shapes the episodes, and must not change under a cascade. `env.tasks` binds `pool` alone."""
     settings = config.model_dump(mode="json")
     env, prompt = config.env, config.env.build_prompt()
-    return flatten(
+    found = flatten(
         {
             "model": {"name": policy.identity, "warm_start": json.dumps(settings["model"]["warm_start"])},
             "env": env.rules() | {"tasks": f"{len(env.task_names())} tasks, digest {env.task_digest()}"},
@@ -99,13 +102,24 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
         },
         **{f"env.{key}": value for key, value in env.kinds(env.task_names()).items()},
     }
+    check_names(config.gate.allow_changes, found)
+    return found | ({CODE: code} if (code := _code(env)) else {})
+
+
+def _code(env: Suite) -> dict[str, list[str]]:
+    """It stands beside the digests of whole files, which are all that earlier runs and cascades have."""
+    code = {}
+    for key in ("id", "parser", "tools", "reward"):
+        references = named if isinstance(named := getattr(env, key, None) or [], list) else [named]
+        if any(".py:" in reference for reference in references):
+            code[f"env.{key}"] = list(map(code_identity, references))
+    return code
 
 
 def check_conditions(cascade: Cascade, current: dict[str, Any], allowed: list[str]) -> None:
     stored = cascade.conditions
-    whole = LATER_CONDITIONS | stored if "model.name" in stored else stored
-    binding = {key: value for key, value in whole.items() if key not in allowed}
-    cascade.model_copy(update={"conditions": binding}).check_conditions(current)
+    found = changes(LATER_CONDITIONS | stored if "model.name" in stored else stored, current)
+    check_changes(found, allowed, "the cascade was calibrated under other conditions", "the cascade")
 
 
 def _tokenizer_identity(name: str) -> str:

@@ -1,6 +1,7 @@
 """A run's folder: `run.json`, and episodes streamed to `episodes/*.parquet`."""
 
 import errno
+import logging
 import random
 import time
 from collections.abc import Iterator
@@ -12,10 +13,21 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from ...calibration.files import read_versioned, write_atomically, write_json
+from ..agent.tasks import SERIES
+from ..config.changes import changes, check_changes
 from ..config.files import flatten
 from ..config.policy import LATER_CONDITIONS
 from ..types import Episode, Mode
 from .records import from_parquet, to_parquet
+from .relabelling import check_relabelling, relabelled
+
+log = logging.getLogger(__name__)
+
+LABELLED = "labelled"
+"""The phase of `doomcut run` that collects without aborts, and its subfolder."""
+EARLIER = "earlier"
+"""The subfolder for the gated collections of cascades that a resume replaced."""
+_OF_A_CASCADE = ("summary.json", "cascade.json", "evaluation", "report.html", "episodes")
 
 PART_BYTES = 32 * 2**20
 PART_SECONDS = 30.0
@@ -24,8 +36,9 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _FREE_ON_RESUME = (
     *("episodes", "runtime", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
-    *("calibration.splits", "env.isolation", "workers.", "ray.", "wandb.", "price."),
+    *("calibration.splits", "env.isolation", "gate.allow_changes", "workers.", "ray.", "wandb.", "price."),
 )
+_SIZE, _MARK = "calibration.episodes", "env.success_reward"
 
 
 class Manifest(BaseModel, frozen=True):
@@ -37,14 +50,39 @@ class Manifest(BaseModel, frozen=True):
     """A digest of the cascade given to `collect`."""
     conditions: dict[str, Any]
     config: dict[str, Any]
+    first_visit: int = 0
+    """Of a `run` that set a gated collection aside: where its labelled collection goes on."""
+    relabelling: bool = False
+    """Set while the stored labels are being brought into line with `env.success_reward`."""
 
-    def fixed(self) -> dict[str, Any]:
-        """What a resumed run must not change."""
+    @property
+    def series(self) -> int:
+        return self.first_visit // SERIES
+
+    @property
+    def success_at(self) -> float:
+        return self.config["env"]["success_reward"]
+
+    @property
+    def labelled_episodes(self) -> int:
+        return self.config["calibration"]["episodes"]
+
+    @property
+    def labelled_visits(self) -> range:
+        """Those of `run` in this series. The gated ones follow."""
+        return range(self.first_visit, self.series * SERIES + self.labelled_episodes)
+
+    def changes_since(self, before: "Manifest") -> dict[str, str]:
+        """Of what a resume must heed. A setting may be the same while the file that it names has changed."""
+        conditions = changes(LATER_CONDITIONS | before.conditions, self.conditions)
+        return changes(before._fixed(), self._fixed()) | conditions
+
+    def _fixed(self) -> dict[str, Any]:
         settings = {
             key: value for key, value in flatten(self.config).items() if not key.startswith(_FREE_ON_RESUME)
         }
         settings["gate.mode"] = self.mode  # the one in force; the config may leave it open
-        return LATER_CONDITIONS | self.conditions | settings | {"phase": self.phase, "cascade": self.cascade}
+        return settings | {"phase": self.phase, "cascade": self.cascade}
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -55,9 +93,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 def read_episodes(folder: str | PathLike[str]) -> Iterator[Episode]:
     """A run's episodes, in the order in which they finished, one file at a time."""
-    read_manifest(Path(folder))
+    manifest = read_manifest(Path(folder))
     for path in sorted(Path(folder, "episodes").glob("*.parquet")):
-        yield from from_parquet(path)
+        for episode in from_parquet(path):
+            yield relabelled(episode, manifest.success_at) if manifest.relabelling else episode
 
 
 class RunStore:
@@ -106,10 +145,7 @@ class RunStore:
         elif any(self.folder.rglob("*.parquet")):  # a run that stored nothing can simply be started again
             if not self._resume:
                 raise ValueError(f"{self.folder} already holds a run; choose another --out, or pass --resume")
-            before, now = read_manifest(self.folder).fixed(), self.manifest.fixed()
-            if changed := [key for key in before if before[key] != now.get(key)]:
-                changes = "; ".join(f"{key} is {now.get(key)!r}, but was {before[key]!r}" for key in changed)
-                raise ValueError(f"cannot resume {self.folder}: {changes}")
+            self._go_on_from(read_manifest(self.folder))
         write_json(self.folder / "run.json", self.manifest.model_dump(mode="json"))
         (self.folder / "episodes").mkdir(exist_ok=True)
         for leftover in (self._reserve, *self.folder.glob("episodes/.part-*.tmp")):  # of a killed run
@@ -117,6 +153,43 @@ class RunStore:
         self._parts = max(
             (int(path.stem[5:]) + 1 for path in self.folder.glob("episodes/part-*.parquet")), default=0
         )
+
+    def _go_on_from(self, before: Manifest) -> None:
+        """Nothing is touched before all is checked, and a later resume finishes what a kill cuts short."""
+        now, gated = self.manifest, before.phase == "gated"
+        found, more = now.changes_since(before), now.labelled_episodes - before.labelled_episodes
+        if more > 0 or before.phase == "collect":
+            found.pop(_SIZE, None)
+        if now.cascade is None:
+            found.pop(_MARK, None)
+        allowed = now.config["gate"].get("allow_changes", [])
+        check_changes(found, allowed, f"cannot resume {self.folder}", f"the episodes in {self.folder}")
+        if new_mark := now.success_at != before.success_at:
+            labelled = self.folder / LABELLED if gated else self.folder
+            check_relabelling(read_episodes(labelled), read_manifest(labelled).success_at, now.success_at)
+        if gated:
+            first_visit = self._set_aside(before, outdated=more > 0 or new_mark)
+            self.manifest = now.model_copy(update={"first_visit": first_visit})
+        elif new_mark or before.relabelling:
+            log.info("Relabelling the episodes in %s, for %s=%g", self.folder, _MARK, now.success_at)
+            write_json(self.folder / "run.json", now.model_dump(mode="json") | {"relabelling": True})
+            for path in self.folder.glob("episodes/*.parquet"):
+                write_atomically(
+                    path, to_parquet([relabelled(e, now.success_at) for e in from_parquet(path)])
+                )
+
+    def _set_aside(self, before: Manifest, outdated: bool) -> int:
+        """Move a gated collection whose cascade is to be replaced, and return the new `first_visit`."""
+        aside = self.folder / EARLIER / str(before.series + 1)
+        if not aside.exists() and not (outdated and any(self.folder.glob("episodes/*.parquet"))):
+            return before.first_visit
+        log.info("The cascade will be made anew, so its gated collection moves to %s", aside)
+        aside.mkdir(parents=True, exist_ok=True)
+        write_json(aside / "run.json", before.model_dump(mode="json"))
+        for name in _OF_A_CASCADE:
+            if (self.folder / name).exists():
+                (self.folder / name).rename(aside / name)
+        return (before.series + 1) * SERIES + before.labelled_episodes
 
     def append(self, episode: Episode) -> None:
         self._buffer.append(episode)

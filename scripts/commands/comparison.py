@@ -142,4 +142,7 @@ def compare(data: Labelled, config: Config, judge: Recipe | None = None) -> Comp
             f"{LABELS[name]} (too few successes)" if limit is None else form.format(limit), result
         )
     tasks = len(set(data.table.task[split.test]))
-    return Comparison(cascades[scoring.chosen], scoring.chosen, rows, tasks, samples is None)
+    cascade = cascades[scoring.chosen]
+    if (cascade.successes_needed or data.table.success.all()) and (hint := data.about_the_mark()):
+        cascade = cascade.model_copy(update={"note": f"{cascade.note} {hint}.".strip()})
+    return Comparison(cascade, scoring.chosen, rows, tasks, samples is None)

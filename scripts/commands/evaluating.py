@@ -33,6 +33,8 @@ def evaluate_run(
     from ...rollout.gating.fitting import fit_scoring
     from .comparison import judge_split, prepared, samples_of, score_split
 
+    if data.mark_too_high:
+        raise ValueError(data.about_the_mark())
     data, settings = prepared(data, config), config.calibration
 
     def score(split: Split) -> Scored:

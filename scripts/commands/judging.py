@@ -28,10 +28,10 @@ def with_auditor(data: Labelled, name: str, config: Config) -> Labelled:
     if not path.exists():
         log.info("%s is reading %d rounds, once, into %s", name, len(data.rounds.round), path)
         write_atomically(path, save({"readings": asyncio.run(_read(source, config, data.episodes))}))
-    logits, tokens = load_file(path)["readings"].T
-    overhead = np.zeros(data.table.tokens.shape)
-    overhead[data.table.decisions] = tokens * weight
-    return replace(data, rounds=replace(data.rounds, auditor=(source, logits)), auditor_tokens=overhead)
+    logits, tokens = np.zeros(data.table.tokens.shape), np.zeros(data.table.tokens.shape)
+    logits[data.table.decisions], tokens[data.table.decisions] = load_file(path)["readings"].T
+    rounds = replace(data.rounds, auditor=(source, logits[data.cells]))
+    return replace(data, rounds=rounds, auditor_tokens=tokens * weight)
 
 
 async def _read(source: str, config: Config, episodes: list[Episode]) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...calibration.calibrate import MORE_DECISIONS
 from ...rollout.gating.dataset import Dataset, Example, dataset_of
 from ...rollout.gating.logs import check_logs, examples_of
 from ...rollout.transcripts import LoggedEpisode, read_transcripts
@@ -62,6 +63,12 @@ class Logs:
                 f"too long; their product may be at most {MOST_CELLS:,}. Use a random part of the logs"
             )
         table = logs.data.table
+        if not table.decisions.any():
+            raise ValueError(
+                "every episode of the logs ends after one reply, so a gate had no chance to act. If the task "
+                "has more turns, collect episodes of several, with each reply as a message of its own. If "
+                f"not, doomcut's own collector can help. {MORE_DECISIONS}"
+            )
         check_logs(logs.data, self.success_at)
         if table.success.all():
             raise ValueError(

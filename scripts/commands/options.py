@@ -45,7 +45,8 @@ Unit = Annotated[
 Group = Annotated[str | None, _option("Logs", "The field that the rollouts of one training step share.")]
 Rewards = Annotated[Path | None, _option("Logs", "A table of rewards by task, for logs that hold none.")]
 SuccessAt = Annotated[
-    float | None, _option("Logs", "The least reward that counts as a success; by default 1.")
+    float | None,
+    typer.Option(help="The least reward that counts as a success; by default 1, or a run's own."),
 ]
 
 Judge = Annotated[str | None, _option("Judge", "A small causal language model to fine-tune on the episodes.")]
@@ -63,8 +64,8 @@ FIELDS = ("task", "reward", "messages", "unit", "group", "rewards", "success_at"
 _JUDGE = ("judge_layers", "judge_tokens", "policy_billions")
 _APPLIES: dict[str, tuple[Kind, ...]] = {
     "auditor": ("run",),
-    **dict.fromkeys(("scorer", "judge", *_JUDGE), ("run", "logs")),
     **dict.fromkeys(FIELDS, ("logs",)),
+    **dict.fromkeys(("scorer", "success_at", "judge", *_JUDGE), ("run", "logs")),
 }
 _NAMES = {"run": "a run", "table": "a table of scores", "logs": "logs"}
 
@@ -85,6 +86,8 @@ class Options:
                 raise ValueError(f"{flag} applies to {fits}, and {source} is read as {_NAMES[self.kind]}")
             if name in _JUDGE and "judge" not in self._given:
                 raise ValueError(f"{flag} needs --judge")
+        if not abs(self._given.get("success_at", 1)) < float("inf"):
+            raise ValueError("--success-at must be a finite number")
 
     def among(self, *names: str) -> dict[str, Any]:
         return {name: self._given[name] for name in names if name in self._given}
@@ -99,8 +102,6 @@ class Options:
             raise ValueError(
                 "for logs, which have no activations, --scorer must be auto, combined or behaviour"
             )
-        if not abs(self._given.get("success_at", 1)) < float("inf"):
-            raise ValueError("--success-at must be a finite number")
         settings = Settings(**self.among("recall", "delta", "cost", "seed", "scorer", "success_at"))
         return Job(settings, **self.among("method", "promise"))
 
@@ -109,7 +110,7 @@ class Options:
         from ...rollout import load_config
         from ...rollout.storage.labelled import read_labelled
 
-        data = read_labelled(self.source)
+        data = read_labelled(self.source, **self.among("success_at"))
         settings = data.manifest.config | self.among("seed")
         settings["probes"] = settings["probes"] | self.among("scorer", "auditor")
         terms = self.among("recall", "method", "promise", "delta", "cost", "test_share")

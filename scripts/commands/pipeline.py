@@ -7,8 +7,8 @@ from pathlib import Path
 from ...rollout import Collector, Config
 from ...rollout.metrics.meter import Metrics
 from ...rollout.metrics.tracking import Tracker
-from ...rollout.storage.labelled import LABELLED, Labelled, read_labelled
-from ...rollout.storage.runs import Manifest, RunStore
+from ...rollout.storage.labelled import Labelled, read_labelled
+from ...rollout.storage.runs import LABELLED, Manifest, RunStore
 from ...rollout.types import Mode
 from ..report.advice import Advice
 from ..report.page import read_subject, undecided, write_report
@@ -52,7 +52,7 @@ def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool
 
 def run(config: Config, out: Path, resume: bool = False) -> Outcome:
     """Collect without aborts, fit, calibrate, and collect again under the cascade."""
-    mode, labelled = config.gate.mode or "abort", config.calibration.episodes
+    mode = config.gate.mode or "abort"
     collector = Collector(
         config.model_copy(update={"gate": config.gate.model_copy(update={"mode": "shadow"})})
     )
@@ -64,16 +64,20 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
         _started(collector),
         Tracker(out, config) as tracker,
     ):
-        collect_into(labelled_store, collector, range(labelled), tracker, prefix=f"{LABELLED}/")
+        labelled = store.manifest.labelled_visits
+        collect_into(labelled_store, collector, labelled, tracker, prefix=f"{LABELLED}/")
+        if (data := read_labelled(labelled_store.folder)).mark_too_high:
+            raise ValueError(
+                f"no cascade can be made, so the gated collection is not begun. {data.about_the_mark()}"
+            )
         log.info("Fitting probes and calibrating")
-        data = prepared(read_labelled(labelled_store.folder), config)
-        comparison = compare(data, config)
+        comparison = compare(data := prepared(data, config), config)
         comparison.cascade.save(out / "cascade.json")
         tracker.log_cascade(out / "cascade.json")
         if comparison.cascade.note:
             log.warning("%s", comparison.cascade.note)
         collector.set_gate(comparison.cascade, mode)
-        visits = range(labelled, labelled + config.episodes)
+        visits = range(labelled.stop, labelled.stop + config.episodes)
         summary = collect_into(store, collector, visits, tracker, extra=comparison.metrics())
         collector.close()  # the report needs no GPU
         return Outcome(mode, summary, tracker.location, comparison, _report(data, config, out, tracker))

@@ -9,6 +9,8 @@ from ...rollout import read_episodes
 from ...rollout.gating import Gate
 from ...rollout.gating.dataset import Example, example_of
 from ...rollout.gating.rule import Rule
+from ...rollout.storage.relabelling import check_relabelling, relabelled
+from ...rollout.storage.runs import read_manifest
 from ..console import results
 from ..report.findings import Sheet
 from ..report.stories import Story, Verdicts, ending, tell_episode
@@ -72,6 +74,9 @@ def _of_logs(options: Options, gate: Gate | None) -> _Episodes:
 
 def _of_run(options: Options, gate: Gate | None) -> _Episodes:
     episodes = sorted((e for e in read_episodes(options.source) if e.steps), key=lambda e: e.spec.episode_id)
+    if mark := options.among("success_at"):
+        check_relabelling(episodes, read_manifest(options.source).success_at, **mark)
+        episodes = [relabelled(each, **mark) for each in episodes]
     examples, names = list(map(example_of, episodes)), [each.spec.episode_id for each in episodes]
     rule: Rule | None = gate and gate.controller.preview()
     live = not rule and any(each.scores for each in episodes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from ...calibration.calibrate import MORE_DECISIONS
 from ...calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
 from ...calibration.methods.expected import successes_required
 from .findings import Sheet
@@ -17,6 +18,8 @@ ENOUGH_OF_THE_BEST = 0.8
 LEAST_LEAD = 0.02
 """In the share of tokens saved less that of successes lost: what a gate must add to a simple rule."""
 FEW_SUCCESSES = 100
+FEW_GO_ON = 0.25
+"""With a smaller share of episodes that go on after one reply, as after a retry, a task has one turn."""
 AUDITS = 0.1
 """The gate's default, for an evaluation that does not say."""
 
@@ -47,6 +50,11 @@ class Advice:
 
 def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Advice:
     """For the default scorer and the job's method. Audits return their share of the successes and tokens."""
+    if not (going_on := evaluation.aucs[0].alive if evaluation.aucs else 0):
+        reason = (
+            f"Every episode ends after one reply, so more of them would change nothing. {MORE_DECISIONS}."
+        )
+        return Advice(None, "Leave aborts off: the gate had no chance to act.", [reason])
     chances = audit_probability, evaluation.audit_probability, AUDITS
     audit_probability = next(each for each in chances if each is not None)
     rows = evaluation.summary().set_index(["scorer", "rule", "target"])
@@ -82,6 +90,9 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
                 "stale as the policy changes. A gate corrects both, at the price of its audits.",
             ]
             return Advice(None, f"Set {setting}: you do not need doomcut for this job.", how + reasons, sheet)
+    if not advised and going_on < FEW_GO_ON:
+        reason = f"Only {going_on:.1%} of the episodes go on after their first reply. {MORE_DECISIONS}."
+        return Advice(None, "Leave aborts off: the gate had little chance to act.", [reason, *reasons], sheet)
     if not advised:
         return Advice(None, "Leave aborts off: these episodes show no clear gain.", reasons, sheet)
     headline = f"Turn aborts on, at a recall target of {advised:.2f}"

@@ -144,6 +144,7 @@ def test_where_nothing_tells_failure_it_says_to_leave_aborts_off(tmp_path):
         (lambda log, _: log | {"reward": None}, "no rewards", "--reward"),
         (lambda log, _: log | {"task": "only"}, "one task", "collect a hundred tasks"),
         (lambda log, _: log | {"messages": turn()}, "after one reply", "collect episodes of several"),
+        (lambda log, _: log | {"messages": turn()}, "no chance to act", "with gate.every_tokens"),
         (lambda log, _: log | {"messages": turn()[1:]}, "message from the assistant", "--messages"),
         (lambda log, n: log | {"aborted": n == 4}, "a.jsonl, line 5", "shadow mode"),
         (lambda log, n: log | {"reward": "good"} if n == 6 else log, "a.jsonl, line 7", "finite number"),
