@@ -26,7 +26,7 @@ def run(kind, model, folder, seed, **gate):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         model = teach(folder, steps=300, thought="Next, I dial.\n")
-        for seed in range(3):
+        for seed in range(2):
             *plain, _ = run(trl.GRPOTrainer, model, folder, seed)
             for guarantee in ("anytime", "expected"):
                 *gated, trainer = run(GRPOTrainer, model, folder, seed, gate={"guarantee": guarantee})

@@ -294,6 +294,12 @@ def test_textcraft_is_not_run_in_place_of_a_script_s_prompts(tiny_model, tmp_pat
     assert "never sees the column `prompt`" in caplog.text
 
 
+def test_evaluate_refuses_rows_without_a_task(tiny_model, tmp_path):
+    trainer = GRPOTrainer(tiny_model, args=arguments(tmp_path), doomcut=cue_config(tiny_model))
+    with pytest.raises(ValueError, match="needs a column `task`"):
+        trainer.evaluate(Dataset.from_dict({"prompt": ["2 + 2?", "3 + 3?"]}))
+
+
 def test_options_that_the_workers_cannot_honour_are_named(tiny_model, tmp_path, caplog):
     options = {"min_p": 0.1, "repetition_penalty": 1.1, "generation_kwargs": {"num_beams": 2}}
     options |= {

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -63,14 +63,12 @@ class Collecting(Corrected):
         notices += said + adapt(args, config.limits.context_tokens) + unreplayed(config.sampling)
         if train_dataset is None:
             train_dataset = Dataset.from_dict({"task": list(config.env.task_names())})
-        extras = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs] if reward_funcs else []
+        extras = _listed(reward_funcs) if reward_funcs else []
         if args.reward_weights is not None and len(args.reward_weights) == len(extras):
             args.reward_weights = [*args.reward_weights, 1.0]
-        if (readers := given.arguments.get("reward_processing_classes")) is not None:
-            given.arguments["reward_processing_classes"] = [
-                *(readers if isinstance(readers, list) else [readers]),
-                None,
-            ]
+        readers = given.arguments.get("reward_processing_classes")
+        if readers is not None and len(readers := _listed(readers)) == len(extras):
+            given.arguments["reward_processing_classes"] = [*readers, None]
         given.arguments.update(reward_funcs=[*extras, environment], args=args, train_dataset=train_dataset)
         super().__init__(*given.args[1:], **given.kwargs)
         self.rollout_func = self._rollout
@@ -253,8 +251,14 @@ def _sampler_correction(config: Config, args: GRPOConfig) -> tuple[bool, list[st
     return True, by_token(args)
 
 
-def _tasks(rows: Iterable[dict[str, Any]], size: int) -> list[str]:
+def _listed(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given]
+
+
+def _tasks(rows: Rows, size: int) -> list[str]:
     """TRL has already repeated each row `size` times."""
+    if any("task" not in row for row in rows):  # a data set that was first given to `evaluate`
+        raise ValueError(f"each row needs a column `task`, naming a task of the environment. {OWN_LOOP}")
     tasks = [row["task"] for row in rows]
     if tasks != [task for task in tasks[::size] for _ in range(size)]:
         raise ValueError(f"the batch's {len(tasks)} rows do not make whole groups of {size}")
