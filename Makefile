@@ -18,7 +18,10 @@ VLLM_ON_CPU := DOOMCUT_VLLM_CPU=1 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= OMP_N
 # So does verl.
 VERL := .venv-verl
 
-.PHONY: quickstart test test-slow test-vllm test-verl lint install
+# And verifiers, which pins openai. Its venv has neither torch nor Ray, which the gate must do without.
+VERIFIERS := .venv-verifiers
+
+.PHONY: quickstart test test-slow test-vllm test-verl test-verifiers lint install
 
 quickstart: $(INSTALLED)
 	$(BIN)/doomcut run quickstart --out $(OUT)
@@ -27,13 +30,16 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not vllm and not verl"
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not vllm and not verl and not verifiers"
 
 test-vllm: $(VLLM)/.installed
 	$(VLLM_ON_CPU) $(VLLM)/bin/pytest -m vllm tests/rollout
 
 test-verl: $(VERL)/.installed
-	$(VERL)/bin/pytest -m verl tests/trainers/test_verl.py
+	$(VERL)/bin/pytest -m verl tests/trainers/test_verl*.py
+
+test-verifiers: $(VERIFIERS)/.installed
+	$(VERIFIERS)/bin/pytest -m verifiers tests/loops
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -63,4 +69,11 @@ $(VLLM)/.installed: pyproject.toml tests/vllm_cpu/excludes.txt
 	@test -x $(VLLM)/bin/uv || { $(PYTHON) -m venv $(VLLM) && $(VLLM)/bin/pip install -q uv; }
 	@$(VLLM)/bin/uv pip install -q --native-tls -p $(VLLM)/bin/python --excludes tests/vllm_cpu/excludes.txt \
 		-e '.[test,grammar,webshop,vllm]' -e tests/vllm_cpu
+	@touch $@
+
+$(VERIFIERS)/.installed: pyproject.toml tests/loops/excludes.txt
+	@echo "Installing into $(VERIFIERS)"
+	@test -x $(VERIFIERS)/bin/uv || { $(PYTHON) -m venv $(VERIFIERS) && $(VERIFIERS)/bin/pip install -q uv; }
+	@$(VERIFIERS)/bin/uv pip install -q --native-tls -p $(VERIFIERS)/bin/python --excludes tests/loops/excludes.txt \
+		-e '.[verifiers]' pytest 'skyrl-gym>=0.4,<0.5'
 	@touch $@

@@ -11,13 +11,29 @@ from ._moved import MovedModules
 
 if TYPE_CHECKING:
     from .rollout.gating import Decision, Gate, Outcome, Session, advantages
+    from .rollout.loops import GatedEnv, GatedEpisode
     from .rollout.runtime.shared_gate import SharedGate
     from .rollout.transcripts import read_transcripts
 
-__all__ = ["Decision", "Gate", "Outcome", "Session", "SharedGate", "advantages", "read_transcripts"]
+__all__ = [
+    "Decision",
+    "Gate",
+    "GatedEnv",
+    "GatedEpisode",
+    "Outcome",
+    "Session",
+    "SharedGate",
+    "advantages",
+    "read_transcripts",
+]
 __version__ = metadata.version("doomcut")
 
-_HOMES = {"SharedGate": "runtime.shared_gate", "read_transcripts": "transcripts"}
+_HOMES = {
+    "GatedEnv": "loops",
+    "GatedEpisode": "loops",
+    "SharedGate": "runtime.shared_gate",
+    "read_transcripts": "transcripts",
+}
 
 sys.meta_path.append(MovedModules())
 

@@ -15,7 +15,10 @@ from .rl.job import GROUP
 from .sketches import Sketched
 
 Settings = Mapping[str, Any]
-"""A gate's, and perhaps `signals`: `tokens` (the default), `logprobs`, or `activation` as well as those."""
+"""A gate's, and perhaps `signals`: `tokens` (the default), `logprobs`, or `activation` as well as those.
+
+With `one_number`, every turn gets the episode's corrected reward, less the mean of the group's others.
+"""
 
 _PLAIN_LOOP = {"skip_tasks": False}
 """As in a loop that never calls `check_start`."""
@@ -31,6 +34,8 @@ GATES: dict[str, Settings] = {
     "The default, with the group's baseline": _PLAIN_LOOP | {"baseline": "group"},
     "The default, with log-probabilities": _PLAIN_LOOP | {"signals": "logprobs"},
     "The default, with activations too": _PLAIN_LOOP | {"signals": "activation"},
+    "One number for the episode": _WHOLE | {"one_number": True},
+    "One number, and one coin": _WHOLE | {"one_number": True, "stopping": "one_coin"},
 }
 CAPS = (4, 6, 8)
 
@@ -70,7 +75,8 @@ def run_through(session: Session, episode: Episode, signals: str = "tokens") -> 
 
 
 def gated(data: Sketched, settings: Settings, seed: int) -> tuple[Gate, list[Outcome]]:
-    gate = Gate(**{name: value for name, value in settings.items() if name != "signals"}, seed=seed)
+    own = {name: value for name, value in settings.items() if name not in ("signals", "one_number")}
+    gate = Gate(**own, seed=seed)
     signals = settings.get("signals", "tokens")
     return gate, [
         run_through(gate.start(each.spec.task, each.spec.visit, each.spec.sample), each, signals)
@@ -90,9 +96,16 @@ def capped(data: Sketched, turns: float) -> list[Outcome]:
     ]
 
 
-def measure(data: Sketched, outcomes: Sequence[Outcome]) -> Replayed:
-    rows = []
-    credits = (row for at in range(0, len(outcomes), GROUP) for row in advantages(outcomes[at : at + GROUP]))
+def one_number_each(group: Sequence[Outcome]) -> list[list[float]]:
+    """What RLOO makes of the corrected rewards."""
+    rewards = np.array([each.corrected_reward for each in group], dtype=float)
+    centred = rewards - (rewards.sum() - rewards) / (len(group) - 1)
+    return [[value] * each.turns for value, each in zip(centred.tolist(), group, strict=True)]
+
+
+def measure(data: Sketched, outcomes: Sequence[Outcome], one_number: bool = False) -> Replayed:
+    rows, credit_of = [], one_number_each if one_number else advantages
+    credits = (row for at in range(0, len(outcomes), GROUP) for row in credit_of(outcomes[at : at + GROUP]))
     for episode, sketch, outcome, row in zip(data.episodes, data.sketches, outcomes, credits, strict=True):
         ends = (turn.start + turn.tokens for turn, credit in zip(episode.steps, row, strict=False) if credit)
         rows.append((row @ sketch[: len(row)], outcome.tokens, max(ends, default=0), bool(outcome.success)))
@@ -118,8 +131,9 @@ def compare(data: Sketched, gates: Mapping[str, Settings], seeds: int) -> Sheet:
         runs = [
             gated(data, settings, seed) for seed in range(1 if settings.get("mode") == "shadow" else seeds)
         ]
-        estimates = [gate.metrics()["payoff/net_gain_estimated"] for gate, _ in runs]
-        add(name, [measure(data, outcomes) for _, outcomes in runs], estimates)
+        one_number = bool(settings.get("one_number"))  # the gate's own estimate is for a number each turn
+        estimates = [gate.metrics()["payoff/net_gain_estimated"] for gate, _ in runs if not one_number]
+        add(name, [measure(data, outcomes, one_number) for _, outcomes in runs], estimates)
     for turns in CAPS:
         add(f"A cap of {turns} turns (biased)", [measure(data, capped(data, turns))], [])
     header = [
