@@ -59,20 +59,20 @@ def read_yaml(text: str, key: str = "") -> Any:
 
 def read_override(key: str, text: str) -> Any:
     """The shell has taken the quotes off, so text is not read as YAML unless it is in quotes again."""
-    setting, text = re.sub(r"(\.\d+)+$", "", key), text.strip()
+    setting, typed = re.sub(r"(\.\d+)+$", "", key), text.strip()
     kinds, listed = kinds_of(setting), setting != key
     if str not in kinds:
         value = read_yaml(text, key)
-        commented = isinstance(value, str | None) and re.match(r"#|[^'\"|>].*\s#", text)
-        return text if commented and not kinds else value
-    if list in kinds and text.startswith(("[", "- ")):
+        commented = isinstance(value, str | None) and re.match(r"#|[^'\"|>].*\s#", typed)
+        return typed if commented and not kinds else value
+    if list in kinds and typed.startswith(("[", "- ")):
         return read_yaml(text, setting)
     with suppress(yaml.YAMLError):
         reader = _Reader(text)
-        if isinstance(node := reader.root(), yaml.ScalarNode) and not reader.after(node):
+        if isinstance(node := reader.root(), yaml.ScalarNode) and not reader.after(node).strip():
             value = reader.value(node, setting, listed)
-            return value if node.style or not isinstance(value, str) else text
-    return text if text or type(None) not in kinds else None
+            return value if node.style or not isinstance(value, str) else typed
+    return typed if typed or type(None) not in kinds else None
 
 
 class _Reader(_Loader):
@@ -110,7 +110,8 @@ class _Reader(_Loader):
                     "%s: %.40r is read as a comment. If it is text, put the value in quotes", key, rest
                 )
             absent = node.tag == _TAG + "null" and (node.value or kinds & {type(None), list})
-            if listed or not (absent or (node.tag == _TAG + "int" and int in kinds)):
+            count = int in kinds and node.tag in (_TAG + "int", _TAG + "float")
+            if listed or not (absent or count):
                 return node.value
         return self.construct_object(node, deep=True)
 

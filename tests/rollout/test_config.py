@@ -171,6 +171,8 @@ def test_a_prompt_is_kept_whole_from_every_source(from_file, text):
     ("overrides", "key", "value"),
     [
         (["env.tasks=12"], "env.tasks", 12),
+        (["env.tasks=1e3"], "env.tasks", 1000),
+        (["env.reminder=|\n  a\n  b\n"], "env.reminder", "a\nb\n"),
         (["env.tasks=[a,b]", "env.tasks[1]=007", "env.tasks.0=Pick #1"], "env.tasks", ["Pick #1", "007"]),
         (["wandb.name=x", "wandb.name=null"], "wandb.name", None),
         (["wandb.name=x", "wandb.name="], "wandb.name", None),
