@@ -200,6 +200,9 @@ def dataset_of(examples: Sequence[Example]) -> Dataset:
     names = (row if e.group is None else (e.outcome.task, e.group) for row, e in enumerate(examples))
     groups = np.array([numbers.setdefault(name, len(numbers)) for name in names])
     past = np.array([e.past or Past() for e in examples]) if any(e.past for e in examples) else None
+    unscored = table.decisions
+    unscored[owner, turns - 1] = False
+    table = replace(table, unscored=unscored)
     return Dataset(table, rounds, (owner, turns - 1), rewards, weights, *form, text, groups, past)
 
 

@@ -59,7 +59,8 @@ def check_logs(data: Dataset, success_at: float) -> None:
     if not len(data.rounds.round):
         raise ValueError(
             "every episode of the logs ends after one reply, so there is nothing to abort. A gate acts "
-            "between turns: collect episodes of several, with each reply as a message of its own"
+            "between turns: collect episodes of several, with each reply as a message of its own. For a "
+            "task of one long reply, collect with doomcut and gate.every_tokens (docs/tools.md)"
         )
 
 
@@ -92,18 +93,22 @@ def follow(examples: Sequence[Example], rule: Rule) -> Followed:
     table, rows, predictor = table_of(examples), decisions_of(examples), rule.predictor
     if not predictor or not rows:
         return Followed(table, np.zeros_like(table.decisions), {})
+    # As when it is live, a turn that the gate cannot read goes unscored. Many such are a mistake.
+    lacks = [predictor.lacks(checkpoint) for _, checkpoint in rows]
+    if all(lacks) or sum(map(bool, lacks)) > max(1, 0.05 * len(rows)):
+        raise ValueError(f"the gate needs {next(filter(None, lacks))}, which the logs lack")
+    rows = [row for row, lack in zip(rows, lacks, strict=True) if not lack]
     owners, checkpoints = np.array([owner for owner, _ in rows]), [checkpoint for _, checkpoint in rows]
-    if lack := next(filter(None, map(predictor.lacks, checkpoints)), None):
-        raise ValueError(f"the gate needs {lack}, which the logs lack")
+    cells = owners, np.array([checkpoint.turn - 1 for checkpoint in checkpoints])
     pasts = [rule.past(example.outcome.task, None) for example in examples]
     read = predictor.read(checkpoints, owners, [pasts[owner] for owner in owners])
     own = table.scores.copy()
-    table.scores[table.decisions], own[table.decisions] = read.scores, read.priorities
+    table.scores[cells], own[cells] = read.scores, read.priorities
     values = predictor.priority(table.scores, table.tokens) if predictor.priority else own
     values = values + predictor.adjustment(table.scores)
     flags = values > np.take(rule.thresholds, np.arange(values.shape[1]), mode="clip")
     flagged = flags.any(axis=1).nonzero()[0]
-    firsts = np.searchsorted(owners, flagged) + flags[flagged].argmax(axis=1)
+    firsts = (hits := flags[cells].nonzero()[0])[np.searchsorted(owners[hits], flagged)]
     effects = [None] * len(firsts) if read.effects is None else read.effects[firsts]
     causes = dict(zip(flagged.tolist(), map(predictor.cause, effects), strict=True))
     return Followed(replace(table, priorities=own if predictor.combined else None), flags, causes)

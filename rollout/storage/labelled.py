@@ -166,10 +166,8 @@ def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelle
         errors[row, : episode.calls] = [turn.erred for turn in episode.steps]
         going_on = [turn.paused or later.retry for turn, later in pairwise(episode.steps)]
         ends[row, : episode.calls] = np.logical_not([*going_on, False])
-    unscored = data.table.decisions
-    unscored[data.cells] = False
     return Labelled(
-        **vars(replace(data, table=replace(data.table, unscored=unscored))),
+        **vars(data),
         manifest=manifest,
         visits=visits,
         errors=errors.cumsum(axis=1),

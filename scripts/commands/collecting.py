@@ -48,10 +48,11 @@ def collect_into(
         return metrics
 
     drawn = draw_episodes(config, range(first, visits.stop), store.manifest.phase)
+    total = len(visits) + sum(visit < visits.start for visit in later)  # a run that grew has earlier ones
     reported = time.monotonic()
     try:
         with (
-            CollectionProgress(store.manifest.phase, len(visits), collector.metrics) as progress,
+            CollectionProgress(store.manifest.phase, total, collector.metrics) as progress,
             closing(collector.play(spec for spec in drawn if spec.visit not in later)) as episodes,
         ):
             try:

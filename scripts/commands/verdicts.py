@@ -64,8 +64,6 @@ def held_out_of_run(
             scoring.chosen, split, terms.recall, terms.method, terms.promise, terms.delta, terms.cost
         )
 
-    if (unscored := data.table.unscored) is not None:  # `follow` needs every turn of an episode
-        wanted = [row for row in wanted or range(len(unscored)) if not unscored[row].any()]
     return held_out(
         data, examples_in(folder, data), data.samples(terms.promise), cascade, config.seed, wanted
     )

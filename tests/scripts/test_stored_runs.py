@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from doomcut import Gate
 from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, load_config, read_episodes
 from doomcut.rollout.agent.tasks import draw_episodes
@@ -171,7 +172,11 @@ def test_a_turn_with_a_bad_number_goes_unscored(job, out, tmp_path, caplog):
     results = pd.read_csv(tmp_path / "answer" / "results.csv")
     assert results[["recall", "saved"]].notna().all(axis=None)
     assert pd.read_csv(tmp_path / "answer" / "auc.csv").query("scorer == 'probe'").pooled[:2].min() > 0.9
-    assert "Turn 2" in invoke("show", out / "labelled", 3)
+    for visit in (3, 40):
+        shown = invoke("show", out / "labelled", visit, "--scorer", "both")
+        assert "Turn 1\n" in shown and "Turn 2, failure score" in shown
+    episodes = list(read_episodes(out / "labelled"))
+    assert Gate.fit(episodes, recall=0.8).replay(episodes).saved_fraction > 0.3
 
 
 def test_a_signal_that_is_often_bad_is_not_read(job, out, caplog):
