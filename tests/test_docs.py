@@ -134,7 +134,7 @@ def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, 
         "batches": [["torch"]] * 2,
         "train": lambda *step: steps.append(step),
     }
-    exec(examples("trainers.md")[1], names)
+    exec(examples("trainers.md")[0], names)
     assert [set(batch.policy_versions) for batch, _ in steps] == [{0}, {1}]
     assert all(advantages.shape == batch.token_ids.shape for batch, advantages in steps)
     assert (tmp_path / "checkpoint" / "doomcut" / "gate.json").exists()

@@ -161,6 +161,10 @@ class Session:
             self._gate.observe(self.example())
         return self.outcome
 
+    def if_it_ended(self, reward: float) -> Outcome:
+        """The forecasts and weights that it would have if it ended now with this reward. Nothing changes."""
+        return Outcome(self.spec.task, len(self._transcript.tokens), reward, None, **self._course.fields())
+
     def example(self) -> Example:
         """After `finish`, for `Gate.close_batch`. It can be pickled, and `rewarded` adds a late reward.
 

@@ -66,7 +66,7 @@ class GatedEpisode:
             self.decision = self._session.check(self._messages, **signals)
             if self.decision.stop:
                 self._session.finish(None)
-        so_far = self.outcome or self._if_it_ended()
+        so_far = self.outcome or self._session.if_it_ended(earned)
         total = so_far.corrected_reward if so_far.aborted or so_far.audited else None
         before, self._paid = self._paid, earned if total is None else total
         return reward if total is None else total - before, self.outcome is not None
@@ -83,11 +83,6 @@ class GatedEpisode:
     def metrics(self) -> dict[str, float]:
         """For a trainer that logs the means of such numbers. Empty until it is over."""
         return outcome_metrics(self.outcome) if self.outcome else {}
-
-    def _if_it_ended(self) -> Outcome:
-        return Outcome(
-            self._session.spec.task, self._turns, self._earned, None, **self._session._course.fields()
-        )
 
 
 def checked(gate: SessionSource) -> SessionSource:
