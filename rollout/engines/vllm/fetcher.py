@@ -83,7 +83,9 @@ class Fetcher:
     async def _fetch(self, arguments: object) -> list[bytes]:
         if not self._streams:
             address = (await self._llm.collective_rpc("doomcut_serve"))[0]
-            self._streams = await asyncio.open_unix_connection(address, limit=_LONGEST_LINE)
+            connection = socket.socket(socket.AF_UNIX)
+            connection.connect(address)  # uvloop, which Ray's actors run, takes only the address of a file
+            self._streams = await asyncio.open_unix_connection(sock=connection, limit=_LONGEST_LINE)
         reader, writer = self._streams
         writer.write(_line(arguments))
         return [await reader.readexactly(size) for size in json.loads(await reader.readuntil())]
