@@ -37,16 +37,17 @@ class PPO:
         logprobs = -torch.nn.functional.cross_entropy(logits, tokens[chosen], reduction="none")
         return logprobs, self.value(states.detach())[:, 0]
 
-    def learn(self, batch: Batch, planned: int) -> int:
+    def learn(self, batch: Batch, planned: int, collector: TrainingCollector | None = None) -> int:
         """`planned` is a step's usual count of episodes. Returns the tokens that an epoch reads."""
         # 2. Let the critic add to the gate's forecast. Take corrected advantages, and do not whiten them.
-        forecasts, heads = batch.token_forecasts, np.zeros(batch.token_ids.shape)
+        forecasts, (own, heads) = batch.token_forecasts, np.zeros((2, *batch.token_ids.shape))
         with torch.no_grad():
             for part in micro_batches(batch.loss_mask):
                 rows, columns = batch.loss_mask[part].nonzero()
-                heads[part[0][rows], columns] = self.read(batch.token_ids[part], batch.loss_mask[part])[
-                    1
-                ].cpu()
+                read = self.read(batch.token_ids[part], batch.loss_mask[part])
+                own[part[0][rows], columns], heads[part[0][rows], columns] = (each.cpu() for each in read)
+        if collector:
+            collector.compare_logprobs(batch, own)  # it warns if the workers play another policy
         advantages, targets = gae(batch, forecasts + heads, lam=0.95)
 
         # 3. Leave out the last turns of an episode where they have almost no advantage.
@@ -73,13 +74,15 @@ def train(config: Config, steps: int) -> None:
     with TrainingCollector(config) as collector:
         for step in range(1, steps + 1):
             # 1. Collect. The gate starts in shadow mode, and aborts once it has seen enough.
-            ppo.learn(make_batch(collector.collect(random.choices(tasks, k=TASKS), GROUP)), TASKS * GROUP)
+            batch = make_batch(collector.collect(random.choices(tasks, k=TASKS), GROUP))
+            ppo.learn(batch, TASKS * GROUP, collector)
 
             # 5. Send the weights. With a checkpoint, also call `collector.save`.
             collector.update_weights(ppo.policy)
             metrics = collector.metrics()
             reward, saved = metrics["reward/mean_estimated"], metrics["total/saved_fraction_estimated"]
-            print(f"step {step}: reward {reward:.3f}, tokens saved so far {saved:.1%}")
+            gap = metrics["sampler/logprob_gap"]
+            print(f"step {step}: reward {reward:.3f}, tokens saved so far {saved:.1%}, gap {gap:.4f}")
 
 
 if __name__ == "__main__":

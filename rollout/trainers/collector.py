@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 from ..collector import CascadeSource, Collector
 from ..config.files import ConfigSource
@@ -17,7 +18,13 @@ from ..runtime.dispatcher import LEAD, Dispatcher
 from ..runtime.plan import GatePlan
 from ..runtime.worker_pool import WorkerPool
 from ..types import VALIDATION, Episode, EpisodeSpec, Group, Mode, StopReason
+from .batch import Batch
+from .gap import GapWatch
 from .online_gate import OnlineGate, Ticket, on_ray
+from .sampling import unreplayed
+
+if TYPE_CHECKING:
+    from ..weights.sources import WeightSource
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +52,8 @@ class TrainingCollector(Collector):
         self._stream: Iterator[Episode] = iter(())
         self._seconds = 0.0
         self._staleness = 0
+        self._gaps = GapWatch()
+        self._gap: Metrics = self._gaps.close()
         super().__init__(config)
         self.gate = OnlineGate(
             self.config, self._layers(), on_ray if self.config.runtime == "ray" else inline
@@ -101,6 +110,7 @@ class TrainingCollector(Collector):
         groups, order = self._gather(self._orders[0]), self._orders.popleft()
         assert order.episodes
         self._staleness = self.policy_version - min(episode.policy_version for episode in order.episodes)
+        self._gap = dict.fromkeys(self._gap)
         before, self._seconds = self._seconds, self.meter.elapsed
         order.seconds = self._seconds - before
         if rewards_follow:
@@ -129,6 +139,22 @@ class TrainingCollector(Collector):
         self._unrewarded = None
         self._close(order)
 
+    def compare_logprobs(self, batch: Batch, logprobs: Any) -> Metrics:
+        """How far the sampler's log-probabilities are from the trainer's. A large gap brings a warning.
+
+        `logprobs` is an array or a tensor laid out as `batch.logprobs`, at the sampling temperature, and from
+        before the trainer's update. Until the next batch, `metrics` holds the result too.
+        """
+        self._gaps.add(batch.logprobs, logprobs, batch.loss_mask)
+        self._gap = self._gaps.close(warns=not unreplayed(self.config.sampling))
+        return dict(self._gap)
+
+    def update_weights(self, weights: "WeightSource") -> int:
+        """As a `Collector`'s. Under `training.sleep`, it wakes the workers for a transfer between GPUs."""
+        if self.config.training.sleep and self.config.engine.weight_transfer:
+            self.wake()
+        return super().update_weights(weights)
+
     def validate(self, tasks: Sequence[str], size: int = 1) -> list[Group]:
         """Episodes that are never gated, and that enter no fit, budget or metric."""
         order = self._order(self._specs(tasks, size, VALIDATION))
@@ -148,7 +174,7 @@ class TrainingCollector(Collector):
             "update_seconds": self._update_seconds,
             "staleness": self._staleness,
         }
-        return self.gate.metrics() | {f"weights/{key}": value for key, value in weights.items()}
+        return self.gate.metrics() | self._gap | {f"weights/{key}": value for key, value in weights.items()}
 
     def reset_metrics(self) -> None:
         super().reset_metrics()

@@ -1,11 +1,13 @@
 """The online gate in both runtimes, where only the activation reveals the outcome."""
 
 import itertools
+import re
 import runpy
 import time
 
 import numpy as np
 import pytest
+import torch
 
 from doomcut.probes.history import Past
 from doomcut.rollout import EpisodeSpec, StopReason, load_config
@@ -224,4 +226,19 @@ def test_without_its_scorer_a_batch_plays_on(collector, history):
 
 def test_the_ppo_example(config, capsys):
     runpy.run_path(REPOSITORY / "examples" / "ppo.py")["train"](config, steps=2)
-    assert "step 2: reward 0." in capsys.readouterr().out
+    assert re.search(r"step 2: reward 0\..*gap 0\.0000", capsys.readouterr().out)
+
+
+def test_a_gap_to_the_trainer_is_logged_and_warned_of_as_it_doubles(collector, caplog):
+    batch = make_batch(collector.collect(TASKS[:2], size=2))
+    assert collector.metrics()["sampler/logprob_gap"] is None
+    warnings = []
+    for gap in (0.01, 0.1, 0.15, 0.3, np.nan, np.nan):
+        trained = torch.tensor(np.where(batch.loss_mask, batch.logprobs - gap, 9), requires_grad=True)
+        found = collector.compare_logprobs(batch, trained)
+        assert collector.metrics()["sampler/logprob_gap"] == pytest.approx(gap, abs=1e-5, nan_ok=True)
+        assert found["sampler/logprob_gap_max"] == pytest.approx(gap, abs=1e-5, nan_ok=True)
+        warnings.append(caplog.text.count("differ from the trainer's"))
+    assert warnings == [0, 1, 1, 2, 3, 3]
+    with pytest.raises(ValueError, match="have the shape"):
+        collector.compare_logprobs(batch, batch.logprobs[:, 1:])

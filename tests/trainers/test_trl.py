@@ -183,6 +183,9 @@ def test_lora_a_further_reward_and_staleness(tiny_model, tmp_path, staleness):
         > 0.01
     )
     assert trainer.state.log_history[0]["rewards/short/mean"] < 0
+    assert trainer.collector.config.engine.lora_rank == 4
+    gaps = [step["doomcut/sampler/logprob_gap"] for step in trainer.state.log_history[:-1]]
+    assert [gap > 1e-4 for gap in gaps] == [False] + [bool(staleness)] * (len(trainer.seen) - 1)
     assert all(0 <= step - batch[0].policy_version <= staleness for step, batch in enumerate(trainer.seen, 1))
 
 
@@ -274,6 +277,8 @@ def test_the_correction_for_the_sampler_is_kept(tiny_model, tmp_path, caplog):
     corrected, plain = first_step(use_vllm=True), first_step()
     assert corrected["sampling/importance_sampling_ratio/mean"] == pytest.approx(2, 1e-3)
     assert corrected["grad_norm"] == pytest.approx(2 * plain["grad_norm"], 1e-3)
+    assert plain["doomcut/sampler/logprob_gap"] == pytest.approx(np.log(2), 1e-3)
+    assert "differ from the trainer's by 0.693 a token" in caplog.text
     assert "Setting max_completion_length=8192 in place of None" in caplog.text
     GRPOTrainer(tiny_model, args=arguments(tmp_path, use_vllm=True, top_k=5), doomcut=cue_config(tiny_model))
     assert "vllm_importance_sampling_correction is turned off" in caplog.text

@@ -318,6 +318,7 @@ def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(agent
     added = [first["metrics"][key] - before[key] for key in ("episodes/total", "episodes/aborted")]
     assert added == [120, aborted.sum()]
     assert first["log"]["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
+    assert first["log"]["doomcut/sampler/logprob_gap"] == second["log"]["doomcut/sampler/logprob_gap"] < 1e-3
 
 
 def test_a_batch_keeps_to_its_budget_of_aborts(agent, tmp_path, eager):

@@ -17,6 +17,7 @@ from ...gating.gate import PATIENCE
 from ...gating.session import warn_once
 from ...types import Metrics
 from ..clipping import ClipWatch
+from ..gap import GapWatch
 
 with from_extra("trl"):
     import trl
@@ -65,12 +66,15 @@ class Corrected(Plain):
 
     args: GRPOConfig  # pyright: ignore[reportIncompatibleVariableOverride]
     eos_token_ids: list[int]
+    _stale = False
+    """Whether a batch's `old_per_token_logps` are the sampler's, and not the model's."""
     _logprobs: torch.Tensor | None = None
     """From the latest pass of the model."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._clipping = ClipWatch("max_grad_norm", self.args.max_grad_norm)
+        self._gaps = GapWatch()
         self._reward_log, self._gate_metrics = RewardLog(self.reward_func_names), {}
 
     @property
@@ -85,6 +89,12 @@ class Corrected(Plain):
         filters = self.top_entropy_quantile < 1 or self.off_policy_mask_threshold is not None
         terms = self.beta or self.entropy_coef or self.use_adaptive_entropy or self.aux_loss_enabled
         return plain and not (filters or terms or self._is_vlm)
+
+    @property
+    def _samples_freely(self) -> bool:
+        """Whether the sampler draws from the distribution whose log-probabilities the trainer computes."""
+        masked = self.top_p < 1 or (self.top_k or 0) > 0 or self.min_p
+        return not (masked or self.repetition_penalty != 1 or self.args.vllm_structured_outputs_regex)
 
     def _own(self, rows: int) -> slice:
         """This rank's rows among those of all."""
@@ -115,10 +125,27 @@ class Corrected(Plain):
 
     def _get_per_token_logps_and_entropies(self, *arguments: Any, **options: Any) -> Any:
         found = super()._get_per_token_logps_and_entropies(*arguments, **options)
-        self._logprobs = found[0] if self.beta else None
+        self._logprobs = found[0]
         return found
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        loss = self._corrected_loss(model, inputs)
+        latest, self._logprobs = self._logprobs, None
+        if self._training and "sampling_per_token_logps" in inputs:
+            # Where a batch serves several updates, TRL keeps the model's values from before the first.
+            trained = latest if self._stale else inputs.get("old_per_token_logps", latest)
+            mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
+            self._gaps.add(inputs["sampling_per_token_logps"], trained, mask)
+        return loss
+
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        loss = super().training_step(*arguments, **options)
+        if self.accelerator.sync_gradients and self._gaps.parts:
+            self._gaps.parts = self._gather(self._gaps.parts)
+            self._log(self._gaps.close(warns=self._samples_freely and self.accelerator.is_main_process))
+        return loss
+
+    def _corrected_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         if inputs["advantages"].dim() == 1:
             return super()._compute_loss(model, inputs)
         width = inputs["completion_ids"].size(1)  # TRL has trimmed the padding of all but our tensors
@@ -133,7 +160,7 @@ class Corrected(Plain):
 
         The weights cannot go into TRL's mask, which also multiplies the sampler's log-ratio.
         """
-        logprobs, self._logprobs = self._logprobs, None
+        logprobs = self._logprobs
         assert logprobs is not None and self.max_completion_length
         gap = inputs["ref_per_token_logps"] - logprobs
         kl = gap.exp() - gap - 1
@@ -152,9 +179,12 @@ class Corrected(Plain):
                 "gate's success_at, or a config's env.success_reward.",
                 self.gate.settings.success_at,
             )
+        self._log(metrics, totals)
+
+    def _log(self, metrics: Metrics, totals: str | None = None) -> None:
         for key, value in metrics.items():
             values = self._metrics["train"][f"{FOLDER}/{key}"]
-            if key.startswith(totals):
+            if totals is not None and key.startswith(totals):
                 values.clear()
             values.append(float("nan") if value is None else value)
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ...agent.chat import Chat, load_chat
+from ...collector import release_gpu_cache
 from ...config import Config
 from ...config.files import ConfigSource
 from ...gating import Gate
@@ -23,7 +24,7 @@ from ..collector import TrainingCollector
 from ..sampling import unreplayed
 from ..trl_options import adapt, by_token
 from .base import Corrected, GRPOConfig, Plain, Rows
-from .collector_config import OWN_LOOP, check_tasks, trainers_config, with_tokenizer
+from .collector_config import OWN_LOOP, check_tasks, trainers_config, with_lora_rank, with_tokenizer
 from .rewards import finished_only, total_rewards
 
 
@@ -80,7 +81,8 @@ class Collecting(Corrected):
             config = with_tokenizer(
                 config, self._tokenizer, args.output_dir or ".", self.accelerator.is_main_process
             )
-        self.collector, self._collects = TrainingCollector(config), True
+        self.collector, self._collects = TrainingCollector(with_lora_rank(config, self.model)), True
+        self._stale = config.training.max_staleness > 0
         if torch.cuda.is_available() and not (config.workers.devices or config.ray.address):
             notices.append("Without workers.devices or ray.address, the workers may take the trainer's GPUs.")
         if extras and self.collector.mode != "off":
@@ -96,6 +98,10 @@ class Collecting(Corrected):
     @property
     def gate(self) -> Gate:
         return self.collector.gate.core if self._collects else super().gate
+
+    @property
+    def _samples_freely(self) -> bool:
+        return not unreplayed(self.collector.config.sampling) if self._collects else super()._samples_freely
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         with self._collecting():
@@ -122,8 +128,10 @@ class Collecting(Corrected):
         if not self._collects:
             return super()._generate_and_score_completions(inputs)
         training, config = self._training, self.collector.config.training
+        release_gpu_cache()  # the workers may be about to start or wake on any rank's GPU
+        every_rank = self._gather(inputs)
         self._sync_weights()
-        rows, episodes = self._on_rank_0(self._play, self._gather(inputs))
+        rows, episodes = self._on_rank_0(self._play, every_rank)
         self._batch, self._rows = make_batch(episodes), self._own(len(inputs))
         self._messages = self._on_rank_0(self._conversations, episodes)[self._rows]
         output: dict[str, Any] = super()._generate_and_score_completions(

@@ -55,6 +55,14 @@ def with_tokenizer(config: Config, tokenizer: Any, output_dir: str, saves: bool)
     return _with_model(config, chat_template=tokenizer.get_chat_template())
 
 
+def with_lora_rank(config: Config, model: Any) -> Config:
+    """vLLM then starts with room for the model's adapter, and need not restart for it."""
+    adapters = [each for each in getattr(model, "peft_config", {}).values() if each.peft_type == "LORA"]
+    ranks = [rank for each in adapters for rank in (each.r, *(each.rank_pattern or {}).values())]
+    rank = max([*ranks, config.engine.lora_rank or 0]) or None
+    return config.model_copy(update={"engine": config.engine.model_copy(update={"lora_rank": rank})})
+
+
 def check_tasks(config: Config, dataset: Any, argument: str) -> list[str]:
     """Refuse a data set whose rows are not the environment's tasks, and return any notices."""
     if isinstance(dataset, dict):
