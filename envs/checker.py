@@ -39,8 +39,12 @@ def check_suite(suite: Suite, needs_actions: bool = False) -> list[Finding]:
     """`needs_actions` is for decoding that is held to the actions on offer."""
     findings: list[Finding] = []
     try:
+        host = Host(suite)  # a worker does not import it on a main thread either
+        try:
+            _call(host, "loading it", "check")
+        finally:
+            _close(host, quietly=True)
         with _doing("loading it"):
-            suite.check_available()
             suite.rules()
             tasks = list(suite.task_names()[:3])
         if isinstance(suite, ToolSuite):  # any text is a final answer, which puts its reward to the test

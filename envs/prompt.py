@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
@@ -92,8 +93,10 @@ def parse_action(reply: str, action_format: ActionFormat, one_line: bool = True)
         return answer.partition("\n")[0].strip()
     if len(_ACTION_LINE.findall(answer)) != 1:
         return None
-    action = answer.partition("Action:")[2].lstrip()
-    return (action.partition("\n") if one_line else _NEXT_PART.split(action))[0].strip() or None
+    action = answer.partition("Action:")[2]
+    if one_line:
+        return action.lstrip().partition("\n")[0].strip() or None
+    return textwrap.dedent(_NEXT_PART.split(action)[0].lstrip(" ")).strip() or None
 
 
 def write_reply(action: str, action_format: ActionFormat) -> str:

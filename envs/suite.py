@@ -30,8 +30,6 @@ class Suite(BaseModel):
 
     instant: ClassVar[bool] = False
     """Whether steps take microseconds, and so need no thread of their own."""
-    one_line: ClassVar[bool] = True
-    """Whether an action ends with its line, so that what the policy writes after it is ignored."""
     info_keys: ClassVar[tuple[str, ...]] = ()
     """Those that the episode loop needs as they are."""
 
@@ -79,8 +77,12 @@ class Suite(BaseModel):
     def check_available(self) -> None:
         """Raise an error if this machine lacks the code or the server that the environment needs."""
 
+    def one_line(self) -> bool:
+        """Whether an action ends with its line, so that what the policy writes after it is ignored."""
+        return True
+
     def parse(self, reply: str, prompt: Prompt) -> str | None:
-        return parse_action(reply, prompt.action_format, self.one_line)
+        return parse_action(reply, prompt.action_format, self.one_line())
 
     def demonstrations(self, depths: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
         """Train tasks, each with actions that solve it: for a warm start."""

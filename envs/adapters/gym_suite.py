@@ -7,29 +7,45 @@ from typing import Any, Literal
 import gymnasium
 from pydantic import Field
 
+from ..hosting import EnvError, Host
 from . import user_code
 from .user_suite import Reference, UserSuite
 
 
 class GymSuite(UserSuite):
-    one_line = False
-
     type: Literal["gym"] = "gym"
     id: Reference = Field(
         description="`package.module:Class`, `file.py:Class`, or a registered id such as `package:Maze-v0`."
     )
     kwargs: dict[str, Any] = Field(default={}, description="Passed to the environment's constructor.")
+    multiline_actions: bool = Field(default=True, description="Whether an action may run over several lines.")
+
+    def one_line(self) -> bool:
+        return not self.multiline_actions
 
     def make(self) -> gymnasium.Env[str, str]:
         return self._maker()(**self.kwargs)
 
     def rules(self) -> dict[str, Any]:
         kwargs = self.model_dump(mode="json", include={"kwargs"})
-        return super().rules() | kwargs | {"id": user_code.identity(self.id)}
+        return (
+            super().rules()
+            | kwargs
+            | {"id": user_code.identity(self.id), "multiline_actions": self.multiline_actions}
+        )
 
     def check_available(self) -> None:
         super().check_available()
-        self._maker()
+        if self.isolation == "thread":
+            self._maker()
+            return
+        host = Host(self)  # its module may need a main thread, or be too large to load twice
+        try:
+            host.submit("check").result()
+        except EnvError as error:
+            raise ValueError(str(error).removeprefix("ValueError: ")) from None
+        finally:
+            host.submit("close")
 
     def _maker(self) -> Callable[..., Any]:
         place, _, name = self.id.rpartition(":")

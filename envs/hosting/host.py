@@ -34,7 +34,7 @@ class Host:
         self._thread.start()
 
     def submit(self, method: str, *arguments: Any) -> Future[Answer | None]:
-        """`reset` with a task and a seed, `step` with an action, or `close`. `make` may come first."""
+        """`check`, `make`, `reset` with a task and a seed, `step` with an action, or `close`."""
         self._calls.put((answer := Future(), method, arguments))
         return answer
 

@@ -88,10 +88,11 @@ def _serve(line: Connection) -> NoReturn:
         os._exit(1)
 
 
-def _begin(suite: bytes, path: list[str], folder: str) -> Player:
+def _begin(suite: bytes, path: list[str], folder: str, variables: dict[str, str]) -> Player:
     """As in the worker, whatever the last episode did."""
     sys.path[:] = [*path, *(each for each in sys.path if each not in path)]
     os.chdir(folder)
+    os.environ.update(variables.items() - os.environ.items())
     return Player(pickle.loads(suite))
 
 

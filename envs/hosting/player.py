@@ -10,6 +10,8 @@ from ..contract import Answer, read_reset, read_step, storable
 from ..suite import Suite
 
 MOST_ERROR_CHARACTERS = 4000
+NEEDS_MAIN_THREAD = "only works in main thread"
+"""As `signal` says."""
 _OURS = str(Path(__file__).parent.parent)
 
 
@@ -45,10 +47,13 @@ class Player:
             return answer and replace(answer, info={key: answer.info[key] for key in self._suite.info_keys})
         except BaseException as error:
             message, frame = describe(error), traceback.extract_tb(error.__traceback__)[-1]
-            if "main thread" in message:
+            if NEEDS_MAIN_THREAD in message:
                 message += "; set env.isolation=process"
             place = None if frame.filename.startswith(_OURS) else f"{frame.filename}, line {frame.lineno}"
             raise EnvError(message, place) from error
+
+    def _check(self) -> None:
+        self._suite.model_copy(update={"isolation": "thread"}).check_available()
 
     def _make(self) -> None:
         self._env = self._suite.make()

@@ -89,7 +89,7 @@ class ProcessPlayer:
         if self._line is None:
             if method == "close":
                 return None
-            setting = pickle.dumps(self._suite), sys.path, os.getcwd()
+            setting = pickle.dumps(self._suite), sys.path, os.getcwd(), dict(os.environ)
             self._pid, self._line = _take()
         try:
             return self._exchange(self._line, method, arguments, setting)
@@ -141,6 +141,14 @@ class ProcessPlayer:
                 return
         self.kill()
         line.close()
+
+
+def end_idle_processes() -> None:
+    with suppress(IndexError):
+        while True:
+            pid, line = _idle.pop()
+            _nursery.end(pid)
+            line.close()
 
 
 def _take() -> tuple[int, Connection]:

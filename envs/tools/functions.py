@@ -1,17 +1,17 @@
 """A Python function as a tool: its schema for the model, the check of a call, and the call itself."""
 
-import asyncio
 import inspect
 import json
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from ..adapters import user_code
 from ..contract import storable
+from ..hosting.player import NEEDS_MAIN_THREAD, describe
 
 TASK = "task"
 """A parameter of this name gets the task's row, and the model is not told of it."""
@@ -29,6 +29,10 @@ class Tool:
         self.name, self._function = name, function
         parameters = inspect.signature(function).parameters
         self._takes_task = TASK in parameters
+        if self._takes_task and parameters[TASK].annotation in (str, int, "str", "int"):
+            raise ValueError(
+                f"a parameter `task` gets the task's row, as a dict; rename that of the tool {name}"
+            )
         asked = [each for each in parameters.values() if each.name != TASK]
         if odd := [
             each for each in asked if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
@@ -40,8 +44,8 @@ class Tool:
             # Under aliases, since pydantic keeps some names for itself.
             fields: dict[str, Any] = {
                 f"field{index}": (
-                    hints.get(each.name, Any),
-                    Field(... if each.default is each.empty else each.default, alias=each.name),
+                    Annotated[hints.get(each.name, Any), Field(alias=each.name)],
+                    ... if each.default is each.empty else each.default,
                 )
                 for index, each in enumerate(asked)
             }
@@ -65,22 +69,20 @@ class Tool:
             raise ValueError(f"the arguments of {self.name} are wrong ({'; '.join(problems)})") from None
         return {name: value for name, (_, value) in zip(self._names, checked, strict=True)}
 
-    def run(self, arguments: Mapping[str, Any], task: dict[str, Any]) -> tuple[str, bool]:
+    def run(
+        self, arguments: Mapping[str, Any], task: dict[str, Any], awaited: Callable[[Any], Any] = lambda r: r
+    ) -> tuple[str, bool]:
         """The result as text, and whether it is an exception, which the model is shown like any result."""
         try:
-            result = called(
-                self._function, **self.check(arguments), **{TASK: task} if self._takes_task else {}
+            result = awaited(
+                self._function(**self.check(arguments), **{TASK: task} if self._takes_task else {})
             )
         except Exception as error:
-            return storable(f"Error: {type(error).__name__}: {error}"), True
+            if NEEDS_MAIN_THREAD in (cause := describe(error)):  # no fault of the model's
+                raise
+            return f"Error: {cause}", True
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         return storable(text), False
-
-
-def called(function: Callable[..., Any], /, *arguments: object, **named: object) -> Any:
-    """Each episode has a thread of its own, on which an async function can run to its end."""
-    result = function(*arguments, **named)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
 @cache

@@ -49,10 +49,10 @@ def _read(path: Path, _changed: int) -> dict[str, Row]:
             if not isinstance(row, dict):
                 raise ValueError("it is not a JSON object")
             content = fingerprint(row)
-            name = next((str(row[key]) for key in ("task", "id") if row.get(key) is not None), content)
+            name = next((str(row[key]) for key in ("id", "task") if row.get(key) is not None), content)
             json.dumps([name, row["prompt"]], ensure_ascii=False, default=str).encode()  # a lone surrogate
             if fingerprint(tasks.setdefault(name, row)) != content:
-                raise ValueError(f"another task is already named {name!r}, by its column `task` or `id`")
+                raise ValueError(f"another task is already named {name!r}, by its column `id` or `task`")
         except ValueError as error:
             raise ValueError(f"{path}, {place}: {error}") from None
     if not tasks:

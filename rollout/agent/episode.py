@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _COURSE = ("forecasts", "variances", "chances", "skip_below", "skip_draw", "within_groups")
+_SUCCESS_WITHOUT_REWARD = (
+    "Episodes with no reward count as successes, since their info['success'] says so. If that key is about "
+    "one action, and not the episode, rename it."
+)
 _SUCCESS_BY_DEFAULT = (
     "Episodes that run into a limit with no reward count as successes, since env.success_reward is %g. If "
     "they are not, have the environment say so in info['success']."
@@ -281,6 +285,8 @@ class _Play:
 
     def record(self, reason: StopReason, error: str | None, closed: bool, seconds: float) -> Episode:
         known = reason not in NO_OUTCOME
+        if known and self.told_success and self.reward <= 0 < self.suite.success_reward:
+            warn_once(_SUCCESS_WITHOUT_REWARD)
         ran_out = known and reason not in (StopReason.SUCCEEDED, StopReason.FAILED)
         if ran_out and self.told_success is None and self.succeeded and self.reward <= 0:
             warn_once(_SUCCESS_BY_DEFAULT, self.suite.success_reward)

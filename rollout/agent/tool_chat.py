@@ -11,7 +11,7 @@ from ..types import Episode, TurnStatus
 from .async_env import AsyncEnv
 from .chat import Chat, Message
 from .dialogue import Dialogue, Handled
-from .tool_formats import Parsed, Rendered, Templated, ToolFormat, renderer_for
+from .tool_formats import UNFINISHED_THOUGHT, Parsed, Rendered, Templated, ToolFormat, renderer_for
 
 
 class ToolChat(Chat):
@@ -58,12 +58,14 @@ class ToolDialogue(Dialogue):
         return self._chat.format.begin(self._chat.as_text(self._messages))
 
     async def handle(self, prompt: list[int], reply: list[int], cut_off: bool) -> Handled:
+        parsed = self._chat.format.parse(prompt, reply)
         if cut_off:
-            return self._refuse(reply, TurnStatus.CUT_OFF, CUT_OFF_NOTICE)
+            return self._refuse(reply, parsed, TurnStatus.CUT_OFF, CUT_OFF_NOTICE)
         try:
-            message = self._message(self._chat.format.parse(prompt, reply))
+            message = self._message(parsed)
         except ValueError as problem:
-            return self._refuse(reply, TurnStatus.MALFORMED, storable(f"Error: {problem}. Nothing was done."))
+            notice = storable(f"Error: {problem}. Nothing was done.")
+            return self._refuse(reply, parsed, TurnStatus.MALFORMED, notice)
         self._add_reply(message)
         calls = [json.dumps(each["function"], ensure_ascii=False) for each in message.get("tool_calls", ())]
         action = storable("\n".join(calls) or message["content"])
@@ -83,9 +85,7 @@ class ToolDialogue(Dialogue):
         """Raises ValueError unless every call can be made: a reply is carried out whole, or not at all."""
         if parsed.problem:
             raise ValueError(parsed.problem)
-        message: Message = {"role": "assistant", "content": parsed.content}
-        if parsed.reasoning:
-            message["reasoning_content"] = parsed.reasoning
+        message = _without_calls(parsed)
         for name, arguments in parsed.calls:
             tool = self._suite.tool(str(name))
             if not isinstance(arguments, dict):
@@ -96,11 +96,19 @@ class ToolDialogue(Dialogue):
             message.setdefault("tool_calls", []).append(call)
         return message
 
-    def _refuse(self, reply: list[int], status: TurnStatus, notice: str) -> Handled:
-        self._add_reply({"role": "assistant", "content": self._chat.read(reply)})
+    def _refuse(self, reply: list[int], parsed: Parsed, status: TurnStatus, notice: str) -> Handled:
+        """A reward may yet read the reply, and must not take its thinking for an answer."""
+        if parsed.problem == UNFINISHED_THOUGHT:
+            parsed = parsed._replace(content="", reasoning=self._chat.read(reply))
+        self._add_reply(_without_calls(parsed))
         self._messages.append({"role": "user", "content": notice})
         return Handled(None, status, Answer(notice, None))
 
     def _add_reply(self, message: Message) -> None:
         self._messages.append(message)
         self._replied = len(self._messages)
+
+
+def _without_calls(parsed: Parsed) -> Message:
+    reasoning = {"reasoning_content": parsed.reasoning} if parsed.reasoning else {}
+    return {"role": "assistant", "content": parsed.content, **reasoning}

@@ -9,9 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeVar
 
 from ..types import last_line
+from .streaks import Streak
 
 T = TypeVar("T")
 
@@ -31,6 +33,11 @@ class Actor(ABC):
     """Whether its process was last known to be gone, as when its node is lost."""
     spinning = False
     """Whether an environment computes in it for ever, so that it is to be replaced."""
+
+    @cached_property
+    def streak(self) -> Streak:
+        """A worker's failed episodes in a row. They may span collections, which can be small."""
+        return Streak()
 
     @abstractmethod
     def send(self, method: str, *arguments: object) -> Future[Any]: ...

@@ -66,8 +66,6 @@ class Supervisor:
         self._down: dict[Link, asyncio.Task[None]] = {}
         self._turns = itertools.count()
         self._last_attempt = asyncio.Lock()
-        self._streaks = {key: Streak() for key in (None, *self.links)}
-        """For all workers together, and for each."""
 
     def start(self) -> None:
         """On its event loop: take up what an earlier collection, or an update, left undone."""
@@ -81,7 +79,7 @@ class Supervisor:
 
     async def play(self, home: Link, spec: EpisodeSpec) -> Episode:
         link, deaths = home, 0
-        places = {key: self._streaks[key].start(spec.visit) for key in (None, home)}
+        place = (streak := home.worker.streak).start(spec.visit)
 
         async def attempt(last: bool) -> Episode:
             nonlocal link, deaths
@@ -95,11 +93,12 @@ class Supervisor:
             return episode
 
         episode = await with_retries(attempt, self._config.retries)
-        for key, place in places.items():
-            if self._streaks[key].end(place, episode.stop_reason == StopReason.ERROR and key in (None, link)):
-                where = "" if key is None else f" on worker {self.links.index(key)}"
-                failure = f"{ERRORS_IN_A_ROW} episodes in a row failed{where}; the last: {episode.error}"
-                self._fail(RuntimeError(failure))
+        if streak.end(place, episode.stop_reason == StopReason.ERROR and link is home):
+            where = f" on worker {self.links.index(home)}" * (len(self.links) > 1)
+            self._fail(
+                RuntimeError(f"{ERRORS_IN_A_ROW} episodes in a row failed{where}; the last: {episode.error}")
+            )
+            home.worker.streak = Streak()
         return episode
 
     async def close(self) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...envs.hosting.processes import end_idle_processes
 from ..config import Config
 from ..gating.controller import Controller
 from .actors import CLOSE_SECONDS, Actor, ActorError, LocalActor, LoopThread, RayActor
@@ -67,11 +68,6 @@ class WorkerPool:
         shared = self.seats[0].share < 1 and self._config.engine.type != "transformers"
         for batch in [[worker] for worker in self.workers] if shared else [self.workers]:
             self.info += self.call_each("starting a worker", "prepare", [(worker, plan) for worker in batch])
-        for seat, info in zip(self.seats, self.info, strict=True):
-            if (seat.gpus or seat.devices) and info.device != "cuda":
-                log.warning(
-                    "Worker %d runs on the CPU: torch cannot use GPU %s", seat.index, ",".join(info.gpus)
-                )
 
     def deliver(self, path: Path) -> Folder:
         """The folder goes through the object store only if some worker does not see it."""
@@ -93,22 +89,20 @@ class WorkerPool:
         return tuple(self.gates)
 
     def call(self, what: str, method: str, *arguments: object) -> list[Any]:
-        """On every worker that is there. One whose node is lost catches up by the plan, if it comes back."""
-        calls = [(worker, *arguments) for worker in self.workers]
-        # A transfer between GPUs needs its whole group.
-        return self.call_each(what, method, calls, all_needed=bool(self._config.engine.weight_transfer))
+        """On every worker."""
+        return self.call_each(what, method, [(worker, *arguments) for worker in self.workers])
 
-    def call_each(
-        self, what: str, method: str, calls: Sequence[tuple[Any, ...]], all_needed: bool = True
-    ) -> list[Any]:
+    def call_each(self, what: str, method: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Each call is an actor and its arguments. An actor that is restarting is waited for.
 
-        Unless `all_needed`, one that stays away is left out of the answers, as long as another is there.
+        A worker that stays away, as when its node is lost, gives no answer. It catches up by the plan if it
+        comes back. The start needs them all, and so does a transfer between GPUs.
         """
+        all_needed = len(self.info) < len(self.workers) or self._config.engine.weight_transfer
         seconds = self._config.workers.start_timeout
 
         async def answer(actor: Actor, *arguments: object) -> list[Any]:
-            back = actor.running if all_needed else partial(self._back, actor)
+            back = actor.running if all_needed or actor in self.gates else partial(self._back, actor)
             try:
                 answered = await through_restarts(partial(actor.call, method, *arguments), back)
             except _AbsentError:
@@ -169,6 +163,8 @@ class WorkerPool:
         wait([worker.send("close") for worker in self.workers[: len(self.info)]], CLOSE_SECONDS)
         for actor in self.workers + self.gates:
             actor.kill()
+        if self._local:
+            end_idle_processes()
 
 
 def _on_node(node: str, soft: bool) -> object:

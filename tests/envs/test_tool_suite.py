@@ -1,6 +1,8 @@
 """An environment of tools: its functions, and its file of tasks."""
 
 import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
 
 import pandas as pd
@@ -22,7 +24,10 @@ ROWS = [
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 CLEAN = "\n".join(LINES)
 CODE = """
+import asyncio
+
 async def note(text: str, task):
+    assert task.setdefault("loop", asyncio.get_running_loop()) is asyncio.get_running_loop()
     task.setdefault("notes", []).append(text)
     return {"notes": task["notes"]}
 
@@ -88,7 +93,9 @@ def test_each_episode_has_its_own_copy_of_the_task(make):
         _, info = env.reset(options={"task": suite.task_names()[0]})
         assert info["messages"][0] == {"role": "system", "content": "Be brief.\n\nTake notes."}
         assert env.step([noting])[0] == '{"notes": ["é"]}'
-        assert env.step("Done.")[1:3] == (1, True)
+        assert env.step([noting])[0] == '{"notes": ["é", "é"]}'
+        assert env.step("Done.")[1:3] == (2, True)
+        env.close()
 
 
 def test_the_checker_tries_the_reward(make):
@@ -111,11 +118,29 @@ def test_a_schema_follows_the_signature():
         tool.check({"json": 1, "_kind": "c"})
 
 
+def test_a_default_may_be_a_field():
+    def find(words: str = Field(description="Which."), most: int = Field(5, gt=0)):
+        return [words, most]
+
+    tool = Tool(find, "find")
+    assert tool.schema["function"]["parameters"]["required"] == ["words"]
+    assert tool.run({"words": "a"}, {}) == ('["a", 5]', False)
+
+
+def test_a_tool_that_needs_a_main_thread_is_not_the_model_s_mistake():
+    tool = Tool(lambda: signal.signal(signal.SIGALRM, signal.SIG_DFL), "timer")
+    with ThreadPoolExecutor(1) as thread, pytest.raises(ValueError, match="main thread"):
+        thread.submit(tool.run, {}, {}).result()
+
+
 def test_a_function_that_a_model_cannot_call_is_refused():
     def opaque(tool: Tool): ...
 
+    def add_to_list(task: str): ...
+
     for function, message in (
         (opaque, "cannot be given as JSON"),
+        (add_to_list, "gets the task's row"),
         (lambda *words: 0, "named arguments alone"),
     ):
         with pytest.raises(ValueError, match=message):

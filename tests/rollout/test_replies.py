@@ -72,6 +72,8 @@ def play(tmp_path):
     [
         ("Thought: so.\nAction: SELECT a\nFROM t\n", {}, "SELECT a\nFROM t"),
         ("Action: SELECT a\nFROM t\nObservation: 3 rows", {}, "SELECT a\nFROM t"),
+        ("Action:\n    a = 1\n    b = 2", {}, "a = 1\nb = 2"),
+        ("Action: 50\nI hope so.", {"multiline_actions": False}, "50"),
         ("<think>Action: draft</think>Action: real", {}, "real"),
         ("<think><call>draft</call></think><call>real</call>", {"parser": "first_call"}, "real"),
         ("<think><call>draft</call></think><call>real</call>", {"parser": "after_a_thought"}, "real"),
@@ -99,6 +101,8 @@ def test_thinking_that_the_template_opened_is_not_parsed(play):
     tokenizer = tiny_tokenizer(CHATML.replace("a\n{% endif", "a\n<think>{% endif"))
     assert play("Action: draft", tokenizer).steps[0].action is None
     assert play("Action: draft</think>Action: real", tokenizer).steps[0].action == "real"
+    chat = Chat(tokenizer, TextCraftSuite().build_prompt())
+    assert chat.said(chat.write("Action: shown in a warm start"))
 
 
 @pytest.mark.parametrize(

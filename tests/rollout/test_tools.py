@@ -187,6 +187,18 @@ def test_an_episode_at_its_limit_still_gets_its_reward(hermes):
     assert episode.messages[-1]["role"] == "assistant"
 
 
+@pytest.mark.parametrize(
+    ("reply", "limit"),
+    [("<think>maybe 12", 99), ("<think>maybe 12, or not", 10), (tagged(call("12")), 99)],
+)
+def test_neither_thinking_nor_a_tool_s_result_is_marked_as_the_answer(hermes, reply, limit):
+    marked = EXAMPLE.with_name("reasoning")
+    suite = ToolSuite(tools=SHOP.tools, reward=f"{marked}/marking.py:reward", tasks=marked / "tasks.jsonl")
+    options = {"task": suite.task_names()[0], "suite": suite, "turns": 1, "retries": 0, "reply_tokens": limit}
+    assert play(*hermes, [reply], **options)[0].reward == 0
+    assert play(*hermes, ["12"], **options)[0].reward == 1
+
+
 def test_a_reward_that_fails_is_an_error_and_not_a_zero(tmp_path):
     (tmp_path / "marks.py").write_text("def reward(messages, task):\n    return task['absent']")
     suite = ToolSuite(reward=f"{tmp_path}/marks.py:reward", tasks=SHOP.tasks)

@@ -125,7 +125,8 @@ def test_processes_are_reused_unless_something_went_wrong_in_them(config):
         first, second, _, third = play(collector, "wins", "wins", "exits", "wins")
         psutil.Process(pid_of(third)).kill()  # while it waits for an episode
         assert soon(lambda: gone(pid_of(third)))
-        assert play(collector, "wins")[0].success
+        [last] = play(collector, "wins")
+    assert soon(lambda: gone(pid_of(last)))
     assert psutil.Process().pid != pid_of(first) == pid_of(second) != pid_of(third)
 
 
@@ -154,6 +155,21 @@ def test_some_bad_tasks_do_not_stop_a_job(config, tmp_path):
     with Collector(job) as collector:
         groups = list(collector.groups(["task 1", "bad", "task 2"], size=32))
     assert [{each.success for each in group.episodes} for group in groups] == [{True}, {None}, {True}]
+
+
+def test_small_batches_that_all_fail_stop_a_job(config):
+    with Collector(config()) as collector, pytest.raises(RuntimeError, match="in a row failed"):
+        for _ in range(3):
+            list(collector.groups(["bad"] * 4, size=4))
+
+
+def test_a_module_that_needs_a_main_thread_is_loaded_in_its_process_alone(config, tmp_path):
+    code = "import signal\nfrom support.unruly import Named\nsignal.signal(signal.SIGALRM, signal.SIG_DFL)"
+    (tmp_path / "timed.py").write_text(code)
+    on_thread = config(f"env.id={tmp_path}/timed.py:Named")
+    assert "set env.isolation=process" in check_suite(on_thread.env)[0].message
+    with Collector(load_config(on_thread, ["env.isolation=process"])) as collector:
+        assert play(collector, "wins")[0].success
 
 
 def test_a_run_of_errors_is_found_behind_an_episode_that_hangs():
