@@ -392,7 +392,7 @@ def test_slots_limit_the_open_environments_and_waiting_is_not_timed(job, tiny_mo
 
     episodes = [next(from_parquet(output.extra_fields["doomcut"])) for output in asyncio.run(run())]
     assert sum(episode.seconds for episode in episodes) / 2 > 4  # the last waited for over its timeout
-    assert max(int(episode.steps[0].observation) for episode in episodes) == 2
+    assert max(int(episode.steps[-1].observation) for episode in episodes) == 2
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "gae"])

@@ -68,28 +68,21 @@ def settings(verl: DictConfig) -> Config:
     """For our own environments: the `collector_config`, with verl's template, if verl can run it."""
     if verl.get(NAME) is None:
         raise ValueError("verl's config needs doomcut's: add +doomcut=NAME_OR_PATH")
-    config, rollout, model = (
-        collector_config(verl),
-        verl.actor_rollout_ref.rollout,
-        verl.actor_rollout_ref.model,
-    )
+    config = collector_config(verl)
+    rollout, model = verl.actor_rollout_ref.rollout, verl.actor_rollout_ref.model
     longest = rollout.max_model_len or rollout.prompt_length + rollout.response_length
     observed, ours = config.engine.activations == "observer", config.model
+    other_tokenizer = ours.tokenizer not in (None, model.tokenizer_path)
+    templates, own_gate = {ours.chat_template, model.custom_chat_template}, OmegaConf.select(verl, GATE)
     refusals = {
         "sampling.constrain is not available under verl": config.sampling.constrain != "none",
         "gate.every_tokens is not available under verl": config.gate.every_tokens,
         "model.warm_start has no use in training": ours.warm_start,
         "model.revision is not available under verl; download it, and name the folder": ours.revision,
-        "model.tokenizer is verl's actor_rollout_ref.model.tokenizer_path": ours.tokenizer
-        not in (None, model.tokenizer_path),
-        "model.chat_template and verl's custom_chat_template differ": len(
-            {ours.chat_template, model.custom_chat_template} - {None}
-        )
-        > 1,
+        "model.tokenizer is verl's actor_rollout_ref.model.tokenizer_path": other_tokenizer,
+        "model.chat_template and verl's custom_chat_template differ": len(templates - {None}) > 1,
         "training.max_staleness is not available under verl": config.training.max_staleness,
-        f"{GATE} is for verl's own loop; with an env, the gate's settings go into +{NAME}": OmegaConf.select(
-            verl, GATE
-        ),
+        f"{GATE} is for verl's own loop; with an env, the gate's settings go into +{NAME}": own_gate,
         f"limits.context_tokens is over the {longest} tokens that verl's data.max_prompt_length and "
         "data.max_response_length, or rollout.max_model_len, allow": config.limits.context_tokens > longest,
         "verl's server cannot be tapped, so a probe needs engine.activations=observer": not observed

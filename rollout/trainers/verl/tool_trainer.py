@@ -23,10 +23,10 @@ from ...gating.outcome import NO_AUDITS, Outcome
 from ...gating.rule import Rule
 from ...runtime.shared_gate import SharedGate
 from ..advantages import gae
-from .base import GatedTrainer, Rows, prefixed
+from .base import GatedTrainer, Rows, check_successes, prefixed
 from .bias import unbias
 from .hooks import check_overrides
-from .options import NAME, gate_settings
+from .options import GATE, NAME, gate_settings
 from .tool_advantages import group_advantages, responses_as_batch
 from .tool_loop import GATED, HOOKS, GatedToolLoop
 
@@ -121,6 +121,7 @@ class ToolTrainer(GatedTrainer):
         self.gate.controller.accounts.lost += self._sent - len(examples)
         self.gate.close_batch(self._rule, examples)
         self._rule, self._sent = None, 0
+        check_successes(self.gate, f"+{GATE}.success_at")
 
     def _load_gate(self, folder: Path) -> None:
         self.gate = as_gate(self._settings | {"path": folder, "mode": self.gate.settings.mode})
