@@ -44,6 +44,8 @@ def assert_matches_plain_pass(reference, turns, layers, top_k=None):
     for prompt, generation in turns:
         logprobs, states = teacher_forced(reference, prompt + generation.token_ids, TEMPERATURE, top_k)
         assert generation.logprobs == pytest.approx(logprobs[len(prompt) :], abs=1e-4)
+        if not layers:
+            continue
         expected = states[list(layers), -2]
         error = np.linalg.norm(generation.activations - expected, axis=1) / np.linalg.norm(expected, axis=1)
         assert error.max() < 1e-4

@@ -179,6 +179,7 @@ class VllmEngine:
             self._open = False
             self._fetcher.disconnect()
             self.llm.shutdown()
+            self.llm.shutdown = lambda: None  # its finaliser calls it again, and at exit prints a traceback
             self._adapter.close()
 
     def _launch(self, room: LoraRoom) -> None:

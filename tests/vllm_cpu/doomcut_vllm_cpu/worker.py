@@ -2,6 +2,7 @@
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends import cpu_attn
@@ -66,6 +67,7 @@ wire.install()
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+FixFunctionalizationPass.__call__ = lambda self, graph: None  # it spares copies around the CUDA kernels
 
 # Kernels that span the vocabulary are too slow in Triton's interpreter.
 sampler.gumbel_sample = sample
