@@ -152,7 +152,7 @@ def test_the_tap_and_an_adapter_hold_under_tensor_parallelism(tmp_path):
 @pytest.mark.vllm
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_the_tap_holds_compiled_from_a_cold_and_a_warm_cache(family, tmp_path, monkeypatch):
-    """Llama and Qwen2 run on vLLM's Transformers backend, which caches kernels. Qwen3's whole graph is cached."""
+    """vLLM caches the kernels of Llama and Qwen2, on its Transformers backend, and the graph of Qwen3."""
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setenv("DOOMCUT_VLLM_CPU", "piecewise")
     tiny_llama(family).save_pretrained(tmp_path)
