@@ -1,7 +1,6 @@
 """The `doomcut` command. Imports are inside the commands, so that `--help` is quick."""
 
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +13,7 @@ from .commands.bench import bench
 from .commands.serve import serve
 from .commands.show import show
 from .console import messages, results, show_logs
+from .signals import stop_on_signals
 
 if TYPE_CHECKING:
     from .commands.pipeline import Outcome
@@ -159,7 +159,7 @@ def main() -> None:
     collect_garbage_seldom()
     show_logs()
     sys.path.append(os.getcwd())  # a config may name a module that lies beside it
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    stop_on_signals()
     try:
         app()
     except MISTAKES as error:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..gating import Gate, Outcome, Session
 from ..gating.adapting import task_name
 from ..transcripts.types import Message
-from ..types import Metrics
+from ..types import Metrics, reaches
 from .conversation import Conversation, count_replies
 from .endings import REMEMBERED, Ending, remember
 from .errors import stopped, warn_once, without_text
@@ -78,7 +78,7 @@ class Episodes:
             with self._surviving():
                 session.finish(reward, messages)
         if not (outcome := session and session.outcome):
-            success = None if reward is None else reward >= self.gate.settings.success_at
+            success = None if reward is None else reaches(reward, self.gate.settings.success_at)
             outcome = Outcome(episode.names.task, count_replies(messages), reward, success, bool(stop))
         return self._end(episode, outcome, stop)
 

@@ -17,7 +17,7 @@ from ..metrics.meter import Metrics
 from ..runtime.dispatcher import LEAD, Dispatcher
 from ..runtime.plan import GatePlan
 from ..runtime.worker_pool import WorkerPool
-from ..types import VALIDATION, Episode, EpisodeSpec, Group, Mode, StopReason
+from ..types import VALIDATION, Episode, EpisodeSpec, Group, Mode, StopReason, reaches
 from .batch import Batch
 from .gap import GapWatch
 from .online_gate import OnlineGate, Ticket, on_ray
@@ -134,7 +134,7 @@ class TrainingCollector(Collector):
         if bad := [r for episode, r in pairs if episode.reward is not None and not math.isfinite(r)]:
             raise ValueError(f"the reward of a finished episode must be a finite number, not {bad[0]}")
         order.episodes = [
-            e if e.reward is None else replace(e, reward=r, success=r >= least) for e, r in pairs
+            e if e.reward is None else replace(e, reward=r, success=reaches(r, least)) for e, r in pairs
         ]
         self._unrewarded = None
         self._close(order)

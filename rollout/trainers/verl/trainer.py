@@ -19,7 +19,7 @@ from verl.utils.tensordict_utils import assign_non_tensor_stack
 from ...config.policy import inspect_policy
 from ...runtime.actors import RayActor
 from ...storage.records import from_parquet
-from ...types import Episode, StopReason
+from ...types import Episode, StopReason, reaches
 from ..advantages import gae, grpo_advantages
 from ..batch import Batch, completion_places, make_batch, without_prompts
 from ..online_gate import OnlineGate, Ticket
@@ -123,7 +123,7 @@ class Trainer(GatedTrainer):
         if not math.isfinite(reward):
             error = f"its reward is {reward}"
             return replace(episode, reward=None, success=None, stop_reason=StopReason.ERROR, error=error)
-        success, reason = reward >= self.settings.env.success_reward, episode.stop_reason
+        success, reason = reaches(reward, self.settings.env.success_reward), episode.stop_reason
         if reason in (StopReason.SUCCEEDED, StopReason.FAILED):
             reason = StopReason.SUCCEEDED if success else StopReason.FAILED
         return replace(episode, reward=reward, success=success, stop_reason=reason)
