@@ -130,6 +130,9 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
     assert last["critic/score/mean"] == pytest.approx(np.mean([each.corrected_reward for each in outcomes]))
     assert last["response_length/mean"] < first["response_length/mean"]
     assert last["actor/grad_norm"] > 0
+    # The scripted server is not the model that is trained.
+    assert last["doomcut/sampler/logprob_gap_max"] >= last["doomcut/sampler/logprob_gap"] > 1
+    assert "differ from the trainer's" in caplog.text
     assert last["val-aux/num_turns/min"] >= 10  # each ran to its end
     for name in ("norm_adv_by_std_in_grpo", "loss_agg_mode"):
         assert name in caplog.text

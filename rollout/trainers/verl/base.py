@@ -21,6 +21,7 @@ from ...runtime.actors import RayActor
 from ...runtime.shared_gate import GateActor
 from ...types import Metrics
 from ..clipping import ClipWatch
+from ..gap import GapWatch
 from .hooks import check_overrides
 from .options import NAME
 
@@ -33,7 +34,7 @@ class GatedTrainer(PPOTrainerSync):
     gate: Any
     overrides: tuple[str, ...] = (
         *("_submit_batch_to_rollout", "_compute_advantage", "_update_actor"),
-        *("_save_checkpoint", "_load_checkpoint"),
+        *("_compute_old_log_prob", "_save_checkpoint", "_load_checkpoint"),
     )
 
     def __init__(self, config: DictConfig, notices: list[str], start_timeout: float | None = None) -> None:
@@ -48,9 +49,20 @@ class GatedTrainer(PPOTrainerSync):
         self._replica.send("__ray_ready__").result(start_timeout)
         limit = "actor_rollout_ref.actor.optim.clip_grad"
         self._clipping = ClipWatch(limit, OmegaConf.select(config, limit))
+        self._gaps = GapWatch()
 
     @abstractmethod
     def _load_gate(self, folder: Path) -> None: ...
+
+    def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        """In bypass mode, verl's actor computes none before its update, so there is nothing to compare."""
+        batch, rollout = super()._compute_old_log_prob(batch, metrics), self.config.actor_rollout_ref.rollout
+        bypassed = OmegaConf.select(self.config, "algorithm.rollout_correction.bypass_mode")
+        if rollout.calculate_log_probs and not bypassed:
+            rows = Rows(batch, "rollout_log_probs", "old_log_probs")
+            self._gaps.add(rows["rollout_log_probs"], rows["old_log_probs"], rows["response_mask"])
+            metrics.update(prefixed(self._gaps.close(warns=rollout.top_p >= 1 and rollout.top_k <= 0)))
+        return batch
 
     def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
         batch = super()._update_actor(batch, metrics)
