@@ -50,12 +50,13 @@ class Served(NamedTuple):
 
 
 def serve(upstream: Upstream, access: Access, options: Options) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Until SIGINT, SIGTERM or SIGHUP."""
 
     async def run() -> None:
         signalled = asyncio.Event()
         async with serving(upstream, access, options) as served:
-            for number in (signal.SIGINT, signal.SIGTERM):
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
                 asyncio.get_running_loop().add_signal_handler(number, signalled.set)
             collect_garbage_seldom()
             log.info("Serving %s/v1 in %s mode, for %s", served.url, options.gate["mode"], upstream.origin)

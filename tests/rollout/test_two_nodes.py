@@ -117,27 +117,40 @@ def test_workers_get_their_part_of_the_gpus_and_give_it_back(cluster):
     drive(
         cluster,
         """
-    with collector("workers.count=3") as running:
-        assert {worker.gpus for worker in running.workers} == {("0",), ("1",)}
-        assert ray.available_resources()["GPU"] == 0.5
-        try:
-            collector("workers.gpus=1", "workers.start_timeout=2").start()
-        except RuntimeError as error:
-            assert "did not offer" in str(error) and "1 GPU (0.5 free)" in str(error), error
-        else:
-            assert False
-        with collector("workers.devices=[3]") as shared:
-            assert shared.workers[0].gpus == ("3",)
-            assert shared.workers[0].node == ray.get_runtime_context().get_node_id()
-
-    from contextlib import ExitStack
+    import os
+    from contextlib import ExitStack, contextmanager
     from doomcut.rollout.runtime.worker_pool import WorkerPool
 
-    with ExitStack() as cleanup:
-        config = load_config("job.yaml", ["workers.tensor_parallel=2", "workers.start_timeout=60"])
-        [worker] = WorkerPool(config, cleanup).workers
-        gpus = ray.get(worker.handle.__ray_call__.remote(lambda _: ray.get_gpu_ids()))
-        assert sorted(map(int, gpus)) == [0, 1]
+    @contextmanager
+    def placed(*overrides):
+        # Each worker's GPUs and node. No model is loaded, since torch cannot use a logical GPU.
+        def where(_):
+            return os.environ["CUDA_VISIBLE_DEVICES"], ray.get_runtime_context().get_node_id()
+
+        with ExitStack() as cleanup:
+            workers = WorkerPool(load_config("job.yaml", overrides), cleanup).workers
+            yield ray.get([worker.handle.__ray_call__.remote(where) for worker in workers])
+
+    def refusal(*overrides):
+        try:
+            collector(*overrides).start()
+        except RuntimeError as error:
+            return str(error)
+
+    with placed("workers.count=3") as places:
+        assert {gpus for gpus, _ in places} == {"0", "1"}
+        assert ray.available_resources()["GPU"] == 0.5
+        error = refusal("workers.gpus=1", "workers.start_timeout=2")
+        assert "did not offer" in error and "1 GPU (0.5 free)" in error, error
+        with placed("workers.devices=[3]") as shared:
+            assert shared == [("3", ray.get_runtime_context().get_node_id())]
+
+    with placed("workers.tensor_parallel=2", "workers.start_timeout=60") as [(gpus, _)]:
+        assert sorted(gpus.split(",")) == ["0", "1"]
+
+    import torch
+
+    assert torch.cuda.is_available() or "the job is to run on a GPU, but" in refusal()
 """,
     )
 
