@@ -5,6 +5,7 @@ another's prompts in a cache and `off` has no tap at all. Every other repeat rev
 so that a machine that drifts favours none of them.
 """
 
+import gc
 import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -68,7 +69,7 @@ def unseen(config: Config, count: int, repeat: int = 0) -> list[EpisodeSpec]:
 
 
 def time_modes(
-    config: Config, cascade: Cascade, episodes: int, repeats: int
+    config: Config, cascade: Cascade, episodes: int, repeats: int, warm_up: bool = False
 ) -> tuple[dict[str, list[Timing]], str]:
     """The timings by mode, and where the model is."""
     timings: dict[str, list[Timing]] = {mode: [] for mode in MODES}
@@ -77,7 +78,10 @@ def time_modes(
         for repeat in range(repeats):
             for mode in MODES[:: -1 if repeat % 2 else 1]:
                 with Collector(load_config(config, [f"gate.mode={mode}"]), cascade) as collector:
-                    list(collector.play([]))  # starts the scorer
+                    slots = collector.config.workers.count * collector.config.workers.slots
+                    # Even with no episodes, this starts the scorer.
+                    list(collector.play(unseen(config, slots * warm_up, -1)))
+                    collector.reset_metrics()
                     timing = timed(mode, partial(collector.play, unseen(config, episodes, repeat)))
                     metrics, devices = collector.metrics(), collector.meter.devices
                     estimated = (metrics["saved/gpu_seconds_estimated"] or 0) / devices
@@ -85,6 +89,7 @@ def time_modes(
                         replace(timing, busy=metrics["slots/busy_fraction"], estimated=estimated)
                     )
                     model_path = collector.model_path
+                gc.collect()  # under runtime=local, its engine would hold on to the GPU
     return timings, model_path
 
 
@@ -131,7 +136,9 @@ def report(timings: dict[str, list[Timing]]) -> None:
         )
 
     off, shadow, abort = (values(mode, "seconds") for mode in MODES)
-    share("Throughput lost to the tap and the scorer", shadow - off, shadow)
+    # On a GPU, rounding depends on the batch, so the two modes need not generate the same tokens.
+    plain = values("shadow", "generated") * off / values("off", "generated")
+    share("Throughput lost to the tap and the scorer", shadow - plain, shadow)
     share("Wall-clock time saved by aborts", off - abort, off)
     share("The same, as the gated runs estimate it", values("abort", "estimated"), off)
     for label, fields in (
@@ -152,10 +159,13 @@ def main(
     continuous: Annotated[
         int, typer.Option(min=0, help="Episodes for transformers' continuous batching.")
     ] = 0,
+    warm_up: Annotated[
+        bool, typer.Option("--warm-up", help="First play an episode in each slot, untimed, as a GPU needs.")
+    ] = False,
 ) -> None:
     show_logs()
     config = load_config(read_manifest(run).config, overrides or ())
-    timings, model_path = time_modes(config, Cascade.load(run / "cascade.json"), episodes, repeats)
+    timings, model_path = time_modes(config, Cascade.load(run / "cascade.json"), episodes, repeats, warm_up)
     if lockstep or continuous:
         timings |= time_baselines(config, model_path, lockstep, continuous)
     report(timings)
