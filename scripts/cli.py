@@ -10,6 +10,7 @@ import typer
 from ..rollout.runtime.process import collect_garbage_seldom
 from .commands import analysis
 from .commands.bench import bench
+from .commands.doctor import doctor
 from .commands.serve import serve
 from .commands.show import show
 from .console import messages, results, show_logs
@@ -69,6 +70,7 @@ for command in (
     analysis.certify,
     analysis.plan,
     serve,
+    doctor,
 ):
     app.command()(command)
 

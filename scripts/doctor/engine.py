@@ -103,7 +103,7 @@ def tap(job: Job) -> list[Line]:
     facts = {"limit": limit, "worst": error, "wrong": Counter(each.sample.kind for each, _ in wrong)}
     if not wrong:
         layers = ", ".join(map(str, job.layers))
-        return [Line("pass", f"layers {layers} are within {error:.1g} of transformers", facts=facts)]
+        return [Line("pass", f"within {error:.1g} of transformers at layer(s) {layers}", facts=facts)]
     text = f"{len(wrong)} of {len(states)} activations are wrong, in {', '.join(facts['wrong'])} requests; "
     text += f"layer {layer} on worker {worst.worker} is "
     text += f"off by {error:.2g} (limit {limit:g})" if np.isfinite(error) else "missing or not finite"

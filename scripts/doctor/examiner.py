@@ -3,6 +3,7 @@
 import faulthandler
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -26,6 +27,10 @@ IMPORT_SECONDS = 600.0
 """For a new process to import torch, which may lie on a slow shared disk."""
 CLOSE_SECONDS = 60.0
 LOG_BYTES = 20_000
+_VLLM_ERROR = re.compile(
+    r"\((?:EngineCore|Worker).* ERROR .*?\] ([\w.]+Error: (?!.*(?:root cause|See stack)).*)"
+)
+"""vLLM's own exception only points to what its other processes printed."""
 
 
 class Examiner:
@@ -58,9 +63,15 @@ class Examiner:
             answer = Result(name, [Line("FAIL", f"it crashed: {_ending(process.exitcode)}")])
         if not answer.failed:
             return answer
+        if self._config.runtime == "ray":
+            time.sleep(1)  # what workers print comes by way of Ray's log monitor
         with self._log.open("rb") as log:
             log.seek(offset)
-            return replace(answer, log=_ends(log.read()))
+            output = log.read()
+        if causes := _VLLM_ERROR.findall(output.decode(errors="replace")):
+            lines = [replace(line, text=f"{line.text}; vLLM said: {causes[-1]}") for line in answer.lines]
+            answer = replace(answer, lines=lines)
+        return replace(answer, log=_ends(output))
 
     def close(self, gently: bool = True) -> None:
         try:

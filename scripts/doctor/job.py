@@ -36,7 +36,7 @@ class Job:
     def __init__(
         self, config: Config, scratch: Path, allow: Callable[[float], None] = lambda _: None
     ) -> None:
-        """`allow` is told when the check in progress begins something slow, and its limit in seconds."""
+        """`allow` restarts the running check's time limit, with so many seconds or 0 for the usual."""
         self.scratch, self.allow = scratch, allow
         # Fine-tuning changes nothing that is checked, and one turn shows that an episode can be played.
         self.config = _with(

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import socket
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from contextlib import suppress
@@ -39,8 +40,13 @@ class Cuda:
     """What nvidia-smi said, if it is there and failed."""
 
 
-def host() -> str:
-    return socket.gethostname()
+def node() -> tuple[str, str]:
+    """Its host's name, and Ray's id for it, since rented machines often have the same name."""
+    ray = sys.modules.get("ray")
+    return (
+        socket.gethostname(),
+        ray.get_runtime_context().get_node_id() if ray and ray.is_initialized() else "",
+    )
 
 
 def packages() -> dict[str, str]:

@@ -31,7 +31,7 @@ def workers(job: Job) -> list[Line]:
     from . import machine
 
     actors = job.idle_workers().workers
-    hosts, packages = ask(actors, "measure", "host"), ask(actors, "measure", "packages")
+    hosts, packages = _names(actors), ask(actors, "measure", "packages")
     facts = {"packages": dict(zip(hosts, packages, strict=True))}
     ours = machine.packages()
     for name in ("doomcut", "transformers", "vllm", "torch"):
@@ -39,9 +39,17 @@ def workers(job: Job) -> list[Line]:
         versions = {each.get(name, "none") for each in packages + [ours] * (name == "doomcut")}
         if len(versions) > 1:
             text = f"the machines have different versions of {name}: {', '.join(sorted(versions))}"
-            return [Line("FAIL", text, "Install the same packages on every node.", facts)]
+            status = "FAIL" if name == "doomcut" else "warn"
+            return [Line(status, text, "Install the same packages on every node.", facts)]
     where = ", ".join(f"{count} on {host}" for host, count in Counter(hosts).items())
     return [Line("pass", f"{where}, with runtime={job.config.runtime}", facts=facts)]
+
+
+def _names(actors: list[Actor]) -> list[str]:
+    """Of each one's node."""
+    nodes = ask(actors, "measure", "node")
+    namesakes = Counter(host for host, _ in set(nodes))
+    return [host if namesakes[host] == 1 else f"{host}/{node[:6]}" for host, node in nodes]
 
 
 def on_each_node(check: Callable[[Job, list[Actor]], Line]) -> Callable[[Job], list[Line]]:
@@ -49,7 +57,7 @@ def on_each_node(check: Callable[[Job, list[Actor]], Line]) -> Callable[[Job], l
 
     def lines(job: Job) -> list[Line]:
         actors, nodes, found = job.idle_workers().workers, defaultdict(list), []
-        for actor, host in zip(actors, ask(actors, "measure", "host"), strict=True):
+        for actor, host in zip(actors, _names(actors), strict=True):
             nodes[host].append(actor)
         for host, own in nodes.items():
             try:
@@ -163,6 +171,7 @@ def judge_memory(job: Job, engine: str, free: int, held: list["Gpu"], count: int
     """`held` has a GPU once for each of the `count` workers that uses it."""
     config, weights, users = job.config, job.weight_bytes, Counter(gpu.uuid for gpu in held)
     facts = {"free": free, "weights": weights, "gpus": [asdict(gpu) for gpu in held]}
+    busy = None
     for gpu in held:
         wanted = users[gpu.uuid] * weights / config.workers.tensor_parallel
         text = f"{gpu.name} has {gib(gpu.free)} free of {gib(gpu.total)}"
@@ -172,14 +181,14 @@ def judge_memory(job: Job, engine: str, free: int, held: list["Gpu"], count: int
         part = users[gpu.uuid] * config.engine.gpu_memory * job.idle_workers().seats[0].share
         if engine == "vllm" and gpu.free < part * gpu.total:
             remedy = "End what else uses the GPU (see nvidia-smi), or lower engine.gpu_memory."
-            return Line("FAIL", f"{text}, and vLLM is to take {gib(part * gpu.total)}", remedy, facts)
+            busy = Line("warn", f"{text}, and vLLM is to take {gib(part * gpu.total)}", remedy, facts)
     # Workers on a GPU load through the host, and put their weights there to sleep.
     wanted = count * weights if config.training.sleep or not held else weights
     text = f"the host has {gib(free)} free"
     if free < wanted:
         return Line("FAIL", f"{text}, and the weights of {count} worker(s) need {gib(wanted)}", facts=facts)
     text += f", and each GPU at least {gib(min(gpu.free for gpu in held))}" if held else ""
-    return Line("pass", f"{text}; the weights take {gib(weights)}", facts=facts)
+    return busy or Line("pass", f"{text}; the weights take {gib(weights)}", facts=facts)
 
 
 @on_each_node
@@ -208,7 +217,7 @@ def tmpdir(job: Job) -> list[Line]:
         )
 
     lines = on_each_node(lambda _, actors: judge(*ask(actors[:1], "measure", "scratch_room")[0]))(job)
-    if machine.host() not in ask(job.idle_workers().workers, "measure", "host"):
+    if machine.node() not in ask(job.idle_workers().workers, "measure", "node"):
         own = judge(*machine.scratch_room())
         lines.append(replace(own, text=f"the driver: {own.text}"))
     return lines

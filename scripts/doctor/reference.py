@@ -5,10 +5,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from ...rollout import Config
@@ -38,20 +40,38 @@ class Reference:
         self._model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, **config.model.loading)
         self.size: int = self._model.get_memory_footprint()
 
-    def compare(self, samples: list[Sample], change: Change, device: str) -> list[Gap]:
+    def compare(self, samples: list[Sample], change: Change, devices: list[str]) -> list[Gap]:
         passes: dict[tuple[int, ...], tuple[list[float], np.ndarray]] = {}  # workers mostly sample alike
         gaps = []
-        try:
-            self._model.to(device)
-            with torch.inference_mode(), self._changed(change) as weights:
-                for sample in samples:
-                    prompt, reply = sample.request.token_ids, sample.generation.token_ids
-                    if (key := (len(prompt), *prompt, *reply)) not in passes:
-                        passes[key] = self._pass(weights, prompt, reply)
-                    gaps.append(_gap(sample, *passes[key]))
-            return gaps
-        finally:
-            self._model.to("cpu")
+        with self._placed(devices), torch.inference_mode(), self._changed(change) as weights:
+            for sample in samples:
+                prompt, reply = sample.request.token_ids, sample.generation.token_ids
+                if (key := (len(prompt), *prompt, *reply)) not in passes:
+                    passes[key] = self._pass(weights, prompt, reply)
+                gaps.append(_gap(sample, *passes[key]))
+        return gaps
+
+    @contextmanager
+    def _placed(self, devices: list[str]) -> Iterator[None]:
+        """A model that needs tensor parallelism has its blocks dealt out, and the rest on the first GPU."""
+
+        def bring(device: str, _module: Any, *inputs: Any) -> Any:
+            return tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
+
+        with ExitStack() as undo:
+            undo.callback(self._model.to, "cpu")
+            if len(devices) == 1:
+                self._model.to(devices[0])
+            else:
+                decoder = self._model.get_decoder()
+                blocks = decoder.layers
+                with patch.object(decoder, "_modules", decoder._modules | {"layers": None}):
+                    self._model.to(devices[0])
+                places = [devices[index * len(devices) // len(blocks)] for index in range(len(blocks))]
+                for part, device in [*zip(blocks, places, strict=True), (decoder.norm, devices[0])]:
+                    hook = part.to(device).register_forward_pre_hook(partial(bring, device), with_kwargs=True)
+                    undo.enter_context(hook)
+            yield
 
     @contextmanager
     def _changed(self, change: Change) -> Iterator[dict[str, Tensor]]:
@@ -79,8 +99,8 @@ class Reference:
             kept = TopPLogitsWarper(sampling.top_p)(ids, kept)  # pyright: ignore[reportArgumentType]
         # Rounding may put a sampled token just outside what is kept here. It must not count as impossible.
         logprobs = logits.gather(1, ids[0, len(prompt) :, None])[:, 0] - kept.logsumexp(-1)
-        states = torch.stack([layer[0, -3:-1] for layer in output.hidden_states])
-        return logprobs.tolist(), states.float().cpu().numpy()
+        states = torch.stack([layer[0, -3:-1].cpu() for layer in output.hidden_states])
+        return logprobs.tolist(), states.float().numpy()
 
 
 def _gap(sample: Sample, logprobs: list[float], states: np.ndarray) -> Gap:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
+from ...rollout import Collector
 from ...rollout.agent.tasks import draw_episodes
 from ...rollout.runtime.actors import ActorDied
 from .engine import limits, mean_gaps
@@ -34,12 +35,12 @@ def kill(job: Job) -> list[Line]:
         raise Skip("under runtime=local, the worker is the job's own process")
     pool = job.pool
     victim = pool.workers[-1:]
-    [host], [family] = ask(victim, "measure", "host"), ask(victim, "measure", "family")
+    [node], [family] = ask(victim, "measure", "node"), ask(victim, "measure", "family")
     [before] = ask(victim, "held_gpus")
     with suppress(ActorDied):
         ask(victim, "die")
     # Ray starts the worker again in its place, and it loads nothing until it is asked to play.
-    if pool.call_each("restarting the worker", "measure", [(*victim, "host")]) != [host]:
+    if pool.call_each("restarting the worker", "measure", [(*victim, "node")]) != [node]:
         raise Skip("Ray restarted the worker on another node, from which the first cannot be seen")
     if names := ask(victim, "outliving", family, ORPHAN_SECONDS)[0]:
         return [Line("FAIL", f"{', '.join(names)} outlived a killed worker by {ORPHAN_SECONDS:g} s")]
@@ -93,13 +94,13 @@ def adapter(job: Job) -> list[Line]:
 
     rank = lora_rank(job.config)
     job.collector(engine={"lora_rank": job.config.engine.lora_rank or rank})  # or vLLM would start twice
-    _able(job, "load_weights")
+    collector = _able(job, "load_weights")
     if not (factors := lora_factors(job.skeleton, rank)):
         raise Skip("the model's blocks have no linear layers")
     nothing = {name: (down, 0 * up) for name, (down, up) in factors.items()}
     with tempfile.TemporaryDirectory(dir=job.scratch) as scratch:
         changed, back = save_adapter(factors, Path(scratch, "a")), save_adapter(nothing, Path(scratch, "b"))
-        if job.collector().workers[0].engine == "vllm":
+        if collector.workers[0].engine == "vllm" and not collector.config.engine.lora_rank:
             job.allow(job.config.workers.start_timeout)  # it may restart for the adapter
         return [_there_and_back(job, f"a LoRA adapter of rank {rank}", "adapter", changed, back)]
 
@@ -124,6 +125,7 @@ def _there_and_back(job: Job, what: str, change: "Change", changed: Any, origina
         # In doctor's folder, which is removed even if this process has to be killed.
         with patch.object(tempfile, "tempdir", str(job.scratch)):
             job.collector().update_weights(weights)
+        job.allow(0)  # each update has the whole time limit
         return time.monotonic() - began
 
     ask(job.pool.workers, "short")  # fills the caches that an update must clear
@@ -145,7 +147,7 @@ def _there_and_back(job: Job, what: str, change: "Change", changed: Any, origina
     return Line("pass", text, facts={"update_seconds": seconds})
 
 
-def _able(job: Job, *methods: str) -> Any:
+def _able(job: Job, *methods: str) -> Collector:
     collector = job.collector()
     for method in methods:
         if not getattr(collector.workers[0].capabilities, method):

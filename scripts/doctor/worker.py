@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .reference import Change, Gap, Reference
 
 COMPILE_CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-ROOM_TO_COMPARE = 4 * 2**30
+ROOM_TO_COMPARE = 6 * 2**30
 """Beside the reference's weights: for the states of a long prompt."""
 
 
@@ -91,13 +91,16 @@ class ExaminedWorker(RolloutWorker):
         self._reference, can = reference, self._info.capabilities
 
         async def fits() -> bool:
-            return all(gpu.free > reference.size + ROOM_TO_COMPARE for gpu in (await self.held_gpus())[:1])
+            gpus = await self.held_gpus()
+            return all(gpu.free > reference.size / len(gpus) + ROOM_TO_COMPARE for gpu in gpus)
 
         if sleeps := not await fits() and can.sleep and can.wake:
             await self.sleep()
         try:
-            device = self._info.device if await fits() else "cpu"
-            return await asyncio.to_thread(reference.compare, samples, change, device)
+            devices = [self._info.device if await fits() else "cpu"]
+            if devices == ["cuda"]:
+                devices = [f"cuda:{index}" for index in range(self._config.workers.tensor_parallel)]
+            return await asyncio.to_thread(reference.compare, samples, change, devices)
         finally:
             await self.empty_cache()
             if sleeps:
