@@ -92,13 +92,15 @@ class WorkerPool:
         """On every worker."""
         return self.call_each(what, method, [(worker, *arguments) for worker in self.workers])
 
-    def call_each(self, what: str, method: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+    def call_each(
+        self, what: str, method: str, calls: Sequence[tuple[Any, ...]], all_needed: bool = False
+    ) -> list[Any]:
         """Each call is an actor and its arguments. An actor that is restarting is waited for.
 
-        A worker that stays away, as when its node is lost, gives no answer. It catches up by the plan if it
-        comes back. The start needs them all, and so does a transfer between GPUs.
+        Unless `all_needed`, a worker that stays away, as when its node is lost, gives no answer. It catches
+        up by the plan if it comes back. The start needs them all, and so does a transfer between GPUs.
         """
-        all_needed = len(self.info) < len(self.workers) or self._config.engine.weight_transfer
+        all_needed |= len(self.info) < len(self.workers) or bool(self._config.engine.weight_transfer)
         seconds = self._config.workers.start_timeout
 
         async def answer(actor: Actor, *arguments: object) -> list[Any]:

@@ -40,7 +40,7 @@ def kill(job: Job) -> list[Line]:
     with suppress(ActorDied):
         ask(victim, "die")
     # Ray starts the worker again in its place, and it loads nothing until it is asked to play.
-    if pool.call_each("restarting the worker", "measure", [(*victim, "node")]) != [node]:
+    if pool.call_each("restarting the worker", "measure", [(*victim, "node")], all_needed=True) != [node]:
         raise Skip("Ray restarted the worker on another node, from which the first cannot be seen")
     if names := ask(victim, "outliving", family, ORPHAN_SECONDS)[0]:
         return [Line("FAIL", f"{', '.join(names)} outlived a killed worker by {ORPHAN_SECONDS:g} s")]
