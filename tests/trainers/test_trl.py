@@ -238,6 +238,20 @@ def test_reward_functions_see_messages_and_the_gate_learns_the_total(tiny_model,
     assert trainer.state.log_history[0]["reward"] == pytest.approx(total)
 
 
+def test_reward_functions_that_were_written_for_flat_text_keep_working(tiny_model, tmp_path, caplog):
+    def named(prompts, **_):
+        return [float(prompt.startswith("task ")) for prompt in prompts]
+
+    async def quoted(completions, **_):
+        return [float("" in completion) for completion in completions]
+
+    args = arguments(tmp_path, max_steps=1)
+    trainer = Watched(tiny_model, [named, quoted], args, doomcut=cue_config(tiny_model))
+    trainer.train()
+    assert [trainer.state.log_history[0][f"rewards/{name}/mean"] for name in ("named", "quoted")] == [1, 1]
+    assert "The reward function quoted fails on lists of messages" in caplog.text
+
+
 def test_the_tokenizer_and_its_template_reach_the_workers(tiny_model, tmp_path):
     tokenizer = tiny_tokenizer("{{ greeting }}" + CHATML)
     args = arguments(tmp_path, max_steps=1, chat_template_kwargs={"greeting": "<|stop7|>"})

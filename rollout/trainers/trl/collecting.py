@@ -26,6 +26,7 @@ from ..trl_options import adapt, by_token
 from .base import Corrected, GRPOConfig, Plain, Rows
 from .collector_config import OWN_LOOP, check_tasks, trainers_config, with_lora_rank, with_tokenizer
 from .rewards import finished_only, total_rewards
+from .text_rewards import messages_or_text
 
 
 def environment(environment_reward: list[float | None], **_: Any) -> list[float | None]:
@@ -195,10 +196,18 @@ class Collecting(Corrected):
         """The functions see every episode. What they make of one that has no outcome is never read."""
         if not self._collects:
             return super()._calculate_rewards(inputs, prompts, completions, *others, **options)
+        texts, functions = {"prompts": list(prompts), "completions": list(completions)}, self.reward_funcs
         prompts[:], completions[:] = zip(*self._messages, strict=True)  # in place, for TRL's table as well
         batch, known = self._batch, ~np.isnan(self._batch.rewards)
-        self.reward_funcs[-1] = finished_only(environment, known[self._rows].tolist(), "environment")
-        rewards = super()._calculate_rewards(inputs, prompts, completions, *others, **options)
+        extras = zip(functions[:-1], self.reward_func_names, strict=False)
+        self.reward_funcs = [
+            *(messages_or_text(function, name, texts) for function, name in extras),
+            finished_only(environment, known[self._rows].tolist(), "environment"),
+        ]
+        try:
+            rewards = super()._calculate_rewards(inputs, prompts, completions, *others, **options)
+        finally:
+            self.reward_funcs = functions
         rewards[torch.tensor(~known, device=rewards.device)] = torch.nan
         self._rewards = rewards.double().cpu().numpy()
         if self.reward_weights.tolist() != [1]:  # else the environment's own is more exact than TRL's copy
