@@ -275,7 +275,8 @@ class Collector:
         if self.cascade.promise == "pool" and "env.tasks" in calibrated and task not in self._task_pool:
             raise ValueError(f"the task {task!r} is outside the pool that the cascade's promise holds for")
         for key, [kind] in self.config.env.kinds([task]).items():
-            if kind not in (kinds := calibrated.get(f"env.{key}", [kind])):
+            kinds = calibrated.get(f"env.{key}", [kind])
+            if kind not in kinds and f"env.{key}" not in self.config.gate.allow_changes:
                 raise ValueError(f"the task {task!r} has env.{key} {kind}, but the cascade is for {kinds}")
 
     @cached_property
