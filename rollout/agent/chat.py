@@ -119,7 +119,7 @@ class Chat:
 
     def write(self, text: str) -> list[int]:
         """The ids of a reply as the model should give it: for demonstrations."""
-        text = f"</think>\n\n{text}" if self.opens_thinking else text
+        text = f"</think>\n\n{text}" if self.opens_thinking and "</think>" not in text else text
         return [*self.encode(text), self._eos if self.end_of_turn is None else self.end_of_turn]
 
     def defused(self, text: str) -> str:
