@@ -124,6 +124,7 @@ def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, 
     trained = []
     names = {"Collector": Collector, "load_config": load_config, "model": tiny_llama(seed=1)}
     for example in examples("engines.md"):
+        example = example.replace('"workers.devices=[0]", ', "")  # which needs a GPU
         exec(example, names | {"batches": [["torch"]] * 2, "train": lambda _, groups: trained.extend(groups)})
     assert capsys.readouterr().out == "1\n"
     assert [group.episodes[0].policy_version for group in trained] == [0, 1]

@@ -44,6 +44,9 @@ def test_its_surface_is_still_pinned(release):
 @pytest.mark.slow
 def test_its_manual_its_examples_and_its_stored_files(release):
     """Its own tests run them. They start their own Ray."""
+    # The one change: a job that asks for a GPU used to run on the CPU without one, and is now refused.
+    page = release / "docs" / "engines.md"
+    page.write_text(page.read_text().replace('"workers.devices=[0]", ', ""))
     tests = [
         "tests/test_docs.py",
         "tests/test_stored.py",

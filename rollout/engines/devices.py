@@ -15,7 +15,8 @@ def find_device(device: str, given_gpu: bool = False) -> str:
             device = "mps" if torch.backends.mps.is_available() else "cpu"
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError(
-            f"the job is to run on a GPU, but {_why_no_cuda()}. To run on the CPU, set engine.device=cpu"
+            f"the job is to run on a GPU, but {_why_no_cuda()}. To run on the CPU, set engine.device=cpu, "
+            "and neither workers.gpus nor workers.devices"
         )
     if device == "mps" and not torch.backends.mps.is_available():
         raise ValueError("engine.device is mps, which this build of torch cannot find")

@@ -102,11 +102,11 @@ def _start_wandb(folder: Path, config: Tracked) -> "Run":
     project, stored = _project(settings.project or defaults.project or "doomcut"), folder / RUN_ID
     earlier = stored.read_text().strip() if stored.exists() else None
     run_id = defaults.run_id or earlier or secrets.token_hex(6)
-    if run_id != earlier:
-        stored.parent.mkdir(exist_ok=True)
-        write_atomically(stored, run_id.encode())
 
-    def start(mode: Any) -> "Run":
+    def start(mode: Any, run_id: str = run_id) -> "Run":
+        if not earlier or run_id == defaults.run_id:
+            stored.parent.mkdir(exist_ok=True)
+            write_atomically(stored, run_id.encode())
         return wandb.init(
             mode=mode,
             dir=folder,
@@ -129,7 +129,8 @@ def _start_wandb(folder: Path, config: Tracked) -> "Run":
             return start(defaults.mode)
     except wandb.Error as error:
         log.warning("W&B is not available, so this run is logged offline: %s", error)
-        wandb.teardown()  # its service holds on to the run's id
+        # W&B's service holds on to the id that failed, and ending it would end the program's other runs.
+        return start("offline", secrets.token_hex(6))
     return start("offline")
 
 
