@@ -34,6 +34,7 @@ WAVES = 5
 """The clock runs from two finished episodes a slot to this many, to time a full and steady fleet."""
 SETTINGS = {
     "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},  # for its tokenizer
+    "env": {"type": "textcraft"},
     "engine": {"type": "custom", "factory": f"{__package__}.scale:SimulatedEngine", "device": "cpu"},
     "workers": {"count": 2, "slots": 2048},
 }
