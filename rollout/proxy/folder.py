@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from ...calibration.files import read_versioned, write_atomically, write_json
 from ..metrics.journal import Journal
+from ..storage.locking import FolderLock
 from ..transcripts.files import PROXY_LOGS, PROXY_MARK
 from .endings import REMEMBERED, Ending, remember
 from .errors import warn_once
@@ -32,22 +32,11 @@ class Folder:
     def __init__(self, path: Path, aborts: bool) -> None:
         self.path, self.errors, self._aborts = path, 0, aborts
         self.endings: dict[str, Ending] = {}
-        self._lock = FileLock(path / ".lock", blocking=False)
+        self._lock = FolderLock(path, f"another proxy or run is writing to {path}; choose another --out")
         self._writer = ThreadPoolExecutor(1)
 
     def __enter__(self) -> Self:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise ValueError(
-                f"another proxy or run is writing to {self.path}; choose another --out"
-            ) from None
-        try:
-            self._claim()
-        except BaseException:
-            self._lock.release()
-            raise
+        self._lock.acquire(self._claim)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -9,7 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from ...calibration.files import read_versioned, write_atomically, write_json
@@ -18,6 +17,7 @@ from ..config.changes import changes, check_changes
 from ..config.files import flatten
 from ..config.policy import LATER_CONDITIONS
 from ..types import Episode, Mode
+from .locking import FolderLock
 from .records import from_parquet, to_parquet
 from .relabelling import check_relabelling, relabelled
 
@@ -107,23 +107,14 @@ class RunStore:
 
     def __init__(self, folder: Path, manifest: Manifest, resume: bool = False) -> None:
         self.folder, self.manifest, self._resume = folder, manifest, resume
-        self._lock = FileLock(folder / ".lock", blocking=False)
+        self._lock = FolderLock(folder, f"another run is writing to {folder}")
         self._buffer: list[Episode] = []
         self._reserve = folder / ".reserve"
         self._bytes = self._reserved = self._parts = 0
         self._flushed = time.monotonic()
 
     def __enter__(self) -> Self:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise ValueError(f"another run is writing to {self.folder}") from None
-        try:
-            self._claim()
-        except BaseException:
-            self._lock.release()
-            raise
+        self._lock.acquire(self._claim)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
