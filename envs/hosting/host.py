@@ -5,12 +5,11 @@ import ctypes
 import queue
 import resource
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from typing import Any
-
-import psutil
 
 from ..contract import Answer
 from ..suite import Suite
@@ -28,8 +27,9 @@ class Host:
         _allow_open_files()
         self._player = ProcessPlayer(suite) if suite.isolation == "process" else Player(suite)
         self._calls: queue.SimpleQueue[tuple[Future[Answer | None], str, tuple]] = queue.SimpleQueue()
-        self._lock, self._busy = threading.Lock(), False
-        """Whether a `reset` or a `step` is running, and can still be interrupted."""
+        self._lock, self._running = threading.Lock(), None
+        """The method that is running, while it can still be interrupted."""
+        self._clock: int | None = None
         self._thread = threading.Thread(target=self._main, name="doomcut-env", daemon=True)
         self._thread.start()
 
@@ -38,14 +38,14 @@ class Host:
         self._calls.put((answer := Future(), method, arguments))
         return answer
 
-    def interrupt(self) -> None:
+    def interrupt(self, even_close: bool = False) -> None:
         """Raise an exception in the running call. On a thread, that waits for Python code to run."""
         if isinstance(self._player, ProcessPlayer):
             self._player.interrupt()
             return
         with self._lock:
-            if self._busy:
-                self._busy, ident = False, ctypes.c_ulong(self._thread.ident or 0)
+            if self._running and (even_close or self._running != "close"):
+                self._running, ident = None, ctypes.c_ulong(self._thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
 
     def abandon(self) -> None:
@@ -54,11 +54,19 @@ class Host:
             self._player.kill()
 
     def cpu_seconds(self) -> float:
-        own = (each for each in psutil.Process().threads() if each.id == self._thread.native_id)
-        return sum(each.user_time + each.system_time for each in own)
+        """Its thread's, or 0 once that has ended or where threads have no clock.
+
+        Reading /proc instead would wait for the interpreter at every file, for seconds if a thread spins.
+        """
+        with suppress(OSError):
+            if self._clock is not None:
+                return time.clock_gettime(self._clock)
+        return 0.0
 
     def _main(self) -> None:
         method, loop = "", None
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._clock = time.pthread_getcpuclockid(threading.get_ident())
         while method != "close":
             answer, method, arguments = self._calls.get()
             if not answer.set_running_or_notify_cancel():
@@ -75,11 +83,11 @@ class Host:
 
     def _call(self, method: str, arguments: tuple) -> Answer | None:
         try:
-            self._busy = method != "close"
+            self._running = method
             return self._player.call(method, *arguments)
         finally:
             with self._lock:
-                self._busy = False
+                self._running = None
 
 
 @cache

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 CLOSE_SECONDS = 30.0
 SPINNING = 0.02
 """The share of a core above which a thread that was given up slows the others. Several share the one lock."""
+GIVE_WAY_SECONDS = 0.5
+"""For a `close` that spins to end, once it is interrupted."""
 
 
 class AsyncEnv:
@@ -56,7 +58,9 @@ class AsyncEnv:
             host.interrupt()
             before, since = host.cpu_seconds(), time.monotonic()
             if not await _ends_by(closing, started + seconds):
-                self.spinning = host.cpu_seconds() - before > SPINNING * (time.monotonic() - since)
+                if host.cpu_seconds() - before > SPINNING * (time.monotonic() - since):
+                    host.interrupt(even_close=True)
+                    self.spinning = not await _ends_by(closing, time.monotonic() + GIVE_WAY_SECONDS)
                 host.abandon()
                 closing.add_done_callback(lambda late: late.exception())
                 raise EnvError(f"it took over workers.close_timeout={seconds:g} s")

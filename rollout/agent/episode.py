@@ -67,15 +67,15 @@ async def play_episode(
     """Always returns a record: errors, a timeout and cancellation become its stop reason."""
     started, error = time.monotonic(), None
     play = _Play(spec, suite, chat, engine, limits, (gating or Gating()).of(spec), constrain)
-    deadline = asyncio.timeout(timeout)
+    deadline, task = asyncio.timeout(timeout), asyncio.current_task()
     try:
         async with deadline:
             reason = await play.run()
             await play.settle()
-    except GeneratorExit:
-        raise
     except BaseException as cause:  # a user's parser or engine may raise anything, `CancelledError` included
-        task, reason = asyncio.current_task(), StopReason.CANCELLED
+        if task and asyncio.current_task(task.get_loop()) is not task:
+            raise  # Python is closing this coroutine, which may await nothing more
+        reason = StopReason.CANCELLED
         if not (isinstance(cause, asyncio.CancelledError) and task and task.cancelling()):
             reason = StopReason.ERROR
             error = f"not finished after {timeout:g} s" if deadline.expired() else hosting.describe(cause)

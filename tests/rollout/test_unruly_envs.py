@@ -90,6 +90,20 @@ def test_a_step_that_spins_is_stopped_at_its_deadline_and_closed(config, tmp_pat
     assert soon(lambda: "doomcut-env" not in [thread.name for thread in threading.enumerate()])
 
 
+def test_a_close_that_spins_is_stopped_too(config):
+    with Collector(config("workers.close_timeout=1")) as collector:
+        [episode] = play(collector, "spins as it closes")
+    assert episode.success and episode.close_failed
+    assert soon(lambda: "doomcut-env" not in [thread.name for thread in threading.enumerate()])
+
+
+def test_a_parser_that_raises_generator_exit_leaves_no_environment_open(config, tmp_path):
+    with Collector(config("env.parser=support.unruly:exit_a_generator")) as collector:
+        [episode] = play(collector, "wins")
+    assert episode.error == "GeneratorExit: from the parser"
+    assert not list(tmp_path.glob("open-*"))
+
+
 def test_a_worker_in_which_a_step_cannot_be_stopped_is_replaced(config, ray_cluster):
     limits = "runtime=ray", "workers.episode_timeout=4", "workers.close_timeout=1"
     with Collector(config(*limits)) as collector:

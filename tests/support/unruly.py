@@ -95,6 +95,10 @@ def parse(reply):
     return rng.choice([None, 7, *TEXTS]) if rng.random() < 0.2 else reply
 
 
+def exit_a_generator(reply):
+    raise GeneratorExit("from the parser")
+
+
 class Named(TextEnv):
     """Its first step does what its task says. It leaves a trace in `folder` when it opens and closes."""
 
@@ -126,6 +130,8 @@ class Named(TextEnv):
 
     def close(self):
         time.sleep(1.5 * (self.task == "slow to close"))
+        if self.task == "spins as it closes":
+            spin()
         (self.folder / f"open-{self.seed}").unlink(missing_ok=True)
 
 
