@@ -1,0 +1,3 @@
+title: Commands
+parts:
+  - "@commands"

@@ -1,0 +1,3 @@
+title: Tested versions
+parts:
+  - "@versions"
