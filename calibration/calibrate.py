@@ -16,7 +16,7 @@ from .types import Cost, Method, Promise, check_settings
 
 MORE_DECISIONS = (
     "A gate acts between turns, and with gate.every_tokens also inside a long reply, after every so many "
-    "tokens: collect with that set well under a reply's length (docs/tools.md)"
+    "tokens: collect with that set well under a reply's length (docs/collector.md)"
 )
 
 
@@ -109,7 +109,8 @@ class Calibration:
             if rule := self.search.best(recall):
                 return idle.model_copy(update={"rule": rule})
             note = (
-                f"No budgets save tokens at a recall of {recall + paper.MARGIN:g}; nothing will be aborted."
+                f"No thresholds save tokens at a recall of {recall + paper.MARGIN:g}, the target plus the "
+                "published method's margin; nothing will be aborted."
             )
             return idle.model_copy(update={"note": note})
         priority, values = self._priority
@@ -151,11 +152,11 @@ _NO_RULE = None, ", so nothing will be aborted"
 def _shortage(required: int, held: int, part: int, episodes: int, sample_size: int) -> str:
     lacking = required - held
     note = (
-        f"{part} episodes held {held} of the {required} required; "
+        f"{part} episodes held {held} of the {required} successes required; "
         f"{lacking} more {'is' if lacking == 1 else 'are'} needed."
     )
     if held:
         note += f" At this success rate, collect about {round(episodes * required / held)} episodes."
     if sample_size > 1:
-        note += f" Add tasks, not rollouts: the need grows with the {sample_size} episodes a task."
+        note += f" Add tasks, not rollouts: with {sample_size} episodes a task, more successes are needed."
     return note

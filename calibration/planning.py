@@ -29,7 +29,7 @@ def tasks_needed(
     """
     check_settings(recall, method, delta)
     if method == "paper":
-        raise ValueError("`paper` makes no promise to plan for; its certificate needs as much as `certified`")
+        raise ValueError("`paper` makes no promise to plan for; to certify its recall, plan with `certified`")
     if not 0 < success_rate <= 1:
         raise ValueError(f"the success rate must be above 0 and at most 1, such as 0.3, not {success_rate}")
     if rollouts < 1:

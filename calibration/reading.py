@@ -136,19 +136,21 @@ def _table(cells: Any, decimal_comma: bool, missing_scores: bool) -> ScoreTable:
     episodes = rows.groupby(["task", "episode"], sort=False)
     column = episodes.cumcount()
     refuse(rows.duplicated(["task", "episode", "round"]), "round", "appears twice for its episode")
-    refuse(rows["round"] != column + 1, "round", "comes after a missing round of its episode")
+    refuse(rows["round"] != column + 1, "round", "comes after a missing turn of its episode")
     if not missing_scores:
         went_on = episodes.cumcount(ascending=False) > 0
         refuse(
-            rows["score"].isna() & went_on, "score", "is not a finite number; only a last round may lack one"
+            rows["score"].isna() & went_on, "score", "is not a finite number; only a last turn may lack one"
         )
     for name in {"success", "unit"}.intersection(wanted):
-        refuse(rows[name] != episodes[name].transform("first"), name, "contradicts round 1 of its episode")
+        refuse(
+            rows[name] != episodes[name].transform("first"), name, "contradicts the first turn of its episode"
+        )
 
     first, cell = rows[column == 0], (episodes.ngroup().to_numpy(), column.to_numpy())
     if len(first) * (longest := column.max() + 1) > MAX_CELLS:
         raise ValueError(
-            f"row {column.idxmax()}: an episode of {longest:,} rounds among {len(first):,} episodes is too "
+            f"row {column.idxmax()}: an episode of {longest:,} turns among {len(first):,} episodes is too "
             f"long; their product may be at most {MAX_CELLS:,}"
         )
     scores = np.full((len(first), longest), np.nan)

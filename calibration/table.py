@@ -52,7 +52,7 @@ class ScoreTable:
         if cost == "generated":
             return self.tokens
         if self.prefilled is None:
-            raise ValueError("the cost `total` needs a column `prefilled`, with each round's prompt tokens")
+            raise ValueError("the cost `total` needs a column `prefilled`, with each turn's prompt tokens")
         return self.tokens + self.prefilled
 
     def cost_after(self, cost: Cost) -> np.ndarray:
@@ -66,7 +66,7 @@ class ScoreTable:
     def check_scores(self) -> None:
         needed = self.decisions if self.unscored is None else self.decisions & ~self.unscored
         if not np.isfinite(self.scores[needed]).all():
-            raise ValueError("every round but an episode's last needs a finite score")
+            raise ValueError("every turn but an episode's last needs a finite score")
 
     def peaks(self, values: np.ndarray) -> np.ndarray:
         """Each success's highest value at a decision: a threshold below it loses that success."""

@@ -19,7 +19,7 @@ class Watch:
         Pass NaN for a score that you lack: the episode then plays on.
         """
         if not tokens >= 0:
-            raise ValueError(f"tokens is the count that this round generated, so it cannot be {tokens}")
+            raise ValueError(f"tokens is the count that this turn generated, so it cannot be {tokens}")
         self._scores.append(float(score) if np.isfinite(score) else np.nan)
         self._tokens.append(tokens)
         return bool(self._flags(np.array([self._scores]), np.array([self._tokens]))[0, -1])

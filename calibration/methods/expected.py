@@ -25,7 +25,7 @@ class ThresholdRule(BaseModel, frozen=True):
 
     def flags(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         if self.priority is None:
-            raise ValueError("this cascade needs more than scores; apply it with doomcut.Gate.load")
+            raise ValueError("this cascade reads an episode's text; apply it with doomcut.Gate.load")
         return self.priority(scores, tokens) > self.threshold
 
 

@@ -42,7 +42,7 @@ def load(path: Path) -> Controller:
             raise ValueError(f"{path} is neither a cascade, nor a folder with {STATE} or {CASCADE}")
         return frozen(Cascade.load(file))
     if not (path / WINDOW).exists():
-        return read_versioned(path / STATE, FrozenController, "gate state, or lacks its window")
+        return read_versioned(path / STATE, FrozenController, f"gate state, or lacks its {WINDOW}")
     controller = read_versioned(path / STATE, OnlineController, "gate state")
     if controller.format_version > 1:
         controller.window, controller.format_version = _read_window(path / WINDOW), 3

@@ -32,7 +32,7 @@ Spawn = Callable[..., Future]
 PATIENCE = 100
 """Episodes without a success, before the gate says so."""
 
-_FORGOTTEN = Verdict(None, problem="the gate no longer has their rule")
+_FORGOTTEN = Verdict(None, problem="the gate has already closed this episode's batch")
 
 
 def inline(function: Callable[..., Refit], *arguments: object) -> Future[Refit]:
@@ -70,7 +70,10 @@ class Gate(SessionSource):
         self._online = controller if isinstance(controller, OnlineController) else None
         if self._online:
             if self.settings.mode == "abort" and not self.settings.audit_probability:
-                raise ValueError("training needs audit_probability above 0, for its gradient and its recall")
+                raise ValueError(
+                    "training needs audit_probability above 0: audits, the flagged episodes that run on, "
+                    "correct the gradient and measure the recall"
+                )
             self._online.budget.audit_probability = self.settings.audit_probability or 1
         self._rules: dict[int, Rule] = {} if self._online else {0: controller.open(0)}
         """Those from `open_batch` and `follow`, or a frozen gate's only one."""
@@ -210,7 +213,7 @@ class Gate(SessionSource):
             if accounts.episodes == PATIENCE and not accounts.succeeded:
                 least = self.settings.success_at
                 log.warning(
-                    "No reward in %d episodes reached %g; if less is a success, set success_at",
+                    "No reward in %d episodes reached %g; if a lower reward is a success, set success_at",
                     PATIENCE,
                     least,
                 )
@@ -240,7 +243,7 @@ class Gate(SessionSource):
             try:
                 self._online.adopt(future.result(), surveyed)
             except Exception as error:
-                log.warning("Refitting failed, so the last scorer stays: %s", last_line(error))
+                log.warning("Refitting failed, so the gate keeps its last scorer: %s", last_line(error))
 
 
 def describe_rule(rule: Rule | None) -> Metrics:

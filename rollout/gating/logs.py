@@ -53,14 +53,14 @@ def check_logs(data: Dataset, success_at: float) -> None:
     if not data.table.success.any():
         raise ValueError(
             f"the logs hold no success: the highest reward is {data.rewards.max():g}, and success_at is "
-            f"{success_at:g}. If less is a success, lower that; or else collect until a hundred episodes "
-            "succeed"
+            f"{success_at:g}. If a lower reward is a success, lower success_at. Otherwise collect until a "
+            "hundred episodes succeed"
         )
     if not len(data.rounds.round):
         raise ValueError(
             "every episode of the logs ends after one reply, so there is nothing to abort. A gate acts "
             "between turns: collect episodes of several, with each reply as a message of its own. For a "
-            "task of one long reply, collect with doomcut and gate.every_tokens (docs/tools.md)"
+            "task of one long reply, collect with doomcut and gate.every_tokens (docs/collector.md)"
         )
 
 
@@ -133,10 +133,8 @@ def examples_of(
             if need_rewards and (
                 outcome.aborted or outcome.reward is None or not math.isfinite(outcome.reward)
             ):
-                problem = (
-                    "a gate cut it short, so it has no reward" if outcome.aborted else "it has no reward"
-                )
-                raise ValueError(f"{problem}; use logs that were made without aborts, less any errors")
+                problem = "a gate aborted it, so it has no reward" if outcome.aborted else "it has no reward"
+                raise ValueError(f"{problem}; use logs that were made without aborts, and leave out errors")
         except ValueError as error:
             source = getattr(each, "source", None)
             raise ValueError(f"{source or f'episode {number} of the logs'}: {error}") from None

@@ -232,6 +232,6 @@ class Predictor(BaseModel, frozen=True):
 def scorer_of(cascade: Cascade) -> Scorer:
     if cascade.scorer is None:
         raise ValueError(
-            "this cascade came from a score table, so it has no probes; calibrate on a run folder"
+            "this cascade came from a score table, so it has no probes or other scorer; calibrate on a run"
         )
     return Scorer.model_validate(cascade.scorer)

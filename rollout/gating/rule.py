@@ -12,6 +12,7 @@ from .outcome import Outcome
 from .predictor import Forecast, Predictor, Query, Verdict
 
 _NO_PAST = Past()
+_SETTLED = "its task nearly always ends the same way"
 
 
 @dataclass
@@ -100,7 +101,7 @@ class Rule:
             fell = query.chance == 1 or verdict.audit_probability <= (query.coin or 0)
             if verdict.flagged and query.coin is not None and fell:
                 cause = "" if effects is None else predictor.cause(effects)
-                verdict = verdict._replace(cause=cause if checkpoint.turn else "its task is settled")
+                verdict = verdict._replace(cause=cause if checkpoint.turn else _SETTLED)
             verdicts.append(verdict)
         return verdicts
 

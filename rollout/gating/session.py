@@ -203,7 +203,9 @@ class Session:
         if 0 in self._decisions:
             return self._decisions[0]
         if not self.terms.settled:
-            return Decision(False, False, None, "Its task is not settled.", self._transcript.counted)
+            return Decision(
+                False, False, None, "The gate is not skipping this task.", self._transcript.counted
+            )
         return self._query(START)
 
     def _ask(self, messages: Messages, signals: dict[str, Signal]) -> Query | Decision:
@@ -215,7 +217,7 @@ class Session:
         if turn and turn in self._decisions:
             return self._decisions[turn]
         if not turn or turn < len(self._transcript.tokens):
-            return Decision(False, False, None, "There is no new reply to judge.", self._transcript.counted)
+            return Decision(False, False, None, "There is no new reply to score.", self._transcript.counted)
         checkpoint, layer = self._transcript.checkpoints[-1], self.terms.layer
         if checkpoint.activations and not self._reports:  # they are large, and the caller has them
             self._transcript.checkpoints[-1] = checkpoint._replace(activations={})
@@ -237,7 +239,7 @@ class Session:
         if turn in self._decisions:  # a retry overtook this call
             return self._decisions[turn]
         if forecast is None:
-            warn_once("Episodes run on without a score, since %s", verdict.problem)
+            warn_once("An episode runs on without a score, since %s", verdict.problem)
             return self._decided(turn, None, f"It runs on without a score, since {verdict.problem}.")
         self._trend = forecast.trend
         if self.terms.prior and (self.outcome or turn < max(self._decisions, default=0)):
@@ -249,7 +251,7 @@ class Session:
         if self._coin >= course.chance:
             action = "Aborted"
         elif course.flag_turn is not None:
-            why = "as an audit" if course.chance < 1 else "since the gate may make no abort now"
+            why = "as an audit" if course.chance < 1 else "since the gate is not allowed to abort it now"
             action = f"Flagged at turn {course.flag_turn}, it runs on {why}"
         unit = "characters" if query.checkpoint.characters else "tokens"
         seen = (

@@ -28,8 +28,8 @@ class ClipWatch:
         if sum(self._clipped) > STEPS / 2:
             log.warning(
                 "%s=%g clips most steps, while audits have weights of up to %.0f. That biases the gradient "
-                "against successes that the gate does not foresee. Raise it well above the usual norm (now "
-                "%.2g), or raise gate.audit_probability to %g.",
+                "against flagged episodes that go on to succeed. Raise the limit well above the usual norm "
+                "(now %.2g), or raise the gate's audit_probability to %g.",
                 *(self._setting, self._limit, 1 / chance, norm, SAFE_CHANCE),
             )
             self._limit = None

@@ -93,7 +93,7 @@ class TrainingCollector(Collector):
         """Start a batch, on the slots that earlier ones leave free."""
         if len(self._orders) > self.config.training.max_staleness:
             raise RuntimeError(
-                f"{len(self._orders)} batch(es) are out, and training.max_staleness is "
+                f"{len(self._orders)} batch(es) are waiting to be taken, and training.max_staleness is "
                 f"{self.config.training.max_staleness}; call take() first"
             )
         self._order(self._specs(tasks, size, "train"))
@@ -104,7 +104,7 @@ class TrainingCollector(Collector):
         A trainer that adds to the environment's rewards passes `rewards_follow`, then calls `set_rewards`.
         """
         if not self._orders:
-            raise RuntimeError("no batch is out; call submit() first")
+            raise RuntimeError("no batch has been submitted; call submit() first")
         if self._unrewarded:
             raise RuntimeError("the last batch still waits for its rewards; call set_rewards() first")
         groups, order = self._gather(self._orders[0]), self._orders.popleft()
@@ -208,7 +208,7 @@ class TrainingCollector(Collector):
 
     def _check_idle(self) -> None:
         if self._orders:
-            raise RuntimeError("a batch is still out; call take() for it first")
+            raise RuntimeError("a submitted batch has not been taken; call take() first")
 
     def _specs(self, tasks: Sequence[str], size: int, phase: str) -> list[EpisodeSpec]:
         if size < 1 or isinstance(tasks, str) or not len(tasks):

@@ -45,7 +45,7 @@ class GapWatch:
             self._limit = 2 * mean if math.isfinite(mean) else math.inf
             log.warning(
                 "The sampler's log-probabilities differ from the trainer's by %.3f a token, so it is not "
-                "playing the policy that is trained. Check that each update reaches it, and that both have "
+                "running the policy that is trained. Check that each update reaches it, and that both have "
                 "the same starting model, precision and temperature, with no dropout in the trainer.",
                 mean,
             )

@@ -11,16 +11,19 @@ Changes = dict[str, tuple[Any, str]]
 
 _SET: Changes = {
     "scale_rewards": ("none", "a group's standard deviation depends on its aborts"),
-    "multi_objective_aggregation": ("sum_then_normalize", "a group's spread depends on its aborts"),
+    "multi_objective_aggregation": (
+        "sum_then_normalize",
+        "a group's standard deviation depends on its aborts",
+    ),
     "mask_truncated_completions": (False, "nobody knows whether an aborted episode would have been cut off"),
 }
 _WARNED: Changes = {
-    "loss_type": ("dr_grpo", "it depends on the realised count of tokens, which aborts change"),
+    "loss_type": ("dr_grpo", "other losses depend on the number of tokens generated, which aborts change"),
     "importance_sampling_level": ("token", "a sequence's ratio depends on where it was aborted"),
     "top_entropy_quantile": (1.0, "the quantile depends on which tokens were generated"),
     "off_policy_mask_threshold": (None, "it filters episodes by their advantage"),
-    "entropy_coef": (0.0, "the entropy term is divided by the realised count of tokens"),
-    "use_adaptive_entropy": (False, "the entropy term is divided by the realised count of tokens"),
+    "entropy_coef": (0.0, "the entropy term is divided by the number of tokens generated"),
+    "use_adaptive_entropy": (False, "the entropy term is divided by the number of tokens generated"),
 }
 _TAKEN_OVER: Changes = {
     "use_vllm": (False, "doomcut's workers generate; see its engine.type"),

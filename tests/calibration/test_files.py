@@ -71,7 +71,7 @@ def test_oversized_input_is_refused(tmp_path):
         with pytest.raises(ValueError, match="has 2,000,000,000 bytes"):
             reader(tmp_path / "huge")
     rows = "".join(f"a,0,{number},.5,3,1\nb,{number},1,.5,3,1\n" for number in range(1, 10_002))
-    with pytest.raises(ValueError, match="row 20002: an episode of 10,001 rounds among 10,002"):
+    with pytest.raises(ValueError, match="row 20002: an episode of 10,001 turns among 10,002"):
         read(tmp_path, HEADER + rows)
 
 
@@ -85,7 +85,7 @@ def test_parquet_and_units(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (HEADER + "a,1,1,.5,3,1\n\na,1,3,.5,3,1", "row 4: round '3' comes after a missing round"),
+        (HEADER + "a,1,1,.5,3,1\n\na,1,3,.5,3,1", "row 4: round '3' comes after a missing turn"),
         (HEADER + "a,1,1,.5,3,1\na,1,1,.5,3,1", "row 3: round '1' appears twice"),
         (HEADER + "a,1,1,.5,3,1\na,1,2,.5,3,0", "row 3: success '0' contradicts"),
         (HEADER + "a,1,1,NaN,3,1\na,1,2,.5,3,1", "row 2: score 'NaN' is not a finite number; only a last"),

@@ -64,7 +64,7 @@ def test_it_aborts_nothing_when_it_cannot_meet_the_target():
     assert calibrate(replace(table, scores=np.zeros_like(table.scores)), 0.99, "paper").rule is None
     few = calibrate(table.take(np.arange(40)), 0.9, "paper")
     assert few.rule is None
-    assert f"of the 19 required; {few.successes_needed} more" in few.note
+    assert f"of the 19 successes required; {few.successes_needed} more" in few.note
 
 
 def test_the_uniform_baseline_shares_the_target_among_its_gates():

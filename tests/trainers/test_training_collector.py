@@ -85,7 +85,7 @@ def test_batches_play_ahead_within_the_staleness(collector, history, tiny_model)
     collector.update_weights(tiny_model)
     assert [group.task for group in collector.take()] == TASKS[8:12]
     assert collector.metrics()["weights/staleness"] == 1
-    with pytest.raises(RuntimeError, match="no batch is out"):
+    with pytest.raises(RuntimeError, match="no batch has been submitted"):
         collector.take()
 
 

@@ -259,7 +259,7 @@ def test_grpo_with_an_observer_aborts_and_validation_does_not(queue, job, tiny_m
     for _ in range(2):
         batch, metrics, _ = step(trainer)
         tq.kv_clear(keys=batch.keys, partition_id="train")
-    assert "behaviour alone" in caplog.text
+    assert "goes on without a probe" in caplog.text
     assert metrics["doomcut/observer/tokens"] == 0
 
 

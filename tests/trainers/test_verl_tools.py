@@ -245,7 +245,7 @@ def test_a_frozen_gate_aborts_in_the_first_step(machine, configure, tmp_path):
         ("+doomcut.env.type=textcraft", "is for verl's own loop"),
         ("algorithm.adv_estimator=remax", "gae, grpo or rloo"),
         ("algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
-        ("skip.rollout_tq.enable=true", "has not judged"),
+        ("skip.rollout_tq.enable=true", "has not seen"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(configure, setting, message):

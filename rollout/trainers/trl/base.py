@@ -175,8 +175,8 @@ class Corrected(Plain):
         self._gate_metrics, accounts = metrics, self.gate.controller.accounts
         if accounts.episodes >= PATIENCE and not accounts.succeeded:
             warn_once(
-                "No total reward has reached %g, so the gate aborts nothing. If less is a success, set the "
-                "gate's success_at, or a config's env.success_reward.",
+                "No total reward has reached %g, so the gate aborts nothing. If a lower reward is a "
+                "success, set the gate's success_at, or a config's env.success_reward.",
                 self.gate.settings.success_at,
             )
         self._log(metrics, totals)

@@ -17,7 +17,7 @@ def trainers_config(source: ConfigSource, model: Any, args: GRPOConfig) -> Confi
     name = model if isinstance(model, str) else model.config.name_or_path
     config = load_config(source, [f"model.name={json.dumps(name)}"] if name else [])
     if config.model.warm_start:
-        raise ValueError("model.warm_start has no use in training: the trainer's model is the one that plays")
+        raise ValueError("model.warm_start has no use in training: the trainer's model runs the episodes")
     sampling = {"temperature": args.temperature, "top_p": args.top_p, "top_k": args.top_k or None}
     _agree("sampling", config.sampling.model_dump(exclude_defaults=True), sampling)
     loading: Any = args.model_init_kwargs or {}

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 NO_TURNS = (
     "This trainer has no tools, so each episode is one reply and the gate has no turn to decide on. "
-    "It runs as TRL's own. Pass tools= or environment_factory= for the gate to act."
+    "It trains as plain TRL does. Pass tools= or environment_factory= for the gate to act."
 )
 
 
@@ -189,7 +189,7 @@ class OwnLoop(Corrected):
         """Into the gate that the script may hold. Its settings stay, so a shadow run may begin to abort."""
         gate = self.gate
         if type(Gate.load(folder).controller) is not type(gate.controller):
-            log.warning("One of the given gate and that in %s is frozen, so the given one is used", folder)
+            log.warning("The gate in %s is ignored: of it and the given gate, only one is frozen", folder)
             return
         saved = Gate.load(folder, **gate.settings.model_dump())
         Gate.__init__(gate, spawn=gate.spawn, controller=saved.controller)

@@ -14,7 +14,7 @@ _AS_TEXT = (TypeError, AttributeError)
 class _Messages(list):
     def __contains__(self, item: object) -> bool:
         if isinstance(item, str):  # a list would say no, and the reward would be silently wrong
-            raise TypeError("it looks for a text among messages")
+            raise TypeError("it searches a list of messages for a string")
         return super().__contains__(item)
 
 

@@ -40,7 +40,7 @@ class GatedTrainer(PPOTrainerSync):
     def __init__(self, config: DictConfig, notices: list[str], start_timeout: float | None = None) -> None:
         check_overrides(type(self), PPOTrainerSync, self.overrides)
         if OmegaConf.select(config, "skip.rollout_tq.enable"):
-            raise ValueError("skip.rollout_tq replays rollouts that this gate has not judged; turn it off")
+            raise ValueError("skip.rollout_tq replays rollouts that this gate has not seen; turn it off")
         for notice in notices:
             log.warning("%s", notice)
         config.trainer.v1.trainer_mode = "sync"  # verl compares with this name in several places
@@ -131,7 +131,7 @@ class Rows:
 def check_successes(gate: Gate, setting: str) -> None:
     """`setting` is where the job says what a success is."""
     if gate.controller.accounts.episodes >= PATIENCE and not gate.controller.accounts.succeeded:
-        message = "No reward has reached %g, so the gate aborts nothing. If less is a success, set %s."
+        message = "No reward has reached %g, so the gate aborts nothing. If a lower one is a success, set %s."
         warn_once(message, gate.settings.success_at, setting)
 
 

@@ -7,7 +7,7 @@ Changes = dict[str, tuple[object, str]]
 Neutrals = dict[str, tuple[tuple[object, ...], str]]
 """By verl's key: the values that need no notice, and what the notice says of any other."""
 
-_BY_TOKENS = "the realised count of tokens depends on the aborts"
+_BY_TOKENS = "the number of tokens generated depends on the aborts"
 _UNWEIGHTED = "verl's mask cannot give the tokens after a flag their audit weight"
 _SET: Changes = {
     "algorithm.norm_adv_by_std_in_grpo": (False, "a group's standard deviation depends on its aborts"),
@@ -18,12 +18,12 @@ _WARNED: Neutrals = {
     "actor_rollout_ref.actor.entropy_coeff": ((0,), _UNWEIGHTED),
     "distillation.enabled": ((False,), _UNWEIGHTED),
     "actor_rollout_ref.actor.policy_loss.loss_mode": (("vanilla",), "other losses look at whole sequences"),
-    "actor_rollout_ref.rollout.top_p": ((1,), "its mask is not replayed"),
-    "actor_rollout_ref.rollout.top_k": ((-1, 0), "its mask is not replayed"),
-    "algorithm.rollout_correction.rollout_is": ((None, "token"), "its weight depends on the tokens not made"),
+    "actor_rollout_ref.rollout.top_p": ((1,), "the loss does not apply its mask"),
+    "actor_rollout_ref.rollout.top_k": ((-1, 0), "the loss does not apply its mask"),
+    "algorithm.rollout_correction.rollout_is": ((None, "token"), "an abort changes a sequence's ratio"),
     "algorithm.rollout_correction.rollout_rs": ((None,), "it filters by what was generated"),
     "algorithm.rollout_correction.rollout_is_batch_normalize": ((False,), _BY_TOKENS),
-    "trainer.v1.sampler.custom_sampler.path": ((None,), "that is, if it selects episodes by what they hold"),
+    "trainer.v1.sampler.custom_sampler.path": ((None,), "only if it selects episodes by their content"),
 }
 _REFUSED = ("algorithm.use_kl_in_reward", "algorithm.use_pf_ppo")
 
@@ -43,7 +43,7 @@ def unbias(verl: DictConfig) -> list[str]:
         if mode not in ("token-sum", "seq-mean-token-sum"):
             changes[f"{role}.loss_agg_mode"] = "seq-mean-token-sum-norm", _BY_TOKENS
             changes[f"{role}.loss_scale_factor"] = scale or verl.data.max_response_length, _BY_TOKENS
-    whitening = ["Advantages are not whitened: the batch's spread depends on its aborts."]
+    whitening = ["Advantages are not whitened: the batch's standard deviation depends on its aborts."]
     return (
         whitening * (estimator == "gae") + change(verl, changes) + named(verl, _WARNED, "biases the gradient")
     )

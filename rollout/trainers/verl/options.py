@@ -28,7 +28,7 @@ NO_TASKS = (
 
 _SET: Changes = {
     "actor_rollout_ref.rollout.calculate_log_probs": (True, "the scorer reads them"),
-    "actor_rollout_ref.rollout.agent.default_agent_loop": (NAME, "it plays the episodes"),
+    "actor_rollout_ref.rollout.agent.default_agent_loop": (NAME, "doomcut's loop runs the episodes"),
 }
 _TURNS, _TOOLS = "set doomcut's limits.turns", "the environment answers the replies"
 _UNUSED: Neutrals = {
@@ -85,7 +85,7 @@ def settings(verl: DictConfig) -> Config:
         f"{GATE} is for verl's own loop; with an env, the gate's settings go into +{NAME}": own_gate,
         f"limits.context_tokens is over the {longest} tokens that verl's data.max_prompt_length and "
         "data.max_response_length, or rollout.max_model_len, allow": config.limits.context_tokens > longest,
-        "verl's server cannot be tapped, so a probe needs engine.activations=observer": not observed
+        "verl's server gives no hidden states, so a probe needs engine.activations=observer": not observed
         and config.probes.scorer in ("probe", "both"),
     }
     for message, refused in refusals.items():

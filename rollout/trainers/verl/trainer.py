@@ -147,7 +147,7 @@ class Trainer(GatedTrainer):
         tried = self.gate.state.budget.successes >= OBSERVER_TRIAL
         if self._observer and tried and (metrics["total/saved_gpu_seconds_estimated"] or 0) < 0:
             log.warning(
-                "The observer has cost more than aborts have saved, so the gate now reads behaviour alone"
+                "The observer has cost more than aborts have saved, so the gate goes on without a probe"
             )
             self.gate.forget_activations()
             self._observer.kill()
