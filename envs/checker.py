@@ -41,10 +41,10 @@ def check_suite(suite: Suite, needs_actions: bool = False) -> list[Finding]:
     try:
         host = Host(suite)  # a worker does not import it on a main thread either
         try:
-            _call(host, "loading it", "check")
+            _call(host, "loading the environment", "check")
         finally:
             _close(host, quietly=True)
-        with _doing("loading it"):
+        with _doing("loading the environment"):
             suite.rules()
             tasks = list(suite.task_names()[:3])
         if isinstance(suite, ToolSuite):  # any text is a final answer, which puts its reward to the test
@@ -63,33 +63,40 @@ def _check_play(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator
     if _play(suite, tasks[:1], follow_offers=True) != [alone]:
         yield Finding(
             True,
-            "the same seed, task and actions played differently twice, so a group would not share its task: "
+            "two runs with the same seed, task and actions gave different results, so the episodes of a "
+            "group would not face the same task: "
             "call super().reset(seed=seed), draw from self.np_random, and keep no state between instances",
         )
     elif _play(suite, [tasks[0], tasks[-1], tasks[0]], follow_offers=True)[0] != alone:
         yield Finding(
             True,
-            "an episode played differently beside others, and a worker plays many at once: "
+            "an episode gave other results when it ran beside others, as it will on a worker: "
             "keep state and randomness in the instance, not in the class or the module",
         )
     elif suite.isolation == "thread" and _seeds_globals(suite, tasks[0]):
         yield Finding(
             True,
-            "it seeds the global `random` or `numpy.random`, which a worker's episodes share, so a group "
-            "would not share its task: draw from self.np_random, or set env.isolation=process",
+            "the environment seeds the global `random` or `numpy.random`, which all the episodes on a worker "
+            "share, so they would disturb each other: draw from self.np_random, or set env.isolation=process",
         )
     if alone[0].actions is None:
         yield Finding(
-            needs_actions, "reset lists no texts in info['actions'], which sampling.constrain=actions needs"
+            needs_actions,
+            "reset gives no list of valid actions in info['actions']; only "
+            "sampling.constrain=actions needs one",
         )
     nonsense = _play(suite, tasks, follow_offers=False)
     if not any(answer.rejected for answers in nonsense for answer in answers):
         yield Finding(
-            False, "no nonsense action set info['rejected'], so the gate cannot see the policy's mistakes"
+            False,
+            "step did not set info['rejected'] for any nonsense action; set it to True when an action is "
+            "refused, so that the gate can see the policy's mistakes",
         )
     if len(tasks) > 1 and all(answers == nonsense[0] for answers in nonsense):
         yield Finding(
-            False, f"the tasks {tasks} played alike; if the seed does not pick the task, read options['task']"
+            False,
+            f"the tasks {tasks} all gave the same results; unless the seed alone picks the task, reset "
+            "should read options['task']",
         )
 
 
@@ -116,7 +123,7 @@ def _play(suite: Suite, tasks: list[str], follow_offers: bool) -> list[list[Answ
             cleanup.push(lambda failed, *_, host=host: _close(host, quietly=bool(failed)))
         played: list[list[Answer]] = []
         for host, task in zip(hosts, tasks, strict=True):
-            _call(host, "making it", "make")
+            _call(host, "creating the environment", "make")
             played.append([_call(host, f"reset(seed=1, options={{'task': {task!r}}})", "reset", task, 1)])
         for number, action in enumerate(islice(cycle(NONSENSE), STEPS)):
             for host, answers in zip(hosts, played, strict=True):
@@ -149,7 +156,7 @@ def _close(host: Host, quietly: bool) -> None:
 def _check_prompt(suite: Suite) -> list[Finding]:
     prompt, findings = suite.build_prompt(), []
     for reply in ("", *NONSENSE):
-        with _doing(f"parsing the reply {reply!r}, for which None would do,"):
+        with _doing(f"parsing the malformed reply {reply!r}, which should return None,"):
             suite.parse(reply, prompt)
     for _, reply in prompt.examples:
         with _doing(f"parsing the example {reply!r}"):

@@ -202,7 +202,10 @@ class Collector:
         self._update_seconds = time.monotonic() - started
         log.info("Weights updated to version %d in %.1f s", self.policy_version, self._update_seconds)
         if self.guarantee_expired and self.policy_version == 1:
-            log.warning("The cascade's guarantee has expired with the new weights; watch recall/estimated")
+            log.warning(
+                "The cascade was calibrated for the old weights, so its recall guarantee has expired. "
+                "recall/estimated shows the share of successes that it now keeps."
+            )
         return self.policy_version
 
     def sleep(self) -> None:
@@ -273,11 +276,17 @@ class Collector:
             return
         calibrated = self.cascade.conditions
         if self.cascade.promise == "pool" and "env.tasks" in calibrated and task not in self._task_pool:
-            raise ValueError(f"the task {task!r} is outside the pool that the cascade's promise holds for")
+            raise ValueError(
+                f"the task {task!r} is outside the pool of tasks that the cascade was calibrated on; "
+                "calibrate with this task in env.tasks, or with calibration.promise=new_tasks"
+            )
         for key, [kind] in self.config.env.kinds([task]).items():
             kinds = calibrated.get(f"env.{key}", [kind])
             if kind not in kinds and f"env.{key}" not in self.config.gate.allow_changes:
-                raise ValueError(f"the task {task!r} has env.{key} {kind}, but the cascade is for {kinds}")
+                raise ValueError(
+                    f"the task {task!r} has env.{key} {kind}, but the cascade is for {kinds}; "
+                    "leave the task out, or calibrate on such tasks"
+                )
 
     @cached_property
     def _task_pool(self) -> frozenset[str]:
@@ -302,8 +311,9 @@ class Collector:
         tapped = pool.info[0].capabilities.tapped_layers if self.config.engine.activations == "tap" else None
         if tapped is not None and (untapped := set(layers) - set(tapped)):
             raise ValueError(
-                f"the engine was started without a tap on layer {min(untapped)}; start the collector with "
-                "this cascade, or with that layer in probes.layers, and not in the mode off"
+                f"the engine was started without a tap on layer {min(untapped)}, so it cannot give that "
+                "hidden state; start the collector with this cascade, or with that layer in probes.layers, "
+                "and not with gate.mode=off"
             )
         if self.cascade and self.mode != "off":
             gate = Gate.load(
@@ -322,7 +332,8 @@ class Collector:
         every = None if self.mode == "off" else self.config.gate.every_tokens
         if every and not all(info.capabilities.pauses for info in pool.info):
             raise ValueError(
-                f"gate.every_tokens needs an engine that pauses, and {self.config.engine.factory} makes none"
+                "gate.every_tokens needs an engine that pauses inside a reply, and the one made by "
+                f"{self.config.engine.factory} does not set `pauses = True`"
             )
         self._plan = replace(self._plan, gate=replace(gate, every_tokens=every))
         pool.call("starting the gate", "prepare", self._plan)

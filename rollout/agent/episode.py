@@ -220,8 +220,8 @@ class _Play:
             states is not None and not np.isfinite(states).all()
         ):
             log.warning(
-                "Episode %s has a log-probability or an activation that is not finite in round %d. A scorer "
-                "that reads it will not score that round.",
+                "Episode %s has a log-probability or an activation that is not finite in model call %d. A "
+                "scorer that needs it gives that call no score, and the episode runs on.",
                 *(self.spec.episode_id, len(self.steps) + 1),
             )
 
@@ -237,7 +237,7 @@ class _Play:
         return StopReason.TOKEN_LIMIT if cap and sum(turn.tokens for turn in self.steps) >= cap else None
 
     async def doomed(self, generation: Generation) -> bool:
-        """Ask the gate about the round just played. Wait only for an answer that could end the episode."""
+        """Ask the gate about the model call just made. Wait only for an answer that could end the episode."""
         if self.session is None:
             return False
         await self.settle()
@@ -262,7 +262,7 @@ class _Play:
         try:
             reading = await judge.read(self.spec.episode_id, self.first_observation, self.steps[:rounds])
         except Exception as error:
-            log.warning("The judge failed, so the episode plays on: %r", error)
+            log.warning("The judge failed, so the episode runs on: %r", error)
             return math.nan
         self.observer_tokens += reading.tokens
         self.observer_seconds += reading.seconds

@@ -113,7 +113,7 @@ class EngineConfig(Section):
     @model_validator(mode="after")
     def _custom_has_a_factory(self) -> Self:
         if (self.type == "custom") != (self.factory is not None):
-            raise ValueError("type=custom and factory go together")
+            raise ValueError("type=custom and factory go together: set both, or neither")
         return self
 
 
@@ -244,7 +244,7 @@ class ProbesConfig(Section):
     @model_validator(mode="after")
     def _has_its_auditor(self) -> Self:
         if self.scorer == "auditor" and not self.auditor:
-            raise ValueError("the scorer `auditor` needs a model in probes.auditor")
+            raise ValueError("the scorer `auditor` is a judge, and needs a model in probes.auditor")
         return self
 
 
@@ -305,7 +305,10 @@ class TrainingConfig(Section):
     @model_validator(mode="after")
     def _sleeps_or_plays_ahead(self) -> Self:
         if self.sleep and self.max_staleness:
-            raise ValueError("workers cannot both sleep and play ahead; unset sleep or max_staleness")
+            raise ValueError(
+                "workers cannot both sleep while the trainer works and run batches ahead of it; "
+                "unset sleep or max_staleness"
+            )
         return self
 
 

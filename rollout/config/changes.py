@@ -26,14 +26,16 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
     }
 
 
-def check_changes(found: Mapping[str, str], allowed: Sequence[str], refusal: str, subject: str) -> None:
+def check_changes(
+    found: Mapping[str, str], allowed: Sequence[str], refusal: str, remedy: str, subject: str
+) -> None:
     """Raise the `refusal` unless all are allowed. The name of a mapping allows each of its keys."""
     covered = tuple(f"{name}." for name in allowed)
     if refused := [key for key in found if not f"{key}.".startswith(covered)]:
-        message = f"{refusal}: {'; '.join(found[key] for key in refused)}"
+        message = f"{refusal}: {'; '.join(found[key] for key in refused)}. Undo the change, or {remedy}"
         if all(key.startswith(_SHAPING) for key in refused):
             names = ",".join([*allowed, *refused])
-            message += f". If that does not affect the episodes, set 'gate.allow_changes=[{names}]'"
+            message += f". If the change does not affect the episodes, set 'gate.allow_changes=[{names}]'"
         raise ValueError(message)
     if found:
         log.warning("gate.allow_changes lets %s be used, though %s", subject, "; ".join(found.values()))
@@ -48,6 +50,6 @@ def check_names(allowed: Sequence[str], conditions: Iterable[str]) -> None:
         if name not in known and not name.startswith(mappings):
             hint = "".join(f" (did you mean {key}?)" for key in difflib.get_close_matches(name, known, 1))
             raise ValueError(
-                f"gate.allow_changes: {name} is no condition of the episodes{hint}; give a name from the "
-                "message that refused the cascade or the resume"
+                f"gate.allow_changes: {name} is not a condition that it can allow{hint}; use a name from "
+                "the message that refused the cascade or the resume"
             )

@@ -119,7 +119,8 @@ def _code(env: Suite) -> dict[str, list[str]]:
 def check_conditions(cascade: Cascade, current: dict[str, Any], allowed: list[str]) -> None:
     stored = cascade.conditions
     found = changes(LATER_CONDITIONS | stored if "model.name" in stored else stored, current)
-    check_changes(found, allowed, "the cascade was calibrated under other conditions", "the cascade")
+    refusal = "the cascade was calibrated under other conditions"
+    check_changes(found, allowed, refusal, "calibrate a new cascade with `doomcut run`", "the cascade")
 
 
 def _tokenizer_identity(name: str) -> str:

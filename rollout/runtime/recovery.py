@@ -136,7 +136,10 @@ class Supervisor:
 
     def _retire(self, link: Link) -> None:
         if isinstance(link.worker, LocalActor):
-            log.warning("An environment cannot be stopped, and slows the others; set env.isolation=process")
+            log.warning(
+                "An environment that timed out is still computing, and slows the others; "
+                "set env.isolation=process"
+            )
         elif link not in self._down:
             log.warning(
                 "Worker %d will be replaced: an environment in it cannot be stopped", self.links.index(link)

@@ -126,7 +126,9 @@ class WorkerPool:
         running = asyncio.ensure_future(worker.running())
         try:
             if not worker.absent and not (await asyncio.wait([running], timeout=PATIENCE_SECONDS))[0]:
-                log.warning("Worker %d is away; the others go on without it", self.workers.index(worker))
+                log.warning(
+                    "Worker %d is not running; the others go on without it", self.workers.index(worker)
+                )
                 worker.absent = True
             if worker.absent and not all(each.absent for each in self.workers):
                 raise _AbsentError

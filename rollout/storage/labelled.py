@@ -72,7 +72,8 @@ class Labelled(Dataset):
     def check_promise(self, promise: Promise) -> None:
         if promise == "pool" and self.manifest.config["calibration"]["promise"] != "pool":
             raise ValueError(
-                "the promise `pool` needs tasks drawn independently: collect with calibration.promise=pool"
+                "the promise `pool` needs tasks drawn independently, and these were not; "
+                "collect with calibration.promise=pool"
             )
 
 
@@ -83,7 +84,8 @@ def read_labelled(folder: Path, success_at: float | None = None) -> Labelled:
     manifest = read_manifest(folder)
     if manifest.mode == "abort":
         raise ValueError(
-            f"{folder} was collected with aborts, which hide outcomes; calibrate on a collection made without"
+            f"{folder} was collected with aborts, which hide outcomes; calibrate on episodes collected "
+            "with gate.mode=shadow"
         )
     stored = sorted(read_episodes(folder), key=lambda episode: episode.spec.visit)
     # Past the first gap of an interrupted run, only the episodes that finished quickly were stored.
@@ -146,7 +148,9 @@ def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
     if manifest.mode != "shadow" or manifest.cascade != cascade.digest:
         raise ValueError(f"{folder} must come from `collect gate.mode=shadow --cascade` with this cascade")
     if manifest.config["seed"] == cascade.source.get("seed"):
-        raise ValueError(f"{folder} repeats the episodes that the cascade learnt from; set another seed")
+        raise ValueError(
+            f"{folder} repeats the episodes that the cascade learnt from; collect with another seed"
+        )
     data = read_labelled(folder)
     data.check_promise(cascade.promise)
     if cascade.scorer and cascade.scorer.get("combined"):  # its priorities are not stored

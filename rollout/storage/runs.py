@@ -154,7 +154,10 @@ class RunStore:
         if now.cascade is None:
             found.pop(_MARK, None)
         allowed = now.config["gate"].get("allow_changes", [])
-        check_changes(found, allowed, f"cannot resume {self.folder}", f"the episodes in {self.folder}")
+        remedy = "start a new run with another --out"
+        check_changes(
+            found, allowed, f"cannot resume {self.folder}", remedy, f"the episodes in {self.folder}"
+        )
         if new_mark := now.success_at != before.success_at:
             labelled = self.folder / LABELLED if gated else self.folder
             check_relabelling(read_episodes(labelled), read_manifest(labelled).success_at, now.success_at)
@@ -174,7 +177,7 @@ class RunStore:
         aside = self.folder / EARLIER / str(before.series + 1)
         if not aside.exists() and not (outdated and any(self.folder.glob("episodes/*.parquet"))):
             return before.first_visit
-        log.info("The cascade will be made anew, so its gated collection moves to %s", aside)
+        log.info("A new cascade will be calibrated, so the episodes that the old one gated move to %s", aside)
         aside.mkdir(parents=True, exist_ok=True)
         write_json(aside / "run.json", before.model_dump(mode="json"))
         for name in _OF_A_CASCADE:

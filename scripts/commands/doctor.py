@@ -19,13 +19,19 @@ def doctor(
     ] = None,
     out: Annotated[Path, typer.Option(help="The JSON file for a bug report.")] = Path("doomcut-doctor.json"),
     only: Annotated[
-        list[str] | None, typer.Option(help="Checks to make, with commas between; by default all.")
+        list[str] | None,
+        typer.Option(help="Comma-separated checks to make, with those that they need; by default all."),
     ] = None,
     timeout: Annotated[
-        float, typer.Option(min=1, help="Seconds for a check. An engine's start has workers.start_timeout.")
+        float,
+        typer.Option(min=1, help="Seconds for each check. Starting an engine gets workers.start_timeout."),
     ] = 300,
 ) -> None:
-    """Prove a job on its own machines: the GPUs, the engine, the tap, sleep and updates of the weights."""
+    """Check that a job will run on its machines: GPUs, engine, hidden states, sleep and weight updates.
+
+    Give it the job's config and overrides. It prints a line for each check, with a remedy for each warning
+    and failure, and exits with 1 if a check fails.
+    """
     from ...rollout import load_config
     from ..doctor.checks import chosen, examine
     from ..doctor.examiner import Examiner
@@ -34,7 +40,7 @@ def doctor(
     settings = load_config(config, overrides or ())
     names = chosen(name.strip() for each in only or () for name in each.split(","))
     if out.exists() and not (out.is_file() and b'"checks"' in out.read_bytes()):
-        raise ValueError(f"{out} exists, and is not a file of doctor's; choose another --out")
+        raise ValueError(f"{out} exists, and was not written by doctor; choose another --out")
     out.parent.mkdir(parents=True, exist_ok=True)
     done, scrubber = [], Scrubber(settings)
     write_report(out, settings, done, finished=False)

@@ -41,7 +41,7 @@ def start(job: Job) -> list[Line]:
     text = f"{info[0].engine} on {info[0].device} in {seconds:.0f} s"
     facts = {"start_seconds": seconds, "workers": described}
     if len(kinds := {f"{each.engine} on {each.device}" for each in info}) > 1:
-        remedy = "Set engine.type and engine.device, so that the odd worker says what it lacks."
+        remedy = "Set engine.type and engine.device, so that the worker that differs says what it lacks."
         return [Line("FAIL", f"the workers run {' and '.join(sorted(kinds))}", remedy, facts)]
     if not described[0]:
         return [Line("pass", f"{text}; it has no method describe", facts=facts)]
@@ -94,7 +94,7 @@ def requests(job: Job) -> list[Line]:
 
 def tap(job: Job) -> list[Line]:
     if not job.layers:
-        raise Skip("the job has gate.mode=off, and so no tap")
+        raise Skip("the job has gate.mode=off, so it reads no hidden states")
     limit = limits(job).state
     states = [(each, layer) for each in _compared(job) for layer in each.gap.states]
     wrong = [(e, layer) for e, layer in states if e.gap.states[layer] > limit or layer in e.gap.mistaken]
@@ -142,7 +142,7 @@ def speed(job: Job) -> list[Line]:
         return np.max(turns, axis=0).tolist()
 
     if not job.layers:
-        return [Line("pass", f"{rates(())[0]:,.0f} tokens a second; the job has no tap")]
+        return [Line("pass", f"{rates(())[0]:,.0f} tokens a second; the job reads no hidden states")]
     if info.capabilities.tapped_layers:  # the tap is compiled in, so only another engine is without it
         [on] = rates(job.layers)
         job.start(gate={"mode": "off"})

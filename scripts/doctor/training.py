@@ -27,7 +27,7 @@ LEAST_RETURNED = 0.8
 def episodes(job: Job) -> list[Line]:
     if error := _play(job):
         return [Line("FAIL", error)]
-    return [Line("pass", f"each worker played the first turn of an episode of {job.config.env.type}")]
+    return [Line("pass", f"each worker ran the first turn of an episode of {job.config.env.type}")]
 
 
 def kill(job: Job) -> list[Line]:
@@ -39,7 +39,7 @@ def kill(job: Job) -> list[Line]:
     [before] = ask(victim, "held_gpus")
     with suppress(ActorDied):
         ask(victim, "die")
-    # Ray starts the worker again in its place, and it loads nothing until it is asked to play.
+    # Ray starts the worker again in its place, and it loads nothing until it is asked for an episode.
     if pool.call_each("restarting the worker", "measure", [(*victim, "node")], all_needed=True) != [node]:
         raise Skip("Ray restarted the worker on another node, from which the first cannot be seen")
     if names := ask(victim, "outliving", family, ORPHAN_SECONDS)[0]:
@@ -56,7 +56,7 @@ def kill(job: Job) -> list[Line]:
     job.allow(0)
     if error := ("episodes" not in job.failed and _play(job)) or _astray(job, "none"):
         return [Line("FAIL", f"after a worker was killed and restarted, {error}")]
-    return [Line("pass", f"a worker was killed: {text}, and it plays again")]
+    return [Line("pass", f"a worker was killed: {text}, and it runs episodes again")]
 
 
 def sleep(job: Job) -> list[Line]:
@@ -67,7 +67,7 @@ def sleep(job: Job) -> list[Line]:
     collector.sleep()
     if not before[0]:
         machine.allocate(["cpu"], CPU_ALLOCATION)
-        text = "slept and woke; that a GPU gets its memory back is skipped, since there is none"
+        text = "slept and woke; there is no GPU, so freeing its memory is not checked"
     else:
         returned = _returned(before, ask(pool.workers, "held_gpus"))
         if returned < _least(job):
@@ -133,7 +133,7 @@ def _there_and_back(job: Job, what: str, change: "Change", changed: Any, origina
     samples = ask(job.pool.workers, "short")
     from_new, from_old = (_distant(job, samples, each) for each in (change, "none"))
     if stale := sorted(from_new.keys() - from_old.keys()):
-        return Line("FAIL", f"{what} was accepted, but worker {_listed(stale)} still plays the old weights")
+        return Line("FAIL", f"{what} was accepted, but worker {_listed(stale)} still uses the old weights")
     if from_new:
         _blame_others(job)
         return Line("FAIL", f"after {what}, {_described(from_new)} with the same change")
@@ -180,7 +180,7 @@ def _distant(job: Job, samples: list[Any], change: "Change") -> dict[int, float]
 def _blame_others(job: Job) -> None:
     if {"cold-logprobs", "warm-logprobs"} & job.failed:
         job.stop()
-        raise Skip("it is judged by the log-probabilities, which are wrong from the start")
+        raise Skip("it relies on the log-probabilities, which are wrong from the start")
 
 
 def _described(distant: dict[int, float]) -> str:

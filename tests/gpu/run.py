@@ -37,7 +37,7 @@ def refusal(device):
         return (
             f"{sys.executable} lacks {', '.join(missing)}. Name another with PYTHON=, or install them. "
             f"Without a network, run `make gpu-packages GPU_PYTHON={CARRIED.name.rpartition('-')[2]}` "
-            f"elsewhere (see docs/doctor.md), and bring build/{CARRIED.name} along."
+            f"elsewhere (see tests/gpu/run.py), and bring build/{CARRIED.name} along."
         )
     import torch
 

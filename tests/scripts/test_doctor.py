@@ -128,10 +128,10 @@ def test_what_a_job_or_its_engine_lacks_is_skipped(doctor):
         ("wrong after a preemption", "cold-tap", "cold-tap", "wrong, in preempted requests"),
         ("slow tap", "speed", "speed", "tokens a second with the tap on"),
         ("forgets asleep", "sleep update", "sleep", "after waking, worker 0 is"),
-        ("drops updates", "update", "update", "worker 0 still plays the old weights"),
+        ("drops updates", "update", "update", "worker 0 still uses the old weights"),
         ("drops the second update", "update", "update", "was reverted, worker 0 is"),
         ("keeps its cache", "update", "update", "from transformers with the same change"),
-        ("drops adapters", "update adapter", "adapter", "rank 8 was accepted, but worker 0 still plays"),
+        ("drops adapters", "update adapter", "adapter", "rank 8 was accepted, but worker 0 still uses"),
     ],
 )
 def test_a_broken_engine_fails_its_check_and_no_other(doctor, fault, only, name, pattern):
@@ -281,7 +281,7 @@ def test_workers_that_do_not_fit_the_cluster(doctor, ray_cluster):
 
 def test_on_ray_a_killed_worker_plays_again_and_an_update_must_reach_both(doctor, ray_cluster):
     lines = doctor("kill update", "runtime=ray", "workers={count: 2, cpus: 0.1}", fault="one drops updates")
-    assert_fails(lines, "update", "but worker [01] still plays the old weights")
+    assert_fails(lines, "update", "but worker [01] still uses the old weights")
     assert lines["kill"].status == "pass"
 
 
@@ -370,7 +370,7 @@ def test_mistakes_are_named_before_anything_starts(tmp_path):
         "doctor", "quickstart", "--only=tap", fails=True
     )
     (precious := tmp_path / "job.yaml").write_text("episodes: 1")
-    assert "is not a file of doctor's" in invoke("doctor", "quickstart", "--out", precious, fails=True)
+    assert "was not written by doctor" in invoke("doctor", "quickstart", "--out", precious, fails=True)
     assert precious.read_text() == "episodes: 1"
 
 

@@ -113,7 +113,7 @@ def test_a_finished_run_grows(job, out, monkeypatch):
     labelled, gated, first = rows(out / "labelled"), rows(out), summary(out)
     for arguments, message in (
         ((7,), "episodes is 7, but was 8"),
-        ((150, "seed=1"), "seed is 1, but was 0$"),
+        ((150, "seed=1"), "seed is 1, but was 0. Undo the change, or start a new run with another --out$"),
     ):
         with pytest.raises(ValueError, match=message):
             resume(*arguments)
@@ -203,7 +203,7 @@ def test_a_comment_changes_nothing_and_other_edits_can_be_allowed(job, out, tmp_
     Collector(load_config(job, [f"env.id={moved}:Own"]), cascade)
     invoke(*resume, "episodes=31")
     assert "allow_changes" not in caplog.text
-    way_out = "If that does not affect the episodes, set 'gate.allow_changes=[env.id]'"
+    way_out = "If the change does not affect the episodes, set 'gate.allow_changes=[env.id]'"
     with pytest.raises(ValueError, match=r"env\.id is 'Own in a file") as refusal:
         Collector(load_config(job, [own]), older)
     assert way_out in str(refusal.value)
@@ -225,5 +225,5 @@ def test_a_comment_changes_nothing_and_other_edits_can_be_allowed(job, out, tmp_
 @pytest.mark.parametrize("name", ["env.idd", "env", "seed", "gate.mode", "code"])
 def test_only_a_condition_can_be_allowed_to_change(job, name):
     hint = r" \(did you mean env\.id\?\)" * (name == "env.idd")
-    with pytest.raises(ValueError, match=f"{name} is no condition of the episodes{hint}"):
+    with pytest.raises(ValueError, match=f"{name} is not a condition that it can allow{hint}"):
         Collector(load_config(job, [f"gate.allow_changes=[env.kwargs.size,env.prompt,{name}]"]))

@@ -33,7 +33,10 @@ _ADVICE = "set engine.activations=observer, or engine.type=transformers"
 
 def check_version(version: str) -> None:
     if not version.startswith(f"{VERSION}."):
-        raise ValueError(f"the tap works with vLLM {VERSION}, not {version}; install that, or {_ADVICE}")
+        raise ValueError(
+            f"the tap, which reads hidden states, works with vLLM {VERSION}, not {version}; "
+            f"install that, or {_ADVICE}"
+        )
 
 
 def warn_of_busy_gpus(memories: list[list[int] | None]) -> None:
