@@ -20,19 +20,20 @@ CURVE = (0.50, 0.70, 0.75, 0.80, 0.85, 0.88, *TARGETS, 0.98, 0.99)
 whole steps, so only a low target finds its step below 0.90."""
 
 RULES = {
-    "expected": "expected",
-    "certified": "certified",
-    "paper": "paper",
-    "single_gate": "best single gate",
-    "uniform": "uniform budgets",
+    "expected": "doomcut, default",
+    "certified": "doomcut, high confidence",
+    "paper": "Ruan et al.",
+    "single_gate": "Ruan et al., one turn",
+    "uniform": "Ruan et al., even budgets",
 }
 SIMPLE_STOPS = {
     "token_cap": "token cap",
     "turn_cap": "turn cap",
-    "repeated_action": "repeated action",
-    "error_count": "error count",
+    "repeated_action": "repeat limit",
+    "error_count": "error limit",
 }
 LABELS = RULES | SIMPLE_STOPS | {"oracle": "oracle"}
+"""What people read. The stored files use the keys."""
 
 
 class Result(BaseModel):

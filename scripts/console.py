@@ -2,6 +2,7 @@
 
 import logging
 import re
+import textwrap
 from typing import Any
 
 from rich.console import Console
@@ -23,6 +24,13 @@ class _Console(Console):
 
 results = _Console(markup=False, emoji=False, highlight=False)
 messages = _Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def say(text: str, bullet: bool = False, style: str | None = None) -> None:
+    """A paragraph of our own. Lines break only at spaces, so that an option or a path can be copied."""
+    indents = {"initial_indent": "- ", "subsequent_indent": "  "} if bullet else {}
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False, **indents}
+    results.print(textwrap.fill(text, min(results.width, 100), **options), style=style, soft_wrap=True)
 
 
 class _Handler(logging.Handler):

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from ...rollout import Episode
 from ...rollout.gating import Gate, Outcome, Session, advantages
 from ...rollout.gating.dataset import describe, opening, outcome_of
+from ...rollout.gating.settings import Settings as GateSettings
 from ...rollout.gating.transcript import Signal
 from ..report.findings import Sheet
 from .rl.job import GROUP
@@ -38,6 +40,25 @@ GATES: dict[str, Settings] = {
     "One number, and one coin": _WHOLE | {"one_number": True, "stopping": "one_coin"},
 }
 CAPS = (4, 6, 8)
+
+
+def read_settings(text: str) -> Settings:
+    """From `key=value` words. Each is typed by its setting, since YAML would read `mode=off` as false."""
+    kinds: dict[str, Any] = {
+        name: field.rebuild_annotation() for name, field in GateSettings.model_fields.items()
+    }
+    kinds |= {"signals": Literal["tokens", "logprobs", "activation"], "one_number": bool}
+    del kinds["seed"]  # --seeds sets it
+    settings = {}
+    for word in text.split():
+        name, equals, value = word.partition("=")
+        if not equals or name not in kinds:
+            raise ValueError(f"--gate takes key=value, not {word!r}. The keys are {', '.join(kinds)}")
+        try:
+            settings[name] = TypeAdapter(kinds[name]).validate_python(value)
+        except ValidationError as error:
+            raise ValueError(f"--gate {word}: {error.errors()[0]['msg']}") from None
+    return settings
 
 
 class Replayed(NamedTuple):

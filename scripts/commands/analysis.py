@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..console import results
+from ..console import results, say
 from .options import (
     FIELDS,
     Auditor,
@@ -35,7 +35,7 @@ from .options import (
 
 def calibrate(
     source: Source,
-    out: Annotated[Path, typer.Option(help="The cascade file to write.")],
+    out: Annotated[Path, typer.Option(help="The cascade file to write, such as `cascade.json`.")],
     recall: Recall = None,
     method: Method = None,
     promise: Promise = None,
@@ -56,9 +56,19 @@ def calibrate(
     judge_tokens: JudgeTokens = None,
     policy_billions: PolicyBillions = None,
 ) -> None:
-    """Make a cascade. Defaults are 0.9, `expected` and `new_tasks`, or a run's own settings."""
+    """Learn when to abort an episode, and save that as a cascade file.
+
+    A cascade is a scorer, which predicts failure after each turn, with a threshold that is calibrated to a
+    recall target. Recall is the share of would-be successes that are kept. Use the file with
+    `doomcut.Gate.load`, `doomcut collect --cascade` or `doomcut serve --cascade`.
+
+    Every episode must have run to its end. Half of the logs or the table fit the scorer, and half set the
+    threshold. With too few successes, it says how many more are needed. A run's own settings replace the
+    defaults below.
+    """
     options = Options(**locals())
     from ... import calibration
+    from .tables import print_cascade, print_comparison
 
     if out.exists():
         try:
@@ -67,7 +77,6 @@ def calibrate(
             raise ValueError(f"{out} exists and is not a cascade; choose another --out") from None
     if options.kind == "run":
         from .comparison import compare
-        from .tables import print_comparison
 
         data, config = options.run()
         print_comparison(comparison := compare(data, config, options.judge(config, out.parent)))
@@ -78,8 +87,9 @@ def calibrate(
 
         job, logs = options.job(), read_logs(source, **options.among(*FIELDS)).rewarded()
         cascade = calibrate_on(logs, job, options.judge(folder=out.parent))
-        results.print(
-            "Half of the episodes fit, and half calibrate. `doomcut evaluate` says what it will save."
+        say(
+            "Half of the episodes were used to learn to predict failure, and half to set the threshold. None "
+            "was held out, so use `doomcut evaluate` to see what it will save."
         )
     else:
         given = options.among("recall", "method", "promise", "seed", "delta", "cost")
@@ -87,10 +97,11 @@ def calibrate(
         cascade = calibration.calibrate(table, **given)
         result = cascade.replay(table)
         saved = result.saved_total_fraction if cascade.cost == "total" else result.saved_fraction
-        results.print(
-            f"On the {result.episodes} episodes that it was made from ({result.successes} successes), "
-            f"not held out: recall {result.recall:.3f}, {saved:.1%} of the {cascade.cost} tokens saved.",
-            soft_wrap=True,
+        say(
+            f"On the {result.episodes} episodes that it was made from ({result.successes} successes), it "
+            f"keeps {result.recall:.1%} of the successes, and {saved:.1%} of the "
+            f"{'tokens, prompts included,' if cascade.cost == 'total' else 'generated tokens'} are saved. "
+            "None was held out, so use `doomcut evaluate` for a fair figure."
         )
     verb = "Replaced" if out.exists() else "Wrote"
     cascade.save(out)
@@ -98,16 +109,18 @@ def calibrate(
         results.print(f"The cascade needs its judge: {cascade.scorer['auditor']}", soft_wrap=True)
     if cascade.note:
         results.print(cascade.note, style="yellow", soft_wrap=True)
-    results.print(
-        f"{verb} {out}: {cascade.method}, recall {cascade.recall:g}, {cascade.promise}.", soft_wrap=True
-    )
+    print_cascade(cascade, out, verb)
 
 
 def evaluate(
     source: Source,
-    out: Annotated[Path, typer.Option(help="The folder for the results.")],
-    splits: Annotated[int, typer.Option(min=1, help="How often to split, refit and calibrate.")] = 20,
-    test_share: Annotated[float | None, typer.Option(help="The share held out in each split.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for `report.html`, the plots and the CSV files.")],
+    splits: Annotated[
+        int, typer.Option(min=1, help="How many random splits of the episodes to average over.")
+    ] = 20,
+    test_share: Annotated[
+        float | None, typer.Option(help="The share of the episodes held out in each split. Default: 0.25.")
+    ] = None,
     promise: Promise = None,
     scorer: Scorer = None,
     seed: Seed = None,
@@ -127,9 +140,21 @@ def evaluate(
     judge_tokens: JudgeTokens = None,
     policy_billions: PolicyBillions = None,
 ) -> None:
-    """Say what aborts would save, beside every baseline, by replays of held-out episodes."""
+    """Estimate what aborting doomed episodes would save, and recommend whether to do it.
+
+    It replays held-out episodes under doomcut and under simple rules, such as a turn cap, at several recall
+    targets. Recall is the share of would-be successes that are kept. Logs need no model and no GPU. A
+    run's own settings replace the defaults below.
+
+    For logs, it first prints the format and fields that it used: check them. Tokens come from each reply's
+    `usage.completion_tokens`; if any episode lacks that, characters are counted. Episodes without a reward
+    or a reply are left out. It refuses logs with aborted episodes, one task, only single turns, no success
+    or no failure. Some hundreds of episodes, with a hundred successes, give a useful answer. Episodes times
+    the turns of the longest may be at most 30 million.
+    """
     options = Options(**locals())
     from ...calibration import read_scores, trials
+    from ...calibration.evaluation import TARGETS
     from ...calibration.types import check_settings
     from ..report import findings
     from ..report.page import read_subject, write_report
@@ -164,16 +189,15 @@ def evaluate(
         evaluating.write_evaluation(found := found.model_copy(update=chosen), out)
     subject = replace(read_subject(out), name=source.resolve().name)
     write_report(None, out / "report.html", [subject])
-    results.print(findings.basis(found))
-    print_sheet(
-        findings.results_sheet(found, [found.default_scorer, "judge", ""], "Held out, and replayed exactly")
-    )
+    if found.notes:
+        results.print()
+    say(findings.basis(found))
+    title = f"Every rule, at a recall target of {TARGETS[0]:.2f}"
+    print_sheet(findings.results_sheet(found, [found.default_scorer, "judge", ""], title))
     if found.published:
-        print_sheet(findings.counts_sheet(found))
-    print_sheet(
-        findings.difficulty_sheet(found, [*dict.fromkeys([found.method, "paper", "token_cap", "turn_cap"])])
-    )
-    results.print(f"\nThe report, with the AUCs and the plots: {out / 'report.html'}", soft_wrap=True)
+        print_sheet(findings.counts_sheet(found, TARGETS[:1]))
+    print_sheet(findings.difficulty_sheet(found, [found.method, "token_cap", "turn_cap"]))
+    results.print(f"\nThe full report, with plots and sample episodes: {out / 'report.html'}", soft_wrap=True)
     print_advice(subject.advice)
 
 
@@ -181,7 +205,12 @@ def report(
     runs: Annotated[list[Path], typer.Argument(help="Folders written by `run`, `collect` or `evaluate`.")],
     out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
 ) -> None:
-    """Say whether to turn aborts on, and set runs side by side: success, execution tax and cost."""
+    """Write an HTML report that recommends whether to turn aborts on, for one folder or several.
+
+    It also sets runs side by side: the settings in which they differ, their success rate, their wasted model
+    calls and their cost. A run without aborts that has no evaluation yet is evaluated first. The report is
+    one file with no scripts. It quotes your episodes, so share it as you would them.
+    """
     from ..report.page import check_report, read_subject, write_report
     from ..report.scorecard import scorecard
     from .evaluating import FILE
@@ -200,11 +229,24 @@ def report(
 
 
 def certify(
-    cascade: Annotated[Path, typer.Argument(help="A cascade file.")],
-    source: Annotated[Path, typer.Argument(help="A table of scores, or a run in shadow mode under it.")],
-    delta: Annotated[float, typer.Option(help="The chance that a bound is wrong.")] = 0.05,
+    cascade: Annotated[Path, typer.Argument(help="A cascade: the file that `calibrate` or `run` wrote.")],
+    source: Annotated[
+        Path, typer.Argument(help="A table of failure scores, or a run collected as described above.")
+    ],
+    delta: Annotated[float, typer.Option(help="The accepted chance that the bound is wrong.")] = 0.05,
 ) -> None:
-    """Bound a cascade's recall from independent episodes. Exits with 1 if they do not show its target."""
+    """Check on fresh episodes that a cascade meets its recall target. Exits with 1 if that is not shown.
+
+    It prints a lower bound on the recall, the share of would-be successes that are kept. The episodes must
+    have had no part in making the cascade. Collect them with
+    `doomcut collect CONFIG seed=1 gate.mode=shadow --cascade CASCADE --out SOURCE`, which scores them and
+    aborts none.
+
+    With independent episodes the bound is Clopper-Pearson's, which needs at least 29 successes to show 0.90,
+    and 299 to show 0.99. With several episodes of a task, it allows for their correlation. For a cascade
+    made for new tasks, episodes of the tasks that it was made from are left out. A turn without a score lets
+    its episode run on, as it does live.
+    """
     import numpy as np
 
     from ...calibration import Cascade, read_scores
@@ -220,38 +262,65 @@ def certify(
     if found.left_out:
         results.print(f"Left out: {found.left_out:,} episodes of tasks that it was fitted or calibrated on.")
     if unscored := np.isnan(table.scores[table.decisions]).sum():
-        results.print(f"Rounds without a score: {unscored:,}. The bound is for a scorer that fails as often.")
-    results.print(f"It keeps {found.kept:,} of {found.successes:,} successes.")
-    results.print(f"With probability {1 - delta:g}, its recall is at least {found.lower_bound:.4f}.")
+        results.print(f"Turns without a score: {unscored:,}. The bound is for a scorer that fails as often.")
+    say(f"The cascade keeps {found.kept:,} of {found.successes:,} successes, and would abort the rest.")
+    say(
+        f"With probability {1 - delta:g}, its recall (the share of would-be successes that it keeps) is at "
+        f"least {found.lower_bound:.4f}."
+    )
     if found.sample_size > 1:
-        results.print(
-            f"Clopper-Pearson gives {found.clopper_pearson:.4f}, but only if a task's "
+        say(
+            f"The usual Clopper-Pearson bound is {found.clopper_pearson:.4f}, but it holds only if a task's "
             f"{found.sample_size} episodes are independent."
         )
     shown = found.lower_bound >= frozen.recall
-    results.print(f"The target of {frozen.recall:g} is {'' if shown else 'not '}certified.", style="bold")
+    results.print(
+        f"The recall target of {frozen.recall:g} is {'' if shown else 'not '}certified.", style="bold"
+    )
     raise typer.Exit(int(not shown))
 
 
 def plan(
-    success_rate: Annotated[float, typer.Option(help="The share of episodes that succeed.")],
-    recall: Annotated[float, typer.Option(help="The share of successes to keep.")] = 0.9,
-    rollouts: Annotated[int, typer.Option(help="Episodes of each task; 1 for the promise `pool`.")] = 1,
-    delta: Annotated[float, typer.Option(help="For `certified`: the chance of missing the target.")] = 0.05,
+    success_rate: Annotated[float, typer.Option(help="The share of episodes that succeed, such as 0.3.")],
+    recall: Annotated[
+        float, typer.Option(help="The recall target: the share of would-be successes to keep.")
+    ] = 0.9,
+    rollouts: Annotated[
+        int,
+        typer.Option(
+            help="Episodes of each task. If your job repeats the same tasks (`--promise pool`), leave it at "
+            "1 and read tasks as episodes."
+        ),
+    ] = 1,
+    delta: Annotated[
+        float, typer.Option(help="For the method `certified`: the accepted chance of missing the target.")
+    ] = 0.05,
 ) -> None:
-    """Say how many tasks a recall target needs."""
-    from ...calibration import tasks_needed
+    """Say how many tasks you must collect to calibrate to a recall target.
+
+    It gives two sizes: the least with which anything is aborted, and the size at which most of the possible
+    saving is reached. It assumes the worst case, in which a task's rollouts all succeed or all fail.
+    `doomcut.calibration.tasks_needed` gives the same from Python.
+    """
+    from ...calibration import tasks_needed, types
     from ..report.findings import Sheet
+    from ..report.words import RECALL
     from .tables import print_sheet
 
+    methods: dict[types.Method, str] = {
+        "expected": "on average",
+        "certified": f"with probability {1 - delta:g}",
+    }
     rows = []
-    for method in ("expected", "certified"):
+    for method, label in methods.items():
         need = tasks_needed(recall, success_rate, rollouts, method, delta)
         cells = (f"{tasks:,} ({tasks * rollouts:,} episodes)" for tasks in (need.to_abort, need.to_use_most))
-        rows.append([method, *cells])
+        rows.append([label, *cells])
     note = (
-        "The last column may lose three quarters of the successes that the target allows. These are for the "
-        "calibration part alone, which is half of a table, and calibration.calibrate_share of a run."
+        f"{RECALL}. The first row is for --method expected, and the second for --method certified. With the "
+        "tasks of the last column, aborts may use three quarters of the losses that the target allows. These "
+        "tasks only set the threshold, so collect twice as many as logs or a table, or divide by "
+        "calibration.calibrate_share for a run."
     )
-    header = ["Method", "To abort at all", "To save most of what it can"]
+    header = ["Target is met", "To abort at all", "To save most of what it can"]
     print_sheet(Sheet(f"Tasks needed for a recall of {recall:g}", header, rows, note))

@@ -26,7 +26,7 @@ def collect_into(
     prefix: str = "",
     extra: Metrics | None = None,
 ) -> Metrics:
-    """Play the visits that the store lacks, and keep its summary current."""
+    """Run the visits that the store lacks, and keep its summary current."""
     config, summary_path = collector.config, store.folder / "summary.json"
     collector.reset_metrics()
     collect_garbage_seldom()
@@ -82,7 +82,7 @@ def _recount(collector: Collector, store: RunStore) -> None:
 
 
 def _to_keep(episodes: Iterable[Episode], any_sound: bool) -> Iterator[Episode]:
-    """Not the cancelled ones, nor the errors on which a collection stops: a resume plays them again."""
+    """Not the cancelled ones, nor the errors on which a collection stops: a resume runs them again."""
     errors: list[Episode] = []
     warned = False
     for episode in episodes:

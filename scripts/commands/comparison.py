@@ -1,4 +1,4 @@
-"""Fit and calibrate every scorer on a labelled collection, and replay each beside the simple stops."""
+"""Fit and calibrate every scorer on a labelled collection, and replay each beside the simple rules."""
 
 import logging
 import math
@@ -16,6 +16,7 @@ from ...rollout.gating.dataset import messages_of
 from ...rollout.gating.fitting import Scoring, fit_scoring
 from ...rollout.metrics.meter import Metrics
 from ...rollout.storage.labelled import Labelled
+from ..report.words import scorer_label
 from .training_judge import Recipe, with_judge
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,8 @@ class Comparison:
     heldout_tasks: int
     new_tasks: bool = True
     """Whether the held-out episodes are of tasks that no scorer was fitted on."""
+    layer: int | None = None
+    """The one that the probe reads."""
 
     def metrics(self) -> Metrics:
         chosen = self.rows[self.chosen].heldout
@@ -119,23 +122,22 @@ def compare(data: Labelled, config: Config, judge: Recipe | None = None) -> Comp
 
     cascades, rows = {}, {}
     for kind, table in scoring.tables.items():
-        scorer, test = scoring.scorers[kind], table.take(split.test)
+        test = table.take(split.test)
         terms = settings.recall, settings.method, settings.promise, settings.delta, settings.cost
         cascade = cascades[kind] = scoring.cascade(kind, split, *terms).model_copy(update=provenance)
-        label = {"probe": f"probe on layer {scorer.layer}", "both": "probe and behaviour"}.get(kind, kind)
         overhead = 0.0
         if kind == "auditor" and data.auditor_tokens is not None:
             overhead = overhead_share(
                 cascade.flags(test.scores, test.tokens), data.auditor_tokens[split.test], test
             )
-        rows[kind] = Row(label, cascade.replay(test), overhead)
+        rows[kind] = Row(scorer_label(kind), cascade.replay(test), overhead)
 
     counters = data.counters()
     for name, form in (
         ("token_cap", "token cap of {}"),
         ("turn_cap", "turn cap of {}"),
-        ("repeated_action", "stop at repeat {}"),
-        ("error_count", "stop at error {}"),
+        ("repeated_action", "repeat limit of {}"),
+        ("error_count", "error limit of {}"),
     ):
         limit, result = counter_stop(counters[name], data.table, split, settings.recall)
         rows[name] = Row(
@@ -145,4 +147,5 @@ def compare(data: Labelled, config: Config, judge: Recipe | None = None) -> Comp
     cascade = cascades[scoring.chosen]
     if (cascade.successes_needed or data.table.success.all()) and (hint := data.about_the_mark()):
         cascade = cascade.model_copy(update={"note": f"{cascade.note} {hint}.".strip()})
-    return Comparison(cascade, scoring.chosen, rows, tasks, samples is None)
+    layer = scoring.scorers["probe"].layer if "probe" in scoring.scorers else None
+    return Comparison(cascade, scoring.chosen, rows, tasks, samples is None, layer)

@@ -26,7 +26,7 @@ def with_auditor(data: Labelled, name: str, config: Config) -> Labelled:
     ]
     path = cache_folder() / f"auditor-{digest([identity, OPENING, QUESTION, logs])}.safetensors"
     if not path.exists():
-        log.info("%s is reading %d rounds, once, into %s", name, len(data.rounds.round), path)
+        log.info("%s is reading %d turns, once, into %s", name, len(data.rounds.round), path)
         write_atomically(path, save({"readings": asyncio.run(_read(source, config, data.episodes))}))
     logits, tokens = np.zeros(data.table.tokens.shape), np.zeros(data.table.tokens.shape)
     logits[data.table.decisions], tokens[data.table.decisions] = load_file(path)["readings"].T

@@ -109,7 +109,7 @@ def _describe(examples: list[Example], success_at: float) -> list[str]:
     tasks, units = len({each.task for each in outcomes}), len({each.unit for each in examples})
     ends, turns = Counter(each.success for each in outcomes), [each.turns for each in outcomes]
     size = f"{len(outcomes):,} episodes of {tasks:,} tasks" + (
-        f" in {units:,} units" if units != tasks else ""
+        f", in {units:,} sets of related tasks" if units != tasks else ""
     )
     wins = "None has a reward."
     if rewarded := ends[True] + ends[False]:

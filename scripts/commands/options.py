@@ -13,50 +13,109 @@ if TYPE_CHECKING:
 
 Source = Annotated[
     Path,
-    typer.Argument(help="Logs, as a file or a folder; a run collected without aborts; or a table of scores."),
-]
-Recall = Annotated[float | None, typer.Option(help="The share of successes to keep.")]
-Method = Annotated[str | None, typer.Option(help="`expected`, `certified` or `paper`.")]
-Promise = Annotated[
-    str | None, typer.Option(help="`new_tasks`, or `pool` if the job repeats the same tasks.")
-]
-Scorer = Annotated[
-    str | None,
-    typer.Option(
-        help="`auto`, `combined` or `behaviour`; for a run also `probe`, `both`, `stack` or `auditor`."
+    typer.Argument(
+        help="Logs (a file or a folder of transcripts with rewards), the folder of a run collected without "
+        "aborts, or a table of your own failure scores (CSV or Parquet)."
     ),
 ]
-Auditor = Annotated[str | None, typer.Option(help="For a run: an untrained judge. Prefer --judge.")]
-Cost = Annotated[str | None, typer.Option(help="Save `generated` tokens, or `total`: prefill too.")]
-Delta = Annotated[float | None, typer.Option(help="For `certified`: the chance of missing the target.")]
-Seed = Annotated[int | None, typer.Option(min=0, help="Of the split.")]
 
 
-def _option(panel: str, text: str, **limits: Any) -> Any:
+def _option(panel: str | None, text: str, **limits: Any) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, show_default=False, **limits)
 
 
-Task = Annotated[str | None, _option("Logs", "The field that names the task, as a dotted path.")]
-Reward = Annotated[str | None, _option("Logs", "The field that holds the reward.")]
-Messages = Annotated[str | None, _option("Logs", "The field that holds the messages.")]
-Unit = Annotated[
-    str | None, _option("Logs", "The field that related tasks share, which are held out together.")
+Recall = Annotated[
+    float | None, _option(None, "The recall target: the share of would-be successes to keep. Default: 0.9.")
 ]
-Group = Annotated[str | None, _option("Logs", "The field that the rollouts of one training step share.")]
-Rewards = Annotated[Path | None, _option("Logs", "A table of rewards by task, for logs that hold none.")]
-SuccessAt = Annotated[
+Method = Annotated[
+    str | None,
+    _option(
+        None,
+        "How the threshold is set. `expected` (the default) meets the recall target on average. `certified` "
+        "meets it with probability 1 - delta, and saves less. `paper` is the method of Ruan et al.",
+    ),
+]
+Promise = Annotated[
+    str | None,
+    _option(
+        None,
+        "What the recall target holds for. `new_tasks` (the default): tasks never seen. `pool`: a job that "
+        "repeats these same tasks, as most RL training does. `pool` can use each task's history, and "
+        "usually saves more.",
+    ),
+]
+Scorer = Annotated[
+    str | None,
+    _option(
+        None,
+        "The model that predicts failure. `auto` (the default) chooses. `combined` reads text and behaviour, "
+        "and `behaviour` only counts, such as lengths and errors. A run also allows `probe` (a hidden state "
+        "of the policy), `both` (probe and behaviour), `stack` (that of Ruan et al.) and `auditor` (a "
+        "judge).",
+    ),
+]
+Auditor = Annotated[
+    str | None,
+    _option(
+        "Judge", "For a run: a second model that reads each episode, without training. Prefer `--judge`."
+    ),
+]
+Cost = Annotated[
+    str | None,
+    _option(
+        None,
+        "The tokens to save: `generated` (the default), or `total`, which adds prompt tokens. In logs, those "
+        "are estimated from the length of the environment's answers.",
+    ),
+]
+Delta = Annotated[
     float | None,
-    typer.Option(help="The least reward that counts as a success; by default 1, or a run's own."),
+    _option(None, "For `--method certified`: the accepted chance of missing the target. Default: 0.05."),
+]
+Seed = Annotated[
+    int | None, _option(None, "The seed of the random split of the episodes. Default: 0.", min=0)
 ]
 
-Judge = Annotated[str | None, _option("Judge", "A small causal language model to fine-tune on the episodes.")]
-JudgeLayers = Annotated[int | None, _option("Judge", "Keep only so many of its first layers.", min=1)]
+Task = Annotated[
+    str | None, _option("Logs", "The field that names the task, as a dotted path such as `meta.id`.")
+]
+Reward = Annotated[str | None, _option("Logs", "The field that holds the episode's final reward.")]
+Messages = Annotated[str | None, _option("Logs", "The field that holds the episode's messages.")]
+Unit = Annotated[
+    str | None,
+    _option("Logs", "A field that related tasks share, such as their scenario. They are held out together."),
+]
+Group = Annotated[
+    str | None,
+    _option(
+        "Logs",
+        "A field that a task's rollouts share if they were made together, such as the training step. Under "
+        "`--promise pool` they are held out together, so that none is scored from the others' outcomes.",
+    ),
+]
+Rewards = Annotated[Path | None, _option("Logs", "A table of rewards by task, for logs that hold none.")]
+SuccessAt = Annotated[float | None, _option(None, "The least reward that counts as a success. Default: 1.")]
+
+Judge = Annotated[
+    str | None,
+    _option(
+        "Judge", "A small language model to fine-tune as a judge, which reads an episode to predict failure."
+    ),
+]
+JudgeLayers = Annotated[
+    int | None, _option("Judge", "Keep only this many of the judge's first layers.", min=1)
+]
 JudgeTokens = Annotated[
-    int | None, _option("Judge", "The most that it reads of an episode; by default 2048.", min=128)
+    int | None,
+    _option("Judge", "The most tokens of an episode that the judge reads. Default: 2048.", min=128),
 ]
 PolicyBillions = Annotated[
     float | None,
-    _option("Judge", "The policy's active parameters, which price the judge; for logs, 7.", min=1e-6),
+    _option(
+        "Judge",
+        "The policy's active parameters in billions, to weigh the judge's cost. Default for logs: 7.",
+        min=1e-6,
+    ),
 ]
 
 Kind = Literal["run", "table", "logs"]

@@ -68,9 +68,10 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
         collect_into(labelled_store, collector, labelled, tracker, prefix=f"{LABELLED}/")
         if (data := read_labelled(labelled_store.folder)).mark_too_high:
             raise ValueError(
-                f"no cascade can be made, so the gated collection is not begun. {data.about_the_mark()}"
+                "no cascade can be made, so the collection with aborts was not begun. "
+                f"{data.about_the_mark()}"
             )
-        log.info("Fitting probes and calibrating")
+        log.info("Fitting the models that predict failure, and calibrating their thresholds")
         comparison = compare(data := prepared(data, config), config)
         comparison.cascade.save(out / "cascade.json")
         tracker.log_cascade(out / "cascade.json")
@@ -107,5 +108,10 @@ def _manifest(
 
 def _started(collector: Collector) -> Collector:
     workers = collector.config.workers
-    log.info("Starting %s on %d x %d slots", collector.config.model.name, workers.count, workers.slots)
+    log.info(
+        "Starting %s (workers: %d, each running %d episodes at a time)",
+        collector.config.model.name,
+        workers.count,
+        workers.slots,
+    )
     return collector

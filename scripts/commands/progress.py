@@ -9,7 +9,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ...rollout.metrics.meter import Metrics
 from ..console import messages
 
-_TITLES = {"labelled": "Labelling", "gated": "Gated", "collect": "Collecting"}
+_TITLES = {
+    "labelled": "Collecting to calibrate",
+    "gated": "Collecting with the gate",
+    "collect": "Collecting",
+}
 
 
 class CollectionProgress:
@@ -43,7 +47,7 @@ class CollectionProgress:
 
     def _show(self) -> None:
         self._shown, metrics = time.monotonic(), self._metrics()
-        parts = [f"{metrics['episodes/succeeded']} solved"]
+        parts = [f"{metrics['episodes/succeeded']} succeeded"]
         if aborted := metrics["episodes/aborted"]:
             parts.append(f"{aborted} aborted")
         if saved := metrics["saved/fraction_estimated"]:

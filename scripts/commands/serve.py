@@ -6,43 +6,95 @@ from typing import Annotated, Any
 
 import typer
 
-from .options import Recall
+from .options import Recall, SuccessAt
 
 SWITCH_SECONDS = 0.0002
 """How long a request waits for a thread that is saving the gate, at each read and write."""
 
 
 def serve(
-    upstream: Annotated[str, typer.Option(help="The URL of an OpenAI-compatible endpoint.")],
-    out: Annotated[Path, typer.Option(help="A folder for transcripts, metrics and the gate; reuse resumes.")],
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8400,
-    host: Annotated[str, typer.Option(help="Any but a loopback address needs a token.")] = "127.0.0.1",
+    upstream: Annotated[
+        str,
+        typer.Option(
+            help="The URL of your model's OpenAI-compatible endpoint, with or without `/v1`. Its query is "
+            "added to each request, and a user and password in it replace the client's `Authorization`."
+        ),
+    ],
+    out: Annotated[
+        Path, typer.Option(help="A folder for transcripts, metrics and the gate. Give it again to resume.")
+    ],
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")
+    ] = 8400,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but a loopback address needs a token.")
+    ] = "127.0.0.1",
     token: Annotated[
         str | None,
-        typer.Option(envvar="DOOMCUT_TOKEN", help="Clients must send it in the header X-Doomcut-Token."),
+        typer.Option(
+            envvar="DOOMCUT_TOKEN",
+            help="A secret that clients must send in the header `X-Doomcut-Token`. It is not passed on. "
+            "Prefer the variable `DOOMCUT_TOKEN`, which `ps` does not show.",
+        ),
     ] = None,
     abort: Annotated[
-        bool, typer.Option("--abort", help="Stop doomed episodes. Without it, the gate only watches.")
+        bool, typer.Option("--abort", help="Stop flagged episodes. Without it, the gate only watches.")
     ] = False,
     cascade: Annotated[
-        Path | None, typer.Option(help="A calibrated cascade or a saved gate, in place of a new online one.")
+        Path | None,
+        typer.Option(
+            help="A file from `doomcut calibrate`, or a saved gate, which can abort at once. It must not "
+            "need hidden states or log-probabilities."
+        ),
     ] = None,
     recall: Recall = None,
-    success_at: Annotated[float | None, typer.Option(help="The least reward that is a success.")] = None,
-    guarantee: Annotated[str | None, typer.Option(help="`anytime`, or `expected` to abort sooner.")] = None,
-    audit_probability: Annotated[
-        float | None, typer.Option(help="The least chance that a flagged episode runs on.")
+    success_at: SuccessAt = None,
+    guarantee: Annotated[
+        str | None,
+        typer.Option(
+            help="`anytime` (the default) keeps the recall so far above its target with high probability. "
+            "`expected` only steers towards the target, and aborts sooner."
+        ),
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Of the audits.")] = None,
+    audit_probability: Annotated[
+        float | None,
+        typer.Option(
+            help="The least chance that a flagged episode is audited: it runs on, to measure what aborts "
+            "cost. Default: 0.1."
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="The seed of the random draws for audits. Default: 0.")
+    ] = None,
     gate: Annotated[
-        list[str] | None, typer.Option(help="Another setting of the gate, as key=value. May be repeated.")
+        list[str] | None,
+        typer.Option(
+            help="Another setting of `doomcut.Gate`, as `key=value`. May be repeated. Here `skip_below` is "
+            "0 by default, and no task is skipped."
+        ),
     ] = None,
     lost_after: Annotated[
-        float, typer.Option(min=0.01, help="Idle seconds after which an episode without a reward is lost.")
+        float,
+        typer.Option(min=0.01, help="Idle seconds after which an episode without a reward is given up."),
     ] = 1800,
-    wandb: Annotated[bool, typer.Option(help="Log to W&B too: online with a login, else offline.")] = True,
+    wandb: Annotated[
+        bool,
+        typer.Option(
+            help="Log to W&B as well as `metrics.jsonl`: online with a login, else offline. `WANDB_PROJECT` "
+            "and W&B's other variables apply."
+        ),
+    ] = True,
 ) -> None:
-    """Gate any agent's episodes, as a proxy in front of its model's endpoint."""
+    """Run a proxy in front of your model's endpoint, to record any agent's episodes and abort doomed ones.
+
+    Its gate checks each episode between turns, and flags those that look doomed. By default it only watches
+    (shadow mode), and `doomcut evaluate` can read its folder meanwhile. With `--abort` and no `--cascade`,
+    it learns from the traffic, and aborts nothing until it has seen 20 successes and 20 failures and the
+    recall target leaves room.
+
+    It stores messages, but never an API key or a query string. It speaks plain HTTP, so put TLS in front of
+    it on a network that you do not trust. It needs the extra `serve`.
+    """
     from ...envs.extras import from_extra
 
     with from_extra("serve"):

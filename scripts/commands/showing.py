@@ -11,7 +11,7 @@ from ...rollout.gating.dataset import Example, example_of
 from ...rollout.gating.rule import Rule
 from ...rollout.storage.relabelling import check_relabelling, relabelled
 from ...rollout.storage.runs import read_manifest
-from ..console import results
+from ..console import results, say
 from ..report.findings import Sheet
 from ..report.stories import Story, Verdicts, ending, tell_episode
 from .logs import read_logs
@@ -138,6 +138,7 @@ def _print_list(episodes: _Episodes, verdicts: dict[int, Verdicts], most: int | 
     results.print(
         f"\n{len(flagged):,} of {len(verdicts):,} episodes are flagged, of which {len(lost):,} succeeded."
     )
+    say("An episode is flagged when it looks doomed. With aborts on, it is stopped there.")
     for title, rows in kinds.items():
         cells = []
         for row in rows[:most]:
@@ -153,7 +154,9 @@ def _print_list(episodes: _Episodes, verdicts: dict[int, Verdicts], most: int | 
             )
         note = f"And {len(rows) - len(cells):,} more, which --full lists." if len(rows) > len(cells) else ""
         if cells:
-            print_sheet(Sheet(title, ["Episode", "Task", "Outcome", "Turns", "Flagged after"], cells, note))
+            print_sheet(
+                Sheet(title, ["Episode", "Task", "Outcome", "Turns", "Flagged after turn"], cells, note)
+            )
     results.print("To read one, add its number or id to the command.")
 
 
@@ -165,6 +168,11 @@ def _print_story(story: Story) -> None:
             )
 
     results.print(f"\n{story.title}", style="bold", soft_wrap=True)
+    if any(step.score is not None for step in story.steps):
+        say(
+            "The failure score is the predicted chance that the episode fails. The gate, which checks it "
+            "after each turn, flags the episode when it looks doomed."
+        )
     passage("Prompt", story.prompt)
     for turn, step in enumerate(story.steps, 1):
         marks = ["" if step.score is None else f"failure score {step.score:.2f}"]

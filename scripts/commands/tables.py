@@ -1,15 +1,25 @@
 """The tables that close a command."""
 
+from pathlib import Path
+
 from rich import box
 from rich.table import Table
 
+from ...calibration import Cascade
 from ...rollout.metrics.meter import Metrics
 from ...rollout.types import Mode, StopReason
-from ..console import results
+from ..console import results, say
 from ..report.advice import Advice
 from ..report.findings import Sheet
-from ..report.scorecard import FOOTNOTE, Scorecard
+from ..report.scorecard import FOOTNOTE, TERMS, Scorecard
+from ..report.words import RECALL, SIMPLE_RULE, aim, scorer_label, scorer_terms
 from .comparison import Comparison
+
+_COLLECTIONS = {
+    "abort": "Collected with aborts",
+    "shadow": "Collected without aborts (shadow mode)",
+    "off": "Collected without aborts (the gate was off)",
+}
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -17,16 +27,10 @@ def print_comparison(comparison: Comparison) -> None:
     if not chosen.episodes:
         results.print("\nNo episodes were held out, so there is nothing to replay.")
         return
-    kind = "tasks" if comparison.new_tasks else "episodes"
     results.print(
-        f"\nHeld-out {kind}, replayed exactly, at a recall target of {cascade.recall:g}", style="bold"
+        f"\nWhat each rule does to held-out episodes, at a recall target of {cascade.recall:g}", style="bold"
     )
-    unseen = " that no scorer was fitted on" if comparison.new_tasks else " of the same pool"
-    results.print(
-        f"{chosen.episodes} episodes ({chosen.successes} successes) on {comparison.heldout_tasks} tasks"
-        f"{unseen}.\nMethod: {cascade.method}. Promise: {cascade.promise}."
-    )
-    header = "Stop rule", "Recall", "95% interval", "Tokens saved", "With prefill", ""
+    header = "Rule", "Recall", "95% interval", "Tokens saved", "With prompts", ""
     table = Table(*header, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)  # fits 80 columns
     for column in table.columns[1:5]:
         column.justify = "right"
@@ -44,8 +48,24 @@ def print_comparison(comparison: Comparison) -> None:
             style="bold" if used else None,
         )
     results.print(table)
+    unseen = " that no scorer was fitted on" if comparison.new_tasks else ""
+    say(
+        f"{RECALL}. The last two columns are the share of generated tokens that aborts avoid, and the share "
+        "with prompt tokens counted too. The upper rows are scorers, the models that predict failure. "
+        f"{SIMPLE_RULE}, as in the lower rows. All were tested on {chosen.episodes} episodes "
+        f"({chosen.successes} successes) of {comparison.heldout_tasks} tasks{unseen}."
+    )
+    terms = scorer_terms(comparison.rows)
+    if comparison.layer is not None:
+        terms[scorer_label("probe")] += f" Layer {comparison.layer} did best."
+    _print_terms(terms)
     if auditor := comparison.rows.get("auditor"):
-        results.print(f"The judge itself adds an estimated {auditor.overhead:.1%} of the policy's compute.")
+        say(f"The judge itself adds an estimated {auditor.overhead:.1%} of the policy's compute.")
+
+
+def print_cascade(cascade: Cascade, path: Path, verb: str = "Wrote") -> None:
+    results.print(f"\n{verb} {path}", soft_wrap=True)
+    say(f"This file is a cascade: a calibrated rule for when to abort an episode. {aim(cascade)}")
 
 
 def print_collection(metrics: Metrics, mode: Mode) -> None:
@@ -58,9 +78,9 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
     stops = {reason.replace("_", " "): metrics[f"stop/{reason}"] for reason in StopReason}
     ended = ", ".join(f"{count} {reason}" for reason, count in stops.items() if count)
     rows = {"Episodes": f"{metrics['episodes/total']}: {ended}"}
-    rows["Tokens"] = f"{metrics['tokens/generated']:,} generated, {metrics['tokens/prefilled']:,} prefilled"
+    rows["Tokens"] = f"{metrics['tokens/generated']:,} generated, {metrics['tokens/prefilled']:,} of prompts"
     if calls := metrics["calls/total"]:
-        wasted = f"{calls - (metrics['calls/productive'] or 0):,} of {calls:,} calls wasted"
+        wasted = f"{calls - (metrics['calls/productive'] or 0):,} of {calls:,} model calls wasted"
         tax = "" if metrics["tax/execution"] is None else f"{metrics['tax/execution']:.1%}: "
         rows["Execution tax"] = f"{tax}{wasted}, with {metrics['tax/tokens_fraction']:.1%} of the tokens"
     if tokens := metrics["cost/tokens_per_success"]:
@@ -68,19 +88,21 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
         cost = f"{tokens:,.0f} generated tokens, {seconds:,.2f} s of device time"
         rows["Cost per success"] = cost if money is None else f"{cost}, {money:.3g} in money"
     busy = metrics["slots/busy_fraction"]
-    rows["Time"] = f"{metrics['time/wall_seconds']:,.0f} s" + (f", slots {busy:.1%} busy" if busy else "")
+    rows["Time"] = f"{metrics['time/wall_seconds']:,.0f} s" + (
+        f", with episode slots {busy:.1%} busy" if busy else ""
+    )
     if unanswered := metrics["gate/unanswered"]:
-        rows["Scorer"] = f"no answer in {unanswered} of {metrics['gate/decisions']} rounds"
+        rows["Scorer"] = f"gave no score at {unanswered} of {metrics['gate/decisions']} checks"
     if observed := metrics["observer/tokens"]:
         seconds = metrics["observer/gpu_seconds"]
-        rows["Observer or auditor"] = f"{observed:,} tokens, {seconds:,.0f} s of device time"
+        rows["Observer or judge model"] = f"{observed:,} tokens, {seconds:,.0f} s of device time"
     audited, succeeded = metrics["episodes/audited"], metrics["audits/succeeded"]
     if mode == "abort":
-        rows["Audits"] = f"{audited} flagged episodes played on; {succeeded} succeeded"
+        rows["Audits"] = f"{audited} flagged episodes ran on; {succeeded} succeeded"
         rows["Recall, estimated"] = estimate("recall/estimated", ".2f")
         rows["Tokens saved, estimated"] = estimate("saved/fraction_estimated", ".1%")
         if observed:
-            rows["Net of that model"] = estimate("saved/net_fraction_estimated", ".1%")
+            rows["Less that model's cost"] = estimate("saved/net_fraction_estimated", ".1%")
         rows["Device time saved, estimated"] = estimate("saved/gpu_seconds_estimated", ",.0f", " s")
         if metrics["saved/money_estimated"] is not None:
             rows["Money saved, estimated"] = estimate("saved/money_estimated", ",.2f")
@@ -91,8 +113,22 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
     table = Table(box=None, show_header=False, padding=(0, 1))
     for label, text in rows.items():
         table.add_row(label, text)
-    results.print(f"\nCollection in {mode} mode", style="bold")
+    results.print(f"\n{_COLLECTIONS[mode]}", style="bold")
     results.print(table)
+    notes = []
+    if "Execution tax" in rows:
+        notes.append(
+            "The execution tax is wasted model calls (malformed or cut-off replies) over useful ones."
+        )
+    if "Audits" in rows or "Flagged" in rows:
+        notes.append("An episode is flagged when it looks doomed.")
+    if "Audits" in rows:
+        notes.append(
+            "It is then aborted, unless a random draw makes it an audit, which runs on. The estimates and "
+            f"their 95% intervals come from the audits. {RECALL}."
+        )
+    if notes:
+        say(" ".join(notes))
 
 
 def print_sheet(sheet: Sheet) -> None:
@@ -108,7 +144,15 @@ def print_sheet(sheet: Sheet) -> None:
     for row in sheet.rows:
         table.add_row(*row)
     results.print(f"\n{sheet.title}", style="bold")
-    results.print(table, sheet.note)
+    results.print(table)
+    if sheet.note:
+        say(sheet.note)
+    _print_terms(sheet.terms)
+
+
+def _print_terms(terms: dict[str, str]) -> None:
+    for term, meaning in terms.items():
+        say(f"{term}: {meaning}", bullet=True)
 
 
 def print_advice(advice: Advice) -> None:
@@ -116,11 +160,11 @@ def print_advice(advice: Advice) -> None:
         print_sheet(advice.sheet)
     results.print(f"\n{advice.headline}", style="bold", soft_wrap=True)
     for reason in advice.reasons:
-        results.print(f"- {reason}")
+        say(reason, bullet=True)
 
 
 def print_scorecard(card: Scorecard) -> None:
-    table = Table("", box=box.SIMPLE_HEAD, caption=FOOTNOTE, caption_justify="left")
+    table = Table("", box=box.SIMPLE_HEAD)
     for run in card.runs:
         table.add_column(run, justify="right", overflow="fold")
     for title, rows in card.sections.items():
@@ -129,3 +173,5 @@ def print_scorecard(card: Scorecard) -> None:
             table.add_row(label, *cells)
         table.add_section()
     results.print(table)
+    say(FOOTNOTE)
+    _print_terms(TERMS)

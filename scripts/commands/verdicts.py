@@ -83,8 +83,8 @@ def write_stories(
         stopped=[story(row, verdicts[row]) for row in stopped[:: 1 + len(stopped) // SAMPLES]],
         lost=[story(row, verdicts[row]) for row in lost],
         note=(
-            f"Each episode is replayed once, under a gate with a target of {recall:g} that was not made from "
-            "it. `doomcut show`, with the same episodes and options, prints any of them whole."
+            f"Each episode was replayed once at a recall target of {recall:g}, with a scorer and a threshold "
+            "made from other episodes. `doomcut show`, with the same source and options, prints any of them."
         ),
     )
     write_json(out / STORIES, stories.model_dump())

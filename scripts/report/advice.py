@@ -9,7 +9,8 @@ import pandas as pd
 from ...calibration.calibrate import MORE_DECISIONS
 from ...calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
 from ...calibration.methods.expected import successes_required
-from .findings import Sheet
+from .findings import Sheet, band_label
+from .words import RECALL, SIMPLE_RULE, counted
 
 WORTHWHILE = 1.05
 """Successes for each token, against a run without aborts, that must remain one standard deviation down."""
@@ -27,7 +28,7 @@ _SETTINGS = {
     "token_cap": ("a token cap of {limit:,}{unit}, checked between turns", "generated that many"),
     "turn_cap": ("a turn cap of {limit:,}", "had that many"),
     "error_count": ("an error limit of {limit:,}", "had that many errors"),
-    "repeated_action": ("a limit of {limit:,} on repeated actions", "repeated an earlier action that often"),
+    "repeated_action": ("a repeat limit of {limit:,}", "repeated an earlier action that often"),
 }
 _CAVEATS = {
     "token_cap": " A hard limit on length, which cuts a reply short, would lose more successes.",
@@ -69,12 +70,16 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
     target = advised or capped or TARGETS[0]
 
     recall, saved, gain = gate[target]
-    audits = f", with {audit_probability:.0%} of the flagged episodes audited," if audit_probability else ""
+    method = "At" if evaluation.method == "expected" else f"With the method `{evaluation.method}`, at"
+    audits = (
+        f" That allows for audits: {audit_probability:.0%} of the flagged episodes (those that look doomed) "
+        "are drawn at random and run on, to measure what aborts cost."
+    )
     reasons = [
-        f"With `{evaluation.method}` at a target of {target:.2f}, a run{audits} should keep "
-        f"{recall.mean():.1%} of its successes (± {recall.std():.1%}) and save {saved.mean():.1%} of its "
-        f"{evaluation.cost} tokens (± {saved.std():.1%}): {gain.mean():.2f} times the successes for each "
-        "token.",
+        f"{method} a recall target of {target:.2f}, a job with doomcut should keep {recall.mean():.1%} of "
+        f"its successes (± {recall.std():.1%}) and save {saved.mean():.1%} of its {counted(evaluation)} (± "
+        f"{saved.std():.1%}), for {gain.mean():.2f} times the successes per "
+        f"{evaluation.unit.removesuffix('s')}.{audits if audit_probability else ''}",
         _against(evaluation, rows, best[capped or target], capped or target),
         *_cautions(evaluation),
     ]
@@ -85,9 +90,9 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
             setting = setting.format(limit=limit, unit=" characters" * (evaluation.unit == "characters"))
             how = [
                 f"Start no new turn once an episode has {condition}. That keeps {recall.mean():.1%} of the "
-                f"successes, and saves {saved.mean():.1%} of the tokens.{_CAVEATS.get(rule, '')}",
+                f"successes, and saves {saved.mean():.1%} of the {evaluation.unit}.{_CAVEATS.get(rule, '')}",
                 "In training, such a rule biases the gradient against the successes that it cuts, and goes "
-                "stale as the policy changes. A gate corrects both, at the price of its audits.",
+                "stale as the policy changes. doomcut corrects both, but saves less while it does.",
             ]
             return Advice(None, f"Set {setting}: you do not need doomcut for this job.", how + reasons, sheet)
     if not advised and going_on < FEW_GO_ON:
@@ -100,8 +105,9 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
         episodes = round(evaluation.episodes / (recall + saved - 1).mean())
         headline += f", for a job of over {episodes:,} episodes"
         reasons.append(
-            f"Calibration took {evaluation.episodes:,} episodes without aborts. If they serve nothing else, "
-            f"about {episodes:,} gated episodes repay them, and a shorter job is cheaper without a cascade."
+            f"Calibration took {evaluation.episodes:,} episodes without aborts. If you have no other use for "
+            f"them, it takes about {episodes:,} episodes with aborts to repay them, and a shorter job is "
+            "cheaper without doomcut."
         )
     return Advice(advised, f"{headline}.", reasons, sheet)
 
@@ -134,33 +140,37 @@ def _against(evaluation: Evaluation, rows: pd.DataFrame, rule: str, target: floa
     if abs(ours - theirs["saved"]) <= rows.at[(scorer, evaluation.method, target), "saved_sd"]:
         verdict = "is within noise of"
     return (
-        f"At an equal recall of {theirs['recall']:.3f} and without audits, the cascade {verdict} the best "
-        f"simple stop ({LABELS[rule]}): {ours:.1%} against {theirs['saved']:.1%}."
+        f"At an equal recall of {theirs['recall']:.3f} and without audits, doomcut {verdict} the best "
+        f"simple rule ({LABELS[rule]}): it saves {ours:.1%} against {theirs['saved']:.1%}."
     )
 
 
 def _cautions(evaluation: Evaluation) -> list[str]:
     bands = [(band.recall[evaluation.method], band) for band in evaluation.bands if band.successes >= 10]
     cautions = [
-        f"The losses are uneven: at a target of {TARGETS[0]:.2f}, recall on {band.name} is {kept:.2f}."
+        f"The losses are uneven: at a target of {TARGETS[0]:.2f}, recall on "
+        f"{band_label(evaluation, band.name)} is only {kept:.2f}."
         for kept, band in bands
         if kept is not None and kept < TARGETS[0] - 0.1
     ]
     needed = math.ceil(successes_required(TARGETS[0], evaluation.sample_size) / evaluation.shares[1])
     if evaluation.successes < needed:
         cautions.append(
-            f"A scorer needs about {needed:,} successes to calibrate at {TARGETS[0]:.2f}, and there are "
+            f"Calibrating to a recall of {TARGETS[0]:.2f} needs about {needed:,} successes, and there are "
             f"{evaluation.successes:,}. Collect more tasks, with fewer episodes of each."
         )
     elif evaluation.successes < FEW_SUCCESSES:
-        cautions.append(f"With only {evaluation.successes} successes, all this is rough. More may change it.")
+        cautions.append(
+            f"With only {evaluation.successes} successes, these figures are rough. More episodes may change "
+            "the advice."
+        )
     if evaluation.notes and evaluation.promise == "new_tasks" and evaluation.sample_size > 1:
         cautions.append("This is for new tasks. If your job repeats the same tasks, try --promise pool.")
     if evaluation.notes and evaluation.promise == "pool" and evaluation.sample_size == 1:
         cautions.append(
-            "Each episode is scored with its task's other episodes as history. That holds if your job comes "
-            "back to these tasks under much the same policy. If the logs are from training, name the step "
-            "with --group."
+            "The predictions use the outcomes of each task's other episodes. That holds if your job comes "
+            "back to these tasks with much the same policy. If the logs are from training, give --group the "
+            "field that holds the step."
         )
     return cautions
 
@@ -181,7 +191,10 @@ def _sheet(evaluation: Evaluation, rows: pd.DataFrame, best: dict[float, str]) -
         cells.append([f"{target:.2f}", *saving(ours), name, *saving(theirs)])
     header = ["Target", "doomcut saves", "Recall", "Best simple rule", "It saves", "Recall"]
     note = (
-        f"The share of the {evaluation.cost} {evaluation.unit} saved on held-out episodes, without audits, "
-        "and its 95% interval. Recall is the share of the successes that are kept."
+        f"{RECALL}, and the target is the recall that you ask for. Savings are the share of "
+        f"{counted(evaluation)} that aborts avoid on held-out episodes"
+        f"{', with a 95% interval' if evaluation.splits > 1 else ''}. {SIMPLE_RULE}."
     )
+    if evaluation.unit == "characters" and "token_cap" in best.values():
+        note += " Here the token cap counts characters."
     return Sheet("What aborts would save", header, cells, note)

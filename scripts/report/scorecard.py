@@ -18,22 +18,22 @@ MEASURES: dict[str, list[tuple[str, str, str]]] = {
         ("Reliability-adjusted accuracy *", "tax/adjusted_accuracy_estimated", ".1%"),
         ("Mean reward *", "reward/mean_estimated", ".3f"),
     ],
-    "Execution tax": [
-        ("Calls", "calls/total", ",d"),
-        ("Calls per episode", "calls/per_episode", ".1f"),
+    "Wasted model calls": [
+        ("Model calls", "calls/total", ",d"),
+        ("Model calls per episode", "calls/per_episode", ".1f"),
         ("Malformed replies", "turns/malformed", ",d"),
         ("Cut-off replies", "turns/cut_off", ",d"),
-        ("Tax", "tax/execution", ".1%"),
+        ("Execution tax", "tax/execution", ".1%"),
         ("Retry rate", "tax/retry_rate", ".1%"),
-        ("Token tax", "tax/tokens", ",d"),
-        ("Token tax, share", "tax/tokens_fraction", ".1%"),
-        ("Latency tax, seconds", "tax/seconds", ",.1f"),
-        ("Latency tax, share", "tax/seconds_fraction", ".1%"),
-        ("Cascade tax *", "tax/cascade_estimated", "+.1%"),
-        ("Refused actions, not taxed", "turns/rejected", ",d"),
+        ("Tokens in wasted calls", "tax/tokens", ",d"),
+        ("As a share of all tokens", "tax/tokens_fraction", ".1%"),
+        ("Seconds in wasted calls", "tax/seconds", ",.1f"),
+        ("As a share of all calls' time", "tax/seconds_fraction", ".1%"),
+        ("Success gap *", "tax/cascade_estimated", "+.1%"),
+        ("Refused actions (not wasted)", "turns/rejected", ",d"),
     ],
     "Cost": [
-        ("Median call, seconds", "calls/latency_p50_seconds", ",.2f"),
+        ("Median model call, seconds", "calls/latency_p50_seconds", ",.2f"),
         ("Generated tokens per success", "cost/tokens_per_success", ",.0f"),
         ("Device seconds per success", "cost/gpu_seconds_per_success", ",.2f"),
         ("Money per success", "cost/money_per_success", ".3g"),
@@ -45,9 +45,28 @@ MEASURES: dict[str, list[tuple[str, str, str]]] = {
     ],
 }
 """By section: a label, its key in summary.json, and its format."""
-FOOTNOTE = "* Estimated from audits in a run with aborts."
+FOOTNOTE = (
+    "* In a run with aborts, this is estimated from audits: episodes that looked doomed, and were drawn at "
+    "random to run on. n/a: it was not measured, or there is nothing to estimate it from."
+)
+TERMS = {
+    "Wasted call": (
+        "A model call whose reply is malformed or cut off. Its tokens include its whole prompt. Calls "
+        "overlap, so their seconds can exceed the run's."
+    ),
+    "Execution tax": "Wasted calls divided by the other calls.",
+    "Retry rate": "Wasted calls divided by all calls.",
+    "Reliability-adjusted accuracy": "The success rate times (1 - execution tax), and at least 0.",
+    "Success gap": (
+        "The success rate of episodes without a wasted call, less that of episodes with one. It is a "
+        "correlation. Its key is tax/cascade_estimated."
+    ),
+    "Device seconds": "Time on the GPU, or on the CPU if the model ran there.",
+    "Recall": "The share of would-be successes that were kept, that is, not aborted.",
+}
 
-_ALWAYS_SHOWN = ("mode", "model.name", "env.type")
+_ALWAYS_SHOWN = {"mode": "Aborts", "model.name": "Model", "env.type": "Environment"}
+_MODES = {"abort": "on", "shadow": "off (shadow mode)", "off": "off"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +81,10 @@ def scorecard(folders: list[Path]) -> Scorecard:
     summaries = [_summary(folder) for folder in folders]
     keys = dict.fromkeys([*_ALWAYS_SHOWN, *(key for each in settings for key in each)])
     shown = ((key, [str(each.get(key, UNKNOWN)) for each in settings]) for key in keys)
-    sections = {"Settings": [(key, row) for key, row in shown if key in _ALWAYS_SHOWN or len(set(row)) > 1]}
+    differing = [(key, row) for key, row in shown if key in _ALWAYS_SHOWN or len(set(row)) > 1]
+    sections = {"Run": [(_ALWAYS_SHOWN[key], row) for key, row in differing if key in _ALWAYS_SHOWN]}
+    if others := [(key, row) for key, row in differing if key not in _ALWAYS_SHOWN]:
+        sections["Settings that differ"] = others
     for title, measures in MEASURES.items():
         sections[title] = [
             (label, [UNKNOWN if each.get(key) is None else format(each[key], form) for each in summaries])
@@ -74,7 +96,7 @@ def scorecard(folders: list[Path]) -> Scorecard:
 
 def _settings(folder: Path) -> dict[str, Any]:
     manifest = read_manifest(folder)
-    return {"mode": manifest.mode} | flatten(manifest.config | {"wandb": None})
+    return {"mode": _MODES[manifest.mode]} | flatten(manifest.config | {"wandb": None})
 
 
 def _summary(folder: Path) -> dict[str, Any]:

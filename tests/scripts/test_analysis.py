@@ -15,7 +15,7 @@ from support.commands import doomcut
 @pytest.fixture
 def light(tmp_path):
     """An environment in which torch and Ray cannot be imported."""
-    for name in ("torch", "ray", "transformers"):
+    for name in ("torch", "ray", "transformers", "wandb"):
         (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
     for seed, name in enumerate(["<b>scores.csv", "other.csv"]):
         frame = as_frame(simulated_table(np.random.default_rng(seed), 800, 2))
@@ -26,7 +26,7 @@ def light(tmp_path):
 @pytest.mark.slow
 def test_evaluate_and_report(light, tmp_path):
     shown = doomcut("evaluate", "<b>scores.csv", "--splits", 2, "--out", "out", **light)
-    for words in ("certified", "best single gate", "uniform budgets", "turn cap", "oracle", "Turn aborts on"):
+    for words in ("high confidence", "one turn", "even budgets", "turn cap", "oracle", "Turn aborts on"):
         assert words in shown
     results = pd.read_csv(tmp_path / "out" / "results.csv")
     assert set(results.target) > {0.9, 0.92, 0.95, 0.97}
@@ -59,5 +59,5 @@ def test_calibrate_and_certify(light, tmp_path):
 
 def test_plan(light):
     shown = doomcut("plan", "--success-rate", 0.5, "--recall", 0.99, **light)
-    assert re.search(r"expected +198 .*certified +598 ", shown, re.DOTALL)
+    assert re.search(r"on average +198 .*with probability 0.95 +598 ", shown, re.DOTALL)
     assert "such as 0.3" in doomcut("plan", "--success-rate", 30, fails=True, **light)

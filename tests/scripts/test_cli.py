@@ -52,8 +52,9 @@ def labelled(job):
 def cascade(labelled):
     path = labelled.with_name("cascade.json")
     shown = invoke("calibrate", labelled, "--recall", "0.85", "--out", path)
-    for words in ("probe on layer", "behaviour", "turn cap of", "stop at error", "95% interval", "<- used"):
+    for words in ("Layer 2", "behaviour", "turn cap of", "error limit of", "95% interval", "<- used"):
         assert words in shown
+    assert "held-out tasks" not in shown.lower()  # its promise is `pool`
     return path
 
 
@@ -73,7 +74,7 @@ def test_collect_with_a_cascade_aborts_and_cannot_be_calibrated_on(job, cascade,
 
 def test_evaluate_a_run(labelled, tmp_path):
     shown = invoke("evaluate", labelled, "--splits", 2, "--cost", "total", "--out", tmp_path)
-    assert "repeated action" in shown and "total tokens" in shown
+    assert "repeat limit" in shown and "generated and prompt tokens" in " ".join(shown.split())
     scorers = set(pd.read_csv(tmp_path / "results.csv").scorer.dropna())
     assert scorers == {"default", "probe", "behaviour", "both", "published"}
     assert "layer 2" in set(pd.read_csv(tmp_path / "auc.csv").scorer)

@@ -1,0 +1,79 @@
+"""What the terminal and the report call each scorer, method and promise, and how they explain each term."""
+
+from collections.abc import Iterable
+
+from ...calibration import Cascade
+from ...calibration.evaluation import LABELS, SIMPLE_STOPS, Evaluation
+
+RECALL = "Recall is the share of would-be successes that are kept"
+SIMPLE_RULE = "A simple rule stops an episode at a fixed count of tokens, turns, errors or repeated actions"
+PROMISES = {"new_tasks": "tasks that it has not seen", "pool": "a job that repeats the same tasks"}
+
+_SCORERS = {
+    "default": ("chosen scorer", "The one that doomcut would use, chosen afresh in each split."),
+    "scores": ("your scores", "The column `score` of your table."),
+    "probe": ("hidden-state probe", "Reads one of the policy's hidden states (--scorer probe)."),
+    "behaviour": (
+        "behaviour counts",
+        "Reads log-probabilities, lengths, errors and repeated actions (--scorer behaviour).",
+    ),
+    "both": ("probe and behaviour", "Reads the probe's score and the behaviour counts (--scorer both)."),
+    "combined": (
+        "text and behaviour",
+        "Reads the wording, the behaviour counts and the task's history (--scorer combined).",
+    ),
+    "stack": (
+        "probe of Ruan et al.",
+        "Reads a probe's score and four counts, as published (--scorer stack).",
+    ),
+    "auditor": ("judge model", "A second language model that reads the episode (--auditor)."),
+    "judge": ("fine-tuned judge", "A second language model, trained on your episodes (--judge)."),
+}
+
+
+def scorer_label(name: str) -> str:
+    if name.startswith("layer "):
+        return f"probe on {name}"
+    return _SCORERS[name][0] if name in _SCORERS else name
+
+
+def scorer_terms(names: Iterable[str]) -> dict[str, str]:
+    names = list(names)
+    terms = dict(_SCORERS[name] for name in names if name in _SCORERS)
+    if any(name.startswith("layer ") for name in names):
+        terms["probe on layer N"] = "Reads the policy's hidden state at that layer alone."
+    return terms
+
+
+def rule_terms(evaluation: Evaluation, rules: Iterable[str]) -> dict[str, str]:
+    """The simple rules share one entry."""
+    meanings = {
+        "expected": "Meets the target on average (--method expected).",
+        "certified": f"Meets it with probability {1 - evaluation.delta:g} (--method certified).",
+        "paper": 'The method of "Doomed from the Start", with a threshold for each turn (--method paper).',
+        "single_gate": "That method, aborting at only its best turn.",
+        "uniform": "That method, with the same recall asked of every turn.",
+        "oracle": "An upper bound: it knows the outcome, and stops every failure after its first turn.",
+    }
+    rules = list(rules)
+    simple = ", ".join(LABELS[rule] for rule in rules if rule in SIMPLE_STOPS)
+    stops = "Simple rules, which stop an episode once that count reaches a limit."
+    return dict((LABELS[rule], meanings[rule]) if rule in meanings else (simple, stops) for rule in rules)
+
+
+def counted(evaluation: Evaluation) -> str:
+    """What a saving is a share of."""
+    return f"{'generated' if evaluation.cost == 'generated' else 'generated and prompt'} {evaluation.unit}"
+
+
+def aim(cascade: Cascade) -> str:
+    how = {
+        "expected": "on average",
+        "certified": f"with probability {1 - (cascade.delta or 0):g}",
+        "paper": "by the method of Ruan et al., which has no guarantee",
+    }
+    return (
+        f"It aims to keep {100 * cascade.recall:g}% of would-be successes (a recall of {cascade.recall:g}), "
+        f"{how[cascade.method]}, for {PROMISES[cascade.promise]} (--method {cascade.method}, --promise "
+        f"{cascade.promise})."
+    )
