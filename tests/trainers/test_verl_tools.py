@@ -253,6 +253,14 @@ def test_what_cannot_be_honoured_is_refused(configure, setting, message):
         get_trainer_cls("doomcut")(configure(setting))
 
 
+def test_the_legacy_trainer_is_refused(configure):
+    from verl.trainer.main_ppo import main
+
+    with pytest.raises(ValueError, match=r"needs trainer\.use_v1=true"):
+        main(configure("trainer.use_v1=false"))
+    validate_config(configure("trainer.use_v1=false", "trainer.v1.trainer_mode=sync"), False, False)
+
+
 def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, caplog):
     (tmp_path / "loops.yaml").write_text("- {name: tool_agent, _target_: mine.Loop}")
     trainer = get_trainer_cls("doomcut")(

@@ -3,13 +3,36 @@
 # pyright: reportMissingImports=false
 
 import logging
+from functools import wraps
+from typing import Any
 
-from omegaconf import DictConfig
+import verl.utils.config as verl_config
+from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 
 from .options import NAME, collector_config, has_tools
 
 log = logging.getLogger(__name__)
+
+
+def _refuse_the_legacy_trainer() -> None:
+    """That trainer never reads `trainer_mode`, so verl's check of the config is our only sight of the job."""
+    validate = verl_config.validate_config
+
+    @wraps(validate)
+    def checked(config: DictConfig, *arguments: Any, **options: Any) -> Any:
+        chosen = OmegaConf.select(config, "trainer.v1.trainer_mode") == NAME
+        if chosen and not OmegaConf.select(config, "trainer.use_v1", default=True):
+            raise ValueError(
+                f"trainer.v1.trainer_mode={NAME} needs trainer.use_v1=true: verl's legacy trainer would run "
+                "without the gate"
+            )
+        return validate(config, *arguments, **options)
+
+    verl_config.validate_config = checked
+
+
+_refuse_the_legacy_trainer()
 
 
 @register_trainer(NAME)
