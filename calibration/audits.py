@@ -1,8 +1,14 @@
-"""What aborts saved and cost, estimated from the flagged episodes that a coin let play on.
+"""## Audits
 
-Every flagged episode has the same chance of an audit, so the audited ones are a simple random sample of the
-flagged. Weighting by the realised share, flagged / audited, is unbiased whenever there is an audit, and far
-steadier than weighting by the coin's nominal probability.
+At a cascade's first flag, a random draw lets the episode run to its end with probability
+`gate.audit_probability`. These *audits* are a random sample of the flagged episodes, so each stands for
+flagged / audited of them, which is far steadier than weighting by the nominal probability. They give the
+estimates of tokens saved and recall, with 95% intervals, and of the success rate and reward.
+
+While there are aborts but no audit, the estimates are null. With `gate.audit_probability=0`, nothing can
+correct for aborts, so the advantages refuse such episodes. Audits cost their share of the saving, and win
+back their share of the lost successes. A live run therefore saves less than the test part shows, at a higher
+recall.
 """
 
 import math

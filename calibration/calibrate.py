@@ -1,4 +1,24 @@
-"""From a score table to a cascade."""
+"""## Too few successes
+
+With too few successes, the cascade aborts nothing, and its `note` says how many more it needs. With the
+scorer `combined`, `expected` first falls back on a token cap, which needs no fitting and so can calibrate on
+the fit part too. That keeps the promise exactly if G = 1, and approximately otherwise.
+
+A success is an episode whose reward reaches `env.success_reward`, unless the environment gives
+`info["success"]`. If the rewards differ and none reaches it, `doomcut run` prints their range and stops. The
+stored episodes serve for any other value, and you can add more if successes are only rare:
+
+```sh
+doomcut evaluate runs/job --success-at 0.8 --out answer                # `calibrate` takes it too
+doomcut run job.yaml env.success_reward=0.8 --out runs/job --resume    # relabels the stored episodes
+doomcut run job.yaml calibration.episodes=3000 --out runs/job --resume # runs the missing episodes
+```
+
+Relabelling rewrites `success` and `stop_reason`, and keeps the rewards. It is refused, as is `--success-at`,
+if `info["success"]` overruled the reward in any episode. If the two always agreed, doomcut cannot tell that
+`info["success"]` was given, so change the environment instead. After either resume, `run` calibrates again
+and makes a new gated collection. The old one moves to `earlier/`.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,11 +52,11 @@ def calibrate(
     split: Split | None = None,
     priority: Priority | None = None,
 ) -> Cascade:
-    """Learn on one half of the table and calibrate on the other, or on the parts of a given `split`.
+    """Make a cascade from a table of scores. Half of the table fits the priority, and half calibrates.
 
-    The promise `pool` needs episodes whose tasks were each drawn independently from the whole pool.
-    With too few successes, the cascade aborts nothing, and its `note` says how many more are needed.
-    A `priority` spares the fitting. It must have seen nothing of the calibration part.
+    Import it from `doomcut.calibration`. The promise `pool` needs episodes whose tasks were each drawn
+    independently from the whole pool. `split` replaces the two halves. `priority` replaces the fit, and must
+    have seen nothing of the calibration part.
     """
     check_settings(recall, method, delta, promise, cost)
     table.check_scores()

@@ -24,9 +24,14 @@ log = logging.getLogger(__name__)
 
 
 class Cascade(BaseModel, frozen=True):
+    """A calibrated scorer and threshold, with what it promises and what it was calibrated for."""
+
     format_version: int = 3
+    """The version of its file. Older versions still load."""
     method: Method
+    """The method that set its threshold."""
     promise: Promise
+    """Which episodes its recall holds for."""
     recall: float
     """The target."""
     delta: float | None = None
@@ -34,16 +39,17 @@ class Cascade(BaseModel, frozen=True):
     cost: Cost = "generated"
     """The tokens that it was made to save."""
     rule: Annotated[ThresholdRule | RoundRule, Field(discriminator="type")] | None
-    """None aborts nothing, and `note` says why."""
+    """The thresholds. None aborts nothing, and `note` says why."""
     note: str = ""
+    """Why it aborts nothing, or fell back on a token cap."""
     successes_needed: int = 0
     """How many more successes the calibration lacked."""
     conditions: dict[str, Any] = {}
     """The model, environment and settings that it holds for; empty when it came from a bare score table."""
     source: dict[str, int] = {}
-    """The `seed` of the labelled collection, and how many `visits` that used."""
+    """What it was made from: a labelled collection's `seed` and `visits`, or a table's checksum."""
     scorer: dict[str, Any] | None = None
-    """The fitted probes, in the form of `doomcut.probes.Scorer`."""
+    """The fitted `doomcut.probes.Scorer`, as a dict. None if it came from a table of scores."""
     rewards: tuple[float, float] | None = None
     """The mean reward of a failure and of a success. Format version 1 lacks this field and the next."""
     seen: tuple[str, ...] | None = None
@@ -51,7 +57,7 @@ class Cascade(BaseModel, frozen=True):
 
     @property
     def digest(self) -> str:
-        """By which a run names its cascade. It leaves out the newer fields, so that old runs still match."""
+        """A hash by which a run names its cascade. It omits newer fields, so that old runs still match."""
         return digest(self.model_dump(mode="json", exclude={"rewards", "seen"}))
 
     def has_seen(self, name: object) -> bool:
@@ -72,16 +78,27 @@ class Cascade(BaseModel, frozen=True):
         return self.flags(table.scores, table.tokens)
 
     def replay(self, table: ScoreTable) -> Replay:
+        """The recall and saving on finished episodes, if each had been aborted at its first flag."""
         return replay(self.flags_in(table), table)
 
     def watch(self) -> Watch:
-        """Follow one episode in a loop of your own."""
+        """Follow one episode in a loop of your own.
+
+        After each turn, call the result's `should_abort(score, tokens)`, with that turn's tokens. A NaN score
+        lets the episode run on.
+        """
         return Watch(self.flags)
 
     def certify(self, table: ScoreTable, delta: float = 0.05) -> Certificate:
-        """Bound the recall from fresh episodes. A NaN score lets its episode run on, as it does live.
+        """Give a lower bound on the recall, for any method, from episodes that had no part in the cascade.
 
-        Under `new_tasks`, the tasks that had a part in making the cascade are left out.
+        `doomcut certify CASCADE SOURCE` does the same. Its source is a table of scores, or a run of `doomcut
+        collect CONFIG seed=1 gate.mode=shadow --cascade CASCADE`.
+
+        With G = 1, this is the paper's Clopper-Pearson bound, which needs 29 successes to show 0.90 and 299
+        to show 0.99. Otherwise it inverts the test of `certified`. A NaN score lets its episode run on. Under
+        `new_tasks`, tasks that the cascade was fitted or calibrated on are left out. A cascade of format
+        version 1 does not record those, and warns you.
         """
         check_settings(self.recall, delta=delta)
         if self.source.get("table") == table.checksum():
@@ -112,6 +129,7 @@ class Cascade(BaseModel, frozen=True):
             raise ValueError(f"the cascade was calibrated under other conditions: {'; '.join(differences)}")
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Write it as JSON, which `Cascade.load` and `doomcut.Gate.load` open."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_json(Path(path), self.model_dump(mode="json"))
 

@@ -23,9 +23,12 @@ class Need:
 def tasks_needed(
     recall: float, success_rate: float, rollouts: int = 1, method: Method = "expected", delta: float = 0.05
 ) -> Need:
-    """At exactly that success rate, and for the worst case: a task's rollouts all fare alike.
+    """How many tasks the calibration part needs, as `doomcut plan` prints. Fitting and testing take more.
 
-    Under the promise `pool`, leave `rollouts` at 1 and read the tasks as episodes.
+    The result's `to_abort` is the fewest with which anything is aborted. With its `to_use_most`, the cascade
+    may lose three quarters of the successes that the target allows. Both assume the worst case, in which a
+    task's `rollouts` all end alike. Under the promise `pool`, leave `rollouts` at 1 and read tasks as
+    episodes.
     """
     check_settings(recall, method, delta)
     if method == "paper":

@@ -1,4 +1,25 @@
-"""Score tables from CSV and Parquet files. pandas is imported late, since Ray's actors have no use for it."""
+"""## From a table of scores
+
+You can calibrate the output of any scorer of your own:
+
+```python
+from doomcut.calibration import calibrate, read_scores
+
+cascade = calibrate(read_scores("scores.csv"), recall=0.9, method="expected", promise="new_tasks")
+result = cascade.replay(read_scores("other.csv"))
+print(result.recall, result.saved_fraction)
+
+watch = cascade.watch()  # one for each episode of your own loop
+for score, tokens in [(0.4, 31), (0.97, 25), (0.99, 28)]:  # after each turn that did not end it
+    if watch.should_abort(score, tokens):
+        break
+```
+
+Such a cascade holds no scorer, so it can gate your own loop but not a `Collector`. To get audits and
+advantages too, open it with `Gate.load`, and pass `score=` to [`check`](gate.md#sessioncheck).
+"""
+
+# pandas is imported late, since Ray's actors have no use for it.
 
 import io
 import re
@@ -23,11 +44,20 @@ _OUTCOMES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
 def read_scores(path: str | PathLike[str], *, missing_scores: bool = False) -> ScoreTable:
-    """Read a table with a row for each round of each episode, in any order.
+    """Read a CSV or Parquet table that has a row for each turn of each episode, in any order.
 
-    Its columns are task, episode, round (from 1), score (high means doomed), tokens (that round's) and
-    success, and optionally unit and prefilled. Raises ValueError, naming the row, for a table that cannot
-    be right. The score of an episode's last round may be empty or NaN, and with `missing_scores` any may.
+    - `task`, `episode`: together they name the episode.
+    - `round`: the turn's number, from 1, with no gaps.
+    - `score`: high means doomed. It may be empty, `NaN` or `NA` in an episode's last turn, or with
+      `missing_scores` in any turn.
+    - `tokens`: how many that turn generated.
+    - `success`: the episode's outcome, as 0, 1, true or false.
+    - `unit` (optional): a name shared by tasks that are correlated. By default it is the task.
+    - `prefilled` (optional): the prompt tokens computed for that turn, for `cost="total"`.
+
+    A CSV is UTF-8, with commas, semicolons, tabs or bars between cells. Its header may be anywhere in the
+    first 50 lines. In Parquet, the columns may be in a pandas index. A bad table raises `ValueError`, which
+    names the row.
     """
     import pandas as pd
 

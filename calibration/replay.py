@@ -1,4 +1,4 @@
-"""What a stopping rule would have done to episodes that were played to their end."""
+"""What a stopping rule would have done to episodes that ran to their end."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,18 @@ from .types import Cost
 
 @dataclass(frozen=True)
 class Replay:
+    """What a gate or a cascade would have done to episodes that ran to their end."""
+
     episodes: int
+    """How many there were."""
     successes: int
+    """How many of them succeeded."""
     aborted: int
+    """How many would have been aborted."""
     recall: float
     """The share of the successes not aborted; NaN without successes."""
     recall_interval: tuple[float, float]
-    """95%."""
+    """A 95% interval, which allows for correlation within a task."""
     saved_fraction: float
     """The share of all generated tokens that came after an abort."""
     saved_total_fraction: float | None = None

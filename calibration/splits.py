@@ -1,4 +1,19 @@
-"""The one splitter: which episodes fit, which calibrate, and which are held out."""
+"""## Promises
+
+The *promise* (`calibration.promise`) says which future episodes the recall holds for. It also sets what
+counts as one independent *sample*. G is the most episodes in a sample.
+
+- **`new_tasks`** holds for unseen tasks like the calibrated ones. A sample is a task (on WebShop, a product)
+  with all its episodes, and a run draws tasks in shuffled passes through the pool. Many tasks with one
+  episode each calibrate far better than few tasks with many.
+- **`pool`** holds for more episodes from the same pool of tasks, as in most RL training, and suits small
+  pools. A sample is one episode, so G = 1, and a run draws each task independently.
+
+Under `pool`, a run's calibration part is a random share of all episodes, and only the rest is split by task.
+Its test figures are then for unseen tasks, which `pool` does not cover, so a probe that recognises tasks can
+show a recall there slightly under the target. Logs and the scorer `combined` are instead tested on other
+episodes of the same tasks. Their sample is a group of rollouts, where the logs name one.
+"""
 
 from dataclasses import dataclass, replace
 

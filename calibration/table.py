@@ -12,24 +12,26 @@ from .types import Cost
 
 @dataclass(frozen=True, eq=False)
 class ScoreTable:
-    """Every field has one row for each episode."""
+    """The scores of finished episodes, from `read_scores`. Every array has one row for each episode."""
 
     task: np.ndarray
+    """The task's name."""
     unit: np.ndarray
-    """The sampling unit: episodes that share one are not independent. Usually the task."""
+    """Episodes that share a unit are not independent. It is usually the task."""
     success: np.ndarray
+    """Whether the episode succeeded."""
     rounds: np.ndarray
-    """How many the episode played."""
+    """How many turns it ran."""
     scores: np.ndarray
-    """`[episodes, rounds]`; high means doomed. Those of an episode's last round and beyond are never read."""
+    """`[episodes, turns]`. High means doomed. Those of an episode's last turn and beyond are never read."""
     tokens: np.ndarray
-    """`[episodes, rounds]`, generated in each round; 0 past the episode's end."""
+    """`[episodes, turns]`: the tokens generated in each turn, and 0 past the episode's end."""
     prefilled: np.ndarray | None = None
-    """`[episodes, rounds]`: the prompt tokens computed for each round, where they are known."""
+    """`[episodes, turns]`: the prompt tokens computed for each turn, where they are known."""
     priorities: np.ndarray | None = None
-    """`[episodes, rounds]`, from a scorer that forecasts the cost too, and so needs no `Priority`."""
+    """`[episodes, turns]`, from a scorer that gives its own priorities, as `combined` does."""
     unscored: np.ndarray | None = None
-    """`[episodes, rounds]`: where a scorer had nothing to read. The score is NaN, and the episode runs on."""
+    """`[episodes, turns]`: where a scorer had nothing to read. The score is NaN, and the episode runs on."""
 
     def __len__(self) -> int:
         return len(self.task)
@@ -39,12 +41,12 @@ class ScoreTable:
 
     @property
     def decisions(self) -> np.ndarray:
-        """`[episodes, rounds]`: true where the episode went on after the round, so a gate could stop it."""
+        """`[episodes, turns]`: true where the episode went on after the turn, so a gate could stop it."""
         return np.arange(1, self.tokens.shape[1] + 1) < self.rounds[:, None]
 
     @property
     def remaining(self) -> np.ndarray:
-        """`[episodes, rounds]`: the tokens generated after each round."""
+        """`[episodes, turns]`: the tokens generated after each turn."""
         return self.cost_after("generated")
 
     def costs(self, cost: Cost) -> np.ndarray:

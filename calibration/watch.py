@@ -1,4 +1,4 @@
-"""A cascade applied round by round, in someone else's loop."""
+"""A cascade applied turn by turn, in someone else's loop."""
 
 from collections.abc import Callable
 
@@ -14,9 +14,9 @@ class Watch:
         self._tokens: list[int] = []
 
     def should_abort(self, score: float, tokens: int) -> bool:
-        """Call after each round that did not end the episode, with the tokens that this round generated.
+        """Call after each turn that did not end the episode, with the tokens that this turn generated.
 
-        Pass NaN for a score that you lack: the episode then plays on.
+        Pass NaN for a score that you lack: the episode then runs on.
         """
         if not tokens >= 0:
             raise ValueError(f"tokens is the count that this turn generated, so it cannot be {tokens}")

@@ -1,6 +1,28 @@
-"""The scorer `combined`: behaviour, text, the task's history and a probe, in the form that is stored.
+"""## The combined scorer
 
-It forecasts both the chance of failure and the tokens to come, and so brings a priority of its own.
+`combined` forecasts the chance of failure with a logistic model, and the tokens still to come with a Poisson
+model. Only a `Gate` or a `Collector` can apply it. Its inputs are:
+
+- **Behaviour:** the features of `behaviour`, and [your own signals](gate.md#sessioncheck).
+- **Errors:** the count, share and recent rate of answers that look like an error or a refusal. Those are
+  marked `is_error`, or have words such as "error", "invalid" or "unable to" near their start. The patterns
+  are English.
+- **Repetition:** answers seen before, actions that got the same answer before, and how many of a reply's
+  words are new.
+- **Length:** the longest and the typical reply.
+- **Wording:** two ridge models over hashed words, one for this turn and one for everything so far. They read
+  the first 400 and last 200 characters of a message, and at most 4,096 distinct words of an episode. They
+  work in any language, and read Chinese and Japanese by the character.
+- **The task's history**, described below.
+- **A probe**, if there are activations and they lower the cross-validated loss. An online gate always uses
+  activations that it is given.
+
+An episode is flagged when `0.7 * log E[tokens to come] - log P(success)` passes the threshold. The 0.7 allows
+for the value of waiting: a long episode can still be stopped after the next turn, when more is known.
+
+Three simple rules compete with this forecast: a token cap, a turn cap and an error count. One of them takes
+over if it saves more on the fitting episodes, by two standard errors. They do not compete under
+[gradual stopping](advantages.md#the-chance-of-going-on), which needs a forecast.
 """
 
 import base64

@@ -1,4 +1,20 @@
-"""How each task has gone in earlier groups of episodes."""
+"""## A task's history
+
+`combined` can learn each task's success rate, and the turns and tokens that it usually takes. It does so in
+an online gate, and under [the promise `pool`](calibration.md#promises). An episode's own group is never part
+of the history that scores it.
+
+- A frozen gate knows only the episodes that its scorer was fitted on. It scores an unknown task as a typical
+  one.
+- An online gate remembers up to 100,000 tasks, and older groups fade. An aborted episode counts by its
+  forecast.
+- An online gate tells groups apart by the `visit` that you pass to `Gate.start`. Without it, the gate leaves
+  out the last 512 to 1,024 episodes, or more if more run at once. So pass `visit` if a group's episodes start
+  further apart than that, or to have the history sooner.
+
+The wording models can still learn from a member of the group that ended before a refit. The advantages allow
+for that.
+"""
 
 import hashlib
 import json

@@ -67,15 +67,19 @@ class Certificate:
     """Lower bounds on a frozen cascade's recall, each of which holds with probability 1 - delta."""
 
     successes: int
+    """The successes among the episodes that were used."""
     kept: int
+    """How many of those the cascade would not have aborted."""
     sample_size: int
+    """G, the most episodes in one independent sample."""
     delta: float
+    """The chance that a bound is wrong."""
     clopper_pearson: float
-    """The paper's. It takes the episodes as independent, which they are only if `sample_size` is 1."""
+    """The paper's bound. It takes the episodes as independent, which they are only if `sample_size` is 1."""
     lower_bound: float
-    """Holds however a task's episodes are correlated. It equals the other when `sample_size` is 1."""
+    """The bound that holds however a task's episodes are correlated."""
     left_out: int = 0
-    """Episodes of tasks that the cascade was fitted or calibrated on."""
+    """Episodes that were not used, since the cascade was fitted or calibrated on their tasks."""
 
 
 def certificate(flags: np.ndarray, table: ScoreTable, sample_size: int, delta: float) -> Certificate:

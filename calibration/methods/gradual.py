@@ -1,9 +1,34 @@
-"""A chance of going on at each turn, in place of one coin at the first flag.
+"""## The chance of going on
 
-The chance that least raises the gradient's variance times its cost falls with the square root of what is
-still to learn over what is still to pay. A priority is the log of the inverse of that ratio, so the chance is
-exp((ramp - priority) / 2), where the *ramp* is the priority at which it starts to fall.
+With `stopping="gradual"`, an episode's chance of going on falls with the square root of its forecast chance
+of success, and is lower where more tokens are still to come. It never rises, and never goes under
+`audit_probability`. The episode is flagged when it first falls under 1. One random number serves all of an
+episode's turns, so a retried check gives the same answer.
+
+Each refit chooses where the fall begins, by minimising the gradient's variance times its cost on the latest
+episodes. The gate flags later than that where [the recall guarantee](gate.md#the-online-guarantee) needs it.
+As a result:
+
+- The recall is often well above its target, since more aborts would cost more in variance than they save.
+- Where failures differ much in reward, they still have something to teach, and few are aborted.
+
+To save as many tokens as the recall allows, as in data collection, set `stopping="one_coin"`. The chance then
+drops to the audit probability at the flag, and one random draw decides.
+
+## Settled tasks
+
+A task is *settled* if its history says that it nearly always fails, or, with `stop_successes`, nearly always
+succeeds. The chance of going on can then fall before the first turn. It still stays at or above
+`audit_probability`, so no task drops out of view. This pays where prompts are long or environments are slow
+to start.
+
+In your own loop, call `Session.check_start`. With the collector, set `training.skip_tasks=true`, which is off
+by default. A skipped episode is recorded as `aborted`, with `flag_round` 0 and no tokens.
 """
+
+# The chance that least raises the gradient's variance times its cost falls with the square root of what is
+# still to learn over what is still to pay. A priority is the log of the inverse of that ratio, so the chance
+# is exp((ramp - priority) / 2), where the *ramp* is the priority at which it starts to fall.
 
 import math
 

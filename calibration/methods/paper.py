@@ -1,7 +1,30 @@
-"""`paper`: the per-round gates and budget search of Ruan et al., "Doomed from the Start" (arXiv 2607.06503).
+"""## The published method
 
-Each of the first six rounds gets a threshold from a recall budget. Of all vectors of budgets, the one that
-saves most on validation episodes, at a margin above the target, is taken. The margin is not a guarantee.
+`paper` follows Ruan et al., "Doomed from the Start" (arXiv 2607.06503), and their code
+(x66ccff/recall-controlled-early-abort).
+
+Each of the first six turns gets a Clopper-Pearson threshold from a recall budget of its own. Of the 46,656
+combinations of budgets, it takes the one that saves most at a validation recall of the target plus 0.02 (at
+most 1). That margin is not a guarantee.
+
+Where there are activations, its scorer is `stack`. For each turn, a logistic model reads a probe's logit, the
+reply's mean log-probability and tokens, the prefix's length and the errors so far. It is cross-fitted in five
+folds by task, over the fit and calibration parts together. Without activations, `paper` uses whatever scores
+there are.
+
+The paper counts savings differently, and every evaluation gives both counts. With long observations, the
+published share can be the smaller one.
+
+| | doomcut | The paper |
+|---|---|---|
+| Tokens counted | Generated | Generated, observations and templates |
+| The turn that was scored | Is spent | Is saved |
+| An episode's last turn | Is not scored | May be aborted |
+
+`doomcut evaluate RUN` also adds rows *as published*, which follow the paper's whole protocol. `stack` is
+cross-fitted over all tasks, and scores last turns too. A fifth of the tasks set the thresholds, a fifth
+choose the budgets, and the rest test. doomcut takes the layer whose probe has the least loss, and cross-fits
+once for all splits.
 """
 
 import math

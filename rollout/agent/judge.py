@@ -1,8 +1,14 @@
-"""The judge: a language model that reads an episode so far, and says whether it will fail.
+"""## A judge in the collector
 
-It sees the first observation, the actions and their answers, and nothing of the policy's insides. Its verdict
-is the log-odds of "No" over "Yes" in one forward pass. Its KV cache spares it the earlier rounds.
-A folder that holds a `TrainedJudge` is asked as it was trained.
+Each worker loads its own copy of the judge, and keeps a KV cache between turns. The judge must be a model
+that [the transformers engine](engines.md) runs, and a folder must be at the same path on every node. Beside
+vLLM, lower `engine.gpu_memory` to leave it room. Its measured time is logged, and subtracted from the saving.
+
+`probes.auditor=MODEL` adds an *untrained* judge to a run's scorers, and `probes.scorer=auditor` gates with
+it. That model is asked whether the agent will complete the task, and a logistic model for each turn reads its
+log-odds of "No" over "Yes". It sees the first observation, the actions and their answers, but not the
+policy's thoughts. A log that is longer than its context loses its middle. Its scores for a run's stored
+episodes are cached.
 """
 
 from collections.abc import Sequence

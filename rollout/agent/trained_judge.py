@@ -1,8 +1,33 @@
-"""The trained judge: a small language model, fine-tuned on an agent's logs to tell failure from a prefix.
+"""## The trained judge
 
-The log is one sequence, with a question after each turn. A causal model thus answers for every prefix in one
-pass, in training, and reads each turn once, live.
+A *judge* is a second language model that reads the episode. The trained judge, which follows AgentForesight,
+is a small causal model that is fine-tuned on your episodes to predict failure from a prefix. It costs far
+more to fit than `combined`, so see [the benchmarks](../benchmarks.md) first.
+
+Pass `--judge MODEL` to `doomcut evaluate` or `doomcut calibrate`, with logs or a run. The judge is trained
+again for each split, on a GPU if there is one, so ask for few `--splits` on a CPU.
+
+- It reads the prompt, the end of each reply and the start of each answer, up to `--judge-tokens` in all.
+  After that, its last score stands.
+- Its cost is subtracted from the saving. That cost is an estimate: its tokens, times its parameters over the
+  policy's, as a share of the policy's generated and prefilled tokens. For logs, give the policy's active
+  parameters in `--policy-billions`. The training is timed but not subtracted.
+- `calibrate` saves the judge in a folder beside the cascade, which names that folder by its full path.
+
+The collector loads the judge by itself. In your own loop, pass its log-odds of failure to `check`:
+
+```python
+import doomcut
+from doomcut.rollout.agent.trained_judge import TrainedJudge
+
+gate, judge = doomcut.Gate.load("cascade.json"), TrainedJudge.load(folder)
+session, read = gate.start(task), judge.follow()  # one of each for an episode
+decision = session.check(messages, judge=read(messages))
+```
 """
+
+# The log is one sequence, with a question after each turn. A causal model thus answers for every prefix in
+# one pass, in training, and reads each turn once, live.
 
 import math
 from collections.abc import Sequence
@@ -36,10 +61,10 @@ class _Stored(BaseModel):
 
 
 class TrainedJudge:
-    """Pass `judge.follow()(messages)` to `check` as `judge=`, for a gate that was calibrated with it."""
+    """A judge that is fine-tuned on an agent's logs."""
 
     def __init__(self, name: str, layers: int | None = None, tokens: int = 2048) -> None:
-        """Untrained, from the first `layers` of a causal model. It reads at most `tokens` of an episode."""
+        """Make an untrained one from the first `layers` of the model `name`, to read at most `tokens`."""
         if tokens < 128:
             raise ValueError(f"a judge needs room for at least 128 tokens, not {tokens}")
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -62,6 +87,7 @@ class TrainedJudge:
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
+        """Open the folder that `doomcut calibrate --judge` saved."""
         stored = read_versioned(Path(folder, FILE), _Stored, "judge")
         judge = cls(str(folder), tokens=stored.tokens)
         judge.head = torch.tensor(stored.head, device=judge.device)
@@ -74,7 +100,7 @@ class TrainedJudge:
 
     @property
     def parameters(self) -> int:
-        """Without the embeddings, so that the cost of a token is proportional to it."""
+        """The number of parameters without the embeddings, to which the cost of a token is proportional."""
         return self.model.num_parameters(exclude_embeddings=True)
 
     def render(self, messages: Sequence[Message]) -> Rendered:
@@ -137,7 +163,7 @@ class TrainedJudge:
         return np.pad(logits, missing, "edge"), np.pad(np.diff([0, *ends]), missing)
 
     def follow(self) -> "Following":
-        """For one live episode."""
+        """Return a reader for one episode: from the messages so far, it gives the log-odds of failure."""
         return Following(self)
 
     def _logits(self, ids: list[int], ends: list[int]) -> torch.Tensor:

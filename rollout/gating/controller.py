@@ -1,4 +1,21 @@
-"""A controller issues the rule for each batch of episodes, and observes how they end."""
+"""## The online guarantee
+
+With `guarantee="anytime"`, the recall over the whole run stays at or above the target after every batch, with
+probability 1 - `delta`, however the policy drifts. This says nothing about one step, or one kind of task.
+With `guarantee="expected"`, the gate only steers its threshold by the audits' estimate of the recall. Nothing
+is guaranteed, and aborts start sooner.
+
+The target allows `successes * (1 - recall) / recall` lost successes. From the audits, the gate keeps an upper
+bound on how many it has lost (a mixture of martingales). The difference is the *abort budget*: a batch may
+make that many aborts, as if each lost a success, and its further flagged episodes run on. While the budget is
+small, the gate audits more often than `audit_probability`. A large batch needs a large budget, so it takes
+longer to warm up.
+
+In your own loop, a batch is about as many sessions as run at once, and has one fixed scorer and threshold. A
+slow episode holds up no other, unless it is an audit: until that ends, later aborts count as lost successes.
+A session that outlasts 32 later batches runs on without scores, and is counted in `episodes/lost` until it
+finishes.
+"""
 
 import math
 import sys
@@ -33,6 +50,8 @@ PERIOD = 512
 
 
 class Controller(BaseModel):
+    """Issues the rule for each batch of episodes, and observes how they end."""
+
     format_version: int = 3
     settings: Settings = Settings()
     accounts: Accounts = Accounts()

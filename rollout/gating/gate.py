@@ -45,7 +45,10 @@ def inline(function: Callable[..., Refit], *arguments: object) -> Future[Refit]:
 
 
 class Gate(SessionSource):
-    """Decides between turns whether an episode should go on. Threads and asyncio tasks may share one."""
+    """Decides between turns whether an episode should go on.
+
+    Threads and asyncio tasks may share one gate. It cannot be pickled, so use `SharedGate` across processes.
+    """
 
     def __init__(
         self,
@@ -55,10 +58,12 @@ class Gate(SessionSource):
         controller: Controller | None = None,
         **settings: float | str,
     ) -> None:
-        """An online gate, which keeps the share `recall` of the successes. `Settings` lists the others.
+        """`Gate(...)` makes an online gate. Its other keyword arguments are the fields of
+        [`Settings`](#settings).
 
-        A refit runs inside the `finish` that is due one, so a seed repeats a run. To fit in the background
-        instead, pass an executor's `submit` as `spawn`. A `controller` brings its own settings.
+        The scorer is refitted inside whichever `finish` call is due, which takes longer with wide
+        activations. To refit in the background, pass an executor's `submit` as `spawn`; a seed then no longer
+        repeats a run exactly. `controller` is for internal use.
         """
         self.spawn, self._lock = spawn, threading.RLock()
         if controller is None:
@@ -95,7 +100,13 @@ class Gate(SessionSource):
         promise: Promise = "new_tasks",
         **settings: float | str,
     ) -> Self:
-        """A frozen gate from episodes that all ran to their end. Half of them fit, and half calibrate."""
+        """Make a frozen gate from logs. Half of them fit the scorer, and half set its threshold.
+
+        Each log is an episode from [`doomcut.read_transcripts`](logs.md) or `doomcut.rollout.read_episodes`,
+        or a dict with `task`, `reward`, `messages` (a list, not plain text), and optionally `unit` and
+        `group`. Every episode must have run to its end. [Calibration](calibration.md) explains `method` and
+        `promise`.
+        """
         chosen = Settings.model_validate({"recall": recall} | settings)
         cascade = fit_logs(list(logs), method, promise, chosen)
         return cls(controller=FrozenController(cascade=cascade, settings=chosen))
@@ -104,7 +115,11 @@ class Gate(SessionSource):
     def load(
         cls, path: str | PathLike[str] | Cascade, *, spawn: Spawn = inline, **settings: float | str
     ) -> Self:
-        """A saved gate, a cascade, or a run's folder. Settings that the promise rests on cannot change."""
+        """Open a saved gate, a cascade, or a run's folder that holds a cascade.
+
+        `settings` override the saved ones, such as `mode`. The recall promise rests on `recall`, `delta`,
+        `guarantee` and `success_at`, so changing a saved value of those raises `ValueError`.
+        """
         controller = files.frozen(path) if isinstance(path, Cascade) else files.load(Path(path))
         before = controller.settings.model_dump()
         for name in controller.settings.model_fields_set & {"recall", "delta", "guarantee", "success_at"}:
@@ -116,7 +131,11 @@ class Gate(SessionSource):
         return cls(spawn=spawn, controller=controller)
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """In the saved gate, the sessions that are still open count as lost."""
+        """Write the gate to a folder, which `Gate.load` opens.
+
+        In the saved copy, open sessions count as lost, and audits that are still running count as successes.
+        That costs some aborts after a resume.
+        """
         with self._lock:
             self._count_dropped()
             self._adopt_fit()
@@ -125,14 +144,21 @@ class Gate(SessionSource):
             files.save(controller.model_copy(update=unfitted), Path(folder))
 
     def replay(self, logs: Iterable[Log]) -> Replay:
-        """What it would have done to episodes that ran to their end: a stop at the first flag, no audits."""
+        """Return [the recall and saving](calibration.md#replay) that the gate would have had on logs.
+
+        Each episode stops at its first flag, with no audits. An online gate uses the threshold that it would
+        have under `stopping="one_coin"`.
+        """
         with self._lock:
             self._adopt_fit()
             rule = self.controller.preview()
         return replay_logs(list(logs), rule, self.settings.success_at)
 
     def metrics(self) -> Metrics:
-        """Totals so far and the latest rule, under the keys that W&B gets."""
+        """Totals since the gate was made, as a flat dict for `wandb.log`. See [the keys](metrics.md).
+
+        The intervals of the saving are normal approximations, which are too narrow with few audits.
+        """
         with self._lock:
             self._count_dropped()
             return self.controller.metrics() | describe_rule(self._latest)

@@ -1,9 +1,40 @@
-"""How an episode ended, and advantages whose mean over the audit coins is what it would be with no aborts.
+"""An aborted episode has no reward. Scoring it as 0 teaches the policy to evade the gate, and dropping it
+biases the baseline. doomcut instead computes advantages whose mean, over the gate's random draws, is what it
+would be without aborts.
 
-Before turn t, the gate has forecast the reward as v_t, and the episode has had the chance s_t of getting so
-far. After the last turn comes the reward itself. Turn t is credited with the sum, over the turns u >= t that
-were run, of (v_(u+1) - v_u) / s_u. Its mean over the coin is R - v_t for any forecasts, and the better they
-are, the smaller the variance. One coin at a flag is the case of a single drop in s.
+A *flag* is the gate's verdict that an episode looks doomed, and an *audit* is a flagged episode that is
+chosen at random to run on. The settings named here are [arguments of `Gate`](gate.md#settings), and keys
+under `training.` in a config. The gradient is unbiased under all of them. [Concepts](../concepts.md) has a
+worked example.
+
+## The formula
+
+Let v(t) be the gate's forecast of the reward before turn t, and s(t) the chance that the episode had of
+reaching that turn. After the last turn, v is the reward R itself. Then:
+
+```text
+advantage(t) = sum over the turns u >= t that were run of (v(u + 1) - v(u)) / s(u)
+```
+
+Its mean is R - v(t) for any forecasts, and better forecasts lower its variance. The turn that went wrong
+takes the blame, and the long tail of a lost episode adds almost no noise.
+
+- With `baseline="turn"`, the first forecast comes from the task's earlier groups. The rewards of the group's
+  other episodes then adjust every forecast, by less as the outcome becomes clear. Where the gate knows no
+  more than the group does, the baseline is close to the group's mean.
+- With `baseline="group"`, v is the mean of the group's other episodes up to the flag, and the gate's forecast
+  at each later drop in s. A flagged episode enters that mean by its forecast, or by its corrected reward if a
+  later scorer made the forecast.
+- Until its first fit, a gate has no forecasts, and the advantages are those of RLOO.
+
+## Keeping the gradient unbiased
+
+**Sum the loss over tokens, and divide by a constant.** The bias returns if you scale by a standard deviation,
+whiten, divide by the number of tokens or rows generated, clip the weights, or filter groups. Multiply any KL,
+entropy or value term by 1 / s(t), which is `Outcome.turn_weights` or `Batch.token_weights`.
+
+A trainer that takes one number for an episode can use [`Outcome.corrected_reward`](loops.md) instead. For
+PPO, see [`gae`](training.md#gae).
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,33 +53,48 @@ NO_AUDITS = (
 
 @dataclass(frozen=True)
 class Outcome:
-    """It holds plain values alone, so `Outcome(**dataclasses.asdict(outcome))` survives a trip as JSON."""
+    """How an episode ended, from `Session.finish`.
+
+    Most loops read only `reward` or `corrected_reward`, and pass the outcome to
+    [`advantages`](advantages.md). It can be pickled, or sent as JSON with `dataclasses.asdict` and rebuilt
+    with `Outcome(**fields)`.
+    """
 
     task: str
+    """As given to `start`."""
     turns: int
+    """How many were run."""
     reward: float | None
-    """None after an abort or an error, as is `success`."""
+    """None after an abort or an error."""
     success: bool | None
+    """Whether the reward reached `success_at`. None if there is no reward."""
     aborted: bool = False
+    """Whether the gate stopped it."""
     flag_turn: int | None = None
-    """The turn, from 1, after which the gate flagged the episode; 0 if that was before the first."""
+    """The turn, from 1, after which it was flagged. 0 means before the first turn, and None means never."""
     audit_probability: float | None = None
-    """The chance that it had of running on: to its end, or past the turn where it was aborted."""
+    """If it was flagged, the chance that it had of running to its end, or past the turn where it was aborted.
+    """
     predicted_reward: float | None = None
-    """At the flag."""
+    """The gate's forecast of the reward at the flag."""
     tokens: int = 0
+    """How many it generated."""
     counted: Counted = "tokens"
+    """How those were counted, as in `Decision`."""
     rule: int = 0
-    """The number of the rule that judged it. A later rule may have learnt from it."""
+    """The number of the gate's batch that scored it. Later batches may have learnt from it."""
     forecasts: Sequence[float] = ()
-    """Of the reward, after 0, 1, 2, ... turns. With the baseline `group`, they count from the flag on."""
+    """The forecast reward after 0, 1, 2, ... turns. With `baseline="group"`, only those from the flag on
+    count."""
     variances: Sequence[float] = ()
-    """Of the reward, as forecast with each of those. Empty with the baseline `group`."""
+    """The reward's forecast variance at the same points. Empty with `baseline="group"`."""
     chances: Sequence[float] = ()
-    """Of going on after 0, 1, 2, ... turns. These and `forecasts` are empty where the flag says it all."""
+    """The chance of going on at the same points. This and `forecasts` may be empty if it fell at most once.
+    """
     skip_below: float = 0.0
+    """The size of advantage under which the learner may skip its last turns."""
     skip_draw: float = 0.0
-    """The last turns get no advantage while all of theirs are under `skip_below * skip_draw` in size."""
+    """The random draw for that skip: those turns are skipped while under `skip_below * skip_draw` in size."""
     within_groups: float = 1.0
     """The share of the first forecast's error that differs between the episodes of a group."""
 
@@ -58,12 +104,12 @@ class Outcome:
 
     @property
     def audited(self) -> bool:
-        """Whether it was flagged, and a coin let it run on."""
+        """Whether it was flagged, and the random draw let it run on."""
         return not self.aborted and (self.audit_probability or 1) < 1
 
     @property
     def weight(self) -> float:
-        """How many episodes its reward stands for: 1, more for an audit, and 0 if it has none."""
+        """How many episodes its reward stands for: 1, more for an audit, and 0 if it has no reward."""
         return 0.0 if self.reward is None else 1 / (self.audit_probability or 1)
 
     @property
@@ -74,7 +120,7 @@ class Outcome:
 
     @property
     def corrected_reward(self) -> float | None:
-        """For trainers that take one number. Its mean is that of the true reward. None after an error."""
+        """For trainers that take one number: a reward whose mean is the true one's. None after an error."""
         if self.audit_probability == 0:
             raise ValueError(NO_AUDITS)
         if self.flag_turn is None or (self.reward is None and not self.aborted):
@@ -84,11 +130,9 @@ class Outcome:
 
     @property
     def steady_reward(self) -> float | None:
-        """What it puts into the others' baselines: if it was flagged, mostly the prediction.
-
-        The more doubt was left at the flag, the more of the corrected reward is mixed in. That share depends
-        on no coin and no budget, so the mean is the same whatever the others did.
-        """
+        """What it adds to the baselines of its group: after a flag, mostly the forecast."""
+        # The more doubt was left at the flag, the more of the corrected reward is mixed in. That share
+        # depends on no random draw and no budget, so the mean is the same whatever the others did.
         corrected, predicted = self.corrected_reward, self.predicted_reward
         if corrected is None or predicted is None:
             return corrected
@@ -155,11 +199,11 @@ class Outcome:
 
 
 def advantages(outcomes: Iterable[Outcome]) -> list[list[float]]:
-    """For each episode of one group, a number for each assistant turn.
+    """For the outcomes of one group, return each episode's advantages: a number for each assistant turn.
 
-    Sum the loss over tokens and divide by a constant. To scale by the group's spread, or by the tokens that
-    were generated, brings the bias back. A learner saves time by leaving out the zeros that end a row. An
-    episode that ended in an error gets zeros alone.
+    Give every token of a turn that turn's number, sum the loss over tokens, and divide by a constant. An
+    episode that ended in an error gets zeros. An episode that is alone in its group, and has no forecast,
+    gets the baseline 0. Raises `ValueError` if episodes were aborted with `audit_probability=0`.
     """
     group = list(outcomes)
     return [skipped(outcome, row) for outcome, row in zip(group, group_credits(group), strict=True)]

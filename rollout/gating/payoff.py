@@ -1,8 +1,17 @@
-"""Whether the gate is paying now: the gradient's variance times its cost, against plain RLOO with no aborts.
+"""## Is the gate paying?
 
-The gate sees no gradients. It takes each token to add equal and independent noise, so that a turn's variance
-is its tokens times the square of its advantage. What an abort hid is estimated from the audits.
+How fast a policy learns on a given budget depends on the gradient's variance times its cost. The gate
+estimates both, relative to plain RLOO without aborts, in [the metrics](metrics.md) under `payoff/`. If
+`payoff/net_gain_estimated` is above 1, the gate is paying.
+
+The gate sees no gradients, so it assumes that every token adds the same noise. Tokens of lost episodes tend
+to be noisier, which makes the estimate cautious. Saved tokens become saved time only if
+[the freed slots are used](training.md#keeping-the-slots-busy). Lower variance is worth nothing to a batch
+that is already large enough, so use it for a smaller batch or a larger step.
 """
+
+# With equal and independent noise in each token, a turn's variance is its tokens times the square of its
+# advantage. What an abort hid is estimated from the audits.
 
 from collections import defaultdict
 

@@ -1,4 +1,4 @@
-"""One episode's decisions, its audit coin and its weight. It lives in the process that runs the episode."""
+"""One episode's decisions, its random draw and its weight. It lives in the process that runs the episode."""
 
 import itertools
 import logging
@@ -23,13 +23,18 @@ warn_once = lru_cache(maxsize=64)(log.warning)
 
 @dataclass(frozen=True)
 class Decision:
+    """The answer of `Session.check`."""
+
     stop: bool
+    """Whether to abort the episode now."""
     flagged: bool
-    """Whether the episode has looked doomed, now or earlier. It may run on all the same."""
+    """Whether the episode has been flagged, now or earlier. It is true for an audit too, which runs on."""
     score: float | None
-    """The predicted chance of failure; None if the gate has none to give."""
+    """The predicted chance of failure, or None if the gate has none to give."""
     reason: str
+    """The decision and its cause, in plain words."""
     counted: Counted
+    """How tokens were counted: `tokens` (from your signals), `usage` (from the reply) or `characters`."""
 
 
 class SessionSource(ABC):
@@ -50,11 +55,18 @@ class SessionSource(ABC):
         seed: int | None = None,
         terms: Terms | None = None,
     ) -> "Session":
-        """Begin an episode. Its audit coin follows from the gate's `seed`, `task`, `visit` and `sample`.
+        """Begin an episode of `task`, and return its `Session`.
 
-        To pair two runs, number the groups by `visit` and their episodes by `sample`, and repeat no pair.
-        Without `sample`, a visit's episodes are numbered in the order in which this process starts them.
-        With the `terms` of a rule from `open_batch`, the caller reports the episode to `close_batch`.
+        - `visit` is the number of the episode's group (the rollouts of one task that are compared with each
+          other), and must rise over time. It keeps a group out of
+          [its own task's history](scorers.md#a-tasks-history).
+        - `sample` is the episode's number in its group. By default, it is the order in which this process
+          starts them.
+
+        The random draw that chooses between abort and audit follows from the seed, `task`, `visit` and
+        `sample`. To give two runs the same draws, pass both numbers, and use each pair only once in a run.
+        `seed` replaces the gate's seed. `terms` is for the trainer integrations, which get it from
+        `open_batch` and report the episode to `close_batch`.
         """
         named = None if visit is None else int(visit)
         joined, number = (terms, 0) if terms else self.admit(str(task), named)
@@ -79,7 +91,10 @@ class SessionSource(ABC):
 
 
 class Session:
-    """Made by `Gate.start`. Call `check` wherever another reply would follow, and `finish` at the end."""
+    """One episode, made by `Gate.start`. Call `check` between turns, and `finish` at the end.
+
+    A session that is never finished is counted in `episodes/lost`. The gate learns nothing from it.
+    """
 
     def __init__(
         self, gate: SessionSource, spec: EpisodeSpec, terms: Terms, reports: bool, numbered: bool = True
@@ -100,18 +115,21 @@ class Session:
 
     @property
     def may_stop(self) -> bool:
-        """If not, the next reply need not wait for `acheck`. The next check must, and so must `finish`."""
+        """Whether the next check could abort. If not, the next reply can start before `acheck` returns."""
         return self.terms.aborts and self._course.may_fall
 
     @property
     def peak(self) -> float | None:
-        """The highest priority so far."""
+        """The highest [priority](calibration.md#methods) so far, which is what the threshold is compared
+        with.
+        """
         return self._course.peak
 
     def check_start(self) -> Decision:
-        """Optional, before the first reply: a task that always ends the same way needs fewer episodes.
+        """Optional, before the first reply: ask whether to skip the episode. `acheck_start` is async.
 
-        After a stop, call `finish(None)`, and give that outcome of no turns to `advantages` with the others.
+        The gate skips some episodes of [tasks that always end the same way](advantages.md#settled-tasks). If
+        `stop` is true, call `finish(None)`, and pass that outcome to `advantages` with the rest of its group.
         """
         asked = self._ask_start()
         return self._take(asked, self._gate.decide([asked])[0]) if isinstance(asked, Query) else asked
@@ -121,22 +139,45 @@ class Session:
         return self._take(asked, await self._gate.adecide(asked)) if isinstance(asked, Query) else asked
 
     def check(self, messages: Messages, **signals: Signal) -> Decision:
-        """Decide on the whole episode so far. Asking again about the same turn gives the same answer.
+        """Decide whether the episode goes on. Call it wherever another reply would follow, even after a flag.
 
-        The signals describe the last turn: `tokens` generated, their `logprobs`, an `activation` (or one for
-        each layer, in a dict), `context_tokens`, whether it was an `error` or `malformed`, and any numbers of
-        your own. Pass the same ones at every turn.
+        `messages` is the whole episode so far, as OpenAI-format dicts or as one string that grows. A gate
+        that was fitted on one form does not score the other. Every assistant message counts as a turn, so
+        leave out few-shot examples. Asking again about the same turn gives the same answer, so retries are
+        safe.
+
+        The `signals` are optional, and describe the last turn:
+
+        - `tokens`: how many it generated. Without this, the gate counts `logprobs`, then tries the reply's
+          `usage.completion_tokens`, and then counts characters.
+        - `logprobs`: one for each generated token.
+        - `activation`: a hidden state as a flat array, or a dict of them by layer number.
+        - `error`, `malformed`, `context_tokens`: these replace what the gate would guess from the messages.
+        - Any other name: a number of your own, such as a critic's value. A cascade made from
+          [a table of scores](calibration.md#from-a-table-of-scores) needs `score`.
+
+        The gate uses the signals that it was fitted with, so pass the same ones at every turn. If one is
+        missing or not finite, the episode runs on, `reason` names the signal, and `gate/unanswered` counts
+        it.
         """
         asked = self._ask(messages, signals)
         return self._take(asked, self._gate.decide([asked])[0]) if isinstance(asked, Query) else asked
 
     async def acheck(self, messages: Messages, **signals: Signal) -> Decision:
-        """As `check`, without blocking the event loop on a gate in another process."""
+        """The async form of `check`, which does not block the event loop on a `SharedGate`.
+
+        Await it before the next check and before `finish`. A late answer is not used, which biases the
+        advantages.
+        """
         asked = self._ask(messages, signals)
         return self._take(asked, await self._gate.adecide(asked)) if isinstance(asked, Query) else asked
 
     def finish(self, reward: float | None, messages: Messages | None = None, **signals: Signal) -> Outcome:
-        """Pass None for an episode that was stopped or broke. After a stop, any reward is ignored."""
+        """End the episode, let the gate learn from it, and return its `Outcome`.
+
+        Pass the final `messages` and `signals`, as for `check`. After an abort or an error, pass None as the
+        reward: an error is never a reward of 0. Any reward that comes after an abort is ignored.
+        """
         if self.outcome:
             return self.outcome
         reward, transcript = None if reward is None or self._stopped else float(reward), self._transcript
@@ -180,7 +221,7 @@ class Session:
 
     @property
     def scores(self) -> list[float | None]:
-        """For each turn up to the last that was checked."""
+        """The score after each turn, up to the last that was checked."""
         turns = range(1, max(self._decisions, default=0) + 1)
         return [decision and decision.score for decision in map(self._decisions.get, turns)]
 

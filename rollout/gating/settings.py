@@ -10,28 +10,44 @@ from ..types import Baseline, Mode, Stopping
 
 
 class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    """The keyword arguments of `Gate`, `Gate.fit` and `Gate.load`.
+
+    A frozen gate ignores `guarantee` and the fields from `window` on. It acts as with `baseline="group"` and
+    `stopping="one_coin"`, and skips nothing. [Advantages](advantages.md) explains the last five fields.
+    """
+
     recall: float = Field(default=0.9, gt=0, lt=1)
-    """The share of the would-be successes to keep."""
+    """The target: the share of the would-be successes to keep."""
     seed: int = Field(default=0, ge=0)
+    """With the same episodes in the same order, the same seed repeats a run."""
     success_at: float = 1.0
-    """The least reward that counts as a success."""
+    """The least reward that counts as a success. Rewards may be any real numbers."""
     audit_probability: float = Field(default=0.1, ge=0, le=1)
-    """The least chance that a flagged episode runs on. An online gate raises it while successes are few."""
+    """The least chance that a flagged episode runs on. An online gate audits more at first, and refuses 0."""
     mode: Mode = "abort"
+    """`abort` stops episodes, `shadow` flags them but stops none, and `off` does not score them."""
     guarantee: Guarantee = "anytime"
+    """`anytime` [guarantees the recall](#the-online-guarantee). `expected` only steers towards it."""
     delta: float = Field(default=0.05, gt=0, lt=1)
-    """The chance that the guarantee fails."""
+    """The chance that the guarantee, or the method `certified`, fails."""
     scorer: Literal["auto", "behaviour", "probe", "both", "combined"] = "auto"
+    """Which [scorer](scorers.md) to fit. `auto` means `combined`."""
     cost: Cost = "generated"
+    """The tokens to save: `generated`, or `total` for prompt tokens too."""
     window: int = Field(default=2048, ge=32)
-    """The latest episodes, which an online gate fits on."""
+    """How many of the latest episodes the scorer is refitted on."""
     refit_every: int = Field(default=512, ge=1)
+    """Episodes between refits. Early in a run, refits come sooner."""
     baseline: Baseline = "turn"
-    """From here on, for an online gate alone. A frozen one has `group`, `one_coin` and no skips."""
+    """What the reward is compared with: the gate's forecast before each turn (`turn`), or the mean of the
+    group's other episodes, as in RLOO (`group`)."""
     stopping: Stopping = "gradual"
+    """`gradual` lowers a flagged episode's chance of going on turn by turn. `one_coin` makes one random draw
+    at the flag, between abort and audit."""
     skip_tasks: bool = True
-    """Whether `check_start` may stop an episode, if its task's history says that it has little to teach."""
+    """Whether `check_start` may skip episodes of tasks that always fail."""
     stop_successes: bool = False
-    """Whether an episode may be stopped for being sure to succeed. Each such stop spends recall."""
+    """Whether an episode may also be stopped for being sure to succeed. Each such stop spends recall."""
     skip_below: float = Field(default=0.2, ge=0)
-    """Advantages under this share of the gap between success and failure are kept only by chance."""
+    """Lets the learner skip an episode's last turns if their advantages are under this share of the gap
+    between success and failure. 0 turns it off."""

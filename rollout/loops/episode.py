@@ -19,7 +19,12 @@ Text = str | Message | Sequence[Message]
 
 
 class GatedEpisode:
-    """For any environment with a `step`. `task` defaults to a digest of the prompt."""
+    """One gated episode of any environment that has a `step`. `GatedEnv` is built on it.
+
+    `prompt` is a string or messages, in which few-shot replies do not count as turns. `task` defaults to a
+    hash of the prompt. The attribute `decision` holds the gate's latest `Decision`. Nothing here saves the
+    gate, so call `gate.save` where you write checkpoints.
+    """
 
     def __init__(
         self,
@@ -38,7 +43,7 @@ class GatedEpisode:
 
     @property
     def outcome(self) -> Outcome | None:
-        """Once it is over."""
+        """The episode's `Outcome`, or None until it is over."""
         return self._session.outcome if "_session" in vars(self) else None
 
     @cached_property
@@ -47,10 +52,10 @@ class GatedEpisode:
         return self._gate.start(*self._named)
 
     def step(self, reply: str, answer: Text, reward: Any, done: bool, **signals: Signal) -> tuple[Any, bool]:
-        """From what the environment returned, the reward and the `done` to give the trainer.
+        """Take the policy's reply and what the environment returned, and give the trainer's `(reward, done)`.
 
-        The `signals` are those of `Session.check`. Until the chance of an abort arises, and so always in
-        shadow mode, the reward is the very object that was passed.
+        The `signals` are those of `Session.check`. Until the episode risks an abort, and so always in shadow
+        mode, the reward is the very object that was passed.
         """
         if self.outcome:
             raise RuntimeError("this episode is over; start another")
@@ -72,16 +77,19 @@ class GatedEpisode:
         return reward if total is None else total - before, self.outcome is not None
 
     def finish(self) -> Outcome:
-        """For an episode that your loop ends at a limit of its own: its reward is what it has earned."""
+        """End an episode that a limit of your trainer has cut. Its reward is what it has earned so far."""
         return self._session.finish(self._earned if self._turns else None, self._messages)
 
     def abandon(self) -> None:
-        """For an episode that broke, or that will not be trained on: it has no reward."""
+        """End a broken episode with no reward. Like `finish`, it does not change one that is already over."""
         if self._turns:
             self._session.finish(None)
 
     def metrics(self) -> dict[str, float]:
-        """For a trainer that logs the means of such numbers. Empty until it is over."""
+        """Once it is over: `doomcut/aborted`, `flagged`, `audited` and `success_estimated`, as a dict.
+
+        Log their means. That of the last is the success rate that there would be without aborts.
+        """
         return outcome_metrics(self.outcome) if self.outcome else {}
 
 

@@ -14,10 +14,23 @@ KEY = "doomcut"
 
 
 class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
-    """An abort comes as `truncated`, and an episode's rewards add up to its corrected reward.
+    """A Gymnasium wrapper that aborts doomed episodes, and pays out the corrected reward.
 
-    An abort's reward includes the gate's forecast of the rest, so a critic must not bootstrap from it.
-    `info["doomcut"]` has the latest `decision`, the environment's own `reward`, and at the end the `outcome`.
+    Actions are strings, and observations are strings or OpenAI-format messages. Share one gate among all your
+    environments. Across processes, pass a [`SharedGate`](gate.md#sharedgate), or give each process a gate,
+    which then learns alone and keeps its own recall. `examples/gym_wrapper.py` is a whole loop.
+
+    - An abort sets `truncated`. Its reward includes the forecast for the rest of the episode, so **a critic
+      must not bootstrap from it**.
+    - An episode's rewards add up to its corrected reward, wherever your loop cuts it. Each step's mean is its
+      true reward, so discounted returns stay unbiased too. Rewards are unchanged until an episode is flagged
+      as doomed, and always in shadow mode.
+    - `info["doomcut"]` has the latest `decision`, the environment's own `reward`, and at the end the
+      `outcome`, which you can pass to `doomcut.advantages`.
+    - A success is an episode whose own rewards add up to at least the gate's `success_at`.
+    - Put `TimeLimit` inside the wrapper. An episode that is reset or closed early counts as an error, and the
+      gate learns nothing from it.
+    - Validate on the environment without the wrapper.
     """
 
     def __init__(self, env: gymnasium.Env[Any, str], gate: SessionSource) -> None:
@@ -30,9 +43,10 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """The task is `options["task"]`, else `info["task"]`, else a digest of the first observation.
+        """Begin an episode. Its task is `options["task"]`, `info["task"]` or a hash of the first observation.
 
-        `options["doomcut"]` is kept from the environment, and may hold `task`, `visit` and `sample`.
+        `options["doomcut"]` may hold `task`, `visit` and `sample` for [`Gate.start`](gate.md#gatestart). The
+        environment does not see it.
         """
         self._abandon()
         own = {}
@@ -48,7 +62,11 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
     def step(
         self, action: str, reply: str | None = None, **signals: Signal
     ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        """`reply` is all that the policy wrote, if that is more than the action. `signals` go to the gate."""
+        """Step the environment, and ask the gate whether the episode goes on.
+
+        If the policy wrote more than the action, pass all of it as `reply`. The `signals`, such as
+        `tokens=n`, go to [`Session.check`](gate.md#sessioncheck).
+        """
         episode = self._episode
         if episode is None or episode.outcome:
             raise gymnasium.error.ResetNeeded("no episode is running; call reset() before step()")
@@ -63,7 +81,7 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
         return observation, reward, terminated, truncated if ended else done, {**info, KEY: own}
 
     def finish(self) -> Outcome:
-        """End the episode at a limit of your loop's own. Its reward is what it has earned so far."""
+        """Call this if a limit in your own loop ends the episode. Its reward is what it has earned so far."""
         if self._episode is None:
             raise gymnasium.error.ResetNeeded("no episode is running; call reset() before finish()")
         self._cut_short = False

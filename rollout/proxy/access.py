@@ -1,4 +1,13 @@
-"""Who may use the proxy: any program on this machine, or whoever has its token."""
+"""## Access
+
+By default the proxy listens on loopback, where any program on the machine can use it. Any other `--host`
+needs a token. Set it in `DOOMCUT_TOKEN`, which unlike `--token` does not show in `ps`. Clients send it in
+`X-Doomcut-Token`, beside their own key, and it is not passed on.
+
+The proxy never logs or stores a key or a query string. Of the headers, it keeps only the names of the
+episode, task and group. Transcripts do hold the messages. It speaks plain HTTP, so put TLS in front of it on
+a network that you do not trust.
+"""
 
 import hmac
 from ipaddress import ip_address

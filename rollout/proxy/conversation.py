@@ -1,7 +1,22 @@
-"""One episode's transcript, from its requests and their replies.
+"""## What counts as a turn
 
-The transcript only grows, whatever the agent does to its own history. A turn is a reply of the upstream,
-with what the next request adds after the agent's last assistant message.
+A *turn* is one reply of the upstream, with whatever the next request adds after the agent's last assistant
+message. The gate decides before that request is passed on.
+
+- Assistant messages in the first request are a few-shot prompt, and are not turns.
+- A request that repeats the same messages adds no turn, and gets the same decision. The exception is an agent
+  that trims its history, and is seen to have looped back to an earlier request.
+- The agent may trim or rewrite its history, or send one growing prompt. The proxy keeps its own transcript,
+  which only grows.
+- With `n` above 1, the turn is the choice that the agent kept, or else the first. It counts the tokens of all
+  the choices.
+- If one episode sends different requests at once, each reply is a turn. So send side calls, such as a
+  grader's, without the headers.
+- An error from the upstream is not a turn. A stream that is cut off is one, unless the request is repeated.
+- A reply without `usage` is counted in characters. For streams, ask for
+  `stream_options={"include_usage": true}`.
+- Other paths, prompts of token ids, and requests with `conversation` or `background` are passed on ungated,
+  with one notice.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,27 @@
-"""The paths under /doomcut/, which the proxy answers itself."""
+"""## Rewards and advantages
+
+The proxy answers these routes itself. They also work under `/v1`.
+
+- `POST /doomcut/reward` with `{"episode": "e7", "reward": 1}` ends an episode. It returns
+  [the outcome](gate.md#outcome), with `corrected_reward`, `turn_weights`, and whether the transcript is
+  `stored` yet.
+- `POST /doomcut/advantages` with `{"episodes": ["e7", "e8"]}` takes one group that has ended. It returns
+  `advantages`, with a number for each turn of each episode, and the `outcomes`.
+- `GET /doomcut/metrics` returns [the metrics](metrics.md).
+
+Train on `corrected_reward` or on the advantages, never on the surviving episodes alone. The gradient is then
+unbiased, if your loss is
+[summed over tokens and divided by a constant](advantages.md#keeping-the-gradient-unbiased).
+
+- Post the reward `null` after an abort or an error. An aborted episode's reward is ignored, and an error is
+  never a reward of 0.
+- Posting the same reward again gets the same answer. A different reward gets 409, and an unknown episode gets
+  404.
+- An episode with no reward, and no request for `--lost-after` seconds, is *lost*. The gate learns nothing
+  from it, and its reward gets 410.
+- The outcomes of the latest 32,768 episodes are kept. Once its reward is posted, an episode's name is free,
+  and a new first request begins another episode.
+"""
 
 import json
 import sys

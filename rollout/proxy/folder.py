@@ -1,4 +1,21 @@
-"""The proxy's folder: its transcripts, its gate, and the outcomes that a restart must still know."""
+"""## The folder
+
+- `transcripts.jsonl` (shadow mode) and `transcripts-abort.jsonl` (`--abort`) have a line for each episode. It
+  is written before the reward or the stop is answered.
+- `gate/` holds the gate, saved every 30 seconds and at SIGINT, SIGTERM or SIGHUP. Pass it to another proxy's
+  `--cascade` to go on with it.
+- `metrics.jsonl` and `wandb/` get a point every 5 seconds, if anything has changed.
+
+`doomcut evaluate` can read the folder while the proxy runs. It refuses logs with aborts, so if the folder has
+both kinds, give it `transcripts.jsonl`.
+
+A restart on the same folder resumes the gate and the W&B run, appends to the transcripts, and still knows the
+outcomes. Episodes that were open are lost. After SIGKILL, the gate and its recall count lack the episodes
+since the last save, but no transcript is lost. A second proxy on the same folder is refused.
+
+If the gate fails, episodes run on, and rewards are still stored. If the disk fails, up to 64 MiB of
+transcripts wait in memory. The gate is refitted in a second process.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,23 @@
-"""What happens to each request. Nothing but a stop keeps one from the upstream."""
+"""## Requests
+
+Chat completions, completions and the Responses API are gated, streamed or not. These headers, in ASCII or
+UTF-8, tell the proxy what a request belongs to:
+
+- `X-Doomcut-Episode` names the episode. Without it, the request is passed on ungated.
+- `X-Doomcut-Task` names the task. Without it, the first prompt does.
+- `X-Doomcut-Group` optionally names the episodes that are compared with each other.
+
+A request of an aborted episode gets status 400 with the code `doomcut_aborted`, which OpenAI's clients do not
+retry.
+
+Otherwise, methods, paths, bodies, statuses and headers pass unchanged, chunk by chunk. The proxy removes only
+its own headers and those that describe one connection, and adds `Date`, `Server` or `Content-Type` to a
+response that lacks them. A query in `--upstream` is added to each request, and a `user:password@` in it
+replaces the client's `Authorization`.
+
+A client that disconnects ends its upstream call. An upstream that cannot be reached gives 502. WebSockets are
+refused, and `HTTPS_PROXY` is not used.
+"""
 
 import json
 import time

@@ -53,9 +53,14 @@ class _Queue(threading.local):
 
 
 class SharedGate(SessionSource):
-    """Has `Gate`'s `start`, `metrics`, `save` and `replay`, and may be passed to any Ray task or actor.
+    """One gate for many processes, held in a Ray actor. Make it with `SharedGate.of(gate)`.
 
-    If the actor is dead, or does not answer in `timeout` seconds, episodes run on.
+    Pass it to any Ray task or actor. It has `Gate`'s `start`, `metrics`, `save` (which writes on the actor's
+    machine) and `replay`. `acheck` sends one call for all the sessions that are waiting, while `start`,
+    `check` and `finish` each block for one call.
+
+    If the actor is dead, or takes more than `timeout` seconds, episodes run on. The actor is not restarted,
+    so `save` the gate with your checkpoints.
     """
 
     def __init__(self, actor: Actor, settings: Settings, timeout: float) -> None:
@@ -67,7 +72,10 @@ class SharedGate(SessionSource):
 
     @classmethod
     def of(cls, gate: Gate, timeout: float = 5.0) -> Self:
-        """Move a gate that has no open sessions into an actor, which lives as long as the returned object."""
+        """Move a gate that has no open sessions into an actor, on the Ray cluster that you have started.
+
+        The actor lives as long as the returned object.
+        """
         if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
             raise RuntimeError("a SharedGate needs Ray to be running; for one process, use the Gate itself")
         # No restart: it would spend the budget of lost successes a second time.

@@ -1,6 +1,11 @@
-"""Training with aborts: batches, unbiased advantages, and a gate that keeps up with the policy.
+"""`doomcut.rollout.trainers` is for a trainer of your own that takes its episodes from
+[the collector](collector.md). An [online gate](gate.md#online-and-frozen-gates) *flags* the episodes that
+look doomed and *aborts* most of them. The rest run on as *audits*, which
+[keep the gradient unbiased](advantages.md).
 
-The modules `trl` and `verl` plug these into those trainers. Importing this package loads neither.
+`examples/ppo.py` is a whole PPO trainer that runs on a CPU. None of this has run on a GPU. For experiments,
+`python -m doomcut.scripts.small_policy small-policy` trains a tiny TextCraft policy, which the config
+`small-policy` runs. Importing this package loads neither [TRL](trl.md) nor [verl](verl.md).
 """
 
 from .advantages import gae, grpo_advantages, learner_weights

@@ -1,4 +1,16 @@
-"""The advantages of `doomcut.advantages` for each token of a `Batch`, and their like for PPO."""
+"""## A learner that skips
+
+The last turns of a lost episode often have tiny advantages, and the learner (the training pass) can skip
+them. A turn is kept for certain if it, or a later turn, has an advantage of at least `skip_below` times the
+gap between the mean rewards of success and failure. That limit is lower where a group's episodes end alike.
+Any other turn is kept with a chance in proportion to the largest of those advantages, and its advantage is
+divided by that chance.
+
+Skipped turns get an advantage of exactly 0, and are always the last of their episode. Time is saved only if
+the learner cuts those zeros off, as [`micro_batches`](training.md#micro_batches) and doomcut's TRL trainer
+do. Under verl, nothing is skipped. A KL or entropy term needs every token, so set `skip_below=0` if you have
+one.
+"""
 
 from dataclasses import replace
 from typing import get_args
@@ -11,9 +23,14 @@ from .batch import Batch
 
 
 def grpo_advantages(batch: Batch, estimator: Estimator = "unbiased") -> np.ndarray:
-    """`[episodes, tokens]`, and not scaled. A learner saves time by leaving out the zeros that end a row.
+    """[The advantages](advantages.md) for each token, as `[episodes, tokens]`, and not scaled.
 
-    Sum the loss over tokens and divide by a constant: the realised count of tokens depends on the aborts.
+    Sum the loss over tokens and divide by a constant, since aborts change the number of tokens. An episode
+    that is alone in its group, and has no forecast, takes the rest of the batch as its baseline.
+
+    The estimators `drop` and `zero` (`training.estimator` in a config) leave aborted episodes out, or give
+    them the reward 0. **Both are biased**, and exist for comparison. They use the group's baseline, and in a
+    config they also set `stopping="one_coin"`.
     """
     batch = as_seen_by(batch, estimator)
     if outcomes := batch.current_outcomes():
@@ -32,10 +49,16 @@ def grpo_advantages(batch: Batch, estimator: Estimator = "unbiased") -> np.ndarr
 def gae(
     batch: Batch, values: np.ndarray, gamma: float = 1.0, lam: float = 1.0, estimator: Estimator = "unbiased"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Advantages and value targets, all `[episodes, tokens]`. Weight the value loss by `token_weights`.
+    """PPO's advantages and value targets from your critic's `values`, all `[episodes, tokens]`.
 
     A token's value is that of the state from which it was sampled. Steps are the policy's tokens, and the
-    whole reward comes with the last.
+    whole reward comes with the last. Weight the value loss by `batch.token_weights`. To get the gate's
+    baseline for each turn too, let your critic predict what to add to `batch.token_forecasts`.
+
+    Where an episode's chance of going on falls by a factor p, the λ-return T from there becomes
+    `v + (T - v) / p`, or v after an abort, where v is the gate's forecast. Each advantage is then divided by
+    the chance of reaching its turn. The expected gradient is the one without aborts, for any `gamma` and
+    `lam`.
     """
     if values.shape != batch.token_ids.shape:
         raise ValueError(f"values have the shape {values.shape}, and the batch {batch.token_ids.shape}")
@@ -55,10 +78,11 @@ def gae(
 
 
 def learner_weights(batch: Batch, advantages: np.ndarray) -> np.ndarray:
-    """`[episodes, tokens]`: 0 for the last turns that a learner may skip, and else 1 over a turn's chance.
+    """`[episodes, tokens]`: 0 for the turns that the learner may skip, or else 1 over a turn's chance.
 
-    Multiply the policy and value terms of a loss on `gae` by them. `grpo_advantages` includes them. With a
-    KL or entropy term, skip nothing: a small advantage would give that term a large weight.
+    To [skip turns](advantages.md#a-learner-that-skips) with `gae`, multiply the policy and value terms by
+    these before `micro_batches`. `grpo_advantages` includes them already. With a KL or entropy term, skip
+    nothing: a small advantage would give that term a large weight.
     """
     if not batch.outcomes:
         return batch.loss_mask.astype(np.float64)

@@ -16,34 +16,43 @@ LEAST_FILL = 0.6
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Token arrays are `[episodes, tokens]` over the whole conversation, padded on the right. A token's entry
-    is at its own position, so it goes with the logits one position earlier. The others are `[episodes]`.
+    """Episodes as NumPy arrays, from `make_batch`.
+
+    Token arrays are `[episodes, tokens]` over the whole conversation, padded on the right. A token's entry is
+    at its own position, so it goes with the logits one position earlier. Other arrays are `[episodes]`.
     """
 
     token_ids: np.ndarray
+    """A token array of the prompt, the replies and the observations."""
     loss_mask: np.ndarray
-    """The tokens that the policy sampled; none in an episode that ended in an error, or was never begun."""
+    """A token array: true where the policy sampled. It is all false for an error or a skipped episode."""
     after_flag: np.ndarray
-    """Those of them that an abort would have spared."""
+    """A token array: the sampled tokens that came after a flag."""
     logprobs: np.ndarray
-    """Under the distribution that was sampled from; 0 outside the mask."""
+    """A token array: the log-probabilities under the sampler, and 0 outside `loss_mask`."""
     lengths: np.ndarray
+    """Each episode's tokens, without padding."""
     prompt_lengths: np.ndarray
+    """Its tokens before the first reply."""
     rewards: np.ndarray
-    """NaN where the outcome is unknown."""
+    """Its observed reward. NaN after an abort or an error."""
     predicted_rewards: np.ndarray
-    """The gate's, at the flag; NaN without one."""
+    """The gate's forecast of its reward at the flag. NaN without a flag."""
     audit_weights: np.ndarray
     """1 without a flag, 1 / its chance for an audit, and 0 for an abort or an error."""
     groups: np.ndarray
+    """The number of its group."""
     stop_reasons: tuple[StopReason, ...]
+    """Why it ended."""
     policy_versions: np.ndarray
+    """The version of the weights that ran it."""
     unaudited: bool = False
     """Whether an episode was aborted with no chance of an audit. Nothing can correct for that."""
     outcomes: tuple[Outcome, ...] = ()
-    """What an online gate said of each episode, turn by turn. Without them, the flags say it all."""
+    """Each episode's [`Outcome`](gate.md#outcome). Empty if the arrays above already say all that they would.
+    """
     turn_starts: tuple[Sequence[int], ...] = ()
-    """For each of those, where its replies begin."""
+    """For each of the `outcomes`, the positions where its replies begin."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -56,18 +65,19 @@ class Batch:
 
     @property
     def flagged(self) -> np.ndarray:
+        """Whether each episode was flagged."""
         return ~np.isnan(self.predicted_rewards)
 
     @property
     def token_weights(self) -> np.ndarray:
-        """What to multiply a KL, entropy or value term by. Advantages include it already."""
+        """A token array to multiply a KL, entropy or value term by. Advantages include it already."""
         if self.outcomes and not self.unaudited:
             return self.spread([outcome.turn_weights for outcome in self.outcomes])
         return np.where(self.after_flag, self.audit_weights[:, None], self.loss_mask).astype(np.float64)
 
     @property
     def token_forecasts(self) -> np.ndarray:
-        """The gate's forecast of the reward before each token's turn, or 0. A critic can add to it."""
+        """A token array: the gate's forecast of the reward before each token's turn, or 0."""
         return self.spread([each.forecasts if each.variances else () for each in self.outcomes])
 
     def spread(self, by_turn: Sequence[Sequence[float]]) -> np.ndarray:
@@ -100,7 +110,7 @@ class Batch:
 
     @property
     def estimated_rewards(self) -> np.ndarray:
-        """Their mean is unbiased for the mean reward without aborts; NaN for errors."""
+        """The corrected rewards, whose mean estimates the mean reward without aborts. NaN for errors."""
         if self.unaudited:
             raise ValueError(NO_AUDITS)
         if self.outcomes:
@@ -111,7 +121,10 @@ class Batch:
 
 
 def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
-    """A row for each episode, in order. Those that share a visit are one group."""
+    """Pad groups or episodes into a `Batch`, with a row for each episode, in order.
+
+    Episodes that share a `visit`, the number of their group, are one group.
+    """
     episodes = [
         one for member in members for one in (member.episodes if isinstance(member, Group) else [member])
     ]
@@ -149,9 +162,10 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
 
 
 def micro_batches(needed: np.ndarray, tokens: int = 2048) -> list[tuple[np.ndarray, slice]]:
-    """Indices into `[episodes, tokens]` arrays that cover all that is not 0 in `needed`, such as advantages.
+    """Split a batch into `(rows, columns)` indices that cover every nonzero entry of `needed`.
 
-    Each takes rows of like length, cut after the last that is needed, with about so many `tokens` in all.
+    Pass the advantages as `needed`, and the learner reads none of the zeros that end a row. Each micro-batch
+    holds rows of similar length, with about `tokens` tokens in all.
     """
     ends = ((needed != 0) * np.arange(1, needed.shape[1] + 1)).max(axis=1, initial=0)
     waiting, parts = np.argsort(-ends, kind="stable")[: np.count_nonzero(ends)], []

@@ -1,4 +1,16 @@
-"""A trainer that clips its gradient's norm shrinks the very steps in which an audit has found a success."""
+"""## Clipping
+
+Trainers clip by default, and a clip is not linear in the advantage.
+
+- **PPO's ratio clip adds almost no bias.** It acts only off-policy, and matters only where an abort could
+  flip the sign of an advantage.
+- **A clip on the gradient's norm can add bias.** An audit that succeeds has a large weight, so its step is
+  the one that is clipped. If every step is clipped, such successes lose much of their credit, most of all in
+  small batches.
+
+Set the limit well above the usual norm, or raise `audit_probability` to 0.3. The TRL and verl trainers warn
+once if the clip acts on most steps while the audit probability is lower than that.
+"""
 
 import logging
 from collections import deque

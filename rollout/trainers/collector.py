@@ -1,4 +1,22 @@
-"""A collector for a training loop: batches of groups under an online gate, with no calibration beforehand."""
+"""## Keeping the slots busy
+
+A *slot* runs one episode at a time. If a batch has no more episodes than there are slots, it lasts as long as
+its longest episode, so on a GPU aborts save tokens but little time. There are three ways to turn them into
+seconds:
+
+- **Use a batch of several times the slots.** Waiting episodes take each slot that comes free. An audit that
+  started last would hold up the step, so the episodes whose random draw will let them run long start first.
+  That order could bias the gradient, so it is used only without staleness, and once the gate is allowed
+  enough aborts for the whole batch.
+- **Pass spare tasks,** as in `collect(tasks, 8, refill=spare)`. The step then returns more episodes in little
+  more time. Draw the spares as you draw the tasks.
+- **Set `training.max_staleness`,** and `submit` that many further batches before each `take`. They start on
+  the slots that come free, and run on while the trainer works. Their episodes are off-policy, so take the
+  ratio against `batch.logprobs`.
+
+With `training.sleep`, the workers free their GPUs between batches, for a trainer that shares them through
+`workers.devices`.
+"""
 
 import itertools
 import logging
@@ -41,10 +59,20 @@ class _Order:
 
 
 class TrainingCollector(Collector):
-    """Call `collect`, train, and call `update_weights`. Or keep batches ahead with `submit` and `take`."""
+    """A `Collector` with an online gate, which needs no calibration run. Use it as a context manager.
+
+    In each step, call `collect`, train, and call `update_weights`. To keep batches running ahead, use
+    `submit` and `take` in place of `collect`. The inherited `groups` and `play` also go through the gate, in
+    batches of four times the slots.
+
+    The gate is refitted on the last `training.window` episodes. On Ray, no batch waits for a refit, so two
+    runs of one seed may differ. Episodes record all of `probes.layers` until they fill the window, and each
+    refit chooses a layer for its probe (a ridge regression on that hidden state). Only that layer is recorded
+    for the next four windows, and then the choice is made again.
+    """
 
     audits_first = True
-    """Whether the episodes whose coins will let them run long take their slots before the others."""
+    """Whether episodes whose random draw will let them run long take their slots before the others."""
 
     def __init__(self, config: ConfigSource) -> None:
         self._orders: deque[_Order] = deque()
@@ -67,10 +95,10 @@ class TrainingCollector(Collector):
         self.mode = self.config.gate.mode or "abort"
 
     def collect(self, tasks: Sequence[str], size: int = 8, refill: Sequence[str] = ()) -> list[Group]:
-        """`size` episodes of each task, in order.
+        """Run `size` episodes of each task, and return one group for each task, in order.
 
-        For every `size` aborts among those, a group of the next task in `refill` starts on the freed slots,
-        and is returned after them. Divide the loss by the same constant, however many come back.
+        For every `size` aborts, a group of the next task in `refill` starts on the freed slots, and is
+        returned after the others. Divide the loss by the same constant, however many groups come back.
         """
         self._check_idle()
         self._order(
@@ -99,7 +127,7 @@ class TrainingCollector(Collector):
         self._order(self._specs(tasks, size, "train"))
 
     def take(self, rewards_follow: bool = False) -> list[Group]:
-        """Wait for the oldest batch that is out.
+        """Wait for the oldest submitted batch, and return its groups.
 
         A trainer that adds to the environment's rewards passes `rewards_follow`, then calls `set_rewards`.
         """
@@ -121,7 +149,7 @@ class TrainingCollector(Collector):
         return groups
 
     def set_rewards(self, rewards: Sequence[float]) -> None:
-        """The trainer's own, for each episode of the batch last taken. The gate learns from these.
+        """Give the trainer's own reward for each episode of the batch last taken. The gate learns from these.
 
         A success is then a reward of at least `env.success_reward`. An abort or an error keeps no reward.
         """
@@ -150,13 +178,17 @@ class TrainingCollector(Collector):
         return dict(self._gap)
 
     def update_weights(self, weights: "WeightSource") -> int:
-        """As a `Collector`'s. Under `training.sleep`, it wakes the workers for a transfer between GPUs."""
+        """Send new weights to the workers, as `Collector.update_weights` does, and return the new version.
+
+        It waits for the episodes in progress, so each has one `policy_version`. Under `training.sleep`, it
+        wakes the workers if the weights travel between GPUs.
+        """
         if self.config.training.sleep and self.config.engine.weight_transfer:
             self.wake()
         return super().update_weights(weights)
 
     def validate(self, tasks: Sequence[str], size: int = 1) -> list[Group]:
-        """Episodes that are never gated, and that enter no fit, budget or metric."""
+        """Run episodes that are never gated, fitted on or counted in the metrics."""
         order = self._order(self._specs(tasks, size, VALIDATION))
         self._orders.pop()
         for earlier in self._orders:
@@ -168,7 +200,7 @@ class TrainingCollector(Collector):
         return groups
 
     def metrics(self) -> Metrics:
-        """Of the last batch taken, and under `total/` of the whole run."""
+        """[The metrics](metrics.md) of the last batch taken, and under `total/` those of the whole run."""
         weights = {
             "version": self.policy_version,
             "update_seconds": self._update_seconds,
@@ -181,11 +213,12 @@ class TrainingCollector(Collector):
         self._seconds = 0.0
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """The gate's state, to go with a checkpoint of the trainer. Batches that are out are not in it."""
+        """Save the gate, to go with a checkpoint of the trainer. Batches not yet taken are left out."""
         self.gate.state.next_visit = self.next_visit
         self.gate.save(folder)
 
     def load(self, folder: str | PathLike[str]) -> None:
+        """Restore the gate from a folder that `save` wrote. Batches not yet taken are cancelled."""
         self._drop_unrewarded()
         self._stop_playing()
         self.gate.load(folder)

@@ -1,4 +1,19 @@
-"""The options of TRL's `GRPOConfig` that would bias the gradient, or that doomcut takes over."""
+"""## Loss settings
+
+Some options of `GRPOConfig` would bias the gradient once episodes are aborted. The trainer changes or warns
+of each, once, at start-up. In TRL's own loop, it does so only in abort mode.
+
+- `scale_rewards`, `multi_objective_aggregation` and `mask_truncated_completions` are turned off. Advantages
+  are then in units of the reward, so check `beta` against them.
+- `loss_type="dapo"`, the default, becomes `dr_grpo`, which divides by the constant `max_completion_length`.
+  Other loss types get a warning.
+- A `sequence_` value of `vllm_importance_sampling_mode` becomes the matching `token_` value.
+- `entropy_coef`, `use_adaptive_entropy`, `top_entropy_quantile`, `importance_sampling_level` and
+  `off_policy_mask_threshold` get a warning.
+- `beta` is supported. The KL term is weighted for the audits, and the learner then
+  [skips no tokens](advantages.md#a-learner-that-skips).
+- `max_grad_norm` gets a warning if it [clips most steps](advantages.md#clipping).
+"""
 
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,15 @@
-"""Reads a file or a folder of logs. A record that cannot be read is an error, and is never left out."""
+"""## What is refused
+
+A record that cannot be read is never silently left out. A `ValueError` names the file, the line (or record,
+or row) and the cause:
+
+- Invalid JSON or CSV, text that is not UTF-8, or a damaged archive.
+- A record without messages or without a task, in a file whose other records have them.
+- A message with an unknown role, or two fields that could each be the messages.
+- A reward that is not one finite number, such as a list, `"good"` or `"1,000"`.
+- A field that you named and that is missing. The error lists the fields that exist.
+- A table of rewards that gives a task two values, or has none of the log's tasks.
+"""
 
 import re
 from collections import Counter
@@ -38,11 +49,12 @@ def read_transcripts(
     group: str | None = None,
     rewards: str | PathLike[str] | None = None,
 ) -> Transcripts:
-    """Read the episodes in a log, or in every log under a folder, with their messages in OpenAI's format.
+    """Read the episodes in a log, or in every log under a folder.
 
-    `task`, `reward`, `messages`, `unit` and `group` name fields, as dotted paths, if the usual do not fit.
-    `rewards` is a separate table, which is joined by task and replaces the log's own rewards. Raises
-    ValueError, naming the file and the line, for a record that cannot be read.
+    The result is a list of `LoggedEpisode`. Its attribute `notes` says which format and fields were used, and
+    what was skipped or changed. `task`, `reward`, `messages`, `unit` and `group` name [fields](#fields) as
+    dotted paths, if the usual ones do not fit. `rewards` is a separate file of rewards. A record that cannot
+    be read raises `ValueError`.
     """
     path, table = Path(path).expanduser(), None if rewards is None else Path(rewards).expanduser()
     for each in filter(None, (path, table)):

@@ -1,4 +1,15 @@
-"""Which task each episode belongs to, and the rewards that are kept apart from the log, by task."""
+"""## Rewards in another file
+
+The option `rewards` names a file that is joined by task, and replaces the log's own rewards. It holds one of:
+
+- A table in CSV, Parquet, JSONL or JSON, with columns such as `instance_id` and `resolved`. The options
+  `task` and `reward` name its columns too.
+- An object of rewards, such as `{"task-1": 1, "task-2": false}`.
+- SWE-bench's results. `resolved_ids` get 1, and `unresolved_ids` and `empty_patch_ids` get 0.
+
+A log of one episode with no task field is joined by its file's name, or by that of one of the two folders
+above it. A task that the table lacks has no reward.
+"""
 
 from collections import defaultdict
 from pathlib import Path

@@ -9,9 +9,13 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class LoggedEpisode:
+    """One episode of a log."""
+
     task: str
+    """The task's name."""
     unit: str
-    """What a split keeps together: the task, unless the record says otherwise."""
+    """Episodes that share a unit stay together when logs are split. It is the task, unless the record says.
+    """
     reward: float | None
     """None where the record has none, or ended in an error of the harness."""
     messages: list[Message]
@@ -19,7 +23,7 @@ class LoggedEpisode:
     source: str
     """Its file and place, such as "rollouts.jsonl, line 12"."""
     aborted: bool = False
-    """Whether the record says that a gate cut it short."""
+    """Whether the record says that a gate aborted it."""
     group: str | None = None
     """With the task, it names the rollouts that were made together, where the record says."""
 

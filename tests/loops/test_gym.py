@@ -274,8 +274,7 @@ def test_the_example(tmp_path):
 
 
 def test_the_manual_s_example(capsys):
-    [code] = re.findall(
-        r"```python\n(.*?)```", (REPOSITORY / "docs" / "other-loops.md").read_text(), re.DOTALL
-    )
+    blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / "own-loop.md").read_text(), re.DOTALL)
+    [code] = [block for block in blocks if "GatedEnv" in block]
     exec(code, {})
     assert "still learning" in capsys.readouterr().out

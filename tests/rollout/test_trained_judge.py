@@ -91,7 +91,7 @@ def test_it_trains_on_the_fit_part_alone_and_its_cost_is_taken_off(source, tiny_
     monkeypatch.setattr(trained_judge, "MOST_PASSES", 1)
     monkeypatch.setattr(TrainedJudge, "train", lambda *given: sizes.append(len(given[1])) or train(*given))
     judge = "--judge", tiny_model, "--policy-billions", 0.01
-    assert "judge: expected" in invoke("evaluate", source, *judge, "--splits", 1, "--out", tmp_path)
+    assert "fine-tuned judge" in invoke("evaluate", source, *judge, "--splits", 1, "--out", tmp_path)
     rows = (
         pd.read_csv(tmp_path / "results.csv")
         .query("target == 0.9 and rule == 'expected'")
@@ -104,6 +104,7 @@ def test_it_trains_on_the_fit_part_alone_and_its_cost_is_taken_off(source, tiny_
 
 def test_the_manual_s_example(cascade, folder, monkeypatch):
     monkeypatch.chdir(cascade.parent)
-    [code] = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / "scorers.md").read_text(), re.DOTALL)
+    page = (REPOSITORY / "docs" / "reference" / "scorers.md").read_text()
+    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(code, names := {"folder": folder, "task": "new", "messages": log(0, 1)["messages"]})
     assert names["decision"].flagged

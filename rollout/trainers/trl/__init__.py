@@ -1,4 +1,11 @@
-"""TRL's `GRPOTrainer` with a gate: in TRL's own tool loop, or, given `doomcut=`, through our collector."""
+"""doomcut's `GRPOTrainer` takes the place of TRL's, and needs the extra `trl`. Its [gate](gate.md) *aborts*
+episodes that look doomed, lets a random few of them run on as *audits*, and uses those to
+[keep the gradient unbiased](advantages.md). [The tutorial](../tutorials/trl.md) converts a script step by
+step.
+
+It is tested with TRL 1.20 on a CPU. It has never run on a GPU, with a real vLLM, with images, or under FSDP
+or DeepSpeed. `AsyncGRPOTrainer` is not covered.
+"""
 
 from typing import Any
 
@@ -12,14 +19,19 @@ __all__ = ["FOLDER", "GRPOTrainer", "Rows", "environment"]
 
 
 class GRPOTrainer(Collecting, OwnLoop):
-    """Takes TRL's arguments, and at most one of two more.
+    """TRL's trainer with a gate. It takes TRL's arguments, and at most one of these two:
 
-    `gate` is a `Gate`, a mapping of its settings, or the path of a saved one; by default it is `Gate()`. TRL
-    then runs the episodes as usual, and the gate may abort them between tool calls.
+    - `gate` is a `doomcut.Gate`, a dict of [its settings](gate.md#settings), or the path of a saved gate. By
+      default it is `Gate()`. TRL runs the episodes as usual, with no config file and no Ray.
+    - `doomcut` is [a config](settings.md), which needs no `model.name`. doomcut's collector then runs the
+      episodes, in the config's environment.
 
-    `doomcut` is a config, which needs no `model.name`. Our collector then runs the episodes. Each row of a
-    data set names a task, in the column `task`, and without `train_dataset` the tasks are the config's. Any
-    `reward_funcs` are added to the environment's reward.
+    `trainer.gate` returns the gate. Each checkpoint holds it in `doomcut/`, and `resume_from_checkpoint`
+    restores it. You may then change `mode`, but not `recall`, `success_at`, `guarantee` or `delta`.
+
+    [Its metrics](metrics.md) go to the trainer's log under `doomcut/`. TRL's `reward`, `reward_std` and
+    `rewards/...` become estimates for a batch without aborts. TRL's other figures describe what was
+    generated. Evaluation is never gated, fitted on or counted.
     """
 
     def __init__(

@@ -65,7 +65,9 @@ class Corrected(Plain):
     """It is TRL's trainer until `_set_advantages` puts ours into a batch."""
 
     args: GRPOConfig  # pyright: ignore[reportIncompatibleVariableOverride]
+    """TRL's settings, after the changes that doomcut makes to them."""
     eos_token_ids: list[int]
+    """The tokens that end a reply, as in TRL."""
     _stale = False
     """Whether a batch's `old_per_token_logps` are the sampler's, and not the model's."""
     _logprobs: torch.Tensor | None = None

@@ -1,4 +1,23 @@
-"""TRL's trainer with episodes from our collector, which rank 0 owns."""
+"""## With doomcut's collector
+
+Given `doomcut=CONFIG`, [a `TrainingCollector`](training.md) runs the episodes with its own engines.
+`examples/trl_grpo.py` is a whole job.
+
+- **Data.** Each row names one of the environment's tasks in the column `task`, and other data sets are
+  refused. Without `train_dataset`, the tasks are the config's. The environment writes the prompt, and the
+  config's `limits` end the episodes.
+- **Reward.** It is the environment's, plus any `reward_funcs`. A success is a total of at least
+  `env.success_reward`. One extra, last entry in `reward_weights` weights the environment's reward.
+- **Reward functions** get `prompts` and `completions` as lists of messages, and `task`, `stop_reason` and
+  `environment_reward`. The last is NaN after an abort or an error, and their result is then not used. A
+  function that fails on messages is called again with the task's name and one flat text, with a warning.
+  `len(completion)` counts messages, so use `completion_ids` for a length.
+- **Ranks.** Rank 0 owns the collector, and sends it the weights before each batch. The other ranks' wait is
+  not limited by `ddp_timeout`, so `workers.episode_timeout` decides when an environment has hung. LoRA works
+  with one rank or DDP. FSDP and DeepSpeed need full weights, and are untested.
+- **Staleness.** With `training.max_staleness`, each batch of rows is trained on that many steps late, with
+  the ratio taken against the sampler's log-probabilities. The first batch is repeated to fill the gap.
+"""
 
 import inspect
 from collections import deque
@@ -36,7 +55,7 @@ def environment(environment_reward: list[float | None], **_: Any) -> list[float 
 
 class Collecting(Corrected):
     collector: TrainingCollector
-    """It runs on rank 0 alone, during `train` or `evaluate`."""
+    """With `doomcut=`, the collector. It runs on rank 0 alone, during `train` or `evaluate`."""
     _collects = False
 
     def _init_collecting(

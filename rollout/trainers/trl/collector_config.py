@@ -1,4 +1,19 @@
-"""The collector's config in a TRL job: the model, its tokenizer and the sampling are the trainer's."""
+"""## What the collector takes from TRL
+
+The workers get the trainer's model, `temperature`, `top_p`, `top_k`, `chat_template_kwargs`,
+`trust_remote_code`, `processing_class`, and the `revision` in `model_init_kwargs`. For a model that you
+loaded yourself, set `model.revision` in the config. A vocabulary that is not the model's own is saved in
+`output_dir`, which the workers must be able to read.
+
+- `use_vllm`, `use_transformers_continuous_batching` and `remove_unused_columns` are turned off, with a
+  notice.
+- `vllm_importance_sampling_correction` is kept if `use_vllm` was set, or if the workers may run vLLM or a
+  custom engine.
+- `top_p`, `top_k` and doomcut's `sampling.constrain` get a warning, since the loss does not apply their
+  masks. They also turn that correction off.
+- `max_completion_length` only divides the loss. None becomes `limits.context_tokens`.
+- Other generation options, such as `min_p` and `vllm_mode`, have no effect, and get a warning.
+"""
 
 import json
 from pathlib import Path

@@ -1,4 +1,23 @@
-"""The gate inside TRL's own tool loop. Rank 0 owns it, and shares out each batch's aborts."""
+"""## In TRL's own tool loop
+
+Your data set, `tools` or `environment_factory`, reward functions and generation settings stay as they are.
+With `gate={"mode": "shadow"}`, the gate only watches: the settings, rollouts, random numbers and loss are
+exactly TRL's.
+
+- **Success.** An episode succeeds if TRL's total weighted reward is at least `success_at`. Set that to suit
+  your rewards. A new gate aborts nothing until it has seen 20 successes and 20 failures of more than one turn
+  (one reply and its tool results).
+- **Aborts.** The gate decides after each turn's tool calls, and an aborted episode ends on its last call.
+  Without tools there is nothing to decide, and the trainer says so. `skip_tasks` has no effect.
+- **Reward functions** and `get_reward` are called only on finished episodes. They must not rely on getting
+  whole groups, or on being called on every rank. A reward model reads every row, and its score for an aborted
+  one is dropped.
+- **Tasks.** The gate keeps a history of each task, named by the column `task`. Without that column, rows are
+  one task if their columns and their prompts after `reset` are equal. Images are not compared.
+- **Ranks.** Rank 0 owns the gate, and divides each batch's allowed aborts among the ranks.
+- **Time.** TRL generates each turn for the whole batch, and waits for the longest reply. Aborts make those
+  batches smaller, but seldom remove one, so they may save more tokens than time.
+"""
 
 import logging
 from dataclasses import dataclass, field, replace

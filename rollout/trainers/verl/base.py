@@ -1,4 +1,13 @@
-"""What our two trainers share: the gate's actor and checkpoints, and access to a step's rows."""
+"""## Metrics and checkpoints
+
+[The gate's metrics](metrics.md) go to verl's loggers under `doomcut/`. `sampler/logprob_gap` is missing in
+verl's `bypass_mode`, and without `calculate_log_probs`. Each checkpoint holds the gate in `doomcut/`, and a
+resume restores it.
+
+verl's `critic/score/*` and its rollout dumps show *corrected* rewards. Their mean estimates the mean reward
+without aborts, and a single one may lie outside your range. An episode that ended in an error counts as the
+mean of the others.
+"""
 
 # pyright: reportMissingImports=false
 

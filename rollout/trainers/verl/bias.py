@@ -1,4 +1,18 @@
-"""The options of verl that would bias the gradient once episodes are aborted."""
+"""## Options that would bias the gradient
+
+In verl's own loop, these apply only in abort mode, except that `skip.rollout_tq` is always refused.
+
+- **Turned off, with a notice:** `norm_adv_by_std_in_grpo`, `filter_groups`, and the whitening of GAE. `grpo`
+  and `rloo` then give the same advantages.
+- **Changed:** a `loss_agg_mode` that divides by tokens becomes `seq-mean-token-sum-norm`, which divides by a
+  constant. The gradient's scale changes with it.
+- **Warned of, since verl's mask cannot hold the audits' weights:** `use_kl_loss`, `entropy_coeff` and
+  `distillation`.
+- **Also warned of:** `policy_loss.loss_mode`, `rollout_rs`, `rollout_is=sequence`,
+  `rollout_is_batch_normalize`, `custom_sampler`, `top_p`, `top_k`, and an `optim.clip_grad` that
+  [clips most steps](advantages.md#clipping).
+- **Refused:** `use_kl_in_reward`, `use_pf_ppo`, and other advantage estimators.
+"""
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 

@@ -1,4 +1,27 @@
-"""The trainer for a job that keeps verl's own loop, data set, tools and rewards."""
+"""## In verl's own tool loop
+
+A job that uses verl's `tool_agent` loop keeps its data, tools, rewards and chat template.
+`examples/verl_tools/run.sh` is a whole job. [The gate's settings](gate.md#settings) go under
+`+trainer.v1.doomcut.`, as in `+trainer.v1.doomcut.recall=0.95`.
+
+- Set `success_at`, the least reward that counts as a success, if that is not 1.
+- With `mode=shadow`, the gate only watches. verl's settings, rollouts, advantages and loss are then the same
+  as without doomcut.
+- `path` names a saved gate or a calibrated cascade to start from. A new gate aborts nothing until it has seen
+  20 successes and 20 failures.
+- `timeout` is how many seconds an episode waits for the gate before it runs on. The default is 5.
+- `skip_tasks` and `skip_below` have no effect, and `every_tokens` is refused.
+
+The gate is asked after the tools have answered, wherever another reply would follow. Validation is never
+gated.
+
+- `default_agent_loop` or an `agent_name` column may name the loop. Rows of other loops, your own subclasses
+  included, run ungated with one notice, and get the same kind of advantage.
+- Your reward function is not called for an aborted episode. A reward model that shares the GPUs does score
+  it, and that score is not used.
+- The gate keeps a history of each task. Rows are one task if their prompts and their `extra_info` are equal.
+- verl drops an episode whose loop or reward function raises. It is counted in `doomcut/episodes/lost`.
+"""
 
 # pyright: reportMissingImports=false
 

@@ -1,4 +1,38 @@
-"""The trainer for our own environments, with an online gate and advantages corrected for aborts."""
+"""## With doomcut's environments
+
+`+doomcut` is the name or path of [a config](settings.md), or a mapping of its settings. If it has an `env`,
+doomcut's agent loop runs that environment on verl's server, and the gate's settings come from the config.
+`examples/verl.sh` is a whole job.
+
+```sh
+doomcut prepare tasks textcraft-qwen2.5-7b env.split=train --out train.parquet
+doomcut prepare tasks textcraft-qwen2.5-7b env.split=test --out test.parquet
+```
+
+Those commands write the tasks for `data.train_files` and `data.val_files`. Then add
+`trainer.v1.trainer_mode=doomcut +doomcut=textcraft-qwen2.5-7b` to the job.
+
+- **Model.** The model, its tokenizer, `custom_chat_template`, `apply_chat_template_kwargs` and the sampling
+  are verl's. `routed_experts` is passed on.
+- **Reward.** It is the environment's, unless the job has a reward function or model. That reward is then
+  trained on, and a success is at least `env.success_reward` of it. A function finds `messages`,
+  `environment_reward` and `stop_reason` in `extra_info`.
+- **Slots.** At most `workers.slots` environments are open for each GPU, or in all with an observer (below).
+  Each of verl's loop workers has at least one. Waiting for a slot is not timed.
+- **Errors.** A failed episode is masked out. Validation leaves it out, and counts it in
+  `doomcut/validation/errors`. If all fail, the job ends with the cause.
+- **Warned of:** verl's tools, its limits on turns and tool responses, `ignore_eos`, `full_determinism`, and a
+  `max_num_seqs` under the number of slots.
+- **Refused:** training rows whose `agent_name` is another loop, `sampling.constrain`,
+  `training.max_staleness`, `gate.every_tokens` and `model.revision`.
+- **No `env` in the config.** A job with tools runs verl's own loop. Any other job gets a warning, and must
+  have TextCraft tasks as its data.
+
+By default the gate reads no hidden states: doomcut cannot get them from vLLM 0.24, which verl pins, and verl
+uses vLLM's one worker extension itself. `engine.activations=observer` adds [an observer](engines.md), a
+second copy of the model that computes them. It runs on the share `workers.gpus` of a GPU that verl leaves
+free. If it has cost more than aborts have saved after 5,000 successes, the gate stops it and goes on without.
+"""
 
 # pyright: reportMissingImports=false
 
