@@ -1,4 +1,5 @@
-# A small model on easy TextCraft goals: the whole pipeline in minutes on two CPU cores.
+# SmolLM2-135M-Instruct, warm-started, on TextCraft goals of depth 1: the whole pipeline, sized for two CPU
+# cores.
 episodes: 96
 
 model:

@@ -1,4 +1,5 @@
-# A small model, with no warm start, asked for JSON. Collect with each `sampling.constrain`, then `doomcut report`.
+# SmolLM2-135M-Instruct with no warm start, asked for JSON on TextCraft, so that many replies are malformed.
+# Collect with each value of `sampling.constrain`, and compare the folders with `doomcut report`.
 episodes: 96
 
 model:

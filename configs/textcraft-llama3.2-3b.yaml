@@ -1,4 +1,5 @@
-# Llama-3.2-3B on TextCraft, as in Ruan et al.: ReAct, temperature 1 and 20 turns. One GPU; add workers for more.
+# Llama-3.2-3B on all of TextCraft, as in the paper by Ruan et al.: ReAct, temperature 1 and 20 turns, on one
+# GPU. It has not been run.
 episodes: 2000
 
 model:

@@ -1,5 +1,5 @@
-# A small model on TextCraft goals up to depth 3, for two CPU cores. On a CPU without AVX-512 BF16 or AMX,
-# model.dtype=float32 is faster.
+# SmolLM2-135M-Instruct, with a longer warm start, on TextCraft goals up to depth 3, for two CPU cores. On a
+# CPU without AVX-512 BF16 or AMX, `model.dtype=float32` is faster.
 episodes: 100
 
 model:

@@ -1,5 +1,5 @@
-# Qwen2.5-7B on WebShop: ReAct, temperature 1 and AgentGym's 10 turns. One GPU; add workers for more.
-# Run `doomcut prepare webshop` first, or set env.data_dir.
+# Qwen2.5-7B on WebShop: ReAct, temperature 1 and AgentGym's 10 turns, on one GPU. It has not been run. Run
+# `doomcut prepare webshop` first, or set `env.data_dir`.
 episodes: 2000
 
 model:

@@ -1,5 +1,6 @@
-# A small model on WebShop's 1,000 products, for two CPU cores. Run `doomcut prepare webshop` first, or set
-# env.data_dir. On a CPU without AVX-512 BF16 or AMX, model.dtype=float32 is faster.
+# SmolLM2-135M-Instruct, warm-started, on WebShop's 1,000 products with constrained actions, for two CPU
+# cores. Run `doomcut prepare webshop` first, or set `env.data_dir`. On a CPU without AVX-512 BF16 or AMX,
+# `model.dtype=float32` is faster.
 episodes: 100
 
 model:

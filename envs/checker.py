@@ -1,4 +1,4 @@
-"""Plays a few steps of an environment without a model, and explains what is wrong with it."""
+"""Runs a few steps of an environment without a model, and explains what is wrong with it."""
 
 import random
 import traceback
@@ -27,8 +27,9 @@ NONSENSE = ("xyzzy", 'é ] " {0} \\ 99999999999999999999', "-1")
 @dataclass(frozen=True)
 class Finding:
     fatal: bool
-    """Whether episodes would fail or mislead. If not, it is advice."""
+    """True for a problem that would make episodes fail or mislead; false for advice."""
     message: str
+    """What is wrong, and what to do."""
 
 
 class _BrokenError(Exception):
@@ -36,7 +37,12 @@ class _BrokenError(Exception):
 
 
 def check_suite(suite: Suite, needs_actions: bool = False) -> list[Finding]:
-    """`needs_actions` is for decoding that is held to the actions on offer."""
+    """What `doomcut check` runs: a few steps of the first tasks of `config.env`, with no model and no Ray.
+
+    It finds wrong signatures and return values, exceptions, episodes that do not follow from their seed,
+    state shared between instances, parsers that raise, and examples that do not parse. With `needs_actions`,
+    a missing `info["actions"]` is a problem too.
+    """
     findings: list[Finding] = []
     try:
         host = Host(suite)  # a worker does not import it on a main thread either

@@ -1,4 +1,15 @@
-"""What the policy is told, and how its reply becomes an action."""
+"""## Action formats
+
+| `env.action_format` | Reply | Malformed if |
+|---|---|---|
+| `react` | `Thought: ...`, then `Action: ...` | It has no `Action:`, or several. |
+| `bare` | The action, up to the first line break | It is empty. |
+| `json` | `{"thought": "...", "action": "..."}`, fenced or not | It is not one object with a text `action`. |
+
+With `react`, a `gym` environment gets everything after `Action:`, up to any line that starts with
+`Observation:` or `Thought:`. The other environments get one line, as `gym` does with
+`env.multiline_actions=false`.
+"""
 
 import json
 import re

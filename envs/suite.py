@@ -33,12 +33,20 @@ class Suite(BaseModel):
     info_keys: ClassVar[tuple[str, ...]] = ()
     """Those that the episode loop needs as they are."""
 
-    success_reward: float = Field(default=1.0, description="The least total reward that counts as a success.")
+    success_reward: float = Field(
+        default=1.0,
+        description="The least total reward that counts as a success, unless the environment gives "
+        "`info['success']`.",
+    )
     action_format: ActionFormat | None = Field(
-        default=None, description="`react`, `bare` or `json`; by default that of the prompt."
+        default=None,
+        description="The [format of a reply](environments.md#action-formats): `react`, `bare` or `json`. By "
+        "default that of `env.prompt`, or else `react`. Not for `tools`.",
     )
     isolation: Literal["thread", "process"] = Field(
-        default="thread", description="Where each episode's environment runs: a `thread` or a `process`."
+        default="thread",
+        description="Whether each episode's environment runs on a `thread` or in [a "
+        "`process`](environments.md#isolation).",
     )
 
     @abstractmethod
@@ -53,7 +61,7 @@ class Suite(BaseModel):
 
     @abstractmethod
     def rules(self) -> dict[str, Any]:
-        """Whatever changes how a task plays, a fingerprint of the data included; not the choice of tasks."""
+        """Whatever changes how a task runs, a fingerprint of the data included; not the choice of tasks."""
 
     def kinds(self, tasks: Sequence[str]) -> dict[str, list[int]]:
         """What makes these tasks unlike the environment's others. A split into train and test does not."""

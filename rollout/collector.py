@@ -1,4 +1,28 @@
-"""The Python entry point: start the workers, and collect episodes or groups from them."""
+"""The collector runs episodes on its own *workers*, each of which holds a copy of the model and has *slots*
+for several episodes at once. It is what `doomcut collect` and `doomcut run` use. Given a *cascade* (a
+calibrated scorer and threshold, saved in a file), its gate *flags* episodes that look doomed and *aborts*
+them, except for *audits*: flagged episodes chosen at random to run on, to learn what aborts cost.
+
+## What you can rely on
+
+- Every episode that starts ends in exactly one [record](records.md), with a stop reason. An error is never a
+  reward of 0.
+- The stored token ids are the ones that were sampled. Each prompt extends the last one, and no reply is
+  decoded and encoded again.
+- The same seed gives the same episodes, up to rounding that depends on the batch. The environment, sampling
+  and audits have separate random streams. So `collect --cascade` with the seed used for calibration repeats
+  those episodes; set another `seed` for fresh ones.
+- An episode that has just ended is never aborted. If the scorer is dead or late, or a score is NaN, the
+  episode runs on and `gate/unanswered` counts it.
+
+## Gate modes
+
+| `gate.mode` | Without a cascade | With a cascade |
+|---|---|---|
+| `off` | Runs episodes. | Ignores the cascade. |
+| `shadow` | Stores hidden states, to calibrate on. The default. | Scores and flags, but aborts nothing. |
+| `abort` | An error. | Aborts flagged episodes, except audits. The default. |
+"""
 
 import itertools
 import logging
@@ -43,8 +67,9 @@ def release_gpu_cache() -> None:
 class Collector:
     """Runs episodes on its workers, and aborts those that a cascade flags.
 
-    Making one checks the config and the cascade; entering it as a context manager loads the model. To go on
-    from an earlier collector with the same seed, pass that one's `next_visit` as `first_visit`.
+    `config` is anything that [`load_config`](settings.md#load_config) takes, and `cascade` is a `Cascade` or
+    its file. Creating a collector checks both; entering its `with` block loads the model. To continue from an
+    earlier collector with the same seed, pass that one's `next_visit` as `first_visit`.
     """
 
     def __init__(self, config: ConfigSource, cascade: CascadeSource = None, *, first_visit: int = 0) -> None:
@@ -95,11 +120,11 @@ class Collector:
 
     @property
     def guarantee_expired(self) -> bool:
-        """Whether the cascade was calibrated for other weights than those that now play."""
+        """Whether the weights have been updated since the cascade was calibrated."""
         return self.cascade is not None and self.policy_version > 0
 
     def start(self) -> None:
-        """Start the runtime and load the model on every worker, unless that has been done."""
+        """Start the workers and load the model, unless that has been done. A `with` block calls it."""
         if self._pool:
             return
         try:
@@ -122,13 +147,13 @@ class Collector:
             raise
 
     def close(self) -> None:
-        """Cancel what is playing, end the actors, and shut Ray down if this collector started it."""
+        """Cancel running episodes, end the workers, and shut Ray down if this collector started it."""
         with self._cleanup:
             self._stop_playing()
             self._pool, self._updater, self._gate_started, self.asleep = None, None, False, False
 
     def set_gate(self, cascade: CascadeSource, mode: Mode | None = None) -> None:
-        """Use another cascade, or none, from the next collection on. `mode` overrides `gate.mode`."""
+        """Cancel running episodes, and use another cascade, or none. `mode` overrides `gate.mode`."""
         if cascade is not None and not isinstance(cascade, Cascade):
             cascade = Cascade.load(cascade)
         mode = mode or self.config.gate.mode or ("abort" if cascade else "shadow")
@@ -143,9 +168,12 @@ class Collector:
         self.cascade, self.mode, self._gate_started = cascade, mode, False
 
     def groups(self, tasks: Iterable[str], size: int = 8) -> Generator[Group, None, None]:
-        """`size` episodes of each task, in their order, so that stopping early favours no kind of episode.
+        """Yield a `Group` of `size` episodes for each task name.
 
-        Later tasks start as slots come free. Leaving the loop cancels them.
+        Groups come in the order of the tasks, so stopping early does not favour short episodes. Later tasks
+        start as slots come free, and leaving the loop cancels them. An aborted episode has no reward. Scoring
+        it as 0 or dropping it biases a policy gradient, so train with [`TrainingCollector`](training.md),
+        which corrects for aborts.
         """
         if size < 1 or isinstance(tasks, str):
             raise ValueError("groups() takes a list of task names, and a size of at least 1")
@@ -166,7 +194,7 @@ class Collector:
         return gathered()
 
     def play(self, specs: Iterable[EpisodeSpec], in_order: bool = False) -> Generator[Episode, None, None]:
-        """Play exactly these episodes. Unless `in_order`, they come as they finish: the short ones first."""
+        """Run exactly these episodes. Unless `in_order`, they come as they finish, short ones first."""
         pool = self._running()
         if self.asleep:
             raise RuntimeError("the collector is asleep; call wake() first")
@@ -183,10 +211,10 @@ class Collector:
             dispatcher.stop()
 
     def update_weights(self, weights: "WeightSource") -> int:
-        """Play on with a model's weights, its state dict, a checkpoint folder, or a LoRA adapter alone.
+        """Send new weights or a LoRA adapter to the workers, and return the new `policy_version`.
 
-        An adapter, as a PEFT model or its saved folder, is added to the starting model. Inside a loop over
-        episodes, those in progress finish first, so each has one `policy_version`. Returns the new version.
+        Inside a loop over groups, running episodes finish first, so each episode has one version. A group may
+        hold episodes of two versions. See [Updating weights](#updating-weights).
         """
         from .weights.updater import WeightUpdater
 
@@ -209,7 +237,7 @@ class Collector:
         return self.policy_version
 
     def sleep(self) -> None:
-        """Cancel what is playing, and give the GPUs' memory back until `wake`."""
+        """Cancel running episodes, move the weights to the host and free the KV cache, until `wake`."""
         pool = self._running("sleep", "wake")
         self._stop_playing()
         if not self.asleep:
@@ -217,7 +245,7 @@ class Collector:
             self.asleep = True
 
     def wake(self) -> None:
-        """Take the GPUs again, and load any weights that came meanwhile."""
+        """Empty this process's CUDA cache, take the GPUs again, and load any weights sent meanwhile."""
         if self.asleep:
             release_gpu_cache()
             self._running().call("waking", "wake")
@@ -225,7 +253,7 @@ class Collector:
             self._prepare(self._plan)
 
     def metrics(self) -> Metrics:
-        """Totals since the start or `reset_metrics`, ready for `wandb.log`."""
+        """The [metrics](metrics.md) since the start or `reset_metrics`, ready for `wandb.log`."""
         return {
             **self.meter.snapshot(),
             "gate/guarantee_expired": int(self.guarantee_expired),
@@ -234,6 +262,7 @@ class Collector:
         }
 
     def reset_metrics(self) -> None:
+        """Start the totals again from 0."""
         self.meter = Meter(self.config, self._pool.devices if self._pool else 0)
 
     def _running(self, *needs: str) -> WorkerPool:

@@ -18,7 +18,7 @@ Baseline = Literal["turn", "group"]
 """What a reward is compared with: the gate's forecast before each turn, or the mean of the group's others."""
 
 Stopping = Literal["gradual", "one_coin"]
-"""Whether a flagged episode's chance of going on falls turn by turn, or drops to its least at once."""
+"""Whether a flagged episode's chance of running on falls turn by turn, or one random draw decides."""
 
 Metrics = dict[str, float | None]
 """By slash-separated name; None where a figure cannot be given."""
@@ -28,32 +28,36 @@ VALIDATION = "validation"
 
 
 class StopReason(StrEnum):
+    """Why an episode ended. After the last three, its outcome is unknown, and `reward` is None."""
+
     SUCCEEDED = "succeeded"
-    """The environment ended the episode with enough reward."""
+    """The environment ended the episode, and it counts as a success."""
     FAILED = "failed"
-    """The environment ended the episode without enough reward."""
+    """The environment ended the episode, and it does not count as a success."""
     TRUNCATED = "truncated"
     """The environment cut the episode short."""
     TURN_LIMIT = "turn_limit"
     """The episode used all of `limits.turns`."""
     CONTEXT_LIMIT = "context_limit"
-    """Another turn might not fit in `limits.context_tokens`."""
+    """Another reply might not fit in `limits.context_tokens`."""
     TOKEN_LIMIT = "token_limit"
     """The episode generated `limits.generated_tokens`."""
     REPLY_LIMIT = "reply_limit"
     """A reply reached `limits.reply_tokens`, and `limits.stop_on_cut_off` is set."""
     ABORTED = "aborted"
-    """The gate judged the episode doomed. Its outcome is unknown."""
+    """The gate flagged the episode, and stopped it."""
     CANCELLED = "cancelled"
-    """The caller stopped collecting. Its outcome is unknown."""
+    """The caller stopped collecting."""
     ERROR = "error"
-    """The engine, the environment or a worker failed on every attempt. Its outcome is unknown."""
+    """The engine, the environment or a worker failed on every attempt."""
 
 
 NO_OUTCOME = frozenset({StopReason.ABORTED, StopReason.CANCELLED, StopReason.ERROR})
 
 
 class TurnStatus(StrEnum):
+    """What became of a model call's reply."""
+
     OK = "ok"
     """The environment carried the action out."""
     REJECTED = "rejected"
@@ -63,7 +67,7 @@ class TurnStatus(StrEnum):
     CUT_OFF = "cut_off"
     """The reply reached `limits.reply_tokens`, and was not read."""
     PAUSED = "paused"
-    """The reply is not over: the gate looked at it after `gate.every_tokens`."""
+    """The reply is not over: it paused for the gate after `gate.every_tokens`."""
 
 
 WASTED = frozenset({TurnStatus.MALFORMED, TurnStatus.CUT_OFF})
@@ -103,25 +107,31 @@ class Terms:
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    """Which episode to play. With the config, it fixes all of the episode's randomness."""
+    """Which episode to run. With the config, it fixes all of the episode's randomness."""
 
     task: str
+    """The task's name."""
     visit: int
-    """Numbers the draws of tasks. The episodes of a group share one."""
+    """A number that goes up each time a task is drawn. The episodes of a group share it."""
     sample: int = 0
+    """The episode's number within its group, from 0."""
     seed: int = 0
+    """The job's `seed`."""
     phase: str = "collect"
+    """The part of the job, such as `collect`, `labelled`, `gated` or `validation`."""
     rule: int | None = None
-    """In training: the online gate's rule that judges it. Without one, it is not gated."""
+    """In training: the number of the gate's rule for its batch. Without one, it is not gated."""
     terms: Terms | None = field(default=None, compare=False)
-    """In training: those of its batch. They are not stored."""
+    """In training: what the worker needs to know of that rule. For internal use, and not stored."""
 
     @property
     def episode_id(self) -> str:
+        """The visit and the sample, as in `00000012-003`."""
         return f"{self.visit:08d}-{self.sample:03d}"
 
     @property
     def env_seed(self) -> int:
+        """The seed for the environment's `reset`, from the seed, the task and the visit."""
         return _hashed("environment", self.seed, self.task, self.visit) % 2**31
 
     def stream(self, purpose: Literal["sampling", "audit"]) -> np.random.Generator:
@@ -134,30 +144,35 @@ def _hashed(*parts: str | int) -> int:
 
 @dataclass(frozen=True)
 class Turn:
-    """A round: one call to the policy, and the answer to its reply. Each retry or pause adds one."""
+    """One model call, and the answer to its reply. Each retry, and each piece of a paused reply, adds one."""
 
     start: int
     """Where the reply begins in the episode's `token_ids`."""
     logprobs: list[float]
     """One for each token of the reply, under the distribution that it was sampled from."""
     prefilled_tokens: int
-    """Prompt tokens that the engine computed for this turn; the rest came from its cache."""
+    """Prompt tokens that the engine computed for this call; the rest came from its cache."""
     action: str | None
-    """Of a round that paused: its text."""
+    """The parsed action; None if the call was wasted. For a paused piece, its text."""
     observation: str
+    """The environment's answer, or the reminder after a wasted call."""
     status: TurnStatus
+    """What became of the reply."""
     reward: float
+    """The reward for this step; 0 if the call was wasted."""
     retry: bool = False
-    """Whether it repeats the turn of the wasted call before it."""
+    """Whether this call retries a wasted one: one whose reply was malformed or cut off."""
     seconds: float = 0.0
-    """From the request to the reply, waiting included."""
+    """The time from the request to the reply, including waiting."""
 
     @property
     def tokens(self) -> int:
+        """The length of the reply."""
         return len(self.logprobs)
 
     @property
     def wasted(self) -> bool:
+        """Whether the reply was malformed or cut off."""
         return self.status in WASTED
 
     @property
@@ -171,60 +186,82 @@ class Turn:
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """The one record of an episode that was started."""
+    """The record of one attempt at a task."""
 
     spec: EpisodeSpec
+    """Which episode this is."""
     stop_reason: StopReason
+    """Why it ended."""
     reward: float | None = None
-    """None when the outcome is unknown, as is `success`."""
+    """The total reward; None if the outcome is unknown."""
     success: bool | None = None
+    """Whether it succeeded; None if the outcome is unknown."""
     first_observation: str = ""
+    """The text that `reset` returned."""
     token_ids: list[int] = field(default_factory=list)
     """The whole conversation, exactly as the model saw and sampled it, up to its last reply."""
     steps: list[Turn] = field(default_factory=list)
+    """One entry for each model call."""
     layers: tuple[int, ...] = ()
+    """The layers of `activations`."""
     activations: np.ndarray | None = None
-    """`[calls, layers, width]`; kept by a labelled collection."""
+    """Hidden states, `[calls, layers, width]`. They are kept where a scorer may be fitted on them."""
     scores: list[float] = field(default_factory=list)
-    """One for each round that the gate was asked about; NaN where it did not answer."""
+    """The predicted chance of failure after each call that the gate was asked about; NaN if it gave none."""
     flag_round: int | None = None
-    """The first round, from 1, after which the gate flagged the episode; 0 if its task's history did."""
+    """The model call, from 1, after which it was first flagged; 0 if its task's history flagged it at the
+    start.
+    """
     audit_probability: float | None = None
-    """The chance that a flagged episode had of playing on: 1 in shadow mode."""
+    """The chance that a flagged episode had of running to its end; 1 in shadow mode."""
     predicted_reward: float | None = None
-    """The gate's prediction at the flag."""
+    """The reward that the gate predicted at the flag."""
     gate_seconds: list[float] = field(default_factory=list)
-    """How long each of the `scores` took to come."""
+    """How long each score took to arrive."""
     policy_version: int = 0
     """How many weight updates came before it."""
     worker: int | None = None
+    """The number of the worker that ran it."""
     observer_tokens: int = 0
+    """Tokens that the [observer](engines.md#the-observer) or the judge read for it."""
     observer_seconds: float = 0.0
+    """The time that took. A batch's time is charged to one of its episodes, so only sums are exact."""
     close_failed: bool = False
+    """Whether the environment's `close` raised or timed out."""
     error: str | None = None
+    """The cause, if it ended in an error."""
     attempts: int = 1
+    """How often it was started. Only the last attempt is recorded."""
     seconds: float = 0.0
     """How long the episode held its slot."""
     unit: str | None = None
-    """The task's sampling unit, such as its WebShop product; None if it never began."""
+    """What a split keeps together: a WebShop product, a task row's `unit`, or else the task."""
     token_seconds: list[float] | None = None
-    """What one more generated token, and one more prefilled token, cost its engine, if that measures it."""
+    """The engine's cost of a generated and of a prefilled token, if it measures them."""
     forecasts: Sequence[float] = ()
+    """In training: the gate's forecast of the reward after 0, 1, 2, ... calls. [Advantages](advantages.md)
+    are computed from this field and the next five.
+    """
     variances: Sequence[float] = ()
+    """The variance of the reward that was forecast with each of those."""
     chances: Sequence[float] = ()
+    """The chance that the episode had of still running after 0, 1, 2, ... calls."""
     skip_below: float = 0.0
+    """The size of advantage below which its last turns may be skipped by the learner."""
     skip_draw: float = 0.0
+    """The random number that decides which of them are skipped."""
     within_groups: float = 1.0
-    """These six are an online gate's, as in its `Outcome`."""
+    """The share of the first forecast's error that differs between the episodes of a group."""
     peak: float | None = None
-    """The highest priority that the gate gave it."""
+    """The highest priority for an abort that the gate gave it."""
     messages: list[dict[str, Any]] | None = None
-    """In an environment of tools: the whole conversation in OpenAI's format, up to its last reply."""
+    """With `env.type=tools`: the conversation in OpenAI's format, up to its last reply."""
     spinning: bool = False
-    """Whether its environment could not be stopped, and goes on computing in its worker. It is not stored."""
+    """Whether its environment could not be stopped, and is still computing. It is not stored."""
 
     @property
     def calls(self) -> int:
+        """The number of model calls."""
         return len(self.steps)
 
     @property
@@ -246,20 +283,22 @@ class Episode:
 
     @property
     def turns(self) -> int:
-        """Those that count towards `limits.turns`, which retries do not."""
+        """The number of turns, as `limits.turns` counts them: without retries or pauses."""
         return sum(not turn.retry for turn in self.replies)
 
     @property
     def generated_tokens(self) -> int:
+        """The tokens in all its replies."""
         return sum(turn.tokens for turn in self.steps)
 
     @property
     def prefilled_tokens(self) -> int:
+        """The prompt tokens computed for it, leaving out those found in a cache."""
         return sum(turn.prefilled_tokens for turn in self.steps)
 
     @property
     def audited(self) -> bool:
-        """Flagged, and played to its end all the same."""
+        """Whether it was flagged, and still ran to its end."""
         return self.flag_round is not None and self.stop_reason not in NO_OUTCOME
 
     @property
@@ -270,11 +309,14 @@ class Episode:
 
 @dataclass(frozen=True)
 class Group:
-    """Episodes that share one task and one first observation, in the order of their sample numbers."""
+    """Episodes of one task that share their first observation."""
 
     id: int
+    """The visit that they share."""
     task: str
+    """The task's name."""
     episodes: tuple[Episode, ...]
+    """In the order of their sample numbers."""
 
 
 def ratio(part: float, whole: float) -> float | None:

@@ -1,4 +1,28 @@
-"""A client for AgentGym's HTTP servers, whose routes differ a little from one to the next."""
+"""## AgentGym
+
+```yaml
+env:
+  type: agentgym
+  url: http://127.0.0.1:36001
+  server: alfworld
+  tasks: 200
+  instructions: "Do the household task. {format}"
+```
+
+Tasks are the server's numbers. Each episode closes its environment on the server; if the server cannot close
+one, later episodes reuse it. A 429 or 503 is tried five times. Any other error, including an HTTP 200 with an
+`error` key, makes the attempt an error.
+
+- `env.server=textcraft` also fits any server that takes `id` and `data_idx`, and answers with `observation`,
+  `reward` and `done`.
+- `webshop` and `alfworld` list their actions, so `sampling.constrain=actions` works.
+- On `sciworld` the total reward is the score, so set `env.success_reward=100`.
+
+The servers take no seed, so a group may not share its first observation. The client is tested against an
+imitation of their routes, and has not run against AgentGym itself. Calibrate again if your cascade is from a
+version of doomcut that did not set `rejected` or list ALFWorld's actions: it still loads, but was fitted on
+other inputs.
+"""
 
 import re
 from collections import defaultdict
@@ -159,10 +183,18 @@ class AgentGymEnv(gymnasium.Env[str, str]):
 
 
 class AgentGymSuite(UserSuite):
-    type: Literal["agentgym"] = "agentgym"
-    url: str = Field(pattern=r"^https?://", description="The server, such as `http://127.0.0.1:36001`.")
-    server: Server = Field(description="`textcraft`, `webshop`, `alfworld` or `sciworld`.")
-    timeout: float = Field(default=300.0, gt=0, description="Seconds to wait for each answer.")
+    type: Literal["agentgym"] = Field(
+        default="agentgym", description="An [AgentGym server](environments.md#agentgym)."
+    )
+    url: str = Field(
+        pattern=r"^https?://", description="The server's address, such as `http://127.0.0.1:36001`."
+    )
+    server: Server = Field(
+        description="The kind of server: `textcraft`, `webshop`, `alfworld` or `sciworld`."
+    )
+    timeout: float = Field(
+        default=300.0, gt=0, description="Seconds to wait for each answer from the server."
+    )
 
     def model_post_init(self, _context: Any, /) -> None:
         if "tasks" not in self.model_fields_set:

@@ -13,12 +13,17 @@ from .user_suite import Reference, UserSuite
 
 
 class GymSuite(UserSuite):
-    type: Literal["gym"] = "gym"
-    id: Reference = Field(
-        description="`package.module:Class`, `file.py:Class`, or a registered id such as `package:Maze-v0`."
+    type: Literal["gym"] = Field(
+        default="gym", description="Your own [Gymnasium environment](environments.md#the-gymnasium-contract)."
     )
-    kwargs: dict[str, Any] = Field(default={}, description="Passed to the environment's constructor.")
-    multiline_actions: bool = Field(default=True, description="Whether an action may run over several lines.")
+    id: Reference = Field(
+        description="The environment: `package.module:Class`, `file.py:Class`, or a registered id such as "
+        "`package:Maze-v0`.",
+    )
+    kwargs: dict[str, Any] = Field(default={}, description="Arguments for the environment's constructor.")
+    multiline_actions: bool = Field(
+        default=True, description="Whether an action in the format `react` may run over several lines."
+    )
 
     def one_line(self) -> bool:
         return not self.multiline_actions

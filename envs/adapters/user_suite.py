@@ -1,4 +1,13 @@
-"""What the suites of users' own environments share: their tasks, prompt and parser come from the config."""
+"""## Prompt and parser
+
+For `gym` and `agentgym`, `env.instructions` is the system message. If the chat template has no system role,
+it goes into the first user message. For a reply format of your own, set `env.parser` to a function that takes
+the reply and returns the action, or None if the reply is malformed.
+
+Thinking is never parsed. A parser gets the text after `</think>`, or the final message of a model such as
+gpt-oss. If it returns None for a reply that had a thinking block, it is tried again with `<think>...</think>`
+in front, in case it requires the tags.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,17 +26,26 @@ _parser_of: Callable[[str], Any] = cache(user_code.load)
 
 class UserSuite(Suite):
     tasks: list[str] | PositiveInt = Field(
-        default=10_000, description="Task names, or a number N for the names 0 to N - 1."
+        default=10_000,
+        description="Task names, or a number N for the names 0 to N - 1. With `agentgym` it must be given, "
+        "and the names are the server's task numbers.",
     )
     instructions: str = Field(
-        default=FORMAT, description="The system message. `{format}` stands for a request for the format."
+        default=FORMAT,
+        description="The system message. `{format}` in it is replaced by a request to reply in the action "
+        "format.",
     )
     examples: list[tuple[str, str]] = Field(
-        default=[], description="(observation, reply) pairs, shown as earlier turns."
+        default=[], description="Pairs of an observation and a reply, shown to the model as earlier turns."
     )
-    reminder: str | None = Field(default=None, description="The answer to a reply that does not parse.")
+    reminder: str | None = Field(
+        default=None,
+        description="The answer to a reply that does not parse; by default a reminder of the action format.",
+    )
     parser: Reference | None = Field(
-        default=None, description="A `module:function` or `file.py:function` from a reply to its action."
+        default=None,
+        description="A `module:function` or `file.py:function` that takes a reply and returns its action, "
+        "or None if it is malformed.",
     )
 
     @field_validator("tasks", mode="wrap")

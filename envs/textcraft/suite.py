@@ -21,16 +21,28 @@ _NOISE = re.compile(r"[^A-Za-z0-9, ]+")
 class TextCraftSuite(Suite):
     instant: ClassVar[bool] = True
 
-    type: Literal["textcraft"] = "textcraft"
+    type: Literal["textcraft"] = Field(
+        default="textcraft",
+        description="The built-in [TextCraft](environments.md#textcraft). It is the type if none is given.",
+    )
     depths: list[Literal[1, 2, 3, 4]] = Field(
-        default=[1, 2, 3, 4], description="Depths of the goals to play."
+        default=[1, 2, 3, 4], description="The recipe depths of the goals to run."
     )
-    split: Split = Field(default="all", description="`train`, `test` or `all`.")
+    split: Split = Field(
+        default="all", description="Which goals to run: `train`, `test` (about one in five) or `all`."
+    )
     tasks: list[str] | None = Field(
-        default=None, description="Goals by name, in place of `depths` and `split`."
+        default=None, description="Goals by name, in place of `env.depths` and `env.split`."
     )
-    distractors: int = Field(default=10, ge=0, description="The most unneeded commands that a task lists.")
-    prompt: PromptName = Field(default="react", description="`react`, `examples` or `plain`.")
+    distractors: int = Field(
+        default=10, ge=0, description="The most crafting commands that a task lists without needing them."
+    )
+    prompt: PromptName = Field(
+        default="react",
+        description="`react` asks for a thought and an action, for capable models. `examples` asks for the "
+        "bare action after three worked examples, for small models. `plain` has no examples, for "
+        "warm-started models.",
+    )
 
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:

@@ -30,11 +30,23 @@ Function = Annotated[str, BeforeValidator(reference_to), AfterValidator(_names_a
 class ToolSuite(Suite):
     info_keys = ("messages",)
 
-    type: Literal["tools"] = "tools"
-    tools: list[Function] = Field(default=[], description="Each a `module:function` or `file.py:function`.")
-    reward: Function = Field(description="The same: a function of the episode's messages and the task's row.")
+    type: Literal["tools"] = Field(
+        default="tools",
+        description="Your Python functions as [tools](environments.md#tools). Giving `env.tools` or "
+        "`env.reward` implies it.",
+    )
+    tools: list[Function] = Field(
+        default=[],
+        description="The functions that the model may call, each as `module:function` or `file.py:function`.",
+    )
+    reward: Function = Field(
+        description="A `module:function` or `file.py:function` that takes the episode's messages and the "
+        "task's row, and returns the reward.",
+    )
     tasks: str = Field(description="A JSONL or Parquet file, with a `prompt` in each row.")
-    instructions: str = Field(default="", description="The system message.")
+    instructions: str = Field(
+        default="", description="The system message. It is added to any that a task's prompt has."
+    )
 
     @field_validator("tasks", mode="before")
     @classmethod

@@ -34,20 +34,32 @@ class _Names(Sequence[str]):
 
 
 class WebShopSuite(Suite):
-    type: Literal["webshop"] = "webshop"
+    type: Literal["webshop"] = Field(
+        default="webshop", description="The built-in [WebShop](environments.md#webshop)."
+    )
     data_dir: str | None = Field(
         default=None,
-        description="A prepared catalogue, or the original files; by default what `doomcut prepare` made.",
+        description="A prepared catalogue, or the original files, which are then prepared into the cache on "
+        "first use. By default, what `doomcut prepare webshop` put in the cache.",
     )
-    goals: GoalKind = Field(default="synthetic", description="`synthetic` or `human`.")
-    split: Split = Field(default="all", description="`train`, `test` or `all`, by product.")
+    goals: GoalKind = Field(
+        default="synthetic", description="Which of WebShop's instructions to use: `synthetic` or `human`."
+    )
+    split: Split = Field(
+        default="all",
+        description="Which products' goals to run: `train`, `test` (about one in five) or `all`.",
+    )
     tasks: tuple[str, ...] | None = Field(
-        default=None, description="Goals by name, such as `webshop_6148`, in place of `split`."
+        default=None, description="Goals by name, such as `webshop_6148`, in place of `env.split`."
     )
     attainable_only: bool = Field(
         default=False, description="Leave out the goals on which the perfect purchase scores under 1."
     )
-    prompt: PromptName = Field(default="react", description="`react` or `plain`.")
+    prompt: PromptName = Field(
+        default="react",
+        description="`react` asks for a thought and an action. `plain` asks for the bare action, for "
+        "warm-started models.",
+    )
 
     @field_validator("data_dir", mode="before")
     @classmethod

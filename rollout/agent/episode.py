@@ -1,4 +1,18 @@
-"""The episode loop: one environment, an engine and a gate. It knows nothing of Ray."""
+"""## Long replies
+
+A thinking model spends most of its tokens inside one reply. With `gate.every_tokens=256`, the reply pauses
+every 256 tokens for the gate to decide, in any environment. The sampled text is the same as without pauses,
+up to rounding.
+
+- Each piece is a model call, with its own entry in `Episode.steps`. Calibration, `flag_round` and the
+  advantages count these calls; the execution tax counts whole replies.
+- The scorer reads the first 400 and last 200 characters of a piece. A cascade holds only for the
+  `every_tokens` that it was calibrated with.
+- The transformers engine waits for a decision that could stop the reply. vLLM does not wait: what it
+  generates meanwhile is dropped on an abort, and left out of `tokens/generated`.
+- Validation episodes and `gate.mode=off` do not pause. A trainer's own loop and the proxy decide only between
+  turns.
+"""
 
 import asyncio
 import logging
@@ -166,7 +180,7 @@ class _Play:
                 return StopReason.ABORTED
 
     async def call(self, request: Request, prompt: list[int], retry: bool) -> tuple[Generation, Answer]:
-        """One round: generate, carry out the reply to the `prompt` unless it has paused, and record it."""
+        """Generate, carry out the reply to the `prompt` unless it has paused, and record the call."""
         asked = time.monotonic()
         generation = await self.engine.generate(request)
         seconds, self.token_ids = time.monotonic() - asked, request.token_ids + generation.token_ids

@@ -1,4 +1,4 @@
-"""Which task each visit plays. A promise holds for the way in which its tasks were drawn."""
+"""Which task each visit runs. A promise holds for the way in which its tasks were drawn."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,12 +10,12 @@ from ..types import EpisodeSpec
 
 SERIES = 10**9
 """A run that sets its gated collection aside numbers its further visits from the next multiple of this. Those
-play the tasks of the visits from 0, so the labelled collection has the tasks that a fresh one would have."""
+run the tasks of the visits from 0, so the labelled collection has the tasks that a fresh one would have."""
 
 
 def draw_episodes(config: Config, visits: range, phase: str = "collect") -> Iterator[EpisodeSpec]:
     """For `pool`, each task is an independent draw from the whole pool. For `new_tasks`, its sampling units
-    are played through in shuffled passes, one task of each, which keeps a unit's episodes as few as can be.
+    are gone through in shuffled passes, one task of each, which keeps a unit's episodes as few as can be.
     """
     tasks, pool = config.env.task_names(), config.calibration.promise == "pool"
     units = np.arange(len(tasks)) if pool else config.env.task_units()

@@ -1,4 +1,9 @@
-"""A short, cached fine-tune on solver demonstrations, to give a small model successes to calibrate on."""
+"""## Warm start
+
+Calibration needs successes, and a very small model has few. On TextCraft and WebShop, `model.warm_start`
+first fine-tunes the model, with its embeddings frozen, on a scripted solver's episodes for `train` goals. The
+result is cached in `DOOMCUT_CACHE`.
+"""
 
 import itertools
 import logging

@@ -1,4 +1,18 @@
-"""Configs from YAML and `key=value`, with errors that name the key."""
+"""## Environment variables
+
+- `DOOMCUT_CACHE`: the folder for warm-started models, WebShop catalogues, judges' readings, and models sent
+  from another node. By default it is in your user cache folder.
+- `DOOMCUT_DEBUG`: if set, an error shows its traceback. Otherwise it prints one line. The exit status is 1.
+- `WANDB_MODE`, `WANDB_PROJECT` and W&B's other variables work as W&B documents them.
+
+## Limits on input
+
+- A config: 10 MB, and 200,000 keys and values.
+- A table of scores: 1 GB, and 100 million for its episodes times the turns of the longest.
+- A cascade, or another stored JSON file: 256 MB.
+- An observation: 1 million characters. A longer one makes its episode an error.
+- An action in TextCraft or WebShop: 2,000 characters. A longer one is rejected.
+"""
 
 import difflib
 import inspect
@@ -34,10 +48,7 @@ def shipped_configs() -> list[str]:
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
-    """From a YAML file, the name of a shipped config, a mapping or a Config, then `key=value` overrides.
-
-    Text is taken as it is written: `007` stays so, and `${...}` is not expanded.
-    """
+    """Read a UTF-8 YAML file, a shipped config, a mapping or a `Config`; then apply `key=value` texts."""
     if isinstance(source, Config):
         source = source.model_dump(mode="json", exclude=None if source.env_given else {"env"})
     place = "the config" if isinstance(source, Mapping) else str(source)

@@ -1,7 +1,12 @@
-"""Running totals of a collection, as flat slash-named metrics. Every key is there at every tick.
+"""## The cost of a token
 
-A name with `estimated` in it rests on audits, or on the cost of a token. One that needs audits is None
-while there are aborts but no audit.
+An abort avoids the generated and prefilled tokens of later turns. It does not avoid the first prompt or idle
+time, so those do not count as saved. The transformers engine measures the cost of each kind of token by
+regressing the time of a pass on its tokens, and shares a pass's fixed cost among all the slots. The estimate
+therefore holds if new episodes take the freed slots.
+
+vLLM and verl's server report no such costs. There, the time spent waiting for replies is spread evenly over
+generated and prefilled tokens. That understates the saving if first prompts are long and prefill is cheap.
 """
 
 import math
@@ -18,7 +23,10 @@ from .tax import TaxTally
 
 
 class Meter:
-    """Fed by the dispatcher's thread and read by the caller's."""
+    """Running totals of a collection, fed by the dispatcher's thread and read by the caller's.
+
+    Every key is there at every tick. One that needs audits is None while there are aborts but no audit.
+    """
 
     def __init__(self, config: Config, devices: float, weighted: bool = False) -> None:
         """`devices` is the number of GPUs in use, or of workers on a CPU.
@@ -39,7 +47,7 @@ class Meter:
         self._tax = TaxTally(weighted)
 
     def start_episode(self) -> None:
-        """The clock runs while any episode is playing."""
+        """The clock runs while any episode is running."""
         with self._lock:
             self._timing_since = self._timing_since or time.monotonic()
             self._counts["slots/active"] += 1

@@ -1,4 +1,13 @@
-"""Metrics to W&B and to `metrics.jsonl`, under the same keys. Only the driver logs."""
+"""## Weights & Biases
+
+Only the driver logs, and `metrics.jsonl` always has every point. No failure of W&B ends a job. Without a
+login, or if W&B cannot be reached at the start, the run is logged offline; nothing ever prompts. If the
+connection fails later, W&B gets 2 minutes at the end, and keeps the rest for `wandb sync`.
+
+A resumed job continues the W&B run whose id is in `wandb/run-id` in its folder. If W&B cannot be reached
+then, that part is logged offline as a separate run. The cascade and the report are uploaded as artifacts.
+Characters that W&B forbids in a project's name become `-`.
+"""
 
 import json
 import logging

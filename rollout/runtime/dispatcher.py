@@ -1,7 +1,7 @@
 """Keeps every slot of every worker supplied with episodes.
 
 Invariants:
-- A slot is one coroutine, and plays one episode at a time. It takes the next the moment the last returns.
+- A slot is one coroutine, and runs one episode at a time. It takes the next the moment the last returns.
 - An episode stays on one worker, where its prefix is cached. The driver hears of it once, at its end.
 - Every episode that is started is delivered exactly once, whether it finished, failed or was cancelled.
 - Slots run on a thread of their own, so they refill while the caller is busy, up to `LEAD` episodes a slot
@@ -104,7 +104,7 @@ class Dispatcher:
             pause.set_result(None)
 
     def stop(self) -> None:
-        """Cancel what is still playing, and wait for the slots to be free."""
+        """Cancel what is still running, and wait for the slots to be free."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._stopping.set)
             self._ended.wait()  # once a signal has interrupted `join`, it returns at once

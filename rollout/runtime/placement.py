@@ -1,4 +1,21 @@
-"""What each worker needs of a cluster, and whether the cluster has it. No Ray here."""
+"""## Sharing GPUs with a trainer
+
+`workers.devices` puts the workers on the driver's own GPUs, without reserving them from Ray. Put the workers
+to sleep while you train:
+
+```python
+with Collector(load_config("job.yaml", ["workers.devices=[0]", "engine.gpu_memory=0.5"])) as collector:
+    for tasks in batches:
+        groups = list(collector.groups(tasks))
+        collector.sleep()
+        train(model, groups)
+        collector.wake()
+        collector.update_weights(model)
+```
+
+A trainer's other ranks must call `torch.cuda.empty_cache()` before `wake`, as the TRL plugin does. Weights
+sent as files during sleep are loaded on waking, but `engine.weight_transfer` needs the workers awake.
+"""
 
 import math
 import os

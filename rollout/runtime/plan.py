@@ -43,4 +43,4 @@ class Plan:
     weights: Weights = Weights()
     gate: GatePlan = GatePlan()
     rules: dict[str, object] | None = None
-    """Those of the environment on the driver. A worker with other data or code must not play."""
+    """Those of the environment on the driver. A worker with other data or code must not start."""

@@ -1,9 +1,20 @@
-"""What becomes of an episode when it or its worker fails.
+"""## Faults
 
-- A worker that has died or hangs is restarted. Until it is back, its episodes play on the others.
-- One in which an environment spins for ever finishes its other episodes, and is then replaced.
-- An episode that has outlived two workers may be what kills them. Such episodes take their last attempt one
-  at a time, so that the guilty one does not take the others with it.
+- **An environment raises, or exceeds `workers.episode_timeout`.** The episode is run again, up to
+  `workers.retries` times, and then recorded as an `error`. See also [isolation](environments.md#isolation).
+- **A worker or its engine dies.** It restarts with the latest weights. Its episodes start again, on other
+  workers meanwhile, and each uses one retry. Episodes that have seen two workers die take their last attempt
+  one at a time, so that only the one at fault fails.
+- **A worker stops answering.** It is killed and restarted after `workers.episode_timeout` plus
+  `workers.close_timeout` plus 10 seconds.
+- **A node is lost.** Its workers restart where there is room, and the others go on meanwhile. Only
+  `engine.weight_transfer` waits for all of them. Losing Ray's head node ends the run.
+- **A scorer dies.** It restarts, and episodes run without aborts meanwhile.
+- **An engine runs out of memory.** vLLM preempts requests. The transformers engine halves its batch, and
+  tries doubling it every 10,000 passes. Only an episode that does not fit alone fails.
+- **The disk is full.** Finished episodes are written into space reserved for them, and the run stops.
+- **20 episodes in a row, from at least 8 groups, fail on one worker.** The run stops with the last cause. It
+  also stops if a worker cannot reload, or none is left for `workers.start_timeout`.
 """
 
 import asyncio

@@ -39,7 +39,7 @@ class Link:
         self._listening = False
 
     async def play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
-        """`plan` may change only while nothing is playing."""
+        """`plan` may change only while nothing is running."""
         ticket, self._plan = next(self._tickets), plan
         self._unsent[ticket] = spec
         answer = self._answers[ticket] = asyncio.get_running_loop().create_future()

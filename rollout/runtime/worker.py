@@ -35,13 +35,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """One entry of `Collector.workers`."""
+
     node: str
-    """Ray's id for it."""
+    """Ray's id of its node, or `local`."""
     engine: str
+    """`vllm`, `transformers` or `custom`."""
     device: str
+    """`cuda`, `mps` or `cpu`."""
     gpus: tuple[str, ...]
-    """As in its CUDA_VISIBLE_DEVICES."""
+    """The entries of its `CUDA_VISIBLE_DEVICES`."""
     capabilities: Capabilities = Capabilities()
+    """What its [engine](engines.md#capabilities) can do."""
 
 
 class RolloutWorker:

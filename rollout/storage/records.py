@@ -1,4 +1,13 @@
-"""An episode as a row of Parquet."""
+"""## Parquet columns
+
+`pandas.read_parquet("DIR/episodes")` gives a row for each episode. The columns are the fields and properties
+of [`Episode`](#episode), with these differences:
+
+- `spec` becomes the columns `episode_id`, `task`, `visit`, `sample`, `seed`, `phase` and `rule`.
+- `steps` is a list of structs with the fields of [`Turn`](#turn), without its properties.
+- `activations` is flattened, and `messages` is JSON text.
+- `replies`, `audit_weight` and `spinning` are not stored.
+"""
 
 import json
 import logging

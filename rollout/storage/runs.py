@@ -1,4 +1,19 @@
-"""A run's folder: `run.json`, and episodes streamed to `episodes/*.parquet`."""
+"""## Stopping and resuming
+
+Ctrl-C, SIGTERM and SIGHUP store the finished episodes, close the environments, end the workers, and exit with
+130, 143 and 129. A SIGTERM to the whole process group ends the workers before they can close anything. After
+`kill -9`, two idle Ray agents stay for about a minute.
+
+To continue after any of these, or after a fault, run the same command with `--resume`. It runs the episodes
+that the folder lacks, including the errors that stopped the run. Without `--resume`, a folder that holds a
+run or other files is refused. A lock keeps out a second writer.
+
+A resume may change `episodes`, `runtime`, `workers`, `ray`, `wandb`, `price`, `env.isolation`,
+`engine.step_tokens`, `engine.gpu_memory`, `gate.timeout`, `gate.replicas` and `calibration.splits`. It may
+raise `calibration.episodes`. Without `--cascade` it may also change `env.success_reward`, which relabels the
+stored episodes, unless `info["success"]` has overruled a reward. After either of those two, `run` calibrates
+again. Any other change is refused, unless [`gate.allow_changes`](#changes-that-are-refused) names it.
+"""
 
 import errno
 import logging
@@ -92,7 +107,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_episodes(folder: str | PathLike[str]) -> Iterator[Episode]:
-    """A run's episodes, in the order in which they finished, one file at a time."""
+    """Yield the episodes of a run's folder, in the order in which they finished."""
     manifest = read_manifest(Path(folder))
     for path in sorted(Path(folder, "episodes").glob("*.parquet")):
         for episode in from_parquet(path):

@@ -34,9 +34,12 @@ _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 @dataclass(frozen=True)
 class WeightFiles:
+    """The argument of `load_weights`."""
+
     checkpoint: str
-    """A folder or a model id."""
+    """A folder of safetensors files, or a model id. With an adapter, it is the starting model."""
     adapter: str | None = None
+    """The folder of a PEFT LoRA adapter, if there is one."""
 
 
 class Factors(NamedTuple):
@@ -47,9 +50,9 @@ class Factors(NamedTuple):
 
 
 def read_weights(files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
-    """Every tensor by its name in the checkpoint, one at a time, with any adapter merged in, in float32.
+    """Yield every tensor by its name in the checkpoint, with any adapter merged in, in float32.
 
-    That is slow, and a cast to 16 bits rounds a young adapter away: serve `Adapter.factors` where you can.
+    Merging is slow, and a cast to 16 bits rounds small changes away, so serve an adapter unmerged if you can.
     """
     if not files.adapter:
         return read_checkpoint(files.checkpoint, {})

@@ -38,7 +38,7 @@ class Job:
     ) -> None:
         """`allow` restarts the running check's time limit, with so many seconds or 0 for the usual."""
         self.scratch, self.allow = scratch, allow
-        # Fine-tuning changes nothing that is checked, and one turn shows that an episode can be played.
+        # Fine-tuning changes nothing that is checked, and one turn shows that an episode can be run.
         self.config = _with(
             config,
             model={"warm_start": None},

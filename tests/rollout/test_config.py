@@ -1,12 +1,15 @@
 import json
+import re
 from collections import Counter
 
 import pytest
 from omegaconf import OmegaConf
+from pydantic import BaseModel
 
 from doomcut.rollout import Collector, load_config
 from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.config.files import config_fields, flatten, shipped_configs
+from doomcut.rollout.config.reading import kinds_of
 from support import REPOSITORY
 
 
@@ -17,8 +20,11 @@ def test_every_shipped_config_loads(name):
 
 
 def test_every_setting_is_documented():
-    page = (REPOSITORY / "docs" / "configuration.md").read_text()
-    assert [key for key, field in config_fields() if field.description and f"`{key}`" not in page] == []
+    page = (REPOSITORY / "docs" / "reference" / "settings.md").read_text()
+    settings = [(key, field) for key, field in config_fields() if BaseModel not in kinds_of(key)]
+    assert [key for key, field in settings if not field.description] == []
+    assert [key for key, _ in settings if f"| `{key}` |" not in page] == []
+    assert [name for name in shipped_configs() if not re.search(rf"\| `{name}` \| \w", page)] == []
 
 
 def test_overrides():

@@ -375,5 +375,5 @@ def test_mistakes_are_named_before_anything_starts(tmp_path):
 
 
 def test_the_manual_has_every_check():
-    page = (REPOSITORY / "docs" / "doctor.md").read_text()
+    page = (REPOSITORY / "docs" / "reference" / "doctor.md").read_text()
     assert [name for name in CHECKS if f"`{name}`" not in page] == []
