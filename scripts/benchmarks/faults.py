@@ -83,8 +83,8 @@ def main(
     results.print(
         f"Kills: {', '.join(f'{name} {killed[name]}' for name in VICTIMS)}\n"
         f"Episodes: {visits.total():,} stored, {lost} lost, {twice} twice, {errors} errors\n"
-        f"Played again: {metrics['episodes/retried']:,}; aborted: {metrics['episodes/aborted']:,}; "
-        f"rounds without a score: {metrics['gate/unanswered']:,}; {time.monotonic() - started:.0f} s"
+        f"Run again: {metrics['episodes/retried']:,}; aborted: {metrics['episodes/aborted']:,}; "
+        f"turns without a score: {metrics['gate/unanswered']:,}; {time.monotonic() - started:.0f} s"
     )
     if lost or twice:
         raise typer.Exit(1)

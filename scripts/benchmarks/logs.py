@@ -17,6 +17,7 @@ from ..commands.training_judge import Recipe
 from ..console import results
 
 RECALL = TARGETS[0]
+_SCOPES = {"new_tasks": "new tasks", "pool": "a job that repeats its tasks"}
 
 
 def compare_sets(
@@ -48,7 +49,7 @@ def _section(promise: Promise, sets: dict[str, Evaluation], splits: int) -> str:
     summaries = [
         each.summary().query(f"target == {RECALL}").set_index(["scorer", "rule"]) for each in sets.values()
     ]
-    rules = {"default": ("default", "expected"), "the paper's rule, on the same scores": ("default", "paper")}
+    rules = {"doomcut": ("default", "expected"), "the paper's rule, on the same scores": ("default", "paper")}
     rules |= (
         {"trained judge, net of its cost": ("judge", "expected")} if "judge" in summaries[0].index else {}
     )
@@ -67,12 +68,12 @@ def _section(promise: Promise, sets: dict[str, Evaluation], splits: int) -> str:
     best = np.max([exact[LABELS[rule]] for rule in SIMPLE_STOPS], axis=0)
     header = [line("Rule", [*sets, "Mean"]), "|---" + "|--:" * (len(sets) + 1) + "|"]
     lines = [
-        f"## {promise}, {splits} splits\n",
+        f"## For {_SCOPES[promise]} (`--promise {promise}`), over {splits} splits\n",
         f"Percent saved at a recall of exactly {RECALL:.2f}:\n",
         *header,
     ]
     lines += [with_mean(label, values) for label, values in exact.items()]
-    lines += [with_mean("default's lead over the best simple rule", exact["default"] - best, "+.1f")]
+    lines += [with_mean("doomcut's lead over the best simple rule", exact["doomcut"] - best, "+.1f")]
     lines += [
         f"\nCalibrated to a target of {RECALL:.2f}: our count / the published count (recall):\n",
         *header,

@@ -160,7 +160,7 @@ def main(
         int, typer.Option(min=0, help="Episodes for transformers' continuous batching.")
     ] = 0,
     warm_up: Annotated[
-        bool, typer.Option("--warm-up", help="First play an episode in each slot, untimed, as a GPU needs.")
+        bool, typer.Option("--warm-up", help="First run an episode in each slot, untimed, as a GPU needs.")
     ] = False,
 ) -> None:
     show_logs()

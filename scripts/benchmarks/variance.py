@@ -26,9 +26,9 @@ _PLAIN_LOOP = {"skip_tasks": False}
 """As in a loop that never calls `check_start`."""
 _WHOLE = _PLAIN_LOOP | {"skip_below": 0}
 GATES: dict[str, Settings] = {
-    "One coin": _WHOLE | {"baseline": "group", "stopping": "one_coin"},
+    "One random draw at the flag": _WHOLE | {"baseline": "group", "stopping": "one_coin"},
     "A baseline for each turn, no aborts": _WHOLE | {"mode": "shadow"},
-    "That, and one coin": _WHOLE | {"stopping": "one_coin"},
+    "That, and one random draw": _WHOLE | {"stopping": "one_coin"},
     "That, and gradual stopping instead": _WHOLE,
     "The default: that, and a learner that skips": _PLAIN_LOOP,
     "The default, with `check_start`": {},
@@ -37,7 +37,7 @@ GATES: dict[str, Settings] = {
     "The default, with log-probabilities": _PLAIN_LOOP | {"signals": "logprobs"},
     "The default, with activations too": _PLAIN_LOOP | {"signals": "activation"},
     "One number for the episode": _WHOLE | {"one_number": True},
-    "One number, and one coin": _WHOLE | {"one_number": True, "stopping": "one_coin"},
+    "One number, and one random draw": _WHOLE | {"one_number": True, "stopping": "one_coin"},
 }
 CAPS = (4, 6, 8)
 

@@ -204,3 +204,12 @@ def test_webshop(tmp_path, capsys):
 def test_scale(ray_cluster, tiny_model, capsys):
     scale.main([f"model.name={tiny_model}", "workers.count=1", "workers.slots=16"], seconds=[0.01])
     assert re.search(r"SIMULATED.*0\.01 s +1\d +[\d,]+( +\d+ ms){3} +0", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # this model solves nothing
+def test_variance_replays_a_gate_that_is_off(tiny_model, tmp_path):
+    sizes = "limits.turns=2", "limits.reply_tokens=4", "--goals=2", "--groups=4", "--seeds=1"
+    shown = invoke(
+        "bench", "variance", *sizes, "--policy", tiny_model, "--gate", "mode=off", "--out", tmp_path
+    )
+    assert "mode=off" in shown

@@ -50,7 +50,7 @@ ABLATIONS = {
     name: Arm({}, (f"training.{setting}",), OURS, ())
     for name, setting in {
         "the group's baseline": "baseline=group",
-        "one coin": "stopping=one_coin",
+        "one random draw": "stopping=one_coin",
         "no skipping learner": "skip_below=0",
     }.items()
 }
