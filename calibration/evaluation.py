@@ -1,4 +1,35 @@
-"""What an evaluation found: every rule's recall and saving in every split, and their summaries."""
+"""`doomcut evaluate` measures what each rule for aborting episodes would save, and at what recall: the share
+of would-be successes that are kept. It reads logs, a run without aborts, or a table of scores.
+[Commands](commands.md) lists its options.
+
+It splits the episodes at random, many times. Each time, it fits the [scorer](scorers.md) (the model that
+predicts failure), [calibrates](calibration.md) every rule, and replays the held-out quarter. The recall
+targets are 0.90, 0.92, 0.95 and 0.97, with eight more from 0.50 to 0.99 for the plots.
+
+## The rules compared
+
+Their names in the output files are in parentheses.
+
+- **doomcut, default** (`expected`) meets the target on average.
+- **doomcut, high confidence** (`certified`) meets it with probability 1 - `delta`.
+- **Ruan et al.** (`paper`) is the method of "Doomed from the Start". Its two baselines abort at one turn only
+  (`single_gate`), or ask the same recall of every turn (`uniform`).
+- **Simple rules** start no new turn once a count reaches a limit, which is calibrated to the same target.
+  They count tokens (`token_cap`), turns (`turn_cap`), repeated actions (`repeated_action`) or errors
+  (`error_count`). A table of scores allows only the two caps.
+- **The oracle** (`oracle`) is an upper bound. It stops every failure after its first turn.
+
+Rules overshoot a target by different amounts, so compare them by `saved_at_target`. That is a rule's mean
+saving, interpolated to a recall of exactly the target. Below the lowest recall that a rule reached, its
+saving is taken as constant.
+
+## Spreads and intervals
+
+± is the standard deviation over the splits. The splits share their episodes, so more splits do not make up
+for few episodes. The 95% intervals allow for that, by Nadeau and Bengio's corrected t interval, which is
+wider than needed when over half is held out. They are for the mean saving: one calibration may save more or
+less.
+"""
 
 import math
 from collections.abc import Sequence
@@ -60,7 +91,7 @@ class Auc(BaseModel, frozen=True):
     scorer: str
     round: int
     alive: float
-    """The share of the episodes that went on after the round."""
+    """The share of the episodes that went on after that turn."""
     pooled: float | None
     within_task: float | None
 

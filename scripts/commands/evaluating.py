@@ -1,4 +1,22 @@
-"""What `doomcut evaluate` does: from a run, logs or a score table to a folder of results."""
+"""## Output files
+
+- `results.csv`: a row for each scorer, rule and target. The scorer `default` is the one that doomcut would
+  use.
+    - `recall` and `saved` are means, with `recall_sd`, `saved_sd`, and the interval `saved_low` to
+      `saved_high`.
+    - `under_target` is the share of splits that missed the target.
+    - `limit` is a simple rule's limit, set on all episodes.
+    - `overhead` is a judge model's compute, already deducted from `saved`.
+    - `saved_as_published` is the saving as Ruan et al. count it.
+- `auc.csv`: how well each scorer tells failures from successes after each of the first ten turns, across
+  tasks (`pooled`) and `within_task`, with the share of episodes still running (`alive`).
+- `difficulty.csv`: recall at a target of 0.90, by task difficulty and by episode length.
+- `episodes.csv`, for logs: the turn after which each episode would be aborted, at a target of 0.90. A name
+  that a spreadsheet would run as a formula gets a leading `'`.
+- `saving.png`, `auc.png`, `report.html`, and `episodes.json` with the report's excerpts.
+- `evaluation.json`: every split's figures. `doomcut.calibration.evaluation.Evaluation.load` reads it, and
+  `doomcut.calibration.trials.evaluate(table)` returns the same for a table of scores.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,4 +1,21 @@
-"""From an evaluation to an answer: turn aborts on, set a simple rule, or do neither."""
+"""## The recommendation
+
+Each rule is judged by its gain in successes per token, `recall / (1 - saved)`. For doomcut, that allows for
+audits: flagged episodes (those that look doomed) that are drawn at random to run on. Their share is the run's
+`gate.audit_probability`, or else 0.1.
+
+A target qualifies if its mean gain, less one standard deviation, exceeds 1.05. Since lost successes bias
+training, the choice is the highest target with at least 80% of the best improvement.
+
+- **Turn aborts on:** doomcut qualifies, and no simple rule does as well.
+- **Set a cap or a limit:** a simple rule qualifies, and doomcut does not, or leads it by under 2 points in
+  tokens saved minus successes lost.
+- **Leave aborts off:** neither qualifies. If under a quarter of the episodes have a second turn, it suggests
+  `gate.every_tokens`, which also checks inside a long reply.
+
+For a run or a table, it also gives the job size that repays the N episodes collected to calibrate:
+`N / (recall + saved - 1)`. If you train on those anyway, a shorter job gains too.
+"""
 
 import math
 from dataclasses import dataclass
@@ -94,6 +111,9 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
                 "In training, such a rule biases the gradient against the successes that it cuts, and goes "
                 "stale as the policy changes. doomcut corrects both, but saves less while it does.",
             ]
+            if advised:
+                lead = f"{100 * LEAST_LEAD:g} points"
+                how.insert(1, f"In savings minus lost successes, doomcut does not beat this by {lead}.")
             return Advice(None, f"Set {setting}: you do not need doomcut for this job.", how + reasons, sheet)
     if not advised and going_on < FEW_GO_ON:
         reason = f"Only {going_on:.1%} of the episodes go on after their first reply. {MORE_DECISIONS}."
@@ -148,7 +168,7 @@ def _against(evaluation: Evaluation, rows: pd.DataFrame, rule: str, target: floa
 def _cautions(evaluation: Evaluation) -> list[str]:
     bands = [(band.recall[evaluation.method], band) for band in evaluation.bands if band.successes >= 10]
     cautions = [
-        f"The losses are uneven: at a target of {TARGETS[0]:.2f}, recall on "
+        f"doomcut's losses are uneven: at a target of {TARGETS[0]:.2f}, recall on "
         f"{band_label(evaluation, band.name)} is only {kept:.2f}."
         for kept, band in bands
         if kept is not None and kept < TARGETS[0] - 0.1

@@ -81,17 +81,17 @@ def counts_sheet(evaluation: Evaluation, targets: Sequence[float] = _COUNTED_AT)
             for at in targets:
                 rows.append([label, f"{at:.2f}", *(f.format(**summary.loc[scorer, rule, at]) for f in forms)])
     note = (
-        "Use this table only to compare with the paper of Ruan et al. Both columns count the same aborts. "
+        "Use this table only to compare with the paper of Ruan et al. Both savings are of the same aborts. "
         "Theirs also counts the environment's answers, and counts as saved the turn that was just scored."
     )
     if evaluation.published:
         note += ' Rows marked "as published" also use their scorer, their splits and their search.'
-    header = ["Rule", "Target", "Our count", "Their count", "Recall"]
+    header = ["Rule", "Target", "Saved, ours", "Saved, theirs", "Recall"]
     return Sheet("The saving as Ruan et al. count it", header, rows, note)
 
 
 def auc_sheet(evaluation: Evaluation) -> Sheet:
-    """A row for each turn and scorer, as there may be ten of each."""
+    """A row for each scorer and turn, since columns for ten turns would not fit."""
     rows = [
         [
             scorer_label(auc.scorer),
@@ -101,12 +101,13 @@ def auc_sheet(evaluation: Evaluation) -> Sheet:
             _number(auc.within_task),
         ]
         for auc in evaluation.aucs
+        if auc.pooled is not None
     ]
     return Sheet(
         "The AUC of each scorer after each turn",
         ["Scorer", "After turn", "Still running", "AUC across tasks", "AUC within a task"],
         rows,
-        "These are the points of the two plots above. n/a: there was no failure and success to compare.",
+        "These are the points of the two plots above. n/a: no task had both a failure and a success.",
     )
 
 

@@ -1,13 +1,19 @@
-"""An evaluation's plots, as PNG."""
+"""An evaluation's plots, as PNG. Each panel is narrow enough to be read on a phone."""
 
 import io
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, MultipleLocator, PercentFormatter
+from matplotlib.transforms import offset_copy
 
 from ...calibration.evaluation import LABELS, TARGETS, Evaluation
+from .words import counted, rule_terms, scorer_label, scorer_terms
 
 _RULE_STYLES = {
     "expected": ("#0072b2", "o-"),
@@ -25,83 +31,159 @@ _SCORER_COLOURS = {
     "combined": "#000000",
     "stack": "#d55e00",
     "auditor": "#cc79a7",
-    "judge": "#cc79a7",
+    "judge": "#882255",
 }
 
 
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    draw: Callable[[Any], None]
+    """On the axes that it is given."""
+    caption: str
+    terms: dict[str, str]
+    """What its legend means."""
+
+
 def draw_plots(evaluation: Evaluation) -> dict[str, bytes]:
-    return {"saving": png(saving_plot(evaluation)), "auc": png(auc_plot(evaluation))}
+    """For the files, which have their panels side by side."""
+    return {
+        "saving": png(figure_of(saving_panels(evaluation))),
+        "auc": png(figure_of(auc_panels(evaluation))),
+    }
 
 
-def png(figure: Figure) -> bytes:
+def png(figure: Figure, dpi: int = 130) -> bytes:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     sink = io.BytesIO()
-    figure.savefig(sink, format="png", dpi=130)
+    figure.savefig(sink, format="png", dpi=dpi)
     return sink.getvalue()
 
 
-def saving_plot(evaluation: Evaluation) -> Figure:
-    figure, rows = Figure((10, 4), layout="constrained"), evaluation.summary()
-    scorers = [name for name in _SCORER_COLOURS if name in set(rows["scorer"])]
-    rules, *others = figure.subplots(1, 1 + (len(scorers) > 1), sharey=True, squeeze=False)[0]
-    draw_rules(rules, evaluation)
-    rules.set(title="By rule", ylabel=f"{evaluation.cost.capitalize()} tokens saved")
-    rules.legend(frameon=False, fontsize="small", ncols=2)
-    for axes in others:
-        for name in scorers:
-            curve = rows[(rows["scorer"] == name) & (rows["rule"] == "expected")]
-            axes.plot(curve["recall"], curve["saved"], "o-", color=_SCORER_COLOURS[name], label=name, ms=4)
-        axes.set(title="By scorer (method: expected)", xlabel=rules.get_xlabel(), xlim=rules.get_xlim())
-        axes.legend(frameon=False, fontsize="small")
+def figure_of(panels: Sequence[Panel]) -> Figure:
+    """Each legend is under its panel, where it hides no line."""
+    figure, longest = Figure(layout="constrained"), 0
+    for panel, axes in zip(
+        panels, figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], strict=True
+    ):
+        panel.draw(axes)
+        axes.set_title(panel.title)
+        below = offset_copy(axes.transAxes, figure, y=-32, units="points")
+        legend = axes.legend(
+            loc="upper center",
+            bbox_to_anchor=(0.44, 0),
+            bbox_transform=below,
+            ncols=2,
+            frameon=False,
+            columnspacing=1,
+            handletextpad=0.5,
+        )
+        longest = max(longest, len(legend.get_texts()))
+    figure.set_size_inches(4.5 * len(panels), 3.6 + 0.11 * longest)
     return figure
 
 
-def draw_rules(axes: Any, evaluation: Evaluation) -> None:
-    """Each point is one target's mean over the splits; the band is one standard deviation."""
+def saving_panels(evaluation: Evaluation) -> list[Panel]:
+    rules = [rule for rule in _RULE_STYLES if any(each.rule == rule for each in evaluation.results)]
+    caption = (
+        f"Each line shows how many of the {counted(evaluation)} a rule saves, against its recall: the share "
+        "of would-be successes that it keeps. Higher and further right is better. Each point is one recall "
+        "target, averaged over the splits. The shaded band is one standard deviation around doomcut's "
+        "default."
+    )
+    terms = rule_terms(evaluation, [*rules, "oracle"])
+    panels = [
+        Panel("Saving against recall, by rule", partial(_draw_rules, evaluation, rules), caption, terms)
+    ]
+    if len(scorers := _distinct([each.scorer for each in evaluation.results if each.scorer])) > 1:
+        caption = (
+            "A scorer is the model that predicts failure. This is doomcut's default rule with each scorer in "
+            "turn, on the same axes as above. Where the lines coincide, the choice makes no difference."
+        )
+        draw = partial(_draw_scorers, evaluation, scorers)
+        panels.append(Panel("Saving against recall, by scorer", draw, caption, scorer_terms(scorers)))
+    return panels
+
+
+def auc_panels(evaluation: Evaluation) -> list[Panel]:
+    scorers = _distinct([auc.scorer for auc in evaluation.aucs])
+    across = (
+        "A scorer is the model that predicts failure. Its AUC is the chance that it rates a failure as more "
+        "doomed than a success, among the held-out episodes that go on after that turn. 1 is perfect, and "
+        "0.5 is guessing. The bars are the share of episodes that go on. A line stops where no failure or "
+        "no success is left."
+    )
+    within = (
+        "The same, but only episodes of one task are compared. A scorer that only recognises hard tasks has "
+        "0.5 here. Higher values mean that it also sees an episode go wrong."
+    )
+    if all(auc.within_task is None for auc in evaluation.aucs):
+        within += " Here there is no line, as no task had both a failure and a success among those tested."
+    draw = partial(_draw_aucs, evaluation, scorers)
+    return [
+        Panel("Telling failures apart, across tasks", partial(draw, "pooled"), across, scorer_terms(scorers)),
+        Panel("Telling failures apart, within a task", partial(draw, "within_task"), within, {}),
+    ]
+
+
+def _distinct(scorers: list[str]) -> list[str]:
+    """In a run, the default scorer is one of the others."""
+    return [name for name in dict.fromkeys(scorers) if name != "default" or "behaviour" not in scorers]
+
+
+def _draw_rules(evaluation: Evaluation, rules: list[str], axes: Any) -> None:
     rows = evaluation.summary()
     rows = rows[rows["scorer"].isin([evaluation.default_scorer, ""])]
-    for rule, (colour, style) in _RULE_STYLES.items():
-        if len(curve := rows[rows["rule"] == rule]):
-            [line] = axes.plot(curve["recall"], curve["saved"], style, color=colour, label=LABELS[rule], ms=4)
-            if rule == "expected":
-                line.set_zorder(3)
-                low, high = curve["saved"] - curve["saved_sd"], curve["saved"] + curve["saved_sd"]
-                axes.fill_between(curve["recall"], low, high, color=colour, alpha=0.12, linewidth=0)
+    for rule in rules:
+        (colour, style), curve = _RULE_STYLES[rule], rows[rows["rule"] == rule]
+        [line] = axes.plot(curve["recall"], curve["saved"], style, color=colour, label=LABELS[rule], ms=4)
+        if rule == "expected":
+            line.set_zorder(3)
+            low, high = curve["saved"] - curve["saved_sd"], curve["saved"] + curve["saved_sd"]
+            axes.fill_between(curve["recall"], low, high, color=colour, alpha=0.12, linewidth=0)
     oracle = np.mean(evaluation.result("", "oracle", TARGETS[0]).saved)
     axes.axhline(oracle, color="black", linestyle=":", linewidth=1, label=LABELS["oracle"])
-    axes.set(xlabel="Held-out recall", xlim=(0.79, 1.005))
-    axes.set_ylim(bottom=min(0, rows["saved"].min()))
+    _saving_axes(evaluation, axes)
+
+
+def _draw_scorers(evaluation: Evaluation, scorers: list[str], axes: Any) -> None:
+    rows = evaluation.summary()
+    for name in scorers:
+        curve = rows[(rows["scorer"] == name) & (rows["rule"] == "expected")]
+        colour = _SCORER_COLOURS.get(name, "#0072b2")
+        axes.plot(curve["recall"], curve["saved"], "o-", color=colour, label=scorer_label(name), ms=4)
+    _saving_axes(evaluation, axes)
+
+
+def _saving_axes(evaluation: Evaluation, axes: Any) -> None:
+    saved = [float(np.mean(each.saved)) for each in evaluation.results]
+    axes.set(
+        xlabel="Recall on held-out episodes",
+        ylabel=textwrap.fill(f"{counted(evaluation).capitalize()} saved", 28),
+        xlim=(0.79, 1.005),
+        ylim=(min(0, *saved), min(1, 1.1 * max(0.05, *saved))),
+    )
+    axes.xaxis.set_major_locator(MultipleLocator(0.05))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
-def auc_plot(evaluation: Evaluation) -> Figure:
-    figure = Figure((10, 3.6), layout="constrained")
-    names = list(dict.fromkeys(auc.scorer for auc in evaluation.aucs))
-    names = [
-        name for name in names if name != "default" or "behaviour" not in names
-    ]  # else it is one of them
-    layers = [name for name in names if name.startswith("layer ")]
+def _draw_aucs(evaluation: Evaluation, scorers: list[str], field: str, axes: Any) -> None:
+    layers = [name for name in scorers if name.startswith("layer ")]
     alive = {auc.round: auc.alive for auc in evaluation.aucs}
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, field, title in zip(
-        panels, ("pooled", "within_task"), ("Pooled", "Within a task"), strict=True
-    ):
-        axes.bar(list(alive), list(alive.values()), color="0.92", label="share still playing")
-        axes.axhline(0.5, color="0.5", linewidth=1)
-        for name in names:
-            values = np.array([getattr(auc, field) for auc in evaluation.aucs if auc.scorer == name], float)
-            if name in layers:
-                shade = str(0.7 - 0.7 * layers.index(name) / len(layers))
-                axes.plot(list(alive), values, ":", color=shade, label=name)
-            else:
-                axes.plot(list(alive), values, "o-", color=_SCORER_COLOURS.get(name), label=name, ms=4)
-        if all(getattr(auc, field) is None for auc in evaluation.aucs):
-            note = "No held-out task has both\na failure and a success"
-            axes.text(0.5, 0.75, note, ha="center", transform=axes.transAxes)
-        axes.set(title=title, xlabel="After round", ylim=(0, 1.02))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    panels[0].set_ylabel("AUC")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    return figure
+    axes.bar(list(alive), list(alive.values()), color="0.88", label="share still running")
+    axes.axhline(0.5, color="0.5", linewidth=1)
+    for name in scorers:
+        values = np.array([getattr(auc, field) for auc in evaluation.aucs if auc.scorer == name], float)
+        if name in layers:
+            style, colour = ".:", str(0.7 - 0.7 * layers.index(name) / len(layers))
+        else:
+            style, colour = "o-", _SCORER_COLOURS.get(name, "#0072b2")
+        axes.plot(list(alive), values, style, color=colour, label=scorer_label(name), ms=4)
+    if all(getattr(auc, field) is None for auc in evaluation.aucs):
+        note = "No failure and success to compare"
+        axes.text(0.5, 0.75, note, ha="center", transform=axes.transAxes)
+    axes.set(xlabel="After turn", ylabel="AUC", ylim=(0, 1.02))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

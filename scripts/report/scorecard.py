@@ -80,7 +80,7 @@ def scorecard(folders: list[Path]) -> Scorecard:
     settings = [_settings(folder) for folder in folders]
     summaries = [_summary(folder) for folder in folders]
     keys = dict.fromkeys([*_ALWAYS_SHOWN, *(key for each in settings for key in each)])
-    shown = ((key, [str(each.get(key, UNKNOWN)) for each in settings]) for key in keys)
+    shown = ((key, [_text(each.get(key, UNKNOWN)) for each in settings]) for key in keys)
     differing = [(key, row) for key, row in shown if key in _ALWAYS_SHOWN or len(set(row)) > 1]
     sections = {"Run": [(_ALWAYS_SHOWN[key], row) for key, row in differing if key in _ALWAYS_SHOWN]}
     if others := [(key, row) for key, row in differing if key not in _ALWAYS_SHOWN]:
@@ -92,6 +92,10 @@ def scorecard(folders: list[Path]) -> Scorecard:
         ]
     names = [folder.resolve().name for folder in folders]
     return Scorecard(names if len(set(names)) == len(names) else list(map(str, folders)), sections)
+
+
+def _text(value: Any) -> str:
+    return "not set" if value is None else str(value)
 
 
 def _settings(folder: Path) -> dict[str, Any]:

@@ -139,14 +139,17 @@ def _why(example: Example, verdicts: Verdicts, live: bool) -> str:
     why = f"{action} after turn {turn}, at a failure score of {verdicts.scores[turn - 1]:.2f}"
     why += f": {verdicts.cause}." if verdicts.cause else ", which passed its threshold."
     if text := checkpoint.text:
-        why += (
-            f" So far: {checkpoint.tokens:,} {unit}, {text.errors} errors, {text.repeats} repeated actions."
-        )
+        counts = _count(text.errors, "error"), _count(text.repeats, "repeated action")
+        why += f" So far: {checkpoint.tokens:,} {unit}, {', '.join(counts)}."
     if outcome.aborted:
         return why
     spared = sum(example.tokens[turn:])
-    why += f" It ran on for {outcome.turns - turn} more turns and {spared:,} {unit}"
+    why += f" It ran on for {_count(outcome.turns - turn, 'more turn')} and {spared:,} {unit}"
     return why + {True: ", and succeeded.", False: ", and failed.", None: "."}[outcome.success]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _shorten(text: str, most: int | None) -> str:

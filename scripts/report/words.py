@@ -10,7 +10,7 @@ SIMPLE_RULE = "A simple rule stops an episode at a fixed count of tokens, turns,
 PROMISES = {"new_tasks": "tasks that it has not seen", "pool": "a job that repeats the same tasks"}
 
 _SCORERS = {
-    "default": ("chosen scorer", "The one that doomcut would use, chosen afresh in each split."),
+    "default": ("doomcut's scorer", "The one that doomcut would use, fitted afresh in each split."),
     "scores": ("your scores", "The column `score` of your table."),
     "probe": ("hidden-state probe", "Reads one of the policy's hidden states (--scorer probe)."),
     "behaviour": (
@@ -49,10 +49,10 @@ def rule_terms(evaluation: Evaluation, rules: Iterable[str]) -> dict[str, str]:
     """The simple rules share one entry."""
     meanings = {
         "expected": "Meets the target on average (--method expected).",
-        "certified": f"Meets it with probability {1 - evaluation.delta:g} (--method certified).",
+        "certified": f"Meets the target with probability {1 - evaluation.delta:g} (--method certified).",
         "paper": 'The method of "Doomed from the Start", with a threshold for each turn (--method paper).',
-        "single_gate": "That method, aborting at only its best turn.",
-        "uniform": "That method, with the same recall asked of every turn.",
+        "single_gate": "Their method, aborting at only its best turn.",
+        "uniform": "Their method, with the same recall asked of every turn.",
         "oracle": "An upper bound: it knows the outcome, and stops every failure after its first turn.",
     }
     rules = list(rules)

@@ -174,7 +174,9 @@ def test_report_sets_runs_side_by_side_and_keeps_text_as_text(labelled, tmp_path
 def test_calibrate_a_score_table(job, tmp_path):
     scores, out = tmp_path / "scores.csv", tmp_path / "cascade.json"
     as_frame(simulated_table(np.random.default_rng(0), 400)).to_csv(scores, index=False)
-    assert "tokens saved" in invoke("calibrate", scores, "--recall", "0.8", "--method", "paper", "--out", out)
+    assert "% of the generated" in invoke(
+        "calibrate", scores, "--recall", "0.8", "--method", "paper", "--out", out
+    )
     assert (Cascade.load(out).method, Cascade.load(out).recall) == ("paper", 0.8)
     assert "is not a cascade" in invoke("calibrate", scores, "--out", scores, fails=True)
     with pytest.raises(ValueError, match="has no probes"):

@@ -129,6 +129,7 @@ def test_where_a_cap_does_as_well_it_says_to_set_one(tmp_path):
     logs = [worded(rng, str(n), n % 2, clue=False, turns=3 if n % 2 else 30) for n in range(200)]
     shown = invoke("evaluate", write(tmp_path / "a.jsonl", logs), "--out", tmp_path / "out", "--splits", 3)
     assert "Set a token cap of 19 characters, checked between turns: you do not need doomcut" in shown
+    assert "doomcut does not beat this by 2 points" in flat(shown)
 
 
 def test_where_nothing_tells_failure_it_says_to_leave_aborts_off(tmp_path):
