@@ -31,6 +31,9 @@ class Accounts(BaseModel):
     saved_gpu_seconds: float = 0.0
     saved_money: float = 0.0
     """These two are kept by a caller that knows the devices."""
+    audited_successes: int = 0
+    tokens_after_flag: int = 0
+    """These two start from 0 in a gate that was saved without them."""
 
     def add(self, example: Example) -> None:
         outcome, asked = example.outcome, example.checkpoints
@@ -53,6 +56,8 @@ class Accounts(BaseModel):
             return
         if outcome.reward is not None:
             self.audited += 1
+            self.audited_successes += bool(outcome.success)
+            self.tokens_after_flag += int(sum(example.tokens[outcome.flag_turn :]))
             self.lost_successes += (outcome.weight - 1) * bool(outcome.success)
         if outcome.reward is not None or outcome.aborted:
             earlier = 0.0
@@ -83,6 +88,8 @@ class Accounts(BaseModel):
             "episodes/unseen_tasks": self.unseen_tasks,
             "stop/error": self.errors,
             "tokens/generated": self.generated,
+            "audits/succeeded": self.audited_successes,
+            "audits/tokens_after_flag": self.tokens_after_flag,
             "gate/decisions": self.decisions,
             "gate/unanswered": self.unanswered,
             **(dict.fromkeys(estimates) if self.unaudited else estimates),

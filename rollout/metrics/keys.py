@@ -49,7 +49,7 @@ KEYS: dict[str, dict[str, str]] = {
         ),
         "audits/succeeded, audits/tokens_after_flag": (
             "The successes among audits, and the tokens that audits generated after their flag. In shadow "
-            "mode, these are the exact cost and gain of aborting."
+            "mode, these are the exact cost and gain of aborting at every flag. (G)"
         ),
         "observer/tokens, observer/gpu_seconds": (
             "The work of the [observer](engines.md#the-observer) or the judge, a second model that reads "

@@ -9,7 +9,7 @@ import pytest
 
 from doomcut import Gate
 from doomcut.scripts.benchmarks.online import trial
-from support.gates import run, transcript, turn
+from support.gates import flags_from, run, transcript, turn
 
 
 def taught(count=600, **settings):
@@ -53,6 +53,17 @@ def test_it_learns_from_messages_alone_and_its_estimates_hold():
 def test_shadow_mode_flags_and_aborts_nothing():
     outcomes = taught(mode="shadow")[2]
     assert {outcome.audit_probability for outcome in outcomes} == {None, 1}
+
+
+def test_shadow_mode_shows_what_aborts_would_have_saved_and_lost():
+    gate = flags_from(2, mode="shadow")
+    for turns, reward in [(2, 1), (3, 1), (5, 0)]:
+        session = gate.start("task")
+        for done in range(1, turns):
+            session.check(turn() * done, tokens=10)
+        session.finish(reward, turn() * turns, tokens=10)
+    metrics = gate.metrics()
+    assert (metrics["audits/succeeded"], metrics["audits/tokens_after_flag"]) == (1, 10 + 30)
 
 
 @pytest.mark.parametrize("name", ["logprobs", "activation", "my_value"])
