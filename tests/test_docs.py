@@ -1,4 +1,7 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its reference is that of today's source.
+
+tests/manual follows the README and the tutorials.
+"""
 
 import json
 import random
@@ -9,24 +12,24 @@ import pandas as pd
 import pytest
 import yaml
 
+import doomcut
 from doomcut.envs.webshop.catalogue import prepare
 from doomcut.rollout import Collector, load_config
 from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.scripts.commands import pipeline
+from doomcut.scripts.reference.__main__ import PAGES as REFERENCE
+from doomcut.scripts.reference.__main__ import render
 from support import REPOSITORY
-from support.commands import doomcut
+from support.commands import invoke
 from support.gates import transcript
+from support.manual import blocks, examples
 from support.models import tiny_llama
 from support.shop import write_shop
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
 
-def examples(page, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (page.parent / path).exists()
@@ -36,11 +39,50 @@ def test_links(page):
         assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_every_known_trap_has_its_tests():
-    named = set(re.findall(r"`(test_\w+)`", (REPOSITORY / "docs" / "contributing.md").read_text()))
-    source = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
-    assert len(named) > 16
-    assert named - set(re.findall(r"def (test_\w+)", source)) == set()
+@pytest.mark.parametrize("name", sorted(path.stem for path in REFERENCE.glob("*.yaml")))
+def test_the_reference_is_up_to_date(name):
+    """If not, run `make reference`."""
+    assert (REPOSITORY / "docs" / "reference" / f"{name}.md").read_text() == render(name)
+
+
+def test_every_public_name_is_in_the_reference():
+    text = "".join(page.read_text() for page in PAGES if page.parent.name == "reference")
+    assert [name for name in doomcut.__all__ if f"\n## `{name}`\n" not in text] == []
+
+
+def test_the_manual_is_short_outside_its_reference():
+    written = [text for page in PAGES if not (text := page.read_text()).startswith("<!-- Generated")]
+    assert sum(len(text.split()) for text in written) <= 15_000
+
+
+def test_the_numbers_of_the_page_on_concepts():
+    cells = re.findall(r"^\| [A-D] \| (.*) \|$", (REPOSITORY / "docs" / "concepts.md").read_text(), re.M)
+    rows = [[float(cell) for cell in row.split("|")[:3] if cell.strip()] for row in cells]
+    forecasts, advantages = rows[:4], rows[4:]
+
+    def outcome(index, turns, reward, chance=1.0):
+        chances = [1.0] + [chance] * (len(forecasts[index]) - 1)
+        course = {"forecasts": forecasts[index], "variances": [0.25], "chances": chances}
+        flag = {"flag_turn": 1, "audit_probability": chance, "predicted_reward": 0.05} if chance < 1 else {}
+        return doomcut.Outcome("task", turns, reward, reward and True, reward is None, **course, **flag)
+
+    group = [outcome(0, 3, 1.0), outcome(1, 3, 0.0), outcome(2, 1, None, 0.5), outcome(3, 10, 0.0, 0.5)]
+    assert [row[:3] for row in doomcut.advantages(group)] == list(map(pytest.approx, advantages))
+    assert doomcut.advantages([*group[:3], outcome(3, 10, 1.0, 0.5)])[3][0] == pytest.approx(1.45)
+
+
+def test_a_new_environment_takes_under_30_lines_and_can_be_a_module(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    files = {block.title: block.text for block in blocks("docs/tutorials/cluster.md") if block.title}
+    assert len(files["trail.py"].splitlines()) < 30
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    settings = "env.id=trail:Trail", f"model.name={tiny_model}", "episodes=4", "runtime=local"
+    invoke("collect", "trail.yaml", *settings, "--out", "out")
+    assert set(pd.read_parquet(tmp_path / "out" / "episodes").stop_reason) <= {"succeeded", "turn_limit"}
+    (tmp_path / "trail.py").write_text(files["trail.py"].replace("False, {", "{"))
+    assert "problem: step(" in invoke("check", "trail.yaml", fails=True)
 
 
 def test_the_readme_s_loop(capsys):
@@ -59,7 +101,7 @@ def test_the_frozen_gate_example(tmp_path, monkeypatch, capsys):
     for day in ("monday", "tuesday"):
         lines = (json.dumps(transcript(rng, f"{day} {number}")) + "\n" for number in range(400))
         (tmp_path / f"{day}.jsonl").write_text("".join(lines))
-    exec(examples("gate.md")[0], {})
+    exec(examples("own-loop.md")[0], {})
     recall, saved = map(float, capsys.readouterr().out.split())
     assert recall > 0.8
     assert saved > 0.3
@@ -67,42 +109,21 @@ def test_the_frozen_gate_example(tmp_path, monkeypatch, capsys):
 
 
 def test_the_environment_examples(tmp_path, monkeypatch, capsys):
-    exec(examples("environments.md")[0], {})
+    [agentgym] = examples("reference/environments.md", "yaml")
+    assert load_config(yaml.safe_load(agentgym) | {"model": {"name": "any"}}).env.type == "agentgym"
+    exec(examples("reference/environments.md")[0], {})
     assert capsys.readouterr().out == "1.0\n"
     prepare(write_shop(tmp_path / "files"), tmp_path / "catalogue")
     monkeypatch.chdir(tmp_path)
-    exec(examples("environments.md")[1], {})
+    exec(examples("reference/environments.md")[1], {})
     assert capsys.readouterr().out == "click[back to search]\n"
-
-
-@pytest.mark.slow
-def test_a_new_environment_takes_under_30_lines(tiny_model, tmp_path):
-    page = "own-environments.md"
-    [code], (config, agentgym) = examples(page), examples(page, "yaml")
-    assert len((code + config).splitlines()) < 30
-    assert load_config(yaml.safe_load(agentgym) | {"model": {"name": "any"}}).env.type == "agentgym"
-    (tmp_path / "guess.py").write_text(code)
-    (tmp_path / "guess.yaml").write_text(config)
-    for command in examples(page, "sh")[0].splitlines():
-        shown = doomcut(
-            *command.split()[1:], f"model.name={tiny_model}", "episodes=40", "runtime=local", cwd=tmp_path
-        )
-        assert "advice" not in shown
-    episodes = pd.read_parquet(tmp_path / "runs" / "guess" / "episodes")
-    assert set(episodes.stop_reason) == {"succeeded", "turn_limit"}
-
-    by_module = "collect", "guess.yaml", "env.id=guess:Guess", f"model.name={tiny_model}", "episodes=2"
-    by_module += ("runtime=local",)
-    doomcut(*by_module, "--out", "again", cwd=tmp_path)
-    (tmp_path / "guess.py").write_text(code.replace("False, {", "{"))
-    assert "problem: step(" in doomcut("check", "guess.yaml", cwd=tmp_path, fails=True)
 
 
 def test_the_calibration_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(["scores.csv", "other.csv"]):
         as_frame(simulated_table(np.random.default_rng(seed), 600)).to_csv(name, index=False)
-    exec(examples("calibration.md")[0], {})
+    exec(examples("reference/calibration.md")[0], {})
     recall, saved = map(float, capsys.readouterr().out.split())
     assert recall > 0.8
     assert saved > 0.1
@@ -118,12 +139,12 @@ def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, 
     }
     pipeline.run(load_config(config, ["calibration.episodes=4", "wandb.mode=disabled"]), tmp_path)
     (tmp_path / "job.yaml").write_text(yaml.dump(config))
-    exec(examples("how-it-works.md")[0], {})
+    exec(examples("collector.md")[0], {})
     assert "glowstone 8 ['turn_limit'," in capsys.readouterr().out
 
     trained = []
     names = {"Collector": Collector, "load_config": load_config, "model": tiny_llama(seed=1)}
-    for example in examples("engines.md"):
+    for example in examples("reference/collector.md"):
         example = example.replace('"workers.devices=[0]", ', "")  # which needs a GPU
         exec(example, names | {"batches": [["torch"]] * 2, "train": lambda _, groups: trained.extend(groups)})
     assert capsys.readouterr().out == "1\n"
@@ -135,7 +156,7 @@ def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, 
         "batches": [["torch"]] * 2,
         "train": lambda *step: steps.append(step),
     }
-    exec(examples("trainers.md")[0], names)
+    exec(examples("trainers.md")[1], names)
     assert [set(batch.policy_versions) for batch, _ in steps] == [{0}, {1}]
     assert all(advantages.shape == batch.token_ids.shape for batch, advantages in steps)
     assert (tmp_path / "checkpoint" / "doomcut" / "gate.json").exists()

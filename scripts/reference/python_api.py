@@ -14,6 +14,7 @@ from .tables import CHECKOUT
 
 WIDTH = 80
 """A longer signature gets a line for each parameter."""
+NO_CONSTRUCTOR = "no constructor"
 _STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 
 
@@ -25,6 +26,7 @@ def describe(path: str, members: Sequence[str] = ()) -> str:
     if thing.is_module:
         return _text(thing)
     module, _, name = path.rpartition(".")
+    module = module.removesuffix(f".{name}")  # its package exports it in place of a module of the same name
     return "\n\n".join(filter(None, [f"## `{name}`", *_entry(thing, f"{module}.{name}", members)]))
 
 
@@ -47,13 +49,13 @@ def _entry(thing: Any, name: str, members: Sequence[str] = ()) -> Iterator[str]:
     else:
         # A dataclass's constructor has no line of its own, and would only repeat the fields.
         constructor = thing.all_members.get("__init__")
-        written = constructor is not None and constructor.lineno
+        written = constructor is not None and constructor.lineno and NO_CONSTRUCTOR not in members
         yield _code(_signature(name, constructor) if written else f"class {name}")
     yield _text(thing)
     if thing.is_class:
         yield _text(thing.members["__init__"]) if "__init__" in thing.members else ""
         yield "\n".join(_fields(thing, members))
-        for member in members:
+        for member in (member for member in members if member != NO_CONSTRUCTOR):
             qualified = f"{name.rpartition('.')[2]}.{member}"
             yield f"### `{qualified}`"
             yield from _entry(thing.all_members[member], qualified)

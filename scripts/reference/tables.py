@@ -117,7 +117,7 @@ def versions() -> str:
         for name, version, remark in re.findall(r"^(\S+)==(\S+) +# (.*)", pins, re.MULTILINE)
     ]
     return (
-        f"CI installs exactly these versions, on Python 3.11 and Linux, and tests them on a CPU. "
+        f"The test suites run with exactly these versions, on Python 3.11, Linux and a CPU. "
         f"doomcut needs Python `{project['requires-python']}`. Other versions in the accepted range "
         f"install, and are untested.\n\n{table(['Package', 'Tested', 'Accepted', 'Note'], rows)}"
     )

@@ -367,7 +367,8 @@ def test_an_episode_with_no_room_for_a_reply_is_not_aborted(agent, eager, tmp_pa
 
 def test_a_reward_function_that_raises_costs_the_gate_nothing(agent, eager, tmp_path):
     gate = doomcut.Gate.load(eager)
-    trainer = GRPOTrainer(reward_funcs=lambda **_: [1.0] * 16, **job(agent, tmp_path), gate=gate)
+    options = job(agent, tmp_path, per_device_train_batch_size=64)  # enough to be sure of an abort
+    trainer = GRPOTrainer(reward_funcs=lambda **_: [1.0] * 64, **options, gate=gate)
     with pytest.raises(ValueError, match="not shown those that were aborted"):
         trainer.train()
     assert (gate.metrics()["episodes/total"], gate.controller.budget._reserved) == (128, 0)

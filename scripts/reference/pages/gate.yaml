@@ -3,8 +3,8 @@ parts:
   - doomcut.rollout.gating
   - doomcut.Gate: [start, fit, load, save, replay, metrics]
   - doomcut.rollout.gating.settings.Settings
-  - doomcut.Session: [check, acheck, check_start, finish]
+  - doomcut.Session: [no constructor, check, acheck, check_start, finish]
   - doomcut.Decision
   - doomcut.Outcome
   - doomcut.rollout.gating.controller
-  - doomcut.SharedGate: [of]
+  - doomcut.SharedGate: [no constructor, of]

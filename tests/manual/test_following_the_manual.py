@@ -1,0 +1,114 @@
+"""Every block of the README and the tutorials, as it is written, in a copy of the checkout and a new venv.
+
+The tests share that venv, and run in order: first with the light install, and then with the full one.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import metadata
+
+import pandas as pd
+import pytest
+from huggingface_hub.constants import HF_HOME
+
+from support import REPOSITORY
+from support.manual import Reader, blocks
+
+pytestmark = pytest.mark.manual
+
+CLUSTER = """
+import json, os, sys, tempfile
+from pathlib import Path
+from doomcut.rollout.runtime.cluster import connected
+from doomcut.scripts.benchmarks.processes import start_node
+
+with connected(None, cpus=1), tempfile.TemporaryDirectory() as home:
+    import ray
+
+    address = ray.get_runtime_context().gcs_address
+    with start_node(address, 1, Path(home)):
+        print(json.dumps(dict(os.environ, RAY_ADDRESS=address)), flush=True)
+        sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    folder, venv = tmp_path_factory.mktemp("manual") / "doomcut", tmp_path_factory.mktemp("venv")
+    shutil.copytree(REPOSITORY, folder, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"))
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "COLUMNS")}
+    return Reader(folder, env | {"PATH": f"{venv}/bin:{env['PATH']}", "HF_HOME": HF_HOME})
+
+
+@pytest.fixture(scope="module")
+def with_torch(reader):
+    """The build that `make install` chose, as the page on installing advises."""
+    reader.run("pip", "install", "-q", f"torch=={metadata.version('torch')}")
+    return reader
+
+
+@contextmanager
+def on_two_nodes(reader):
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": reader.folder, "env": reader.env}
+    with subprocess.Popen(["python", "-c", CLUSTER], **options) as cluster:
+        yield replace(reader, env=json.loads(cluster.stdout.readline()))
+
+
+def test_the_readme_s_two_commands(tmp_path):
+    quickstart, test = blocks("README.md")[0].text.splitlines()
+    assert test in (REPOSITORY / ".ci" / "run").read_text().splitlines()
+    Reader(REPOSITORY, os.environ | {"OUT": str(tmp_path / "run")}).run("bash", "-ec", quickstart)
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert summary["episodes/aborted"] > 10
+    assert summary["heldout/saved_fraction"] > 0.3
+    assert (tmp_path / "run" / "report.html").exists()
+
+
+def test_the_readme_with_the_light_install(reader):
+    _, logs, loop, _ = blocks("README.md")  # the last is a change to the TRL tutorial's script
+    reader.follow(logs)
+    assert "Turn aborts on" in reader.output
+    reader.follow(loop)
+    assert all(float(figure) > 0.2 for figure in reader.output.split())
+
+
+def test_the_tutorial_on_logs(reader):
+    for block in blocks("docs/tutorials/logs.md"):
+        reader.follow(block)
+    reader.run("pip", "list", "--format=json")
+    assert not {"torch", "ray", "transformers"} & {each["name"] for each in json.loads(reader.output)}
+
+
+def test_the_tutorial_on_trl(with_torch):
+    steps = blocks("docs/tutorials/trl.md")
+    for block in steps:
+        with_torch.follow(block)
+    metrics = dict(line.split() for line in with_torch.output.splitlines() if line.count(" ") == 1)
+    assert float(metrics["episodes/aborted"]) > 50
+    assert float(metrics["recall/estimated"]) >= 0.9
+
+    script = next(block for block in steps if block.title == "train.py")
+    with_torch.follow(script)
+    with_torch.follow(replace(blocks("README.md")[-1], title="train.py"))
+    with_torch.run("python", "train.py")
+    assert "doomcut/episodes/aborted" in with_torch.output
+
+
+def test_the_tutorial_on_a_cluster(with_torch):
+    steps = blocks("docs/tutorials/cluster.md")
+    first = next(index for index, block in enumerate(steps) if "ray.address=auto" in block.text)
+    for block in steps[:first]:
+        with_torch.follow(block)
+    with on_two_nodes(with_torch) as reader:
+        for block in steps[first:]:
+            reader.follow(block)
+    episodes = pd.read_parquet(reader.folder / "runs" / "cluster" / "episodes")
+    assert set(episodes[episodes.stop_reason == "aborted"].worker) == {0, 1}
+    reader.run("python", "-c", "import doomcut; print(doomcut.__version__)")
+    assert reader.output.strip() == metadata.version("doomcut")  # the full install has replaced the light one
