@@ -8,7 +8,7 @@ exclude_docs: __pycache__/
 theme:
   name: material
   font: false  # the site asks no other host for anything
-  features: [content.code.copy, navigation.indexes, navigation.sections, navigation.footer]
+  features: [content.code.copy, navigation.sections, navigation.footer, toc.integrate]
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
@@ -39,7 +39,7 @@ nav:
       - docs/troubleshooting.md
   - docs/benchmarks.md
   - Reference:
-      - docs/reference/README.md
+      - Overview: docs/reference/README.md
       - docs/reference/commands.md
       - docs/reference/settings.md
       - docs/reference/metrics.md

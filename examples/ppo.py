@@ -47,7 +47,7 @@ class PPO:
                 read = self.read(batch.token_ids[part], batch.loss_mask[part])
                 own[part[0][rows], columns], heads[part[0][rows], columns] = (each.cpu() for each in read)
         if collector:
-            collector.compare_logprobs(batch, own)  # it warns if the workers play another policy
+            collector.compare_logprobs(batch, own)  # it warns if the workers run another policy
         advantages, targets = gae(batch, forecasts + heads, lam=0.95)
 
         # 3. Leave out the last turns of an episode where they have almost no advantage.

@@ -51,7 +51,7 @@ def test_every_public_name_is_in_the_reference():
 
 
 def test_the_manual_is_short_outside_its_reference():
-    written = [text for page in PAGES if not (text := page.read_text()).startswith("<!-- Generated")]
+    written = [text for page in PAGES if "<!-- Generated" not in (text := page.read_text())]
     assert sum(len(text.split()) for text in written) <= 15_000
 
 

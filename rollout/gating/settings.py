@@ -49,5 +49,5 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     stop_successes: bool = False
     """Whether an episode may also be stopped for being sure to succeed. Each such stop spends recall."""
     skip_below: float = Field(default=0.2, ge=0)
-    """Lets the learner skip an episode's last turns if their advantages are under this share of the gap
-    between success and failure. 0 turns it off."""
+    """Lets the training pass skip an episode's last turns if their advantages are under this share of the
+    gap between success and failure. 0 turns it off."""

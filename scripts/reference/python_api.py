@@ -54,7 +54,8 @@ def _entry(thing: Any, name: str, members: Sequence[str] = ()) -> Iterator[str]:
     yield _text(thing)
     if thing.is_class:
         yield _text(thing.members["__init__"]) if "__init__" in thing.members else ""
-        yield "\n".join(_fields(thing, members))
+        if fields := "\n".join(_fields(thing, members)):
+            yield f"Attributes:\n\n{fields}"
         for member in (member for member in members if member != NO_CONSTRUCTOR):
             qualified = f"{name.rpartition('.')[2]}.{member}"
             yield f"### `{qualified}`"

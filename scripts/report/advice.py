@@ -98,6 +98,7 @@ def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Ad
         f"{saved.std():.1%}), for {gain.mean():.2f} times the successes per "
         f"{evaluation.unit.removesuffix('s')}.{audits if audit_probability else ''}",
         _against(evaluation, rows, best[capped or target], capped or target),
+        *_better_method(evaluation, rows, target),
         *_cautions(evaluation),
     ]
     sheet = _sheet(evaluation, rows, best)
@@ -163,6 +164,20 @@ def _against(evaluation: Evaluation, rows: pd.DataFrame, rule: str, target: floa
         f"At an equal recall of {theirs['recall']:.3f} and without audits, doomcut {verdict} the best "
         f"simple rule ({LABELS[rule]}): it saves {ours:.1%} against {theirs['saved']:.1%}."
     )
+
+
+def _better_method(evaluation: Evaluation, rows: pd.DataFrame, target: float) -> list[str]:
+    """Where evidence builds up slowly, a threshold for each turn can wait for it, and ours cannot."""
+    ours, theirs = ((evaluation.default_scorer, rule, target) for rule in (evaluation.method, "paper"))
+    if theirs not in rows.index:
+        return []
+    saved, spread = rows.loc[[ours, theirs], ["saved_at_target", "saved_sd"]].to_numpy().T
+    if saved[1] - saved[0] <= max(LEAST_LEAD, *spread):
+        return []
+    return [
+        f"On these episodes the method of Ruan et al. saves more at a recall of {target:.2f}: {saved[1]:.1%} "
+        f"against {saved[0]:.1%}. Try --method paper, which is for a fixed policy and has no guarantee."
+    ]
 
 
 def _cautions(evaluation: Evaluation) -> list[str]:

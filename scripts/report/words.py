@@ -53,7 +53,7 @@ def rule_terms(evaluation: Evaluation, rules: Iterable[str]) -> dict[str, str]:
         "paper": 'The method of "Doomed from the Start", with a threshold for each turn (--method paper).',
         "single_gate": "Their method, aborting at only its best turn.",
         "uniform": "Their method, with the same recall asked of every turn.",
-        "oracle": "An upper bound: it knows the outcome, and stops every failure after its first turn.",
+        "oracle": "Knows the outcome, and stops every failure after its first turn, but no success.",
     }
     rules = list(rules)
     simple = ", ".join(LABELS[rule] for rule in rules if rule in SIMPLE_STOPS)

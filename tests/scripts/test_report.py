@@ -53,6 +53,18 @@ def panels(evaluation):
     return [*plots.saving_panels(evaluation), *plots.auc_panels(evaluation)]
 
 
+@pytest.mark.parametrize(("lead", "told"), [(0.0, False), (0.3, True)])
+def test_the_advice_says_when_the_published_method_is_clearly_ahead(evaluation, lead, told):
+    results = [each for each in evaluation.results if each.rule != "paper"]
+    results += [
+        each.model_copy(update={"rule": "paper", "saved": [saved + lead for saved in each.saved]})
+        for each in results
+        if each.rule == "expected"
+    ]
+    reasons = advise(evaluation.model_copy(update={"results": results})).reasons
+    assert ("--method paper" in " ".join(reasons)) == told
+
+
 def test_no_label_is_a_setting_s_value(page):
     labels = {part for label in re.findall(r"<th[^>]*>([^<]*)", page) for part in unescape(label).split(": ")}
     assert "doomcut, default" in labels and "probe and behaviour" in labels
