@@ -44,6 +44,7 @@ from transformers import AutoModel, AutoTokenizer, DynamicCache
 
 from ...calibration.files import read_versioned, write_json
 from ..gating.transcript import Message, prompt_of, read_reply, text_of
+from ..transcripts.messages import without_blocks
 
 FILE = "judge.json"
 BATCH, LEARNING_RATE, HEAD_RATE = 4, 2e-4, 1e-3
@@ -114,6 +115,7 @@ class TrainedJudge:
             )
             return ids[-room:] if end else ids[:room]
 
+        messages = without_blocks(messages)
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         ids, ends = encode(prompt_of(messages[: min(replies, default=0)]), True, 2 * most), []
         agent, result, question = map(encode, ("\nAgent:", "\nResult:", "\nFail?"))

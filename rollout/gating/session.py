@@ -141,10 +141,12 @@ class Session:
     def check(self, messages: Messages, **signals: Signal) -> Decision:
         """Decide whether the episode goes on. Call it wherever another reply would follow, even after a flag.
 
-        `messages` is the whole episode so far, as OpenAI-format dicts or as one string that grows. A gate
-        that was fitted on one form does not score the other. Every assistant message counts as a turn, so
-        leave out few-shot examples. Asking again about the same turn gives the same answer, so retries are
-        safe.
+        `messages` is the whole episode so far, as dicts in OpenAI's or Anthropic's format, or as one string
+        that grows. A gate that was fitted on dicts does not score a string, nor the other way round. Set
+        `is_error` on a tool's message if its text does not read as an error.
+
+        Every assistant message counts as a turn, so leave out few-shot examples. Asking again about the same
+        turn gives the same answer, so retries are safe.
 
         The `signals` are optional, and describe the last turn:
 

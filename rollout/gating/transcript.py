@@ -11,6 +11,7 @@ import numpy as np
 
 from ...probes.features import BEHAVIOUR_FEATURES, OWN_SIGNAL, Behaviour
 from ...probes.text import Said, Text, TextReader
+from ..transcripts.messages import without_blocks
 from .outcome import Counted
 
 Message = Mapping[str, Any]
@@ -102,17 +103,19 @@ class Transcript:
         replies = [index for index, message in enumerate(new) if message["role"] == "assistant"]
         if not replies:
             turn = bisect_left(self._starts, len(messages))
-            if turn and read_reply(messages[self._starts[turn - 1]])[1].action != self._actions[turn - 1]:
+            last = without_blocks([messages[self._starts[turn - 1]]]) if turn else []
+            if last and read_reply(last[-1])[1].action != self._actions[turn - 1]:
                 raise ValueError("the messages changed; pass the whole episode, with new ones at the end")
             return turn
         # These are the prompt, or answers that came after the last check.
-        before, first = new[: replies[0]], self._read
+        before, first = without_blocks(new[: replies[0]]), self._read
         self._unseen += _length(before)
         if self._reader and not self.tokens:
             self._reader = TextReader(prompt_of(before))
         for start, end in zip(replies, [*replies[1:], len(new)], strict=True):
-            answers, late = new[start + 1 : end], before if first and start == replies[0] else []
-            self._add(new[start], [*late, *answers], signals if end == len(new) else {})
+            reply, answers = without_blocks([new[start]])[-1], without_blocks(new[start + 1 : end])
+            late = before if first and start == replies[0] else []
+            self._add(reply, [*late, *answers], signals if end == len(new) else {})
             self._starts.append(first + start)
             self._read, self._unseen = first + end, _length(answers)
         return len(self.tokens)

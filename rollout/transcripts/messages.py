@@ -1,7 +1,7 @@
 """From each API's messages to OpenAI's."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .fields import Record, as_text, decoded, is_null
@@ -14,6 +14,7 @@ _ROLES = {
     **dict.fromkeys(["assistant", "gpt", "ai", "agent", "model", *_CALLS], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "function_response", "tool_response"], "tool"),
 }
+_BLOCKS = ("tool_use", "server_tool_use", "tool_result", "thinking")
 _MEDIA = re.compile("image|audio|video|file|document|redacted")
 _ROLE_LINE = re.compile(r"(?:^|(?<=</tool_call>))(system|user|assistant|tool)(?:\r?\n|\Z)", re.MULTILINE)
 _RESPONSE = re.compile(r"<tool_response>\s?(.*?)\s?(?:</tool_response>|\Z)", re.DOTALL)
@@ -53,6 +54,17 @@ def convert(raw: list[Any], prompt: int = 0) -> list[Message]:
                 message.setdefault("tool_call_id", unanswered.pop(0))
             messages.append(message)
     return messages
+
+
+def without_blocks(messages: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """For a live loop: messages with Anthropic's blocks become what they would in a log. Others stay."""
+    plain: list[Mapping[str, Any]] = []
+    for message in messages:
+        parts = content if isinstance(content := message.get("content"), list) else ()
+        blocks = any(isinstance(part, dict) and part.get("type") in _BLOCKS for part in parts)
+        counted = isinstance(usage := message.get("usage"), dict) and "output_tokens" in usage
+        plain += _convert(dict(message)) if blocks or counted else [message]
+    return plain
 
 
 def _convert(raw: Any) -> Iterator[Message]:

@@ -13,6 +13,7 @@ import pytest
 
 from doomcut import Gate, Outcome
 from doomcut.rollout.gating.transcript import Transcript
+from doomcut.rollout.transcripts.messages import convert
 from support.gates import flags_from, turn
 
 
@@ -220,3 +221,20 @@ def test_misuse_is_refused():
     for settings in ({"recall": 90}, {"audit_probability": 0}, {"guarantee": "always"}, {"recal": 0.9}):
         with pytest.raises(ValueError, match=next(iter(settings))):
             Gate(**settings)
+
+
+def test_anthropic_s_messages_are_read_live_as_they_are_in_a_log():
+    messages = [{"role": "user", "content": "Count the rows."}]
+    for number, failed in enumerate([True, False]):
+        call = {"type": "tool_use", "id": str(number), "name": "sql", "input": {"table": number}}
+        result = {"type": "tool_result", "tool_use_id": str(number), "content": "No.", "is_error": failed}
+        said = [{"type": "thinking", "thinking": "Hm."}, call]
+        messages.append({"role": "assistant", "content": said, "usage": {"output_tokens": 7}})
+        messages.append({"role": "user", "content": [result, result]})
+    live, logged = Transcript(), Transcript()
+    for end in (3, 3, 5, 5):
+        live.read(messages[:end], {})
+    logged.read(convert(messages), {})
+    for ours, theirs in zip(live.checkpoints, logged.checkpoints, strict=True):
+        assert (ours.signals, ours.text.features) == (theirs.signals, theirs.text.features)
+    assert (live.tokens, live.checkpoints[-1].text.errors) == ([7, 7], 1)
