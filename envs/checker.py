@@ -101,8 +101,8 @@ def _check_play(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator
     if len(tasks) > 1 and all(answers == nonsense[0] for answers in nonsense):
         yield Finding(
             False,
-            f"the tasks {tasks} all gave the same results; unless the seed alone picks the task, reset "
-            "should read options['task']",
+            f"the tasks {tasks} all gave the same results to a few nonsense actions. If they should differ "
+            "so early, check that reset reads options['task']",
         )
 
 

@@ -48,20 +48,23 @@ def read_transcripts(
     unit: str | None = None,
     group: str | None = None,
     rewards: str | PathLike[str] | None = None,
+    rewards_by: str | None = None,
 ) -> Transcripts:
     """Read the episodes in a log, or in every log under a folder.
 
     The result is a list of `LoggedEpisode`. Its attribute `notes` says which format and fields were used, and
     what was skipped or changed. `task`, `reward`, `messages`, `unit` and `group` name [fields](#fields) as
-    dotted paths, if the usual ones do not fit. `rewards` is a separate file of rewards. A record that cannot
-    be read raises `ValueError`.
+    dotted paths, if the usual ones do not fit. `rewards` is a separate file of rewards, which is joined by
+    task, or by the field `rewards_by`. A record that cannot be read raises `ValueError`.
     """
     path, table = Path(path).expanduser(), None if rewards is None else Path(rewards).expanduser()
     for each in filter(None, (path, table)):
         if not each.exists():
             raise FileNotFoundError(f"{each} does not exist")
-    known = read_rewards(table, task, reward) if table else {}
-    log = _Log(task, reward, messages, unit, group, joined=table is not None)
+    if rewards_by and not table:
+        raise ValueError("--rewards-by needs a file in --rewards")
+    known = read_rewards(table, task, reward, rewards_by) if table else {}
+    log = _Log(task, reward, messages, unit, group, rewards_by, joined=table is not None)
     if not path.is_dir():
         log.read(path, path.name)
     else:
@@ -73,16 +76,19 @@ def read_transcripts(
         raise ValueError(reason or f"{path} holds no episodes; logs are JSONL, JSON, Parquet, CSV or .eval")
     if reward and not table and not log.reward_fields:
         raise ValueError(log.no_reward)
-    tasks, origins = name_tasks(log.clues, known)
-    if table and known.keys().isdisjoint(tasks):
-        ours, theirs = listed(map(repr, tasks)), listed(map(repr, known)) or "none"
-        raise ValueError(f"{table.name} has none of the log's tasks: the log has {ours}, and it has {theirs}")
+    tasks, origins = name_tasks(log.clues, {} if rewards_by else known)
+    keys, what = (log.keys, "episodes") if rewards_by else (tasks, "tasks")
+    if table and known.keys().isdisjoint(keys):
+        ours, theirs = listed(map(repr, keys)), listed(map(repr, known)) or "none"
+        raise ValueError(
+            f"{table.name} has none of the log's {what}: the log has {ours}, and it has {theirs}"
+        )
     episodes = []
-    for each, name, failed in zip(log.episodes, tasks, log.failed, strict=True):
-        value = None if failed else known.get(name) if table else each.reward
+    for each, name, key, failed in zip(log.episodes, tasks, keys, log.failed, strict=True):
+        value = None if failed else known.get(key) if table else each.reward
         episodes.append(replace(each, task=name, unit=each.unit or name, reward=value))
     notes = log.notes(listed(origins), table.name if table else listed(log.reward_fields))
-    if table and (absent := [name for name in tasks if name not in known]):
+    if table and (absent := [key for key in keys if key not in known]):
         notes.append(f"{table.name} has no reward for {listed(map(repr, absent))}.")
     return Transcripts(episodes, map(as_text, notes))
 
@@ -104,7 +110,7 @@ def is_score_table(path: str | PathLike[str]) -> bool:
         if header.first(MESSAGES) or any(all(header.first([name]) for name in pair) for pair in PAIRS):
             return False
         cells = [decoded(cell) for _, row in islice(table, 5) for cell in row]
-        inner = [value for cell in cells if isinstance(cell, dict) for value in cell.values()]
+        inner = [decoded(value) for cell in cells if isinstance(cell, dict) for value in cell.values()]
         return not any(map(are_messages, cells + inner))
     return True
 
@@ -118,12 +124,15 @@ class _Log:
     _messages: str | None
     _unit: str | None
     _group: str | None
+    _key: str | None
     joined: bool
 
     def __post_init__(self) -> None:
         self.episodes: list[LoggedEpisode] = []
         self.clues: list[Clues] = []
         self.failed: list[bool] = []
+        self.keys: list[str] = []
+        """By which rewards are joined, if not by task."""
         self.skipped: dict[str, str | None] = {}
         """Each file without episodes, and what its first record lacks."""
         self.reward_fields: Counter[str] = Counter()
@@ -143,6 +152,8 @@ class _Log:
                         elif not lacking:
                             cause = record.lacks(self._messages or "messages") if record.fields else None
                             lacking = f"{source}: it holds no messages; {cause or f'it is {item!r:.60}'}"
+                            if cause and not self._messages:
+                                lacking += ". Name their field with --messages"
         if len(self.episodes) == before:
             self.skipped[name] = lacking
         elif lacking:
@@ -169,6 +180,7 @@ class _Log:
         group = record.need_id(self._group) if self._group else grouped and as_id(record.get(grouped))
         self._group_fields.update([repr(grouped)] if group else [])
         self.episodes.append(LoggedEpisode("", unit, reward, messages, source, aborted, group or None))
+        self.keys += [record.need_id(self._key)] if self._key else []
         self.failed.append(found.failed or stop in ("error", "cancelled"))
 
         # A record with a unit was written for doomcut, so its `task` means what it does here.

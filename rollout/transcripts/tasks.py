@@ -7,6 +7,9 @@ The option `rewards` names a file that is joined by task, and replaces the log's
 - An object of rewards, such as `{"task-1": 1, "task-2": false}`.
 - SWE-bench's results. `resolved_ids` get 1, and `unresolved_ids` and `empty_patch_ids` get 0.
 
+If a task's episodes have rewards of their own, name the field that identifies an episode in `rewards_by`. The
+table needs a column of that name. For a dotted path, as for `task`, its last part will do.
+
 A log of one episode with no task field is joined by its file's name, or by that of one of the two folders
 above it. A task that the table lacks has no reward.
 """
@@ -18,6 +21,7 @@ from typing import NamedTuple
 from .fields import NAMES, REWARDS, TASKS, Record, as_id, as_reward, listed
 from .files import kind, naming, plain_name, values
 
+_BY_TASK = ", and rewards are joined by task. To join them by episode, name its field with --rewards-by"
 _SWE_BENCH = {"unresolved_ids": 0.0, "empty_patch_ids": 0.0, "resolved_ids": 1.0}
 
 
@@ -79,8 +83,12 @@ def _name_of(file: Path, known: dict[str, float | None]) -> str | None:
     return next((each for each in names if each in known), stem if traj else None)
 
 
-def read_rewards(path: Path, task: str | None, reward: str | None) -> dict[str, float | None]:
-    """`task` and `reward` name columns where the table has them."""
+def read_rewards(
+    path: Path, task: str | None, reward: str | None, by: str | None = None
+) -> dict[str, float | None]:
+    """`task` and `reward` name columns where the table has them. `by` names the key, in place of the task."""
+    named = [*filter(None, [by or task])]
+    keys = [*named, *(() if by else (*TASKS, "id")), *(each.rpartition(".")[2] for each in named)]
     rewards: dict[str, float | None] = {}
     with naming(path.name):
         whole = list(values(path))
@@ -90,25 +98,25 @@ def read_rewards(path: Path, task: str | None, reward: str | None) -> dict[str, 
             with naming(place):
                 if not isinstance(row, dict):
                     raise ValueError(f"it must be an object with a task and a reward, not {row!r:.60}")
-                for name, value in _rewards(Record(row), task, reward, mapping=".json" in kind(path)):
+                for name, value in _rewards(Record(row), keys, reward, mapping=".json" in kind(path)):
                     if rewards.setdefault(name, value) != value:
-                        raise ValueError(f"task {name!r} has two rewards, and rewards are joined by task")
+                        raise ValueError(f"{by or 'task'} {name!r} has two rewards{_BY_TASK * (not by)}")
     return rewards
 
 
 def _rewards(
-    row: Record, task: str | None, reward: str | None, mapping: bool
+    row: Record, keys: list[str], reward: str | None, mapping: bool
 ) -> list[tuple[str, float | None]]:
-    tasks, rewards = [*filter(None, [task]), *TASKS, "id"], [reward] if reward else REWARDS
+    rewards = [reward] if reward else REWARDS
     if isinstance(row.get("resolved_ids"), list):
         return list(
             {as_id(i): value for key, value in _SWE_BENCH.items() for i in row.get(key) or []}.items()
         )
-    if (name := row.first(tasks)) or not mapping:
+    if (name := row.first(keys)) or not mapping:
         field = row.first(rewards) or rewards[0]
         if not row.first([field]):
             raise ValueError(row.lacks(field))
-        return [(row.need_id(name or tasks[0]), as_reward(row.get(field), field))]
+        return [(row.need_id(name or keys[0]), as_reward(row.get(field), field))]
     # An object from ids to rewards, or to records as in SWE-bench's report for one instance.
     pairs = []
     for key, value in row.fields.items():

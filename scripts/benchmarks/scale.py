@@ -109,9 +109,7 @@ def main(
     with connected(config.ray.address):
         for each in seconds or (1.0, 0.6, 0.1):
             table.add_row(*measure(load_config(config, [f"engine.options.seconds={each}"])))
-    results.print(
-        "SIMULATED engine; real actors. Latency is from a turn's end to its verdict.", style="bold"
-    )
+    results.print("SIMULATED engine; real actors. Latency is from a turn's end to its verdict.", style="bold")
     results.print(table)
 
 

@@ -24,6 +24,7 @@ from .options import (
     Recall,
     Reward,
     Rewards,
+    RewardsBy,
     Scorer,
     Seed,
     Source,
@@ -55,6 +56,7 @@ def calibrate(
     judge_layers: JudgeLayers = None,
     judge_tokens: JudgeTokens = None,
     policy_billions: PolicyBillions = None,
+    rewards_by: RewardsBy = None,
 ) -> None:
     """Learn when to abort an episode, and save that as a cascade file.
 
@@ -139,6 +141,7 @@ def evaluate(
     judge_layers: JudgeLayers = None,
     judge_tokens: JudgeTokens = None,
     policy_billions: PolicyBillions = None,
+    rewards_by: RewardsBy = None,
 ) -> None:
     """Estimate what aborting doomed episodes would save, and recommend whether to do it.
 

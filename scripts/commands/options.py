@@ -93,7 +93,11 @@ Group = Annotated[
         "`--promise pool` they are held out together, so that none is scored from the others' outcomes.",
     ),
 ]
-Rewards = Annotated[Path | None, _option("Logs", "A table of rewards by task, for logs that hold none.")]
+Rewards = Annotated[Path | None, _option("Logs", "A table of rewards, for logs that hold none.")]
+RewardsBy = Annotated[
+    str | None,
+    _option("Logs", "The field by which `--rewards` is joined, such as an episode's id. Default: the task."),
+]
 SuccessAt = Annotated[float | None, _option(None, "The least reward that counts as a success. Default: 1.")]
 
 Judge = Annotated[
@@ -119,13 +123,14 @@ PolicyBillions = Annotated[
 ]
 
 Kind = Literal["run", "table", "logs"]
-FIELDS = ("task", "reward", "messages", "unit", "group", "rewards", "success_at")
+FIELDS = ("task", "reward", "messages", "unit", "group", "rewards", "rewards_by", "success_at")
 _JUDGE = ("judge_layers", "judge_tokens", "policy_billions")
 _APPLIES: dict[str, tuple[Kind, ...]] = {
     "auditor": ("run",),
     **dict.fromkeys(FIELDS, ("logs",)),
     **dict.fromkeys(("scorer", "success_at", "judge", *_JUDGE), ("run", "logs")),
 }
+IF_LOGS = ". If it holds transcripts, name their field with --messages"
 _NAMES = {"run": "a run", "table": "a table of scores", "logs": "logs"}
 
 
@@ -142,7 +147,8 @@ class Options:
             flag, kinds = "--" + name.replace("_", "-"), _APPLIES.get(name, (self.kind,))
             if self.kind not in kinds:
                 fits = " or to ".join(_NAMES[kind] for kind in kinds)
-                raise ValueError(f"{flag} applies to {fits}, and {source} is read as {_NAMES[self.kind]}")
+                taken_for = _NAMES[self.kind] + IF_LOGS * (self.kind == "table")
+                raise ValueError(f"{flag} applies to {fits}, and {source} is read as {taken_for}")
             if name in _JUDGE and "judge" not in self._given:
                 raise ValueError(f"{flag} needs --judge")
         if not abs(self._given.get("success_at", 1)) < float("inf"):

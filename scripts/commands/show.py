@@ -16,6 +16,7 @@ from .options import (
     Recall,
     Reward,
     Rewards,
+    RewardsBy,
     Scorer,
     Seed,
     SuccessAt,
@@ -51,6 +52,7 @@ def show(
     group: Group = None,
     rewards: Rewards = None,
     success_at: SuccessAt = None,
+    rewards_by: RewardsBy = None,
 ) -> None:
     """Print an episode turn by turn, and why it would be aborted.
 

@@ -15,7 +15,7 @@ from ..console import results, say
 from ..report.findings import Sheet
 from ..report.stories import Story, Verdicts, ending, tell_episode
 from .logs import read_logs
-from .options import FIELDS, Options
+from .options import FIELDS, IF_LOGS, Options
 from .tables import print_sheet
 from .verdicts import held_out, held_out_of_run, verdicts_of
 
@@ -36,7 +36,7 @@ class _Episodes:
 
 def show_episodes(options: Options, wanted: str | None, cascade: Path | None, full: bool) -> None:
     if options.kind == "table":
-        raise ValueError(f"{options.source} is a table of scores, which holds no transcripts")
+        raise ValueError(f"{options.source} is a table of scores, which holds no transcripts{IF_LOGS}")
     gate = cascade and Gate.load(cascade)
     if gate and (fixed := options.among("recall", "method", "promise", "seed", "scorer", "cost", "delta")):
         raise ValueError(f"--{next(iter(fixed))} cannot change a --cascade")

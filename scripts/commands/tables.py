@@ -77,6 +77,8 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
 
     stops = {reason.replace("_", " "): metrics[f"stop/{reason}"] for reason in StopReason}
     ended = ", ".join(f"{count} {reason}" for reason, count in stops.items() if count)
+    if late := (metrics["episodes/succeeded"] or 0) - (stops["succeeded"] or 0):
+        ended += f". {late} more had enough reward to succeed when they were cut short"
     rows = {"Episodes": f"{metrics['episodes/total']}: {ended}"}
     rows["Tokens"] = f"{metrics['tokens/generated']:,} generated, {metrics['tokens/prefilled']:,} of prompts"
     if calls := metrics["calls/total"]:

@@ -1,8 +1,9 @@
 import json
 
+import pandas as pd
 import pytest
 
-from doomcut.rollout.transcripts import read_transcripts
+from doomcut.rollout.transcripts import is_score_table, read_transcripts
 
 
 def record(prompt="go", **fields):
@@ -108,6 +109,29 @@ def test_a_table_of_rewards(write, tmp_path, name, content):
     logs = read_transcripts(tmp_path, rewards=write(name, content))
     assert (tasks(logs), rewards(logs)) == (["7", "b", "c"], [1, 0, None])
     assert logs.notes[1:] == [f"{name} has no reward for 'c'."]
+
+
+def test_rewards_may_be_joined_by_episode(write):
+    log = write("log.jsonl", "\n".join(json.dumps(record(meta={"run": n, "ticket": "T"})) for n in range(3)))
+    table = write("r.csv", "ticket,run,grade\nT,1,0.25\nT,0,1")
+    fields = {"task": "meta.ticket", "reward": "grade"}
+    with pytest.raises(ValueError, match=r"task 'T' has two rewards.*--rewards-by"):
+        read_transcripts(log, rewards=table, **fields)
+    logs = read_transcripts(log, rewards=table, rewards_by="meta.run", **fields)
+    assert (tasks(logs), rewards(logs)) == (["T"] * 3, [1, 0.25, None])
+    assert logs.notes[1:] == ["r.csv has no reward for '2'."]
+    with pytest.raises(ValueError, match=r"no field is named 'meta\.run'"):
+        read_transcripts(log, rewards=write("t.csv", "task_id,grade\n0,1"), rewards_by="meta.run", **fields)
+    with pytest.raises(ValueError, match="needs a file in --rewards"):
+        read_transcripts(log, rewards_by="meta.run")
+
+
+def test_messages_as_text_in_a_nested_column_are_not_a_table_of_scores(tmp_path):
+    path = tmp_path / "log.parquet"
+    pd.DataFrame([{"trace": {"chat": json.dumps(record()["messages"])}}]).to_parquet(path)
+    assert not is_score_table(path)
+    with pytest.raises(ValueError, match="Name their field with --messages"):
+        read_transcripts(path)
 
 
 def test_a_table_may_name_an_episode_s_folder(write, tmp_path):
