@@ -47,10 +47,15 @@ class Panel:
 
 def draw_plots(evaluation: Evaluation) -> dict[str, bytes]:
     """For the files, which have their panels side by side."""
-    return {
-        "saving": png(figure_of(saving_panels(evaluation))),
-        "auc": png(figure_of(auc_panels(evaluation))),
-    }
+    return {"saving": png(saving_plot(evaluation)), "auc": png(auc_plot(evaluation))}
+
+
+def saving_plot(evaluation: Evaluation) -> Figure:
+    return figure_of(saving_panels(evaluation))
+
+
+def auc_plot(evaluation: Evaluation) -> Figure:
+    return figure_of(auc_panels(evaluation))
 
 
 def png(figure: Figure, dpi: int = 130) -> bytes:
@@ -86,16 +91,15 @@ def figure_of(panels: Sequence[Panel]) -> Figure:
 
 
 def saving_panels(evaluation: Evaluation) -> list[Panel]:
-    rules = [rule for rule in _RULE_STYLES if any(each.rule == rule for each in evaluation.results)]
     caption = (
         f"Each line shows how many of the {counted(evaluation)} a rule saves, against its recall: the share "
         "of would-be successes that it keeps. Higher and further right is better. Each point is one recall "
         "target, averaged over the splits. The shaded band is one standard deviation around doomcut's "
         "default."
     )
-    terms = rule_terms(evaluation, [*rules, "oracle"])
+    terms = rule_terms(evaluation, [*_rules(evaluation), "oracle"])
     panels = [
-        Panel("Saving against recall, by rule", partial(_draw_rules, evaluation, rules), caption, terms)
+        Panel("Saving against recall, by rule", partial(draw_rules, evaluation=evaluation), caption, terms)
     ]
     if len(scorers := _distinct([each.scorer for each in evaluation.results if each.scorer])) > 1:
         caption = (
@@ -133,10 +137,14 @@ def _distinct(scorers: list[str]) -> list[str]:
     return [name for name in dict.fromkeys(scorers) if name != "default" or "behaviour" not in scorers]
 
 
-def _draw_rules(evaluation: Evaluation, rules: list[str], axes: Any) -> None:
+def _rules(evaluation: Evaluation) -> list[str]:
+    return [rule for rule in _RULE_STYLES if any(each.rule == rule for each in evaluation.results)]
+
+
+def draw_rules(axes: Any, evaluation: Evaluation) -> None:
     rows = evaluation.summary()
     rows = rows[rows["scorer"].isin([evaluation.default_scorer, ""])]
-    for rule in rules:
+    for rule in _rules(evaluation):
         (colour, style), curve = _RULE_STYLES[rule], rows[rows["rule"] == rule]
         [line] = axes.plot(curve["recall"], curve["saved"], style, color=colour, label=LABELS[rule], ms=4)
         if rule == "expected":
