@@ -89,7 +89,7 @@ def test_the_example_aborts_and_logs_to_wandb(agent, tmp_path, monkeypatch):
     script = EXAMPLE.read_text()
     for large, small in {
         "Qwen/Qwen2.5-0.5B-Instruct": agent,
-        "max_steps=200,": "max_steps=5, use_cpu=True, bf16=False,",
+        "max_steps=200,": "max_steps=10, use_cpu=True, bf16=False,",
         "puzzle(seed) for": "puzzle(seed % 3) for",
     }.items():
         assert large in script
@@ -100,7 +100,7 @@ def test_the_example_aborts_and_logs_to_wandb(agent, tmp_path, monkeypatch):
     exec(script, {"__name__": "__main__"})
     wandb.finish()
     points = [point for point in wandb_points(tmp_path) if "train/doomcut/episodes/total" in point]
-    assert [point["train/doomcut/episodes/total"] for point in points] == [64, 128, 192, 256, 320]
+    assert [point["train/doomcut/episodes/total"] for point in points] == list(range(64, 641, 64))
     last = points[-1]
     assert {f"train/doomcut/{key}" for key in doomcut.Gate().metrics()} <= last.keys()
     assert last["train/doomcut/episodes/aborted"] > 0
@@ -289,7 +289,7 @@ def test_evaluation_is_not_gated_and_a_resume_keeps_the_gate(agent, eager, tmp_p
     assert "eval_reward" in first.evaluate()
     assert first.gate.metrics() == before
     unanswered = [len(each) for _, made in batches for each in made[3] if each[-1].get("tool_calls")]
-    assert set(unanswered) == {13}  # the turn cap
+    assert min(unanswered) == 13  # the turn cap; a reply with two calls adds a message
 
     gate = doomcut.Gate(recall=0.7, guarantee="expected")
     resumed = GRPOTrainer(**job(agent, tmp_path, max_steps=8, **options), gate=gate)
@@ -324,11 +324,13 @@ def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(agent
 def test_a_batch_keeps_to_its_budget_of_aborts(agent, tmp_path, eager):
     gate = doomcut.Gate.load(eager)
     gate.controller.budget.guarantee = "anytime"
-    trainer = GRPOTrainer(**job(agent, tmp_path, per_device_train_batch_size=64, max_steps=1), gate=gate)
+    trainer = GRPOTrainer(**job(agent, tmp_path, per_device_train_batch_size=64, max_steps=5), gate=gate)
     issued, closed = record(trainer, "_issue"), record(trainer, "_close")
     trainer.train()
-    [(_, (_, _, [rule]))] = issued
-    assert 0 < sum(outcome.aborted for outcome in closed[0][1]) <= rule.aborts < 64
+    allowed = [rule.aborts for _, (_, _, [rule]) in issued]
+    aborted = [sum(outcome.aborted for outcome in outcomes) for _, outcomes in closed]
+    assert sum(aborted) > 0 and min(allowed) < 32  # the budget is spent, and is what limits the aborts
+    assert all(made <= most for made, most in zip(aborted, allowed, strict=True))
 
 
 def test_a_frozen_gate_and_a_few_shot_prompt(agent, tmp_path):
