@@ -1,6 +1,5 @@
 """The parts of the reference that come from the running program: settings, commands, metrics and versions."""
 
-import inspect
 import json
 import re
 import tomllib
@@ -17,6 +16,7 @@ from pydantic.fields import FieldInfo
 
 from ...rollout.config import Config
 from ...rollout.config.files import config_fields, shipped_configs
+from ...rollout.metrics.keys import KEYS
 from ..cli import app
 
 CHECKOUT = Path(__file__).parents[2]
@@ -78,7 +78,7 @@ def _command(name: str, command: Any) -> Iterator[str]:
     if name != "doomcut" and not children:
         yield f"## `{name}`"
     if name == "doomcut" or not children:
-        yield inspect.cleandoc(command.help or "").replace("\b\n", "")
+        yield command.help or ""
     if rows := [_parameter(each) for each in command.params if not getattr(each, "hidden", False)]:
         arguments = [label.strip("`") for label, *_ in rows if not label.startswith("`-")]
         yield f"```text\n{' '.join([name, *arguments, '[OPTIONS]'])}\n```"
@@ -98,8 +98,6 @@ def _parameter(parameter: Any) -> list[str]:
 
 
 def metrics() -> str:
-    from ...rollout.metrics.keys import KEYS
-
     return "\n\n".join(
         f"## {title}\n\n"
         + table(["Key", "Meaning"], ([f"`{key.replace(', ', '`, `')}`", text] for key, text in rows.items()))

@@ -1,5 +1,4 @@
 import itertools
-import re
 import subprocess
 import sys
 
@@ -14,6 +13,7 @@ from doomcut.envs.spaces import AnyText
 from doomcut.rollout.gating.session import Session, warn_once
 from support import REPOSITORY
 from support.gates import flags_from
+from support.manual import examples
 from support.tracking import wandb_points
 
 CHANCES = np.array([0.4, 0.55, 0.3, 0.6])
@@ -274,7 +274,6 @@ def test_the_example(tmp_path):
 
 
 def test_the_manual_s_example(capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / "own-loop.md").read_text(), re.DOTALL)
-    [code] = [block for block in blocks if "GatedEnv" in block]
+    [code] = [block for block in examples("own-loop.md") if "GatedEnv" in block]
     exec(code, {})
     assert "still learning" in capsys.readouterr().out

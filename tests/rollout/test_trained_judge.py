@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 
 import numpy as np
 import pandas as pd
@@ -14,9 +13,9 @@ from doomcut.rollout.agent import trained_judge
 from doomcut.rollout.agent.judge import Judge
 from doomcut.rollout.agent.trained_judge import TrainedJudge
 from doomcut.rollout.gating.dataset import messages_of
-from support import REPOSITORY
 from support.commands import invoke
 from support.gates import turn
+from support.manual import examples
 
 
 def log(number, turns=3):
@@ -104,7 +103,6 @@ def test_it_trains_on_the_fit_part_alone_and_its_cost_is_taken_off(source, tiny_
 
 def test_the_manual_s_example(cascade, folder, monkeypatch):
     monkeypatch.chdir(cascade.parent)
-    page = (REPOSITORY / "docs" / "reference" / "scorers.md").read_text()
-    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    [code] = examples("reference/scorers.md")
     exec(code, names := {"folder": folder, "task": "new", "messages": log(0, 1)["messages"]})
     assert names["decision"].flagged
