@@ -1,13 +1,17 @@
 """`doomcut serve` as a process, with the official client."""
 
+import asyncio
 import json
 import os
 import random
 import re
+import resource
 import socket
 import subprocess
 import sys
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -122,6 +126,26 @@ def test_no_key_is_shown_or_stored_and_a_kill_loses_no_reward(model, out):
         assert client.reward("a", 1).json() == outcome
     said = proxy.said + again.said + failed.text
     assert_absent(out, said, KEY, TOKEN, login, "url-password", "url-path", "url-query")
+
+
+@pytest.mark.slow
+def test_calls_in_flight_may_outnumber_the_shell_s_limit_on_open_files(model, out):
+    calls, hard = 64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    together = asyncio.Barrier(calls)
+
+    async def respond(*_):
+        await asyncio.wait_for(together.wait(), 20)
+        return web.json_response(completion({"content": "hello"}))
+
+    model.respond = respond
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (2 * calls, hard))
+    with (
+        served(model.url, out, "--no-wandb", preexec_fn=limit) as proxy,
+        Client(proxy.url) as client,
+        ThreadPoolExecutor(calls) as pool,
+    ):
+        codes = pool.map(lambda name: client.ask(str(name), user("go")).status_code, range(calls))
+        assert set(codes) == {200}
 
 
 def test_the_token_guards_every_path_and_stays_here(model, out):
