@@ -12,7 +12,8 @@ message. The gate decides before that request is passed on.
   the choices.
 - If one episode sends different requests at once, each reply is a turn. So send side calls, such as a
   grader's, without the headers.
-- An error from the upstream is not a turn. A stream that is cut off is one, unless the request is repeated.
+- An error from the upstream is not a turn, even under status 200. A stream that is cut off, or that the agent
+  stops reading, is one, unless the request is repeated.
 - A reply without `usage` is counted in characters. For streams, ask for
   `stream_options={"include_usage": true}`.
 - Other paths, prompts of token ids, and requests with `conversation` or `background` are passed on ungated,
@@ -26,6 +27,7 @@ from operator import eq
 from ..gating.transcript import read_reply, text_of
 from ..transcripts.messages import convert
 from ..transcripts.types import Message
+from .dialects import Reply
 from .recording import Recording
 
 _UNKNOWN: Message = {"role": "assistant", "content": ""}
@@ -88,7 +90,8 @@ class Conversation:
         replies = []
         for key, calls in list(self._waiting.items()):
             read = [(each.reply(), each.ended) for each in reversed(calls) if each.begun]
-            if not (done := [reply for reply, ended in read if reply.whole or ended or closing]):
+            over = (reply for reply, ended in read if reply.whole or ended or closing or _left(reply, echo))
+            if not (done := [reply for reply in over if not reply.failed]):
                 if all(each.ended for each in calls):  # they failed, and a retry is a new request
                     del self._waiting[key]
                     self._seen.remove(key)
@@ -115,6 +118,12 @@ def _key(request: list[Message]) -> int:
 def _said(message: Message) -> tuple[str, str]:
     [plain] = convert([message])
     return (plain["content"] or "").strip(), read_reply(plain)[1].action.strip()
+
+
+def _left(reply: Reply, echo: Message | None) -> bool:
+    """Whether the agent has gone on with the start of this stream, which it may never close."""
+    kept = _said(echo)[0] if echo else ""
+    return bool(kept) and any(_said(choice)[0].startswith(kept) for choice in reply.choices)
 
 
 def _added(text: str, earlier: str, reply: Message) -> str:

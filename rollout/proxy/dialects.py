@@ -18,6 +18,8 @@ class Reply(NamedTuple):
     whole: bool
     tokens: int | None = None
     """Of all the choices together."""
+    failed: bool = False
+    """An error in place of any text. A stream's status is sent before the error is known."""
 
 
 class Dialect(NamedTuple):
@@ -52,7 +54,8 @@ def _completion(events: list[Json]) -> Reply:
             if choice.get("finish_reason") or choice.get("message"):
                 ended.add(index)
     choices = [_joined(pieces[index]) for index in sorted(pieces)]
-    return Reply(choices, 0 < len(ended) == len(choices), tokens)
+    failed = not choices and any(event.get("error") for event in events)
+    return Reply(choices, 0 < len(ended) == len(choices), tokens, failed)
 
 
 def _joined(pieces: list[Json]) -> Message:
@@ -108,8 +111,10 @@ def _item(item: Json) -> Message:
 def _response(events: list[Json]) -> Reply:
     last = events[-1].get("response", events[-1])
     if not last.get("output") or last.get("status") == "in_progress":  # the stream was cut off
-        said = [{"content": each["delta"]} for each in events if each["type"] == "response.output_text.delta"]
-        return Reply([_joined(said)] if said else [], whole=False)
+        texts = [each for each in events if each.get("type") == "response.output_text.delta"]
+        if texts:
+            return Reply([_joined([{"content": each["delta"]} for each in texts])], whole=False)
+        return Reply([], whole=False, failed=bool(last.get("error")) or last.get("type") == "error")
     tokens = (last.get("usage") or {}).get("output_tokens")
     return Reply([_joined([*map(_item, last["output"])])], True, tokens)
 

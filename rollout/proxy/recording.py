@@ -29,7 +29,7 @@ class Recording:
 
     def end(self) -> None:
         self._reply, self.ended, self.chunks = self.reply(), True, []
-        if not self.begun:
+        if not self.begun or self._reply.failed:
             return
         if not self._reply.choices:
             warn_once("A reply was empty or unreadable, so the agent's copy of it is used, if it sends one")

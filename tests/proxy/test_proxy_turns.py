@@ -81,6 +81,49 @@ def test_failed_calls_are_not_turns(model, client, out):
     assert texts(client, out) == ["go", "reply 1", "one", "reply 4"]
 
 
+TOO_LONG = {"message": "too long", "code": "context_length_exceeded"}
+STARTED = {"type": "response.created", "response": {"output": [], "error": None}}
+FAILED = {"status": "failed", "output": [], "error": TOO_LONG}
+
+
+@pytest.mark.parametrize(
+    ("field", "body"),
+    [
+        ("messages", {"error": TOO_LONG}),
+        ("messages", events({"error": TOO_LONG}) + b"data: [DONE]\n\n"),
+        ("input", FAILED),
+        ("input", events(STARTED, {"type": "error", **TOO_LONG})),
+        ("input", events(STARTED, {"type": "response.failed", "response": FAILED})),
+    ],
+    ids=range(5),
+)
+def test_an_error_under_status_200_is_not_a_turn(model, client, out, field, body):
+    client.ask("a", GO)
+    model.answers(body)
+    path = "/v1/responses" if field == "input" else "/v1/chat/completions"
+    client.ask("a", path=path, **{field: [GO, R1, O1]})
+    del model.respond
+    client.ask("a", R1, O1)
+    assert texts(client, out) == ["go", "reply 1", "one", "reply 3"]
+
+
+def test_a_stream_that_the_agent_leaves_open_is_a_turn_once_it_goes_on(model, out, aborting):
+    async def respond(request, _):
+        await (response := web.StreamResponse()).prepare(request)
+        await response.write(events({"choices": [{"delta": {"content": f"reply {len(model.requests)}"}}]}))
+        await asyncio.sleep(60)
+
+    model.respond = respond
+    with proxied(model.url, out, **aborting) as client, official(client) as agent:
+        streams, messages = [], [GO]
+        for answer in (O1, O2):
+            streams.append(agent.chat.completions.create(model="m", messages=messages, stream=True))
+            messages += [assistant(next(streams[-1]).choices[0].delta.content), answer]
+        with pytest.raises(openai.BadRequestError, match="doomcut_aborted"):
+            agent.chat.completions.create(model="m", messages=messages, stream=True)
+        assert texts(client, out) == ["go", "reply 1", "one", "reply 2", "two"]
+
+
 def test_a_stuck_agent_with_a_window_repeats_its_request_as_new_turns(model, client, out):
     model.answers(completion({"content": "reply 1"}))
     for request in ([GO], [GO, R1, O2], [GO, R1, O1], [GO, R1, O1]):
