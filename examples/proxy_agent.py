@@ -41,9 +41,9 @@ async def play(client: openai.AsyncOpenAI, model: str, secret: int) -> float:
     return 0.0
 
 
-async def episode(client: openai.AsyncOpenAI, model: str, secret: int, group: int) -> str:
+async def episode(client: openai.AsyncOpenAI, model: str, secret: int, group: str) -> str:
     name = uuid.uuid4().hex
-    names = {"X-Doomcut-Episode": name, "X-Doomcut-Task": f"number-{secret}", "X-Doomcut-Group": str(group)}
+    names = {"X-Doomcut-Episode": name, "X-Doomcut-Task": f"number-{secret}", "X-Doomcut-Group": group}
     try:
         reward = await play(client.with_options(default_headers=names), model, secret)
     except openai.BadRequestError as error:
@@ -57,7 +57,8 @@ async def episode(client: openai.AsyncOpenAI, model: str, secret: int, group: in
 async def main(url: str, model: str, groups: int) -> None:
     async with openai.AsyncOpenAI(base_url=url, api_key=os.environ.get("OPENAI_API_KEY", "none")) as client:
         for group in range(groups):
-            names = await asyncio.gather(*(episode(client, model, group % 100 + 1, group) for _ in range(8)))
+            secret, name = group % 100 + 1, uuid.uuid4().hex
+            names = await asyncio.gather(*(episode(client, model, secret, name) for _ in range(8)))
             result = await client.post("/doomcut/advantages", body={"episodes": names}, cast_to=object)
             # A trainer would now learn from result["advantages"], which has a number for each reply.
             aborted = sum(outcome["aborted"] for outcome in result["outcomes"])

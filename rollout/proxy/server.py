@@ -5,7 +5,9 @@ UTF-8, tell the proxy what a request belongs to:
 
 - `X-Doomcut-Episode` names the episode. Without it, the request is passed on ungated.
 - `X-Doomcut-Task` names the task. Without it, the first prompt does.
-- `X-Doomcut-Group` optionally names the episodes that are compared with each other.
+- `X-Doomcut-Group` optionally names the episodes that are compared with each other. Give each group a new
+  name: the gate keeps a group out of [its own task's history](scorers.md#a-tasks-history), so a name that
+  comes back every epoch hides that history.
 
 A request of an aborted episode gets status 400 with the code `doomcut_aborted`, which OpenAI's clients do not
 retry.

@@ -12,7 +12,11 @@ import pytest
 from doomcut import Gate, Outcome, advantages, read_transcripts
 from doomcut.rollout.gating import Session, files
 from doomcut.rollout.metrics.journal import Journal
+from doomcut.rollout.proxy.dialects import dialect_of
+from doomcut.rollout.proxy.episodes import Episodes, Names
+from doomcut.rollout.proxy.folder import Folder
 from doomcut.rollout.proxy.learning import Fitter, ServedGate
+from doomcut.rollout.proxy.recording import Recording
 from support.commands import invoke
 from support.gates import flags_from, run, transcript
 from support.proxy import assistant, proxied, user
@@ -76,6 +80,16 @@ def test_repeats_toss_no_coin_and_the_answers_are_the_library_s(model, tmp_path,
     outcomes = [run(direct, {"task": "task", "reward": 1, "messages": history(4)}, visit=0) for _ in names]
     assert results[0]["advantages"] == advantages(outcomes)
     assert {each.group for each in read_transcripts(tmp_path / "1")} == {"g"}
+
+
+def test_a_group_s_name_that_comes_back_every_epoch_repeats_no_coin(out):
+    tasks, draws = 5000, set()
+    with Folder(out, aborts=True) as folder:
+        episodes, call = Episodes(flags_from(2), folder), Recording(dialect_of("/chat/completions"))
+        for number in range(tasks + 10):
+            names = Names(str(number), task := str(number % tasks), group=task)
+            draws.add(episodes.admit(names, history(0), call, retried=False).session.spec)
+    assert len(draws) == tasks + 10
 
 
 def test_shadow_mode_is_the_default_even_after_aborts(model, out, aborting):
