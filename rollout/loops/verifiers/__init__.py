@@ -19,6 +19,8 @@ What it does to a trace:
 
 - An aborted trace has the stop condition `doomcut`. It is still scored, so reward functions must accept an
   unfinished trace.
+- The gate does not decide after a turn whose only tool result is empty, since verifiers asks about a call
+  that has not run yet in the same form.
 - The gate learns `trace.reward` once the episode is over, after judges and `Env.finalize`. It then adds a
   reward named `doomcut`, which takes the total to the corrected reward. Your own rewards keep their values. A
   trace that ends in an error teaches the gate nothing.
