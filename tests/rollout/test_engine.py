@@ -10,6 +10,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from doomcut.rollout import Collector, load_config
 from doomcut.rollout.config import EngineConfig, SamplingConfig
+from doomcut.rollout.engines.hf import attention
 from doomcut.rollout.engines.hf import engine as transformers_engine
 from doomcut.rollout.engines.hf.attention import avoid_cudnn
 from doomcut.rollout.engines.hf.engine import TransformersEngine, load_model
@@ -234,6 +235,19 @@ def test_cudnn_s_attention_is_turned_off_on_cuda_alone():
     for device, enabled in (("cpu", True), ("cuda", False)):
         avoid_cudnn(torch.device(device))
         assert torch.backends.cuda.cudnn_sdp_enabled() == enabled
+
+
+def test_attention_gets_as_many_key_heads_as_query_heads(monkeypatch):
+    """Besides cuDNN's, the one fused CUDA kernel that takes a mask asks for that."""
+    heads, attend = set(), attention.scaled_dot_product_attention
+
+    def counting(query, key, *others, **options):
+        heads.add((query.shape[1], key.shape[1]))
+        return attend(query, key, *others, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", counting)
+    asyncio.run(ask(engine_for(tiny_llama()), "e", range(20), stop=frozenset()))
+    assert {asking == seen for asking, seen in heads} == {True}
 
 
 def test_a_factory_may_be_in_a_file(tiny_model, tmp_path, monkeypatch):

@@ -100,12 +100,12 @@ class PackedBatch:
         offset = self._singles
         for chunk, mask in zip(self._prompts, prompt_masks, strict=True):
             count = chunk.end - chunk.start
-            asking = query[:, :, offset : offset + count]
-            seen = slice(chunk.row, chunk.row + 1), slice(None), slice(chunk.end)
-            output = scaled_dot_product_attention(
-                asking, keys[seen], values[seen], mask, scale=scale, enable_gqa=True
-            )
-            parts.append(output[0].transpose(0, 1))
+            # Key heads are laid along the batch axis. With a mask, `enable_gqa` would leave CUDA only the
+            # kernel that stores every score, in float32.
+            asking = query[0, :, offset : offset + count].unflatten(0, (keys.shape[1], -1))
+            seen = layer[:, chunk.row, :, None, : chunk.end].expand(-1, -1, asking.shape[1], -1, -1)
+            output = scaled_dot_product_attention(asking, seen[0], seen[1], mask, scale=scale)
+            parts.append(output.flatten(0, 1).transpose(0, 1))
             offset += count
         return torch.cat(parts)[None]
 
