@@ -37,8 +37,10 @@ the first that changes `lm_head`. vLLM is slower with adapters enabled.
 - Supported: `use_rslora`, `rank_pattern` and `alpha_pattern`. vLLM takes ranks up to 512.
 - `modules_to_save` and `bias` make each update read the starting checkpoint again, and are refused on a
   quantised model.
-- Refused: DoRA, LoRA on embeddings or a tied `lm_head`, and initialisations that change the frozen weights,
-  such as PiSSA. Merge these, and send the whole model.
+- Refused: DoRA, LoRA on embeddings, and initialisations that change the frozen weights, such as PiSSA. Merge
+  these, and send the whole model.
+- Refused: any change to the embeddings or `lm_head` if the model ties them, since PEFT may change one alone.
+  Start from a checkpoint with `tie_word_embeddings=false`.
 - Refused: layers that vLLM cannot adapt, as in a vision tower. Leave them out of `target_modules`.
 """
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from .files import ADAPTER_CONFIG, INDEX, Adapter, Shapes, is_quantised, read_shapes
+from .files import ADAPTER_CONFIG, INDEX, Adapter, Shapes, is_quantised, read_checkpoint, read_shapes
 
 WeightSource = Mapping[str, Tensor] | torch.nn.Module | str | PathLike[str]
 
@@ -28,8 +28,10 @@ class WeightChecker:
         with torch.device("meta"):
             skeleton: Any = AutoModelForCausalLM.from_config(shape, trust_remote_code=trust_remote_code)
         self._shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
-        every = dict(skeleton.named_parameters(remove_duplicate=False))
-        self._tied = every.keys() - dict(skeleton.named_parameters()).keys()
+        first = {id(tensor): name for name, tensor in skeleton.named_parameters()}
+        every = skeleton.named_parameters(remove_duplicate=False)
+        self._tied = {name: first[id(tensor)] for name, tensor in every if name != first[id(tensor)]}
+        """The first name of each tensor that has several, by the others."""
 
     def tensors(self, source: WeightSource) -> dict[str, Tensor] | None:
         """The checked tensors of a whole model that is in memory; None for a folder or an adapter."""
@@ -50,6 +52,7 @@ class WeightChecker:
             raise ValueError(f"{sharded[0]} is sharded or offloaded; gather the full state dict first")
         tensors = {_unwrapped(name): tensor.detach() for name, tensor in state.items()}
         self._check({name: tuple(tensor.shape) for name, tensor in tensors.items()}, whole=True)
+        self._check_ties(tensors)
         return {name: tensor for name, tensor in tensors.items() if name not in self._tied}
 
     def folder(self, source: WeightSource, scratch: Path) -> tuple[Path, bool]:
@@ -63,13 +66,33 @@ class WeightChecker:
             raise ValueError(f"{folder} is not a folder")
         is_adapter = (folder / ADAPTER_CONFIG).exists()
         adapter = Adapter(folder) if is_adapter else None
-        self._check(adapter.shapes() if adapter else read_shapes(str(folder)), whole=not is_adapter)
+        shapes = adapter.shapes() if adapter else read_shapes(str(folder))
+        self._check(shapes, whole=not is_adapter)
+        if not adapter and shapes.keys() & self._tied:
+            self._check_ties(
+                {name: t for name, t in read_checkpoint(str(folder), {}) if name in self._shared}
+            )
         if adapter and adapter.whole and self._quantised:
             raise ValueError(
                 f"the model is quantised, so an adapter cannot replace {min(adapter.whole)}; train LoRA's "
                 "factors alone, without modules_to_save or bias"
             )
         return folder, is_adapter
+
+    @property
+    def _shared(self) -> set[str]:
+        return {*self._tied, *self._tied.values()}
+
+    def _check_ties(self, tensors: Mapping[str, Tensor]) -> None:
+        """The workers hold one tensor for both names, so they would run another model than the trainer."""
+        for name, first in self._tied.items():
+            kept = tensors[first]
+            copy = tensors.get(name, kept)
+            if copy.data_ptr() != kept.data_ptr() and not copy.to(kept).equal(kept):
+                raise ValueError(
+                    f"{name} differs from {first}, but the model ties them; keep them tied, or set "
+                    "model.name to a checkpoint with tie_word_embeddings=false"
+                )
 
     def _check(self, shapes: Shapes, whole: bool) -> None:
         if whole and self._quantised:
@@ -79,9 +102,9 @@ class WeightChecker:
             )
         problems = {"are not the model's": shapes.keys() - self._shapes.keys()}
         if whole:
-            problems["are missing"] = self._shapes.keys() - self._tied - shapes.keys()
+            problems["are missing"] = self._shapes.keys() - self._tied.keys() - shapes.keys()
         else:
-            problems["are tied to another, so an adapter cannot change them"] = shapes.keys() & self._tied
+            problems["are tied to another, so an adapter cannot change them"] = shapes.keys() & self._shared
         for problem, names in problems.items():
             if names:
                 raise ValueError(f"{len(names)} tensors {problem}, such as {min(names)}")

@@ -58,6 +58,7 @@ def test_every_kind_of_source(collector, tmp_path):
         {f"module._orig_mod.{name}": value for name, value in tied(2).named_parameters()}
     )
     assert_plays(collector, tied(2))
+    collector.update_weights({name: value.clone() for name, value in tied(1).state_dict().items()})
     collector.update_weights(tied(3).bfloat16())
     rounded = tied()  # its rotary frequencies, which are not weights, stay exact
     rounded.load_state_dict(tied(3).bfloat16().state_dict())
@@ -71,7 +72,7 @@ def test_every_kind_of_source(collector, tmp_path):
         collector.update_weights(adapted if rank == 2 else str(tmp_path / "adapter"))
         assert_plays(collector, adapted)
     metrics = collector.metrics()
-    assert metrics["weights/version"] == 6
+    assert metrics["weights/version"] == 7
     assert metrics["weights/update_seconds"] > 0
 
 
@@ -119,6 +120,7 @@ def test_weights_that_do_not_fit_are_refused_and_the_old_play_on(collector, tmp_
     tied().save_pretrained(tmp_path / "cut")
     (tmp_path / "cut" / "model.safetensors").write_bytes(b"half")
     with_lora(tied(), use_dora=True).save_pretrained(tmp_path / "dora")
+    (untied := tiny_llama("qwen2")).save_pretrained(tmp_path / "untied")
     for source, message in [
         (
             state | {"value_head.weight": torch.zeros(1)},
@@ -133,6 +135,9 @@ def test_weights_that_do_not_fit_are_refused_and_the_old_play_on(collector, tmp_
         (with_lora(tiny_llama(hidden_size=24)), "has the shape"),
         (tmp_path / "dora", "uses use_dora"),
         (with_lora(tied(), init_lora_weights="pissa"), "pissa, which changes the frozen weights"),
+        (with_lora(tied(), modules_to_save=["embed_tokens"]), "tied to another.*embed_tokens"),
+        (untied, "lm_head.weight differs from model.embed_tokens.weight"),
+        (tmp_path / "untied", "lm_head.weight differs"),
         (tmp_path / "cut", "is damaged"),
         (tmp_path / "none", "is not a folder"),
         (tmp_path, "holds neither"),
