@@ -16,8 +16,8 @@ message. The gate decides before that request is passed on.
   stops reading, is one, unless the request is repeated.
 - A reply without `usage` is counted in characters. For streams, ask for
   `stream_options={"include_usage": true}`.
-- To read replies that are compressed with Brotli or Zstandard, the proxy needs `urllib3[brotli,zstd]`. Where
-  it cannot read a reply, it takes the agent's copy from the next request, and the last reply stays empty.
+- Where the proxy cannot read a reply, it takes the agent's copy from the next request, and the last reply
+  stays empty.
 - Other paths, prompts of token ids, and requests with `conversation` or `background` are passed on ungated,
   with one notice.
 """

@@ -7,6 +7,7 @@ import random
 import socket
 import threading
 
+import brotli
 import httpx
 import pytest
 from aiohttp import web
@@ -70,9 +71,10 @@ def test_large_bodies(model, client, names):
         assert model.requests[-1][1] == body
 
 
-def test_compression_is_kept_both_ways_and_still_read(model, client, out):
-    reply = gzip.compress(json.dumps(completion({"content": "hello"})).encode())
-    model.answers(reply, headers={"Content-Encoding": "gzip"})
+@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("br", brotli.compress)])
+def test_compression_is_kept_both_ways_and_still_read(model, client, out, encoding, compress):
+    reply = compress(json.dumps(completion({"content": "hello"})).encode())
+    model.answers(reply, headers={"Content-Encoding": encoding})
     body = gzip.compress(json.dumps({"messages": [user("hi")]}).encode())
     with client.stream("POST", CHAT, content=body, headers=NAMES | {"Content-Encoding": "gzip"}) as response:
         assert b"".join(response.iter_raw()) == reply
