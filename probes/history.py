@@ -57,6 +57,9 @@ class History:
     def __init__(self, tasks: dict[str, _Task] | None = None) -> None:
         self._tasks = tasks or {}
 
+    def copy(self) -> Self:
+        return type(self)(dict(self._tasks))
+
     def add(self, task: str, group: int, past: Past) -> None:
         recent, older, until = self._tasks.pop(key := _key(task), _Task({}))
         recent = recent | {group: _sum(recent.get(group, Past()), past)}

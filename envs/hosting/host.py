@@ -24,7 +24,7 @@ class Host:
     """Calls are made in order, and `close` is the last. The thread never keeps a program from ending."""
 
     def __init__(self, suite: Suite) -> None:
-        _allow_open_files()
+        allow_open_files()
         self._player = ProcessPlayer(suite) if suite.isolation == "process" else Player(suite)
         self._calls: queue.SimpleQueue[tuple[Future[Answer | None], str, tuple]] = queue.SimpleQueue()
         self._lock, self._running = threading.Lock(), None
@@ -91,7 +91,7 @@ class Host:
 
 
 @cache
-def _allow_open_files() -> None:
+def allow_open_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))

@@ -7,7 +7,9 @@ needs.
 """
 
 from collections import Counter
+from copy import deepcopy
 from dataclasses import replace
+from typing import Self
 
 from .controller import OnlineController
 from .outcome import Outcome
@@ -78,6 +80,13 @@ class Batches:
             self._open.pop(number) for number in list(self._open) if number < overdue
         )
         self.rules = {number: self.rules[number] for number in self._open}
+
+    def detached(self) -> Self:
+        """A copy, with a controller of its own. It shares the scorers, which settling does not change."""
+        live = self._controller
+        rules = [*self.rules.values(), *self._unsettled.values(), *filter(None, [self.filling])]
+        shared = {id(each): each for each in (live.history, *(rule.predictor for rule in rules))}
+        return deepcopy(self, shared | {id(live): live.detached()})
 
     def settled(self) -> OnlineController:
         """A copy of the controller, as it would be if no open session were ever to finish."""

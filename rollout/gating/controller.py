@@ -22,6 +22,7 @@ import sys
 from abc import abstractmethod
 from collections import deque
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, JsonValue
@@ -76,6 +77,11 @@ class Controller(BaseModel):
 
     def metrics(self) -> Metrics:
         return self.accounts.metrics() | self.payoff.metrics() | {"recall/bound": None, "gate/fits": 0}
+
+    def detached(self) -> Self:
+        """A copy that later episodes do not change."""
+        parts = {name: getattr(self, name).model_copy(deep=True) for name in ("accounts", "payoff")}
+        return self.model_copy(update=parts)
 
     def state_dict(self) -> dict[str, JsonValue]:
         self.payoff.flush()
@@ -167,6 +173,12 @@ class OnlineController(Controller, arbitrary_types_allowed=True):
 
     def preview(self) -> Rule:
         return self.model_copy(update={"budget": self.budget.model_copy(deep=True)}).open(1)
+
+    def detached(self) -> Self:
+        copy = super().detached()
+        copy.budget, copy.window = self.budget.model_copy(deep=True), deque(self.window)
+        copy.history = self.history.copy()
+        return copy
 
     @property
     def _reads_text(self) -> bool:

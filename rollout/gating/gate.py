@@ -143,6 +143,17 @@ class Gate(SessionSource):
             unfitted = {"next_fit": 0} if self._fitting else {}
             files.save(controller.model_copy(update=unfitted), Path(folder))
 
+    def snapshot(self) -> Controller:
+        """What `save` would write. It is quick to take, and another thread may write it with `files.save`.
+
+        Unlike `save`, it leaves open the batch that is filling, whose episodes could else not be aborted.
+        """
+        with self._lock:
+            self._count_dropped()
+            self._adopt_fit()
+            copy = self._batches.detached().settled() if self._batches else self.controller.detached()
+            return copy.model_copy(update={"next_fit": 0} if self._fitting else {})
+
     def replay(self, logs: Iterable[Log]) -> Replay:
         """Return [the recall and saving](calibration.md#replay) that the gate would have had on logs.
 

@@ -20,6 +20,9 @@ from .transcript import Checkpoint, Messages, Signal, Transcript
 log = logging.getLogger(__name__)
 warn_once = lru_cache(maxsize=64)(log.warning)
 
+REMEMBERED_GROUPS = 4096
+"""The latest groups, within which sessions are numbered when their caller gives no `sample`."""
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -44,7 +47,7 @@ class SessionSource(ABC):
         self.settings = settings
         self.dropped: deque[tuple[int, int | None]] = deque()
         """The rule and the audit of each session never finished. A destructor may not lock, or call Ray."""
-        self._samples = lru_cache(maxsize=4096)(lambda _task, _visit: itertools.count())
+        self._samples = lru_cache(maxsize=REMEMBERED_GROUPS)(lambda _task, _visit: itertools.count())
 
     def start(
         self,

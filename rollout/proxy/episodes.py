@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..gating import Gate, Outcome, Session
 from ..gating.adapting import task_name
+from ..gating.session import REMEMBERED_GROUPS
 from ..transcripts.types import Message
 from ..types import Metrics, reaches
 from .conversation import Conversation, count_replies
@@ -48,7 +49,7 @@ class Episodes:
         self.gate, self.counts = gate, Counter[str]()
         self.open: dict[str, Episode] = {}
         self.ended, self._folder = folder.endings, folder
-        self._visit = lru_cache(maxsize=4096)(lambda _task, _group: gate.take_visits(1)[0])
+        self._visit = lru_cache(maxsize=REMEMBERED_GROUPS)(lambda _task, _group: gate.take_visits(1)[0])
         """No more than the gate counts samples for, or a name that came back would repeat its draws."""
         self._writing: dict[str, asyncio.Future[bool]] = {}
         """The transcripts that are not known to be on disk."""

@@ -3,10 +3,8 @@
 import os
 import signal
 import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from copy import deepcopy
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,9 +13,8 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from ...probes.features import OWN_SIGNAL
-from ...probes.history import History
 from ..gating import Gate, files
-from ..gating.controller import Controller, FrozenController, OnlineController
+from ..gating.controller import FrozenController
 from ..gating.predictor import Predictor
 from ..gating.settings import Settings
 
@@ -52,25 +49,6 @@ class ServedGate(Gate):
                 "messages. Make a cascade from transcripts, with `doomcut calibrate`"
             )
         return gate
-
-    def snapshot(self) -> Controller:
-        """What `save` would write. It is quick to take, and another thread may write it with `files.save`.
-
-        Unlike `save`, it leaves open the batch that is filling, whose episodes could else not be aborted.
-        """
-        with self._lock:
-            self._count_dropped()
-            self._adopt_fit()
-            live, batches = self.controller, self._batches
-            parts = {name: getattr(live, name).model_copy(deep=True) for name in ("accounts", "payoff")}
-            if not (batches and isinstance(live, OnlineController)):
-                return live.model_copy(update=parts)
-            parts |= {"budget": live.budget.model_copy(deep=True), "window": deque(live.window)}
-            parts |= {"history": History(dict(live.history._tasks))}
-            parts |= {"next_fit": 0} if self._fitting else {}
-            rules = [*batches.rules.values(), *batches._unsettled.values(), *filter(None, [batches.filling])]
-            shared = {id(each): each for each in (live.history, *(rule.predictor for rule in rules))}
-            return deepcopy(batches, shared | {id(live): live.model_copy(update=parts)}).settled()
 
 
 def _cascade(gate: Gate) -> str | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import resource
 import signal
 import time
 from collections.abc import AsyncIterator
@@ -14,6 +13,7 @@ from aiohttp import web
 from pydantic import BaseModel
 from yarl import URL
 
+from ...envs.hosting.host import allow_open_files
 from ..config import WandbConfig
 from ..gating import files
 from ..metrics.tracking import Tracker
@@ -31,8 +31,6 @@ log = logging.getLogger(__name__)
 SAVE_SECONDS = 30.0
 DRAIN_SECONDS = 5.0
 """For the calls in flight, after a signal."""
-OPEN_FILES = 2**16
-"""Each call in flight takes two, and the usual limit is 1,024."""
 
 
 class Options(BaseModel, frozen=True):
@@ -67,9 +65,7 @@ def serve(upstream: Upstream, access: Access, options: Options) -> None:
                 log.info("W&B: %s", served.wandb_location)
             await signalled.wait()
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
+    allow_open_files()  # each call in flight takes two
     asyncio.run(run())
 
 
