@@ -14,9 +14,9 @@ with Collector("job.yaml") as collector:
 - A PEFT model or its saved folder. Only the LoRA adapter is sent, and it is added to the starting model.
 
 Names and shapes are checked first, and must be those of the transformers model. So checkpoints that
-transformers converts on loading, as for some mixtures of experts, are refused. A quantised checkpoint takes
-adapters only. If vLLM quantises on loading (`engine.options.quantization`), it takes whole weights too, but
-rounds small changes away.
+transformers converts on loading, as for some mixtures of experts, are refused. Qwen3.5 may come with or
+without its vision tower. A quantised checkpoint takes adapters only. If vLLM quantises on loading
+(`engine.options.quantization`), it takes whole weights too, but rounds small changes away.
 
 An update expires the cascade's guarantee. The cascade goes on aborting, and `recall/estimated` shows the
 share of successes that it now keeps. To check that updates arrive, watch

@@ -4,17 +4,24 @@ import json
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from .files import ADAPTER_CONFIG, INDEX, Adapter, Shapes, is_quantised, read_checkpoint, read_shapes
 
 WeightSource = Mapping[str, Tensor] | torch.nn.Module | str | PathLike[str]
+
+T = TypeVar("T")
 
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
@@ -32,6 +39,12 @@ class WeightChecker:
         every = skeleton.named_parameters(remove_duplicate=False)
         self._tied = {name: first[id(tensor)] for name, tensor in every if name != first[id(tensor)]}
         """The first name of each tensor that has several, by the others."""
+        names = _names_with_tower(shape) if skeleton.config.model_type != shape.model_type else []
+        alone = {name.replace(".language_model.", "."): name for name in names}
+        self._stored = {name: stored for name, stored in alone.items() if name in self._shapes}
+        """Of Qwen3.5, `skeleton` is the text model alone. TRL and vLLM know the checkpoint's own names."""
+        self._plain = {stored: name for name, stored in self._stored.items()}
+        self._tower = set(names) - self._plain.keys()
 
     def tensors(self, source: WeightSource) -> dict[str, Tensor] | None:
         """The checked tensors of a whole model that is in memory; None for a folder or an adapter."""
@@ -50,10 +63,12 @@ class WeightChecker:
             name for name, tensor in state.items() if hasattr(tensor, "full_tensor") or tensor.is_meta
         ]:
             raise ValueError(f"{sharded[0]} is sharded or offloaded; gather the full state dict first")
-        tensors = {_unwrapped(name): tensor.detach() for name, tensor in state.items()}
+        tensors = self._text_part({_unwrapped(name): tensor.detach() for name, tensor in state.items()})
         self._check({name: tuple(tensor.shape) for name, tensor in tensors.items()}, whole=True)
         self._check_ties(tensors)
-        return {name: tensor for name, tensor in tensors.items() if name not in self._tied}
+        return {
+            self._stored.get(name, name): tensor for name, tensor in tensors.items() if name not in self._tied
+        }
 
     def folder(self, source: WeightSource, scratch: Path) -> tuple[Path, bool]:
         """The checked weights as a folder, written in `scratch` if need be, and whether it is an adapter."""
@@ -67,17 +82,21 @@ class WeightChecker:
         is_adapter = (folder / ADAPTER_CONFIG).exists()
         adapter = Adapter(folder) if is_adapter else None
         shapes = adapter.shapes() if adapter else read_shapes(str(folder))
-        self._check(shapes, whole=not is_adapter)
+        if adapter and (idle := shapes.keys() & self._tower):
+            raise ValueError(f"the workers run no vision tower; leave {min(idle)} out of target_modules")
+        self._check(self._text_part(shapes), whole=not is_adapter)
         if not adapter and shapes.keys() & self._tied:
-            self._check_ties(
-                {name: t for name, t in read_checkpoint(str(folder), {}) if name in self._shared}
-            )
+            read = ((self._plain.get(name, name), t) for name, t in read_checkpoint(str(folder), {}))
+            self._check_ties({name: tensor for name, tensor in read if name in self._shared})
         if adapter and adapter.whole and self._quantised:
             raise ValueError(
                 f"the model is quantised, so an adapter cannot replace {min(adapter.whole)}; train LoRA's "
                 "factors alone, without modules_to_save or bias"
             )
         return folder, is_adapter
+
+    def _text_part(self, named: Mapping[str, T]) -> dict[str, T]:
+        return {self._plain.get(name, name): each for name, each in named.items() if name not in self._tower}
 
     @property
     def _shared(self) -> set[str]:
@@ -111,6 +130,13 @@ class WeightChecker:
         for name, shape in shapes.items():
             if shape != self._shapes[name]:
                 raise ValueError(f"{name} has the shape {shape}, and the model's has {self._shapes[name]}")
+
+
+def _names_with_tower(shape: Any) -> list[str]:
+    if type(shape) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return []
+    with torch.device("meta"):
+        return list(AutoModelForImageTextToText.from_config(shape).state_dict())
 
 
 def _unwrapped(name: str) -> str:

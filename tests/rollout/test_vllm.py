@@ -15,10 +15,12 @@ from doomcut.rollout.engines.vllm.arguments import LoraRoom, engine_arguments
 from doomcut.rollout.engines.vllm.engine import check_version, warn_of_busy_gpus
 from doomcut.rollout.engines.vllm.reference import agrees, reference_states
 from doomcut.rollout.weights.files import Adapter, WeightFiles
+from doomcut.rollout.weights.sources import WeightChecker
 from doomcut.scripts.commands import pipeline
 from support.engines import ON_CPU, TEMPERATURE, assert_matches_plain_pass, churn
 from support.envs import gym_config
 from support.models import assert_played_by, teacher_forced, tiny_gemma, tiny_llama, with_lora
+from support.towers import tiny_qwen35
 
 WARM = f"sampling.temperature={TEMPERATURE}"
 
@@ -175,6 +177,33 @@ def test_a_checkpoint_with_a_vision_tower_plays_text_and_takes_an_adapter(tmp_pa
     adapted.save_pretrained(tmp_path / "adapter")
     turns, _ = play(vllm_config(str(tmp_path), "engine.lora_rank=4", WARM), (), tmp_path / "adapter")
     assert_matches_plain_pass(adapted, turns, ())
+
+
+@pytest.mark.vllm
+def test_qwen3_5_is_trained_with_or_without_its_vision_tower(tmp_path):
+    def made(seed):
+        return tiny_qwen35(seed, ties=True)
+
+    def text(seed):
+        made(seed).save_pretrained(tmp_path / f"whole{seed}")
+        return AutoModelForCausalLM.from_pretrained(tmp_path / f"whole{seed}")
+
+    made(0).save_pretrained(start := str(tmp_path / "start"))
+    config = vllm_config(start, "engine.lora_rank=4", WARM, enable_prefix_caching=False)
+    adapted = [with_lora(model, target_modules=["q_proj", "up_proj"]) for model in (made(0), text(0))]
+
+    async def train():
+        engine, _, _ = await start_engine(config, start, (1, 3), 1.0)
+        try:
+            for number, model in enumerate([made(1), text(2), *adapted]):
+                (scratch := tmp_path / str(number)).mkdir()
+                folder, is_adapter = WeightChecker(start).folder(model, scratch)
+                await engine.load_weights(WeightFiles(*[start] * is_adapter, str(folder)))
+                assert_matches_plain_pass(model, await churn(engine, 2, (1, 3), longest_prompt=8), (1, 3))
+        finally:
+            engine.close()
+
+    asyncio.run(train())
 
 
 @pytest.mark.vllm

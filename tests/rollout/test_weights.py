@@ -11,14 +11,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from doomcut.rollout import Collector, load_config
 from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.runtime.folders import Folder
-from doomcut.rollout.weights.files import WeightFiles, read_weights
+from doomcut.rollout.weights.files import WeightFiles, read_shapes, read_weights
 from doomcut.rollout.weights.sources import WeightChecker
 from support.envs import gym_config
 from support.models import assert_played_by, tiny_llama, tiny_tokenizer, with_lora
+from support.towers import tiny_qwen35
 
 
 def tied(seed=0):
@@ -188,6 +190,21 @@ def test_a_quantised_model_takes_an_adapter_and_refuses_what_would_not_act(store
         checker.tensors(tiny_llama(seed=1))
     with pytest.raises(ValueError, match=r"quantised, so an adapter cannot replace model\.norm"):
         checker.folder(with_lora(tiny_llama(), modules_to_save=["model.norm"]), tmp_path / "more")
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_a_model_is_taken_with_the_vision_tower_that_its_workers_leave_out(ties, tmp_path):
+    """TRL loads the checkpoint's own class, and AutoModelForCausalLM the text model under other names."""
+    (whole := tiny_qwen35(ties=ties)).save_pretrained(tmp_path)
+    checker = WeightChecker(str(tmp_path))
+    stored = {name: tensor for name, tensor in whole.named_parameters() if ".visual." not in name}
+    assert stored.keys() <= read_shapes(str(tmp_path)).keys()  # vLLM knows no other names
+    for model in (whole, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        torch.testing.assert_close(checker.tensors(model), stored)
+        assert checker.folder(with_lora(model, target_modules=["up_proj"]), tmp_path / "adapter")[1]
+    assert checker.folder(tmp_path, tmp_path) == (tmp_path, False)
+    with pytest.raises(ValueError, match=r"leave model\.visual\..* out of target_modules"):
+        checker.folder(with_lora(tiny_qwen35(ties=ties)), tmp_path / "adapter")
 
 
 def test_the_trainer_s_gpu_cache_is_emptied_before_the_workers_wake(collector, monkeypatch):
