@@ -85,6 +85,11 @@ class Job:
         each = 0.5 if self.quantised else 4 if self.policy.dtype == "float32" else 2
         return int(self.skeleton.num_parameters() * each)
 
+    def served_bytes(self, engine: str, on_gpu: bool) -> int:
+        """Left to choose, vLLM runs a float32 checkpoint in 16 bits on a GPU."""
+        size, chooses = self.weight_bytes, engine == "vllm" and on_gpu and self.config.model.dtype == "auto"
+        return min(size, 2 * self.skeleton.num_parameters()) if size and chooses else size
+
     @property
     def layers(self) -> tuple[int, ...]:
         return () if self.config.gate.mode == "off" else self.policy.layers
@@ -135,9 +140,9 @@ class Job:
 
     @property
     def dtype(self) -> str:
-        """That of the running engines."""
+        """That of the running engines. A custom one is taken to follow `model.dtype`."""
         plain = self.config.model.dtype == "auto" and self.collector().workers[0].device != "cuda"
-        return "float32" if plain else self.policy.dtype
+        return ask(self.pool.workers[:1], "dtype")[0] or ("float32" if plain else self.policy.dtype)
 
     def stop(self) -> None:
         """End the workers, and stay connected."""

@@ -169,7 +169,8 @@ def memory(job: Job, actors: list[Actor]) -> Line:
 
 def judge_memory(job: Job, engine: str, free: int, held: list["Gpu"], count: int) -> Line:
     """`held` has a GPU once for each of the `count` workers that uses it."""
-    config, weights, users = job.config, job.weight_bytes, Counter(gpu.uuid for gpu in held)
+    config, users = job.config, Counter(gpu.uuid for gpu in held)
+    weights = job.served_bytes(engine, bool(held))
     facts = {"free": free, "weights": weights, "gpus": [asdict(gpu) for gpu in held]}
     busy = None
     for gpu in held:

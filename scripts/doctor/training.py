@@ -198,4 +198,5 @@ def _returned(before: list[list[Any]], after: list[list[Any]]) -> int:
 
 
 def _least(job: Job) -> float:
-    return LEAST_RETURNED * job.weight_bytes / job.config.workers.tensor_parallel
+    weights = job.served_bytes(job.collector().workers[0].engine, on_gpu=True)
+    return LEAST_RETURNED * weights / job.config.workers.tensor_parallel

@@ -61,6 +61,14 @@ class ExaminedWorker(RolloutWorker):
         device = find_device(self._config.engine.device)
         return device, engine_type(self._config, device, find_spec("vllm") is not None)
 
+    async def dtype(self) -> str | None:
+        """That which a built-in engine has chosen."""
+        engine: Any = self._engine
+        if not engine or self._info.engine == "custom":
+            return None
+        model = engine.llm.model_config if self._info.engine == "vllm" else engine.runner._model
+        return str(model.dtype).removeprefix("torch.")
+
     async def held_gpus(self) -> list["Gpu"]:
         """Those that its engine runs on."""
         on_gpu = (await self.choices())[0] == "cuda"

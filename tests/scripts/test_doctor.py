@@ -17,7 +17,8 @@ import torch
 import yaml
 
 from doomcut.rollout import load_config
-from doomcut.rollout.engines import Generation, Request
+from doomcut.rollout.engines import Generation, Request, choice
+from doomcut.rollout.engines.hf.engine import load_model
 from doomcut.rollout.runtime.placement import Seat
 from doomcut.rollout.runtime.worker import RolloutWorker
 from doomcut.scripts.doctor import machine, nodes, training
@@ -101,6 +102,23 @@ def test_a_sound_job_passes_every_check_that_needs_no_gpu(doctor):
 )
 def test_other_sound_jobs_pass(doctor, override):
     assert unusual(doctor("cold-tap cold-logprobs adapter update", override)) == {}
+
+
+def test_an_engine_is_held_to_the_limits_of_the_type_that_it_chose(doctor, monkeypatch):
+    """On a GPU, vLLM runs a float32 checkpoint in 16 bits."""
+    monkeypatch.setattr(choice, "load_model", lambda path, *_, **__: load_model(path, "cpu", "bfloat16"))
+    assert unusual(doctor("cold-tap cold-logprobs")) == {}
+
+
+def test_a_float32_checkpoint_takes_half_its_size_in_vllm_on_a_gpu(settings, tmp_path):
+    def status(engine, *overrides):
+        job = Job(load_config(settings(), overrides), tmp_path)
+        job.idle_workers = lambda: SimpleNamespace(seats=[Seat(0, 1, 1, 1)])
+        size = int(0.75 * job.weight_bytes)
+        return nodes.judge_memory(job, engine, GIB, [Gpu("a", "L4", size, size)], 1).status
+
+    assert status("vllm") == "pass"
+    assert status("transformers") == status("vllm", "model.dtype=float32") == "FAIL"
 
 
 def test_what_a_job_or_its_engine_lacks_is_skipped(doctor):
@@ -219,7 +237,7 @@ def test_the_verdicts_on_invented_gpus():
     def job(*overrides, share=1.0):
         pool = SimpleNamespace(seats=[Seat(0, 1, 1, share, share)])
         config = load_config("quickstart", overrides)
-        return SimpleNamespace(config=config, weight_bytes=15 * GIB, idle_workers=lambda: pool)
+        return SimpleNamespace(config=config, served_bytes=lambda *_: 15 * GIB, idle_workers=lambda: pool)
 
     def gpu(uuid, free=79):
         return Gpu(uuid, "H100", free * GIB, 80 * GIB)

@@ -3,7 +3,7 @@
 Install the extra `vllm`. Prefix caching, compilation, CUDA graphs and async scheduling stay on, and the
 prefill budget is the one that vLLM's `LLM()` takes for the GPU. Speculative decoding and pipeline parallelism
 are refused, so a model must fit on one node. doomcut logs the size of the KV cache, and warns if a full cache
-makes vLLM preempt requests.
+makes vLLM preempt requests. Under `model.dtype=auto`, a float32 checkpoint runs in 16 bits on a GPU.
 
 The *tap* reads activations from the pass that generates, through the hidden-state output that vLLM has for
 EAGLE-3. It does not synchronise the device.
