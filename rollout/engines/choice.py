@@ -1,6 +1,7 @@
 """Which engine a worker runs. Decided on the worker, since the driver's machine may have no GPU."""
 
 import asyncio
+import logging
 from importlib.util import find_spec
 
 import torch
@@ -12,6 +13,8 @@ from .custom import make_engine
 from .devices import find_device
 from .hf.engine import TransformersEngine, load_model
 
+log = logging.getLogger(__name__)
+
 
 def engine_type(config: Config, device: str, has_vllm: bool) -> str:
     kind = config.engine.type
@@ -21,6 +24,12 @@ def engine_type(config: Config, device: str, has_vllm: bool) -> str:
         lacking = "no GPU" if has_vllm else "no vLLM"
         raise ValueError(
             f"workers.tensor_parallel and engine.weight_transfer need vLLM, but a worker has {lacking}"
+        )
+    if kind == "vllm" and device != "cuda" and torch.cuda.is_available():
+        log.warning(
+            "engine.device is %s, but vLLM takes this machine's GPU, and doomcut has reserved none for it; "
+            "set engine.device=cuda, or engine.type=transformers",
+            device,
         )
     return kind
 

@@ -62,6 +62,11 @@ def check_transfer(config: Config, sender: str | None, receivers: list[str | Non
             "engine.weight_transfer=ipc needs the workers on the current GPU of the process that sends; "
             "set workers.devices to that one, or use nccl"
         )
+    if config.engine.weight_transfer == "nccl" and any(receivers) and not sender:
+        raise ValueError(
+            "engine.weight_transfer=nccl needs a GPU for the process that sends, and it has none; "
+            "unset engine.weight_transfer to send files"
+        )
     gpus = [gpu for gpu in (sender, *receivers) if gpu]
     if config.engine.weight_transfer == "nccl" and len(set(gpus)) < len(gpus):
         raise ValueError(

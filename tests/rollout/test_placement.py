@@ -78,6 +78,8 @@ def test_a_transfer_is_refused_between_the_wrong_gpus():
     check_transfer(ipc, "a", ["a", "a"])
     with pytest.raises(ValueError, match="two of them share one"):
         check_transfer(nccl, "a", ["b", "a"])
+    with pytest.raises(ValueError, match="the process that sends, and it has none"):
+        check_transfer(nccl, None, ["b"])
     with pytest.raises(ValueError, match="current GPU of the process that sends"):
         check_transfer(ipc, "a", ["b"])
 

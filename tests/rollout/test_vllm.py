@@ -48,6 +48,14 @@ def test_mistakes_are_named():
         engine_arguments(vllm_config("m", logprobs_mode="raw_logprobs"), "m", (1,), 1.0)
 
 
+def test_a_gpu_that_the_job_did_not_ask_for_is_warned_of(monkeypatch, caplog):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert engine_type(vllm_config("m", "engine.device=auto"), "cuda", has_vllm=True) == "vllm"
+    assert not caplog.text
+    assert engine_type(vllm_config("m"), "cpu", has_vllm=True) == "vllm"
+    assert "vLLM takes this machine's GPU" in caplog.text
+
+
 def test_the_fast_paths_stay_on_and_workers_share_a_gpu_s_memory():
     arguments = engine_arguments(load_config("quickstart"), "m", (1,), share=0.5)
     assert arguments["enable_prefix_caching"]
