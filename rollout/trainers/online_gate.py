@@ -35,6 +35,12 @@ _TOTALS = {
     **{f"saved_tokens_estimated{end}": f"saved/tokens_estimated{end}" for end in ("", "_low", "_high")},
 }
 """The gate's own metrics, by their names under `total/`."""
+_OF_ADVANTAGES = ("payoff/net_gain", "payoff/variance", "payoff/learner")
+
+
+def without_gain(metrics: Metrics) -> Metrics:
+    """For a job that does not train on `doomcut.advantages`: less the figures that assume that it does."""
+    return {key: value for key, value in metrics.items() if not key.startswith(_OF_ADVANTAGES)}
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,10 @@ def test_shadow_mode_and_off_are_plain_trl(agent, eager, tmp_path):
     _, plain = run(trl.GRPOTrainer)
     watching = doomcut.Gate.load(eager, mode="shadow")
     watching.controller.next_fit, fits = 0, watching.metrics()["gate/fits"]
-    assert run(GRPOTrainer, gate=watching)[1] == plain
+    trainer, shadow = run(GRPOTrainer, gate=watching)
+    assert shadow == plain
+    payoff = [key for key in trainer.state.log_history[0] if "payoff/" in key]
+    assert payoff == ["doomcut/payoff/token_ratio_estimated"]  # TRL's own advantages gain nothing
     assert watching.metrics()["gate/fits"] > fits
     assert any(example.outcome.flag_turn for example in watching.controller.window)
     trainer, off = run(GRPOTrainer, gate={"mode": "off"})
@@ -161,6 +164,31 @@ def test_logged_rewards_are_as_without_aborts():
         found = [metrics[key][0] for key in ("rewards/a/mean", "rewards/b/mean", "reward")]
         means += math.prod(0.25 if coin else 0.75 for coin in coins) * np.array(found)
     assert means == pytest.approx([0.65, 0.3, 0.8])
+
+
+def test_rows_without_advantages_do_not_pull_trls_figures_to_zero(agent, tmp_path):
+    class Unrewarded(Safe):
+        def get_reward(self):
+            return 0.0
+
+    def one_group_differs(completions, **_):
+        return [float(row == 0) for row in range(len(completions))]
+
+    # TRL sorts the rows by length, so 7 of these 8 batches have nothing to learn from.
+    options = job(agent, tmp_path, max_steps=1, per_device_train_batch_size=4, gradient_accumulation_steps=8)
+    trainer = GRPOTrainer(reward_funcs=one_group_differs, **options | {"environment_factory": Unrewarded})
+    two_ranks.serve_like_vllm(trainer)
+    passes = record(trainer, "_get_per_token_logps_and_entropies")
+    trainer.train()
+    logged, batch, (_, entropies, _) = (
+        trainer.state.log_history[0],
+        trainer._buffered_inputs[-1],
+        passes[-1][1],
+    )
+    assert logged["entropy"] == pytest.approx(
+        entropies[batch["advantages"][:, : entropies.size(1)] != 0].mean().item()
+    )
+    assert logged["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
 
 
 def test_a_reward_just_at_the_threshold_is_a_success():

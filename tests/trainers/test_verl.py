@@ -273,6 +273,7 @@ def test_ppo_without_activations_and_with_a_checkpoint(queue, job, tiny_model):
     assert trainer.gate.state.predictor.scorer.layer is None
     assert metrics["doomcut/gate/decisions"] > metrics["doomcut/gate/unanswered"] == 0
     assert all(episode.activations is None for episode in episodes)
+    assert not [key for key in metrics if "net_gain" in key]  # the gate's baseline is not the critic's
 
     # Only the saving of the weights needs verl's GPU workers.
     workers = SimpleNamespace(save_checkpoint=lambda *_, **__: None, load_checkpoint=lambda **_: None)

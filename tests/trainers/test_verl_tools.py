@@ -114,6 +114,7 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
     outcomes = [outcome_of(row) for row in steps[1]]
     aborted = [row for row, outcome in zip(steps[1], outcomes, strict=True) if outcome.aborted]
     assert len(aborted) > 5
+    assert len({outcome.task for outcome in outcomes}) == 24
     for row in aborted:
         assert "Error" in trainer.tokenizer.decode(row["responses"])
         assert "reward_extra_info" not in row["extra_fields"]  # the reward function was not called
@@ -129,7 +130,7 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
     assert last["doomcut/episodes/counted_in_characters"] == last["doomcut/episodes/lost"] == 0
     assert last["critic/score/mean"] == pytest.approx(np.mean([each.corrected_reward for each in outcomes]))
     assert last["response_length/mean"] < first["response_length/mean"]
-    assert last["actor/grad_norm"] > 0
+    assert min(last["actor/grad_norm"], last["doomcut/payoff/net_gain_estimated"]) > 0
     # The scripted server is not the model that is trained.
     assert last["doomcut/sampler/logprob_gap_max"] >= last["doomcut/sampler/logprob_gap"] > 1
     assert "differ from the trainer's" in caplog.text
@@ -167,6 +168,7 @@ def test_ppo_by_a_column_with_few_shot_prompts_and_another_loop(machine, configu
     assert last["doomcut/episodes/aborted"] == sum(outcome_of(row).aborted for row in gated) > 5
     assert (last["doomcut/episodes/total"], last["doomcut/episodes/lost"]) == (2 * 112 - 4, 4)
     assert min(last["actor/grad_norm"], last["critic/grad_norm"]) > 0
+    assert [key for key in last if "payoff/" in key] == ["doomcut/payoff/token_ratio_estimated"]
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "gae"])
@@ -196,6 +198,7 @@ def test_shadow_mode_trains_exactly_as_plain_verl(machine, configure, tmp_path, 
     for point, their in zip(ours[2], theirs[2], strict=True):
         assert [point[key] for key in losses] == pytest.approx([their[key] for key in losses], 1e-4, 1e-6)
     assert sum(outcome_of(row).flag_turn is not None for row in ours[1]) > 5
+    assert [key for key in ours[2][-1] if "payoff/" in key] == ["doomcut/payoff/token_ratio_estimated"]
 
 
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (0.9, 0.7)])
@@ -259,6 +262,15 @@ def test_the_legacy_trainer_is_refused(configure):
     with pytest.raises(ValueError, match=r"needs trainer\.use_v1=true"):
         main(configure("trainer.use_v1=false"))
     validate_config(configure("trainer.use_v1=false", "trainer.v1.trainer_mode=sync"), False, False)
+
+
+def test_settings_without_the_trainer_mode_are_warned_of(configure, caplog):
+    for config in configure(), configure(plain=True):
+        validate_config(config, False, False)
+    assert "no gate" not in caplog.text
+    for setting in f"+{GATE}.recall=0.9", "+doomcut=quickstart":
+        validate_config(configure(setting, plain=True), False, False)
+    assert caplog.text.count("no gate") == 2
 
 
 def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, caplog):

@@ -22,7 +22,8 @@ class GRPOTrainer(Collecting, OwnLoop):
     """TRL's trainer with a gate. It takes TRL's arguments, and at most one of these two:
 
     - `gate` is a `doomcut.Gate`, a dict of [its settings](gate.md#settings), or the path of a saved gate. By
-      default it is `Gate()`. TRL runs the episodes as usual, with no config file and no Ray.
+      default it is `Gate()`. TRL runs the episodes as usual, with no config file and no Ray. A saved gate
+      keeps its `mode`, so after a shadow run pass `{"path": folder, "mode": "abort"}`.
     - `doomcut` is [a config](settings.md), which needs no `model.name`. doomcut's collector then runs the
       episodes, in the config's environment.
 
@@ -30,8 +31,10 @@ class GRPOTrainer(Collecting, OwnLoop):
     restores it. You may then change `mode`, but not `recall`, `success_at`, `guarantee` or `delta`.
 
     [Its metrics](metrics.md) go to the trainer's log under `doomcut/`. TRL's `reward`, `reward_std` and
-    `rewards/...` become estimates for a batch without aborts. TRL's other figures describe what was
-    generated. Evaluation is never gated, fitted on or counted.
+    `rewards/...` become estimates for a batch without aborts. `entropy`, `clip_ratio/...` and `sampling/...`
+    leave out [the turns that the learner skips](advantages.md#a-learner-that-skips), and those with no
+    advantage at an episode's end. TRL's other figures describe what was generated. Evaluation is never gated,
+    fitted on or counted.
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from functools import cached_property
@@ -119,7 +120,9 @@ class Corrected(Plain):
         if self.beta:
             output["kl_weights"] = torch.tensor(weights, dtype=torch.float32, device=mask.device).clamp(min=1)
         if self._training and self._cuts_tails:  # TRL sorts the rows by this mask, and trims what it hides
-            output["completion_mask"] = mask * ((output["advantages"] != 0).flip(1).cumsum(1).flip(1) > 0)
+            needed = (output["advantages"] != 0).flip(1).cumsum(1).flip(1) > 0
+            needed[:, 0] = True  # for a rank without a token, TRL logs the sampler's ratio as 0
+            output["completion_mask"] = mask * needed
         logged, shown = self._logs["advantages"], list(shown)
         for _ in range(min(len(shown), len(logged))):  # TRL's own
             logged.pop()
@@ -155,6 +158,8 @@ class Corrected(Plain):
             key: inputs[key][:, :width] for key in ("advantages", "kl_weights") if key in inputs
         }
         loss = super()._compute_loss(model, inputs)
+        if self._training and self._cuts_tails and not any(self._gather([bool(inputs["advantages"].any())])):
+            self._metrics["train"]["entropy"][-1] = math.nan  # or it would weigh as much as a whole batch's
         return loss + self._hidden_kl(inputs) if self.beta and self.loss_type == "dr_grpo" else loss
 
     def _hidden_kl(self, inputs: dict[str, Any]) -> torch.Tensor:
@@ -188,7 +193,7 @@ class Corrected(Plain):
             values = self._metrics["train"][f"{FOLDER}/{key}"]
             if totals is not None and key.startswith(totals):
                 values.clear()
-            values.append(float("nan") if value is None else value)
+            values.append(math.nan if value is None else value)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self._clipping.see(logs.get("grad_norm"), self._gate_metrics)

@@ -2,7 +2,8 @@
 
 Your data set, `tools` or `environment_factory`, reward functions and generation settings stay as they are.
 With `gate={"mode": "shadow"}`, the gate only watches: the settings, rollouts, random numbers and loss are
-exactly TRL's.
+exactly TRL's. The log then leaves out the gain and the variance under `payoff/`, which describe advantages
+that the job does not use.
 
 - **Success.** An episode succeeds if TRL's total weighted reward is at least `success_at`. Set that to suit
   your rewards. A new gate aborts nothing until it has seen 20 successes and 20 failures of more than one turn
@@ -33,6 +34,7 @@ from ...gating.outcome import Outcome, advantages
 from ...gating.rule import Rule
 from ...gating.session import Session
 from ...gating.settings import Settings
+from ..online_gate import without_gain
 from ..trl_options import unbias
 from .base import Corrected, Rows
 from .episodes import Conversation, Episodes, name_task
@@ -179,7 +181,8 @@ class OwnLoop(Corrected):
         rule, batch.rule = batch.rule, None
         if rule:
             gate.close_batch(rule, examples)
-            self._record(gate.metrics(), totals="")
+            metrics = gate.metrics()
+            self._record(metrics if gate.settings.mode == "abort" else without_gain(metrics), totals="")
         return [example.outcome for example in examples]
 
     def _correct(self, output: dict[str, Any], batch: _Batch, outcomes: list[Outcome]) -> None:

@@ -1,8 +1,9 @@
 """## Metrics and checkpoints
 
 [The gate's metrics](metrics.md) go to verl's loggers under `doomcut/`. `sampler/logprob_gap` is missing in
-verl's `bypass_mode`, and without `calculate_log_probs`. Each checkpoint holds the gate in `doomcut/`, and a
-resume restores it.
+verl's `bypass_mode`, and without `calculate_log_probs`. The gain and the variance under `payoff/` describe
+[the gate's own advantages](advantages.md), so they are missing under `gae`, and in shadow mode in verl's own
+loop. Each checkpoint holds the gate in `doomcut/`, and a resume restores it.
 
 verl's `critic/score/*` and its rollout dumps show *corrected* rewards. Their mean estimates the mean reward
 without aborts, and a single one may lie outside your range. An episode that ended in an error counts as the

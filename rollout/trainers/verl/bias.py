@@ -5,7 +5,8 @@ In verl's own loop, these apply only in abort mode, except that `skip.rollout_tq
 - **Turned off, with a notice:** `norm_adv_by_std_in_grpo`, `filter_groups`, and the whitening of GAE. `grpo`
   and `rloo` then give the same advantages.
 - **Changed:** a `loss_agg_mode` that divides by tokens becomes `seq-mean-token-sum-norm`, which divides by a
-  constant. The gradient's scale changes with it.
+  constant. The gradient's scale changes with it. So does verl's `actor/entropy`, which becomes an episode's
+  sum over `max_response_length`, and falls as aborts shorten the episodes.
 - **Warned of, since verl's mask cannot hold the audits' weights:** `use_kl_loss`, `entropy_coeff` and
   `distillation`.
 - **Also warned of:** `policy_loss.loss_mode`, `rollout_rs`, `rollout_is=sequence`,

@@ -10,13 +10,13 @@ import verl.utils.config as verl_config
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 
-from .options import NAME, collector_config, has_tools
+from .options import GATE, NAME, collector_config, has_tools
 
 log = logging.getLogger(__name__)
 
 
-def _refuse_the_legacy_trainer() -> None:
-    """That trainer never reads `trainer_mode`, so verl's check of the config is our only sight of the job."""
+def _check_that_the_gate_runs() -> None:
+    """Under another trainer, verl's check of the config is our only sight of the job."""
     validate = verl_config.validate_config
 
     @wraps(validate)
@@ -27,12 +27,14 @@ def _refuse_the_legacy_trainer() -> None:
                 f"trainer.v1.trainer_mode={NAME} needs trainer.use_v1=true: verl's legacy trainer would run "
                 "without the gate"
             )
+        if not chosen and any(OmegaConf.select(config, key) is not None for key in (NAME, GATE)):
+            log.warning("The job has doomcut's settings but no gate: add trainer.v1.trainer_mode=%s", NAME)
         return validate(config, *arguments, **options)
 
     verl_config.validate_config = checked
 
 
-_refuse_the_legacy_trainer()
+_check_that_the_gate_runs()
 
 
 @register_trainer(NAME)

@@ -46,6 +46,7 @@ from ...gating.outcome import NO_AUDITS, Outcome
 from ...gating.rule import Rule
 from ...runtime.shared_gate import SharedGate
 from ..advantages import gae
+from ..online_gate import without_gain
 from .base import GatedTrainer, Rows, check_successes, prefixed
 from .bias import unbias
 from .hooks import check_overrides
@@ -126,13 +127,14 @@ class ToolTrainer(GatedTrainer):
                 outcomes.append(Outcome("", 1, reward if math.isfinite(reward) else None, None))
             starts.append(own)
         self._settle(examples)
-        metrics.update(prefixed(self.gate.metrics()))
+        figures, by_critic = self.gate.metrics(), self.config.algorithm.adv_estimator == "gae"
+        metrics.update(prefixed(figures if self._aborts and not by_critic else without_gain(figures)))
         if not self._aborts:
             return batch
         if all(each.reward is None and not each.aborted for each in outcomes):
             raise RuntimeError("no reward of the step is a finite number; check the reward function")
         whole, algorithm = responses_as_batch(outcomes, starts, rows["response_mask"]), self.config.algorithm
-        if algorithm.adv_estimator == "gae":
+        if by_critic:
             advantages, _ = gae(whole, rows["values"], algorithm.gamma, algorithm.lam)
         else:
             advantages = whole.spread(group_advantages(rows.keys, outcomes))

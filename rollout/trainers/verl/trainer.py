@@ -56,7 +56,7 @@ from ...storage.records import from_parquet
 from ...types import Episode, StopReason, reaches
 from ..advantages import gae, grpo_advantages
 from ..batch import Batch, completion_places, make_batch, without_prompts
-from ..online_gate import OnlineGate, Ticket
+from ..online_gate import OnlineGate, Ticket, without_gain
 from .base import GatedTrainer, Rows, check_successes, jagged, prefixed
 from .options import ERROR, MANAGED, NAME, NO_TASKS, ROUTED, adapt, has_rewards, settings
 from .server import Observer
@@ -186,7 +186,7 @@ class Trainer(GatedTrainer):
             self.gate.forget_activations()
             self._observer.kill()
             self._observer = None
-        return prefixed(metrics)
+        return prefixed(without_gain(metrics) if self.config.algorithm.adv_estimator == "gae" else metrics)
 
     def _val_metrics_update(
         self,
