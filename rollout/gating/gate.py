@@ -85,6 +85,7 @@ class Gate(SessionSource):
         self._batches = self._online and Batches(self._online)
         self._latest = self._rules.get(0)
         self._fitting: tuple[Future[Refit] | None, bool] | None = None
+        self._warned = False
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -197,6 +198,7 @@ class Gate(SessionSource):
                 rule.count(example.outcome)
             self.controller.close(rule)
             self._latest = self._rules.pop(rule.number, rule) if self._online else rule
+            self._check_successes()
         self._learn()
 
     def cancel_batch(self, rule: Rule) -> None:
@@ -247,14 +249,19 @@ class Gate(SessionSource):
             self.controller.observe(batches and batches.rules.get(number), example)
             if batches and not batches.leave(number, example.audit, example.outcome) and number >= 0:
                 accounts.lost -= 1
-            if accounts.episodes == PATIENCE and not accounts.succeeded:
-                least = self.settings.success_at
-                log.warning(
-                    "No reward in %d episodes reached %g; if a lower reward is a success, set success_at",
-                    PATIENCE,
-                    least,
-                )
+            self._check_successes()
         self._learn()
+
+    def _check_successes(self) -> None:
+        accounts = self.controller.accounts
+        if accounts.episodes >= PATIENCE and not accounts.succeeded and not self._warned:
+            self._warned = True
+            log.warning(
+                "No reward in %d episodes reached %g; if a lower reward is a success, set success_at "
+                "(env.success_reward in a job's config)",
+                accounts.episodes,
+                self.settings.success_at,
+            )
 
     def _count_dropped(self) -> None:
         while self.dropped:

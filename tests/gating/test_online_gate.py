@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from doomcut import Gate
+from doomcut import Gate, Outcome
+from doomcut.rollout.gating.dataset import Example
 from doomcut.scripts.benchmarks.online import trial
 from support.gates import flags_from, run, transcript, turn
 
@@ -200,3 +201,12 @@ def test_a_gate_that_never_sees_a_success_says_so(caplog):
         gate.start("task").finish(0.9, turn() * 2)
     assert "set success_at" in caplog.text
     assert "rewards of at least 1" in gate.start("task").check(turn()).reason
+
+
+def test_so_does_a_gate_whose_episodes_end_elsewhere_and_only_once(caplog):
+    gate, warnings = Gate(), []
+    example = Example(Outcome("task", 1, 0.9, False), "task", [1], [1], [], [None])
+    for _ in range(3):
+        gate.close_batch(gate.open_batch(60), [example] * 60)
+        warnings.append(caplog.text.count("set success_at"))
+    assert warnings == [0, 1, 1]

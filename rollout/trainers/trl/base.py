@@ -14,8 +14,6 @@ import torch
 
 from ....envs.extras import from_extra
 from ...gating import Gate
-from ...gating.gate import PATIENCE
-from ...gating.session import warn_once
 from ...types import Metrics
 from ..clipping import ClipWatch
 from ..gap import GapWatch
@@ -179,13 +177,7 @@ class Corrected(Plain):
 
     def _record(self, metrics: Metrics, totals: str) -> None:
         """TRL logs the mean of each list. Keys that start with `totals` keep only their latest value."""
-        self._gate_metrics, accounts = metrics, self.gate.controller.accounts
-        if accounts.episodes >= PATIENCE and not accounts.succeeded:
-            warn_once(
-                "No total reward has reached %g, so the gate aborts nothing. If a lower reward is a "
-                "success, set the gate's success_at, or a config's env.success_reward.",
-                self.gate.settings.success_at,
-            )
+        self._gate_metrics = metrics
         self._log(metrics, totals)
 
     def _log(self, metrics: Metrics, totals: str | None = None) -> None:

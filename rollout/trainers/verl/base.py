@@ -25,8 +25,6 @@ from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
 from verl.trainer.ppo.v1 import PPOTrainerSync
 
-from ...gating.gate import PATIENCE, Gate
-from ...gating.session import warn_once
 from ...runtime.actors import RayActor
 from ...runtime.shared_gate import GateActor
 from ...types import Metrics
@@ -136,13 +134,6 @@ class Rows:
             for name, array in zip(("advantages", "returns", "rm_scores"), arrays, strict=True)
         }
         return transfer_queue.kv_batch_put(**self._place, fields=TensorDict(fields, len(self._lengths)))
-
-
-def check_successes(gate: Gate, setting: str) -> None:
-    """`setting` is where the job says what a success is."""
-    if gate.controller.accounts.episodes >= PATIENCE and not gate.controller.accounts.succeeded:
-        message = "No reward has reached %g, so the gate aborts nothing. If a lower one is a success, set %s."
-        warn_once(message, gate.settings.success_at, setting)
 
 
 def jagged(rows: list[torch.Tensor]) -> torch.Tensor:

@@ -47,10 +47,10 @@ from ...gating.rule import Rule
 from ...runtime.shared_gate import SharedGate
 from ..advantages import gae
 from ..online_gate import without_gain
-from .base import GatedTrainer, Rows, check_successes, prefixed
+from .base import GatedTrainer, Rows, prefixed
 from .bias import unbias
 from .hooks import check_overrides
-from .options import GATE, NAME, gate_settings
+from .options import NAME, gate_settings
 from .tool_advantages import group_advantages, responses_as_batch
 from .tool_loop import GATED, HOOKS, GatedToolLoop
 
@@ -146,7 +146,6 @@ class ToolTrainer(GatedTrainer):
         self.gate.controller.accounts.lost += self._sent - len(examples)
         self.gate.close_batch(self._rule, examples)
         self._rule, self._sent = None, 0
-        check_successes(self.gate, f"+{GATE}.success_at")
 
     def _load_gate(self, folder: Path) -> None:
         self.gate = as_gate(self._settings | {"path": folder, "mode": self.gate.settings.mode})

@@ -57,7 +57,7 @@ from ...types import Episode, StopReason, reaches
 from ..advantages import gae, grpo_advantages
 from ..batch import Batch, completion_places, make_batch, without_prompts
 from ..online_gate import OnlineGate, Ticket, without_gain
-from .base import GatedTrainer, Rows, check_successes, jagged, prefixed
+from .base import GatedTrainer, Rows, jagged, prefixed
 from .options import ERROR, MANAGED, NAME, NO_TASKS, ROUTED, adapt, has_rewards, settings
 from .server import Observer
 
@@ -176,7 +176,6 @@ class Trainer(GatedTrainer):
         self.gate.close(ticket, episodes, self.timing_raw.get("gen", 0), self.settings.workers.count)
         if all(episode.stop_reason == StopReason.ERROR for episode in episodes):
             raise RuntimeError(f"every episode of the step failed; the last: {episodes[-1].error}")
-        check_successes(self.gate.core, "env.success_reward")
         metrics = self.gate.metrics()
         tried = self.gate.state.budget.successes >= OBSERVER_TRIAL
         if self._observer and tried and (metrics["total/saved_gpu_seconds_estimated"] or 0) < 0:
