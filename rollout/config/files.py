@@ -31,7 +31,7 @@ from pydantic import BaseModel, ValidationError
 
 from ...calibration.files import check_size
 from ...envs.tools.functions import reference_to
-from . import Config
+from .job import Config
 from .reading import config_fields, kinds_of, read_override, read_yaml
 
 ConfigSource = Config | Mapping[str, Any] | str | PathLike[str]

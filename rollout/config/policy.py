@@ -10,9 +10,9 @@ from ...envs import Suite
 from ...envs.adapters.user_code import code_identity
 from ...envs.cache import digest
 from ..runtime.folders import sampled_digest
-from . import Config
 from .changes import CODE, changes, check_changes, check_names
 from .files import flatten
+from .job import Config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -22,7 +22,7 @@ import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from . import Config
+from .job import Config
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,183 @@
+"""The sections that set up the gate: `gate`, `probes`, `calibration` and `training`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from ...calibration.methods.online import Guarantee
+from ...calibration.types import Cost, Method, Promise
+from ...probes.types import ScorerKind
+from ..types import Baseline, Estimator, Mode, Stopping
+from .section import Section
+
+
+class GateConfig(Section):
+    mode: Mode | None = Field(
+        default=None,
+        description="`off`; `shadow`, which flags but aborts nothing; or `abort`. By default `abort` with a "
+        "cascade, and otherwise `shadow`. See [gate modes](collector.md#gate-modes).",
+    )
+    audit_probability: float = Field(
+        default=0.1,
+        ge=0,
+        le=1,
+        description="The chance that a flagged episode is audited: it runs on, to show what aborts cost. In "
+        "training, it is the least such chance.",
+    )
+    timeout: float = Field(
+        default=5.0, gt=0, description="Seconds to wait for the scorer. After that, the episode runs on."
+    )
+    replicas: int = Field(
+        default=1,
+        ge=1,
+        description="The number of scorer processes, at most `workers.count`. Each worker uses one of them.",
+    )
+    allow_changes: list[str] = Field(
+        default=[],
+        description="Conditions, such as `env.id`, whose change you know not to affect the episodes. A "
+        "cascade or a resume is then [not refused](collector.md#changes-that-are-refused) for it.",
+    )
+    every_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Let the gate also decide [inside a reply](engines.md#long-replies), each time this "
+        "many tokens have been generated.",
+    )
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _yaml_off(cls, mode: object) -> object:
+        return "off" if mode is False else mode
+
+
+class ProbesConfig(Section):
+    scorer: ScorerKind | Literal["auto"] = Field(
+        default="auto",
+        description="The [scorer](scorers.md): `probe` (on a hidden state), `behaviour` (counts and "
+        "log-probabilities), `both`, `combined` (also the text and the task's history), `stack` (the "
+        "paper's) or `auditor` (a judge). `auto` picks among the first three by cross-validation; it means "
+        "`stack` with the method `paper`, and `combined` in training.",
+    )
+    auditor: str | None = Field(
+        default=None,
+        description="The judge, a second model that reads the episode: a Hugging Face id or a folder.",
+    )
+    layers: list[PositiveInt] | None = Field(
+        default=None,
+        min_length=1,
+        description="The indices into `hidden_states` to try a probe on; by default four, evenly spaced.",
+    )
+
+    @model_validator(mode="after")
+    def _has_its_auditor(self) -> Self:
+        if self.scorer == "auditor" and not self.auditor:
+            raise ValueError("the scorer `auditor` is a judge, and needs a model in probes.auditor")
+        return self
+
+
+class CalibrationConfig(Section):
+    recall: float = Field(
+        default=0.9, gt=0, lt=1, description="The target recall: the share of would-be successes to keep."
+    )
+    method: Method = Field(
+        default="expected",
+        description="How the [threshold is set](calibration.md): `expected` meets the target on average, "
+        "`certified` meets it with probability 1 - `calibration.delta`, and `paper` is the published "
+        "search.",
+    )
+    delta: float = Field(
+        default=0.05,
+        gt=0,
+        lt=1,
+        description="With the method `certified`: the allowed chance of missing the target.",
+    )
+    cost: Cost = Field(
+        default="generated",
+        description="Which tokens to save: `generated`, or `total`, which counts prefill too.",
+    )
+    promise: Promise = Field(
+        default="new_tasks",
+        description="What the recall is promised for: `new_tasks` that calibration never saw, or new "
+        "episodes from the same `pool` of tasks. With `pool` each task is drawn independently; with "
+        "`new_tasks` they are drawn in shuffled passes.",
+    )
+    episodes: int = Field(
+        default=1000,
+        ge=1,
+        description="How many episodes `doomcut run` collects without aborts, to fit and calibrate on.",
+    )
+    calibrate_share: float = Field(
+        default=0.35, gt=0, description="The share of `calibration.episodes` that sets the threshold."
+    )
+    test_share: float = Field(
+        default=0.25,
+        ge=0,
+        description="The share of `calibration.episodes` held out to measure the result. The scorer is "
+        "fitted on what neither share takes.",
+    )
+    splits: int = Field(
+        default=5, ge=1, description="How many random splits the report's evaluation repeats."
+    )
+
+    @model_validator(mode="after")
+    def _leaves_some_to_fit(self) -> Self:
+        if self.calibrate_share + self.test_share >= 1:
+            raise ValueError("calibrate_share and test_share must leave some episodes to fit on")
+        return self
+
+
+class TrainingConfig(Section):
+    guarantee: Guarantee = Field(
+        default="anytime",
+        description="`anytime` keeps a lower bound on the whole run's recall above the target; `expected` "
+        "only steers towards the target.",
+    )
+    estimator: Estimator = Field(
+        default="unbiased",
+        description="How [advantages](advantages.md) treat aborts: `unbiased`, or for comparison the biased "
+        "`drop` (leave them out) or `zero` (a reward of 0).",
+    )
+    max_staleness: int = Field(
+        default=0,
+        ge=0,
+        description="How many batches may start running before the previous one has been trained on.",
+    )
+    window: int = Field(
+        default=2048, ge=32, description="How many of the latest episodes the scorer is fitted on."
+    )
+    refit_every: int = Field(
+        default=512, ge=1, description="Episodes between fits of the scorer; fewer early in a run."
+    )
+    sleep: bool = Field(default=False, description="Free the workers' GPU memory while the trainer works.")
+    baseline: Baseline = Field(
+        default="turn",
+        description="What a reward is compared with: the gate's forecast before each `turn`, or the mean of "
+        "the other episodes of its `group`.",
+    )
+    stopping: Stopping = Field(
+        default="gradual",
+        description="`gradual` lowers a flagged episode's chance of running on turn by turn. `one_coin` "
+        "makes one random draw at the flag, between an abort and an audit, and saves as many tokens as the "
+        "recall allows.",
+    )
+    skip_tasks: bool = Field(default=False, description="Start fewer episodes of tasks that always fail.")
+    stop_successes: bool = Field(
+        default=False,
+        description="Also stop episodes, and skip tasks, that are sure to succeed. Such stops count against "
+        "the recall.",
+    )
+    skip_below: float = Field(
+        default=0.2,
+        ge=0,
+        description="Let the learner skip, at random, an episode's last turns if their advantages are below "
+        "this share of the reward gap between success and failure. 0 turns it off.",
+    )
+
+    @model_validator(mode="after")
+    def _sleeps_or_runs_ahead(self) -> Self:
+        if self.sleep and self.max_staleness:
+            raise ValueError(
+                "workers cannot both sleep while the trainer works and run batches ahead of it; "
+                "unset sleep or max_staleness"
+            )
+        return self
