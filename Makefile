@@ -72,7 +72,7 @@ docs: $(INSTALLED)
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 reference: $(INSTALLED)
-	$(BIN)/python -m doomcut.scripts.reference docs/reference
+	$(BIN)/python -m docs_tools
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

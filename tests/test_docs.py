@@ -13,12 +13,12 @@ import pytest
 import yaml
 
 import doomcut
+from docs_tools import REFERENCE
+from docs_tools.regions import refreshed
 from doomcut.envs.webshop.catalogue import prepare
 from doomcut.rollout import Collector, load_config
 from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.scripts.commands import pipeline
-from doomcut.scripts.reference.__main__ import PAGES as REFERENCE
-from doomcut.scripts.reference.__main__ import render
 from support import REPOSITORY
 from support.commands import invoke
 from support.gates import transcript
@@ -39,10 +39,16 @@ def test_links(page):
         assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in REFERENCE.glob("*.yaml")))
-def test_the_reference_is_up_to_date(name):
+@pytest.mark.parametrize("page", sorted(REFERENCE.glob("*.md")), ids=lambda page: page.name)
+def test_the_reference_is_up_to_date(page):
     """If not, run `make reference`."""
-    assert (REPOSITORY / "docs" / "reference" / f"{name}.md").read_text() == render(name)
+    assert page.read_text() == refreshed(page.read_text())
+
+
+def test_a_region_without_an_end_is_refused_before_it_swallows_prose():
+    page = "<!-- generated: versions -->\nProse.\n<!-- generated: configs -->\n<!-- end generated -->\n"
+    with pytest.raises(ValueError, match="has no <!-- end"):
+        refreshed(page)
 
 
 def test_every_public_name_is_in_the_reference():
@@ -51,7 +57,7 @@ def test_every_public_name_is_in_the_reference():
 
 
 def test_the_manual_is_short_outside_its_reference():
-    written = [text for page in PAGES if "<!-- Generated" not in (text := page.read_text())]
+    written = [page.read_text() for page in PAGES if page.parent != REFERENCE]
     assert sum(len(text.split()) for text in written) <= 15_000
 
 

@@ -1,3 +1,0 @@
-title: Commands
-parts:
-  - "@commands"

@@ -1,8 +1,0 @@
-title: Settings
-parts:
-  - doomcut.rollout.config
-  - "@settings"
-  - "@configs"
-  - doomcut.rollout.config.reading
-  - doomcut.rollout.config.files
-  - doomcut.rollout.load_config

@@ -1,3 +1,0 @@
-title: Tested versions
-parts:
-  - "@versions"
