@@ -1,6 +1,7 @@
 """A calibrated rule for aborting episodes, with what it promises and what it was calibrated for."""
 
 import logging
+import math
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -8,17 +9,18 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field
 
 from .files import digest, read_versioned, write_json
 from .methods.certified import Certificate, certificate
 from .methods.expected import ThresholdRule
 from .methods.paper import RoundRule
+from .priority import Priority
 from .replay import Replay, replay
 from .splits import sample_size
 from .table import ScoreTable
 from .types import Cost, Method, Promise, check_settings
-from .watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 class Cascade(BaseModel, frozen=True):
     """A calibrated scorer and threshold, with what it promises and what it was calibrated for."""
 
-    format_version: int = 3
+    format_version: int = 4
     """The version of its file. Older versions still load."""
     method: Method
     """The method that set its threshold."""
@@ -67,27 +69,50 @@ class Cascade(BaseModel, frozen=True):
     def _seen(self) -> frozenset[str]:
         return frozenset(self.seen or ())
 
-    def flags(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """`[episodes, rounds]` in and out: whether to abort after each round. A NaN score never flags."""
-        return np.zeros(scores.shape, dtype=bool) if self.rule is None else self.rule.flags(scores, tokens)
+    @property
+    def priority(self) -> Priority | None:
+        """The model that turns scores into priorities. It is None if the scorer gives its own priorities,
+        and if `by_score` is true."""
+        return self.rule.priority if isinstance(self.rule, ThresholdRule) else None
+
+    @property
+    def by_score(self) -> bool:
+        """Whether the thresholds are on the raw score, which then serves as the priority."""
+        return not isinstance(self.rule, ThresholdRule)
+
+    def flags(self, priorities: ArrayLike, turns: ArrayLike) -> np.ndarray:
+        """Say, element by element, whether each priority flags its episode after that turn.
+
+        Turns count from 1. Both arguments are scalars, or arrays that broadcast together. NaN never flags.
+        """
+        thresholds = math.inf if self.rule is None else self.rule.threshold_at(turns)
+        return np.greater(priorities, thresholds)
+
+    def priorities(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Turn `[episodes, turns]` scores and tokens into the values that `flags` reads."""
+        if self.by_score:
+            return scores
+        if self.priority is None:
+            raise ValueError("this cascade reads an episode's text; apply it with doomcut.Gate.load")
+        return self.priority(scores, tokens)
 
     def flags_in(self, table: ScoreTable) -> np.ndarray:
-        """As `flags`, for a scorer with priorities of its own too."""
-        if isinstance(self.rule, ThresholdRule) and not self.rule.priority and table.priorities is not None:
-            return table.priorities > self.rule.threshold
-        return self.flags(table.scores, table.tokens)
+        """Give the `[episodes, turns]` flags of a table of finished episodes."""
+        if not self.by_score and self.priority is None and table.priorities is not None:
+            return self.flags(table.priorities, table.turn_numbers)
+        return self.flags(self.priorities(table.scores, table.tokens), table.turn_numbers)
 
     def replay(self, table: ScoreTable) -> Replay:
         """The recall and saving on finished episodes, if each had been aborted at its first flag."""
         return replay(self.flags_in(table), table)
 
-    def watch(self) -> Watch:
+    def watch(self) -> "Watch":
         """Follow one episode in a loop of your own.
 
         After each turn, call the result's `should_abort(score, tokens)`, with that turn's tokens. A NaN score
         lets the episode run on.
         """
-        return Watch(self.flags)
+        return Watch(self)
 
     def certify(self, table: ScoreTable, delta: float = 0.05) -> Certificate:
         """Give a lower bound on the recall, for any method, from episodes that had no part in the cascade.
@@ -119,15 +144,6 @@ class Cascade(BaseModel, frozen=True):
         found = certificate(self.flags_in(fresh), fresh, size, delta)
         return replace(found, left_out=len(table) - len(fresh))
 
-    def check_conditions(self, current: dict[str, Any]) -> None:
-        differences = [
-            f"{key} is {current.get(key)!r}, but was {value!r}"
-            for key, value in self.conditions.items()
-            if current.get(key) != value
-        ]
-        if differences:
-            raise ValueError(f"the cascade was calibrated under other conditions: {'; '.join(differences)}")
-
     def save(self, path: str | PathLike[str]) -> None:
         """Write it as JSON, which `Cascade.load` and `doomcut.Gate.load` open."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -136,3 +152,24 @@ class Cascade(BaseModel, frozen=True):
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
         return read_versioned(Path(path), cls, "cascade")
+
+
+class Watch:
+    """One episode's scores so far. `Cascade.watch` makes it."""
+
+    def __init__(self, cascade: Cascade) -> None:
+        self._cascade = cascade
+        self._scores: list[float] = []
+        self._tokens: list[int] = []
+
+    def should_abort(self, score: float, tokens: int) -> bool:
+        """Call after each turn that did not end the episode, with the tokens that this turn generated.
+
+        Pass NaN for a score that you lack: the episode then runs on.
+        """
+        if not tokens >= 0:
+            raise ValueError(f"tokens is the count that this turn generated, so it cannot be {tokens}")
+        self._scores.append(float(score) if np.isfinite(score) else np.nan)
+        self._tokens.append(tokens)
+        priorities = self._cascade.priorities(np.array([self._scores]), np.array([self._tokens]))
+        return bool(self._cascade.flags(priorities[0, -1], turns=len(self._scores)))

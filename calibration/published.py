@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from .cascade import Cascade
 from .evaluation import CURVE, Result
 from .methods.paper import BudgetSearch, uniform_rule
 from .replay import avoided_rounds, published_costs
@@ -43,7 +44,7 @@ def evaluate_published(table: ScoreTable, splits: int, seed: int = 0) -> list[Re
                 "uniform": uniform_rule(known, target),
             }
             for name, rule in rules.items():
-                flags = rule.flags(test.scores, test.tokens) if rule else np.zeros_like(test.decisions)
+                flags = Cascade(method="paper", promise="new_tasks", recall=target, rule=rule).flags_in(test)
                 avoided = avoided_rounds(flags, test)
                 result = results.setdefault((name, target), Result(scorer=SCORER, rule=name, target=target))
                 result.recall.append(float(1 - avoided[test.success].any(axis=1).mean()))

@@ -40,9 +40,14 @@ class ScoreTable:
         return replace(self, **{name: field[rows] for name, field in vars(self).items() if field is not None})
 
     @property
+    def turn_numbers(self) -> np.ndarray:
+        """`[turns]`: the number of each column's turn, from 1."""
+        return np.arange(1, self.tokens.shape[1] + 1)
+
+    @property
     def decisions(self) -> np.ndarray:
         """`[episodes, turns]`: true where the episode went on after the turn, so a gate could stop it."""
-        return np.arange(1, self.tokens.shape[1] + 1) < self.rounds[:, None]
+        return self.turn_numbers < self.rounds[:, None]
 
     @property
     def remaining(self) -> np.ndarray:

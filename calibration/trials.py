@@ -8,6 +8,7 @@ import numpy as np
 
 from .baselines import count_threshold, limit_of, round_numbers
 from .calibrate import Calibration
+from .cascade import Cascade
 from .diagnostics import AUC_ROUNDS, difficulty_bands, ordered_pairs
 from .evaluation import CURVE, TARGETS, Auc, Band, Evaluation, Result
 from .methods.expected import risk_threshold
@@ -178,9 +179,12 @@ class _Trials:
 def _scored_flags(parts: Calibration, test: ScoreTable, target: float) -> Iterator[tuple[str, np.ndarray]]:
     for method in ("expected", "certified", "paper"):
         yield method, parts.cascade(target, method).flags_in(test)
-    single = parts.search.best(target, "single_gate")
-    yield "single_gate", single.flags(test.scores, test.tokens) if single else np.zeros_like(test.decisions)
-    yield "uniform", uniform_rule(parts.known, target).flags(test.scores, test.tokens)
+    baselines = {
+        "single_gate": parts.search.best(target, "single_gate"),
+        "uniform": uniform_rule(parts.known, target),
+    }
+    for name, rule in baselines.items():
+        yield name, Cascade(method="paper", promise=parts.promise, recall=target, rule=rule).flags_in(test)
 
 
 def _ratio(part: float, whole: float) -> float | None:

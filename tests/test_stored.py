@@ -12,6 +12,7 @@ from doomcut.calibration import Cascade, read_scores
 from doomcut.calibration.evaluation import Evaluation
 from doomcut.envs.cache import digest
 from doomcut.rollout import Collector, load_config, read_episodes
+from doomcut.rollout.config.policy import check_conditions
 from doomcut.rollout.gating.predictor import scorer_of
 from doomcut.rollout.storage.labelled import read_labelled
 from doomcut.rollout.storage.runs import RunStore, read_manifest
@@ -100,7 +101,7 @@ def test_the_run_can_be_resumed_and_its_cascade_still_applies(stored, tiny_model
     # The tiny model's random weights may differ between versions of torch.
     conditions = Collector(load_config(manifest.config, [f"model.name={tiny_model}"])).conditions
     conditions["model.name"] = manifest.conditions["model.name"]
-    Cascade.load(run / "cascade.json").check_conditions(conditions)
+    check_conditions(Cascade.load(run / "cascade.json"), conditions, allowed=[])
     now = {"conditions": conditions, "config": load_config(manifest.config).model_dump(mode="json")}
     with RunStore(run, manifest.model_copy(update=now), resume=True):
         assert totals(run) == totals(stored / "run")

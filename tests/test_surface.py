@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 import doomcut
-from doomcut.calibration.watch import Watch
+from doomcut.calibration.cascade import Watch
 from doomcut.rollout import load_config
 from doomcut.rollout.config.files import config_fields, shipped_configs
 from doomcut.rollout.gating.settings import Settings

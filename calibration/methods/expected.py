@@ -9,6 +9,7 @@ import math
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel, FiniteFloat
 
 from ..priority import Priority
@@ -23,10 +24,8 @@ class ThresholdRule(BaseModel, frozen=True):
     """None where the scorer brings its own."""
     threshold: FiniteFloat
 
-    def flags(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        if self.priority is None:
-            raise ValueError("this cascade reads an episode's text; apply it with doomcut.Gate.load")
-        return self.priority(scores, tokens) > self.threshold
+    def threshold_at(self, turns: ArrayLike) -> float:
+        return self.threshold
 
 
 def successes_required(recall: float, sample_size: int) -> int:

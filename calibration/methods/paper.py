@@ -32,6 +32,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel, FiniteFloat
 from scipy.special import betaincinv
 
@@ -55,9 +56,11 @@ class RoundRule(BaseModel, frozen=True):
     thresholds: tuple[FiniteFloat | None, ...]
     """For rounds 1, 2, ...; None where the gate is off."""
 
-    def flags(self, scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    def threshold_at(self, turns: ArrayLike) -> np.ndarray:
+        """Give each turn's threshold, which is infinite where its gate is off and after the last gate."""
         limits = [math.inf if limit is None else limit for limit in self.thresholds]
-        return scores > (limits + [math.inf] * scores.shape[1])[: scores.shape[1]]
+        limits.append(math.inf)
+        return np.take(limits, np.subtract(turns, 1), mode="clip")
 
 
 def gate_thresholds(table: ScoreTable, index: int, budgets: Sequence[float] = BUDGETS) -> np.ndarray:

@@ -128,7 +128,7 @@ def compare(data: Labelled, config: Config, judge: Recipe | None = None) -> Comp
         overhead = 0.0
         if kind == "auditor" and data.auditor_tokens is not None:
             overhead = overhead_share(
-                cascade.flags(test.scores, test.tokens), data.auditor_tokens[split.test], test
+                cascade.flags_in(test), data.auditor_tokens[split.test], test
             )
         rows[kind] = Row(scorer_label(kind), cascade.replay(test), overhead)
 

@@ -102,7 +102,7 @@ def test_a_certificate_leaves_out_the_tasks_that_made_the_cascade():
 def test_a_certificate_lets_an_episode_without_a_score_run_on():
     rng = np.random.default_rng(7)
     cascade, table = calibrate(simulated_table(rng, 400), promise="pool"), simulated_table(rng, 400)
-    lost = table.success & (cascade.flags(table.scores, table.tokens) & table.decisions).any(axis=1)
+    lost = table.success & (cascade.flags_in(table) & table.decisions).any(axis=1)
     kept = cascade.certify(table).kept
     table.scores[lost.argmax()] = np.nan
     assert cascade.certify(table).kept == kept + 1
@@ -112,7 +112,7 @@ def test_a_certificate_lets_an_episode_without_a_score_run_on():
 def test_round_by_round_equals_the_replay(method):
     rng = np.random.default_rng(5)
     cascade, table = calibrate(simulated_table(rng, 1000), 0.9, method), simulated_table(rng, 60)
-    flags = cascade.flags(table.scores, table.tokens) & table.decisions
+    flags = cascade.flags_in(table) & table.decisions
     assert flags.any()
     for row, rounds in enumerate(table.rounds):
         watch = cascade.watch()

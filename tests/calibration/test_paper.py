@@ -33,7 +33,7 @@ def test_the_search_equals_brute_force(seed, recall):
     best = max(result.saved_fraction for result in results if result.recall >= recall + 0.02)
 
     rule = fit_paper(gates, validation, recall)
-    found = replay(rule.flags(validation.scores, validation.tokens), validation)
+    found = replay(validation.scores > rule.threshold_at(validation.turn_numbers), validation)
     assert found.saved_fraction == best > 0
     assert found.recall >= recall + 0.02
 
@@ -48,13 +48,13 @@ def test_its_baselines_equal_brute_force(search):
     limits = ([gate_by_definition(gates, *gate) for gate in enumerate(vector)] for vector in vectors)
     results = [replay(validation.scores > each, validation) for each in limits]
     rule = fit_paper(gates, validation, 0.85, search=search)
-    found = replay(rule.flags(validation.scores, validation.tokens), validation)
+    found = replay(validation.scores > rule.threshold_at(validation.turn_numbers), validation)
     assert found.saved_fraction == max(r.saved_fraction for r in results if r.recall >= 0.87) > 0
 
 
 def test_it_gates_the_first_six_rounds_alone():
     table = simulated_table(np.random.default_rng(3), 2000, rounds=12)
-    flags = calibrate(table, 0.8, "paper").flags(np.ones((1, 12)), np.ones((1, 12)))
+    flags = calibrate(table, 0.8, "paper").flags(np.ones((1, 12)), turns=np.arange(1, 13))
     assert flags[0, :6].any()
     assert not flags[0, 6:].any()
 

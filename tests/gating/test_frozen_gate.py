@@ -81,7 +81,7 @@ def test_a_gate_keeps_to_the_unit_that_it_was_fitted_in():
 @pytest.mark.parametrize("method", ["expected", "certified", "paper"])
 def test_a_released_cascade_of_scores_takes_the_signal_score(method):
     path, table = STORED / "cascades" / f"{method}.json", read_scores(STORED / "scores.csv")
-    gate, flags = Gate.load(path), Cascade.load(path).flags(table.scores, table.tokens)
+    gate, flags = Gate.load(path), Cascade.load(path).flags_in(table)
     for scores, tokens, count, expected in zip(table.scores, table.tokens, table.rounds, flags, strict=True):
         session = gate.start("task")
         found = [

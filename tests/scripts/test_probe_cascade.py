@@ -109,7 +109,7 @@ def test_live_scores_and_flags_equal_the_offline_replay(collector, config, folde
     table = data.scored(
         scorer.score(data.rounds.round, data.rounds.behaviour, data.rounds.activations[scorer.layer])
     )
-    flags = cascade.flags(table.scores, table.tokens) & table.decisions
+    flags = cascade.flags_in(table) & table.decisions
     collector.set_gate(cascade, "shadow")
     agreed = 0
     for row, episode in enumerate(collector.play(draw_episodes(config, range(100)), in_order=True)):
