@@ -3,11 +3,8 @@
 # The other folders become subpackages of this one only when they are installed.
 # pyright: reportMissingImports=false
 
-import sys
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING
-
-from ._moved import MovedModules
 
 if TYPE_CHECKING:
     from .rollout.gating import Decision, Gate, Outcome, Session, advantages
@@ -34,8 +31,6 @@ _HOMES = {
     "SharedGate": "runtime.shared_gate",
     "read_transcripts": "transcripts",
 }
-
-sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,5 @@
 # TextCraft for training experiments on a CPU, with the tiny model that
-# `python -m doomcut.scripts.small_policy small-policy` makes.
+# `python -m benchmarks.small_policy small-policy` makes.
 model: {name: small-policy}
 
 env: {type: textcraft, depths: [1, 2, 3], split: train, distractors: 2, prompt: plain}

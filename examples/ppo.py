@@ -1,6 +1,6 @@
 """PPO with a value head on doomcut's neutral API. Any other trainer plugs in at the five numbered places.
 
-python -m doomcut.scripts.small_policy small-policy
+python -m benchmarks.small_policy small-policy
 python examples/ppo.py small-policy 20
 """
 

@@ -1,1 +1,1 @@
-"""The `doomcut` command, the pipeline behind it, and the benchmarks."""
+"""The `doomcut` command, and the pipeline behind it."""

@@ -10,7 +10,6 @@ import typer
 
 from ..rollout.runtime.process import collect_garbage_seldom
 from .commands import analysis
-from .commands.bench import bench
 from .commands.doctor import doctor
 from .commands.serve import serve
 from .commands.show import show
@@ -37,7 +36,6 @@ app = typer.Typer(
 )
 prepare = typer.Typer(help="Prepare an environment's data.", no_args_is_help=True)
 app.add_typer(prepare, name="prepare")
-app.add_typer(bench, name="bench")
 
 ConfigName = Annotated[str, typer.Argument(help="A YAML file, or a shipped config such as `quickstart`.")]
 Overrides = Annotated[
@@ -172,7 +170,7 @@ def tasks(
     results.print(f"Wrote {out}: {len(rows):,} tasks.", soft_wrap=True)
 
 
-for info in (*app.registered_commands, *prepare.registered_commands, *bench.registered_commands):
+for info in (*app.registered_commands, *prepare.registered_commands):
     # Typer would keep a docstring's line breaks, which are for wider lines than a terminal's.
     paragraphs = (inspect.getdoc(info.callback) or "").split("\n\n")
     info.help = "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)

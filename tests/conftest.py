@@ -12,7 +12,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     OMP_NUM_THREADS="1",  # idle threads spin, and starve the Ray workers beside them
-    PYTHONPATH=str(REPOSITORY / "tests"),  # so that Ray workers find the test environments
+    # Ray workers must find the test environments and the benchmarks.
+    PYTHONPATH=os.pathsep.join([str(REPOSITORY / "tests"), str(REPOSITORY)]),
 )
 collect_garbage_seldom()
 

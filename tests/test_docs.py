@@ -13,11 +13,11 @@ import pytest
 import yaml
 
 import doomcut
+from benchmarks.invented_scores import as_frame, simulated_table
 from docs_tools import REFERENCE
 from docs_tools.regions import refreshed
 from doomcut.envs.webshop.catalogue import prepare
 from doomcut.rollout import Collector, load_config
-from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.scripts.commands import pipeline
 from support import REPOSITORY
 from support.commands import invoke

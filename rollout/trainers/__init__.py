@@ -4,7 +4,7 @@ look doomed and *aborts* most of them. The rest run on as *audits*, which
 [keep the gradient unbiased](advantages.md).
 
 `examples/ppo.py` is a whole PPO trainer that runs on a CPU. None of this has run on a GPU. For experiments,
-`python -m doomcut.scripts.small_policy small-policy` trains a tiny TextCraft policy, which the config
+`python -m benchmarks.small_policy small-policy` trains a tiny TextCraft policy, which the config
 `small-policy` runs. Importing this package loads neither [TRL](trl.md) nor [verl](verl.md).
 """
 

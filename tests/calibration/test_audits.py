@@ -1,7 +1,7 @@
 import pytest
 
+from benchmarks.audits import SCENARIOS, simulate
 from doomcut.calibration.audits import AuditTally, Estimate
-from doomcut.scripts.benchmarks.audits import SCENARIOS, simulate
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=str)

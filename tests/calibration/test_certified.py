@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy.stats import beta
 
+from benchmarks.calibration import allowed_misses, promise_trials
+from benchmarks.invented_scores import simulated_table
 from doomcut.calibration import Cascade, calibrate, tasks_needed
 from doomcut.calibration.methods.certified import certified_threshold, passes
 from doomcut.calibration.splits import Split
-from doomcut.scripts.benchmarks.calibration import allowed_misses, promise_trials
-from doomcut.scripts.benchmarks.invented_scores import simulated_table
 
 
 def test_it_keeps_its_promise_on_correlated_rollouts_and_pooling_them_does_not():

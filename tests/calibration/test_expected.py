@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.invented_scores import simulated_table
 from doomcut.calibration import ScoreTable, calibrate, read_scores
 from doomcut.calibration.baselines import counter_stop, round_numbers
 from doomcut.calibration.methods.expected import risk_threshold
 from doomcut.calibration.priority import fit_priority
 from doomcut.calibration.replay import replay
 from doomcut.calibration.splits import split_episodes
-from doomcut.scripts.benchmarks.invented_scores import simulated_table
 from support import outside_data
 
 

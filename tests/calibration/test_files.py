@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
+from benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.calibration import Cascade, calibrate, read_scores
 from doomcut.rollout.transcripts import is_score_table
-from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 
 TABLE = simulated_table(np.random.default_rng(0), 150, rollouts=2)
 FRAME = as_frame(TABLE)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy.stats import beta
 
+from benchmarks.invented_scores import simulated_table
 from doomcut.calibration import ScoreTable, calibrate
 from doomcut.calibration.methods.paper import BUDGETS, fit_paper, uniform_rule
 from doomcut.calibration.published import evaluate_published
 from doomcut.calibration.replay import avoided_rounds, published_share, replay
-from doomcut.scripts.benchmarks.invented_scores import simulated_table
 
 
 def gate_by_definition(table, index, budget):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.calibration import calibrate, read_scores
 from doomcut.calibration.diagnostics import difficulty_bands, ordered_pairs
 from doomcut.calibration.evaluation import Evaluation, Result
 from doomcut.calibration.splits import split_episodes
 from doomcut.calibration.trials import Scored, evaluate
-from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.scripts.report.advice import advise
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.online import trial
 from doomcut import Gate, Outcome
 from doomcut.rollout.gating.dataset import Example
-from doomcut.scripts.benchmarks.online import trial
 from support.gates import flags_from, run, transcript, turn
 
 

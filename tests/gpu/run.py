@@ -75,6 +75,7 @@ def assemble(site):
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
     for package, folder in project["tool"]["setuptools"]["package-dir"].items():
         shutil.copytree(REPOSITORY / folder, site.joinpath(*package.split(".")))
+    shutil.copytree(REPOSITORY / "benchmarks", site / "benchmarks")
     version = project["project"]["version"]
     (record := site / f"doomcut-{version}.dist-info").mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: doomcut\nVersion: {version}\n")
@@ -87,7 +88,7 @@ def steps(size, device, model, out):
     # The test on SmolLM2 would download it.
     tests = "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", "not smollm2"
     files = REPOSITORY / "tests" / "rollout" / "test_engine.py", HERE / "engine_tests.py"
-    benchmark = "-m", "doomcut.scripts.benchmarks.throughput", run
+    benchmark = "-m", "benchmarks", "throughput", run
     return {
         "model": ([HERE / "random_model.py", size, device, model, job], None),
         "doctor": ([*doomcut, "doctor", job, "--out", out / "doctor.json"], "model"),

@@ -25,7 +25,7 @@ CLUSTER = """
 import json, os, sys, tempfile
 from pathlib import Path
 from doomcut.rollout.runtime.cluster import connected
-from doomcut.scripts.benchmarks.processes import start_node
+from benchmarks.processes import start_node
 
 with connected(None, cpus=1), tempfile.TemporaryDirectory() as home:
     import ray

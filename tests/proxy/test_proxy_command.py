@@ -17,9 +17,9 @@ import psutil
 import pytest
 from aiohttp import web
 
+from benchmarks import proxy as benchmark
 from doomcut import Gate, read_transcripts
 from doomcut.rollout.proxy.access import Access
-from doomcut.scripts.benchmarks import proxy as benchmark
 from support import REPOSITORY
 from support.commands import doomcut, invoke
 from support.gates import flags_from

@@ -5,11 +5,11 @@ import time
 
 import pytest
 
+from benchmarks.scale import simulated_cascade
 from doomcut import Gate
 from doomcut.rollout import Collector, EpisodeSpec, StopReason, load_config
 from doomcut.rollout.runtime.plan import Plan
 from doomcut.rollout.runtime.worker import RolloutWorker
-from doomcut.scripts.benchmarks.scale import simulated_cascade
 from support.envs import gym_config
 
 on_ray = pytest.mark.parametrize("runtime", [pytest.param("ray", marks=pytest.mark.slow)], indirect=True)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from doomcut.scripts.benchmarks.processes import NODE
+from benchmarks.processes import NODE
 from support.envs import gym_config
 from support.models import tiny_llama, tiny_tokenizer
 

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.calibration import Cascade
-from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from support.commands import doomcut
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from doomcut.rollout import load_config
-from doomcut.scripts.benchmarks import (
+from benchmarks import (
     check,
     clipping,
     memory,
@@ -23,13 +22,14 @@ from doomcut.scripts.benchmarks import (
     variance,
     webshop,
 )
-from doomcut.scripts.benchmarks.rl import job, store
-from doomcut.scripts.benchmarks.rl.arms import CONTROLS, PPO, climb
-from doomcut.scripts.benchmarks.rl.results import Trained, cost_range, cost_to_reach, rewards_sheet
-from doomcut.scripts.benchmarks.rl.run import Point, Result, Run
+from benchmarks.rl import job, store
+from benchmarks.rl.arms import CONTROLS, PPO, climb
+from benchmarks.rl.results import Trained, cost_range, cost_to_reach, rewards_sheet
+from benchmarks.rl.run import Point, Result, Run
+from doomcut.rollout import load_config
 from doomcut.scripts.commands import pipeline
 from support import REPOSITORY, toy
-from support.commands import invoke
+from support.commands import benchmark
 from support.envs import cue_config, gym_config
 from support.models import tiny_llama
 from support.shop import write_shop
@@ -60,7 +60,7 @@ def test_throughput(run, capsys):
 
 @pytest.mark.slow
 def test_no_episode_is_lost_or_doubled_when_each_part_is_killed(run):
-    command = [sys.executable, "-m", "doomcut.scripts.benchmarks.faults", run, "--episodes=600", "--kills=4"]
+    command = [sys.executable, "-m", "benchmarks", "faults", run, "--episodes=600", "--kills=4"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr
     assert "Kills: worker 1, scorer 1, node 1, driver 1" in result.stdout
@@ -79,15 +79,15 @@ def test_the_small_policy_is_made_and_trained(tmp_path, monkeypatch):
     monkeypatch.setattr(job, "CLONING_STEPS", 2)
     sizes = "limits.turns=2", "limits.reply_tokens=4", "--goals=2", "--seeds=1", "--out", tmp_path
     arms = "--arms=controls", "--arms=ppo", "--ppo", REPOSITORY / "examples" / "ppo.py"
-    command = "bench", "training", *sizes, *arms, "--seconds=0.01", "--prompts=1", "--jobs=1"
+    command = "training", *sizes, *arms, "--seconds=0.01", "--prompts=1", "--jobs=1"
     command += "--validations=2", "--rate-factor=0.1", "--batch-factor=0.25"
-    invoke(*command)
+    benchmark(*command)
     tables, stored = (tmp_path / "tables.md").read_text(), set(tmp_path.glob("runs/*"))
     assert all(f"| {name} | rate" in tables for name in (*CONTROLS, *PPO))
     assert "| plain GRPO | rate 2e-05, batch 16" in tables
     assert "| half the batch | rate 1e-05, batch 8" in tables
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
-    invoke(*command)
+    benchmark(*command)
     assert set(tmp_path.glob("runs/*")) == stored and (tmp_path / "tables.md").read_text() == tables
 
     [policy] = tmp_path.glob("policy-*/")
@@ -182,7 +182,7 @@ def test_check(capsys):
 
 
 def test_isolation(capsys):
-    from doomcut.scripts.benchmarks import isolation
+    from benchmarks import isolation
 
     isolation.main(episodes=3, steps=2, slots=2)
     assert {"thread", "process"} <= set(capsys.readouterr().out.split())
@@ -209,7 +209,5 @@ def test_scale(ray_cluster, tiny_model, capsys):
 @pytest.mark.filterwarnings("ignore:invalid value")  # this model solves nothing
 def test_variance_replays_a_gate_that_is_off(tiny_model, tmp_path):
     sizes = "limits.turns=2", "limits.reply_tokens=4", "--goals=2", "--groups=4", "--seeds=1"
-    shown = invoke(
-        "bench", "variance", *sizes, "--policy", tiny_model, "--gate", "mode=off", "--out", tmp_path
-    )
+    shown = benchmark("variance", *sizes, "--policy", tiny_model, "--gate", "mode=off", "--out", tmp_path)
     assert "mode=off" in shown

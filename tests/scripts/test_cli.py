@@ -13,10 +13,10 @@ import pandas as pd
 import pytest
 import yaml
 
+from benchmarks.invented_scores import as_frame, simulated_table
 from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, load_config
 from doomcut.rollout.storage.labelled import read_labelled
-from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from support.commands import DOOMCUT, doomcut, invoke
 from support.envs import gym_config
 from support.shop import write_shop

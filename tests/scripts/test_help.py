@@ -5,10 +5,10 @@ import os
 import pytest
 import typer
 
+from benchmarks.variance import read_settings
 from doomcut import Gate
-from doomcut.scripts.benchmarks.variance import read_settings
 from doomcut.scripts.cli import HEAVY, app
-from support.commands import doomcut, invoke
+from support.commands import benchmark, doomcut, invoke
 
 
 def commands(command, words=()):
@@ -41,5 +41,5 @@ def test_the_variance_benchmark_types_each_setting_as_the_gate_does(tmp_path):
     assert Gate(**settings).settings.mode == "off"
     assert read_settings("one_number=false signals=logprobs") == {"one_number": False, "signals": "logprobs"}
     for mistake in ("mode", "mood=off", "recall=2", "signals=none"):
-        assert mistake in invoke("bench", "variance", "--gate", mistake, "--out", tmp_path, fails=True)
+        assert mistake in benchmark("variance", "--gate", mistake, "--out", tmp_path, fails=True)
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""`evaluate`, `calibrate`, `show` and `bench logs` on other tools' logs."""
+"""`evaluate`, `calibrate`, `show` and the benchmark `logs` on other tools' logs."""
 
 import gzip
 import json
@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.invented_scores import as_frame, simulated_table
 from doomcut import Gate, read_transcripts
 from doomcut.calibration.evaluation import Evaluation
-from doomcut.scripts.benchmarks.invented_scores import as_frame, simulated_table
 from support import outside_data
-from support.commands import doomcut, invoke
+from support.commands import benchmark, doomcut, invoke
 from support.gates import turn, worded
 
 HOSTILE = "=1+1 <script>alert(1)</script> \x1b]0;title\x07 [bold]café"
@@ -196,8 +196,7 @@ def test_options_that_do_not_apply_are_refused(source, tmp_path):
 
 
 def test_the_benchmark_has_every_rule_under_both_promises(source, tmp_path):
-    invoke(
-        "bench",
+    benchmark(
         "logs",
         write(tmp_path / "first.jsonl", episodes(150)).parent,
         "--out",

@@ -8,12 +8,12 @@ from typing import get_args
 import numpy as np
 import pytest
 
+from benchmarks.invented_scores import simulated_table
 from doomcut.calibration.evaluation import LABELS
 from doomcut.calibration.trials import Scored, evaluate
 from doomcut.calibration.types import Method, Promise
 from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn
 from doomcut.rollout.types import Mode, TurnStatus
-from doomcut.scripts.benchmarks.invented_scores import simulated_table
 from doomcut.scripts.report import Subject, plots, spending, write_report
 from doomcut.scripts.report.advice import Advice, advise
 from doomcut.scripts.report.scorecard import Scorecard

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...report.findings import Sheet
+from doomcut.scripts.report.findings import Sheet
+
 from .run import Result, Run
 
 _TOKENS, _SECONDS, _REWARD = range(3)

@@ -12,9 +12,10 @@ from rich import box
 from rich.table import Table
 from threadpoolctl import threadpool_limits
 
-from ...calibration import calibrate, read_scores
-from ...calibration.splits import split_episodes
-from ..console import results
+from doomcut.calibration import calibrate, read_scores
+from doomcut.calibration.splits import split_episodes
+from doomcut.scripts.console import results
+
 from .invented_scores import as_frame, simulated_table
 
 RECALL, DELTA, ROLLOUTS = 0.9, 0.05, 8
@@ -74,7 +75,3 @@ def speed(episodes: Annotated[int, typer.Option(min=100)] = 100_000) -> None:
         started = time.perf_counter()
         calibrate(table, RECALL, method)
         results.print(f"{method} on {len(table):,} episodes: {time.perf_counter() - started:.1f} s")
-
-
-if __name__ == "__main__":
-    app()

@@ -4,12 +4,11 @@ import asyncio
 import time
 
 import numpy as np
-import typer
 
-from ...envs import GymSuite
-from ...rollout.agent.async_env import AsyncEnv
-from ..commands.tables import print_sheet
-from ..report.findings import Sheet
+from doomcut.envs import GymSuite
+from doomcut.rollout.agent.async_env import AsyncEnv
+from doomcut.scripts.commands.tables import print_sheet
+from doomcut.scripts.report.findings import Sheet
 
 
 async def episode(suite: GymSuite, steps: int) -> tuple[list[float], float]:
@@ -48,7 +47,3 @@ async def measure(episodes: int, steps: int, slots: int) -> list[list[str]]:
 def main(episodes: int = 300, steps: int = 20, slots: int = 64) -> None:
     header = ["", "Step", "Step, p99", f"Step, {slots} at once", "Reset and close", "The first reset"]
     print_sheet(Sheet("Milliseconds, at the median", header, asyncio.run(measure(episodes, steps, slots))))
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -14,18 +14,18 @@ from rich import box
 from rich.table import Table
 from scipy.special import log_expit
 
-from ...calibration import Cascade
-from ...calibration.methods.expected import ThresholdRule
-from ...calibration.priority import FEATURES, Priority
-from ...probes import BEHAVIOUR_FEATURES, Scorer
-from ...probes.scorer import RoundModels
-from ...rollout import Collector, Config, load_config
-from ...rollout.agent.chat import load_chat
-from ...rollout.agent.tasks import draw_episodes
-from ...rollout.engines import Generation, Request
-from ...rollout.runtime.cluster import connected
-from ...rollout.runtime.process import collect_garbage_seldom
-from ..console import results
+from doomcut.calibration import Cascade
+from doomcut.calibration.methods.expected import ThresholdRule
+from doomcut.calibration.priority import FEATURES, Priority
+from doomcut.probes import BEHAVIOUR_FEATURES, Scorer
+from doomcut.probes.scorer import RoundModels
+from doomcut.rollout import Collector, Config, load_config
+from doomcut.rollout.agent.chat import load_chat
+from doomcut.rollout.agent.tasks import draw_episodes
+from doomcut.rollout.engines import Generation, Request
+from doomcut.rollout.runtime.cluster import connected
+from doomcut.rollout.runtime.process import collect_garbage_seldom
+from doomcut.scripts.console import results
 
 WIDTH = 3584
 """That of Qwen2.5-7B."""
@@ -111,7 +111,3 @@ def main(
             table.add_row(*measure(load_config(config, [f"engine.options.seconds={each}"])))
     results.print("SIMULATED engine; real actors. Latency is from a turn's end to its verdict.", style="bold")
     results.print(table)
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -8,11 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import typer
-
-from ...rollout.transcripts import read_transcripts
-from ..commands.tables import print_sheet
-from ..report.findings import Sheet
+from doomcut.rollout.transcripts import read_transcripts
+from doomcut.scripts.commands.tables import print_sheet
+from doomcut.scripts.report.findings import Sheet
 
 
 def main(logs: Path, copies: int = 10) -> None:
@@ -42,7 +40,3 @@ def main(logs: Path, copies: int = 10) -> None:
         megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         rows.append([f"{count * len(episodes):,}", f"{seconds:.0f}", f"{megabytes:,.0f}"])
     print_sheet(Sheet("doomcut evaluate, with 20 splits", ["Episodes", "Seconds", "Peak MB"], rows))
-
-
-if __name__ == "__main__":
-    typer.run(main)

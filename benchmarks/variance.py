@@ -7,12 +7,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from ...rollout import Episode
-from ...rollout.gating import Gate, Outcome, Session, advantages
-from ...rollout.gating.dataset import describe, opening, outcome_of
-from ...rollout.gating.settings import Settings as GateSettings
-from ...rollout.gating.transcript import Signal
-from ..report.findings import Sheet
+from doomcut.rollout import Episode
+from doomcut.rollout.gating import Gate, Outcome, Session, advantages
+from doomcut.rollout.gating.dataset import describe, opening, outcome_of
+from doomcut.rollout.gating.settings import Settings as GateSettings
+from doomcut.rollout.gating.transcript import Signal
+from doomcut.scripts.report.findings import Sheet
+
 from .rl.job import GROUP
 from .sketches import Sketched
 

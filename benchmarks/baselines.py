@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from ...rollout import Config, Episode, EpisodeSpec
-from ...rollout.agent.chat import Chat
-from ...rollout.agent.episode import play_episode
-from ...rollout.engines import Engine, Generation, Request
+from doomcut.rollout import Config, Episode, EpisodeSpec
+from doomcut.rollout.agent.chat import Chat
+from doomcut.rollout.agent.episode import play_episode
+from doomcut.rollout.engines import Engine, Generation, Request
 
 PAGE_TOKENS = 32
 """Small enough for short prompts to share pages between turns."""

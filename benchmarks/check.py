@@ -4,11 +4,10 @@ import time
 from concurrent.futures import Future
 
 import numpy as np
-import typer
 
-from ...rollout.gating import Gate
-from ..commands.tables import print_sheet
-from ..report.findings import Sheet
+from doomcut.rollout.gating import Gate
+from doomcut.scripts.commands.tables import print_sheet
+from doomcut.scripts.report.findings import Sheet
 
 
 def prose(characters: int, rng: np.random.Generator) -> str:
@@ -50,7 +49,3 @@ def main(episodes: int = 200, width: int = 3584) -> None:
         )
     header = ["", "20 turns", "Turns 1 to 20 of 1,000", "Turns 981 to 1,000", "20 turns, p99"]
     print_sheet(Sheet("Milliseconds for a check, at the median", header, rows))
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,13 +1,11 @@
-"""`doomcut bench`. Imports are inside the commands, so that `--help` is quick."""
+"""The options of the benchmarks `logs`, `variance` and `training`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from . import options
-
-bench = typer.Typer(help="Repeat the measurements in the manual.", no_args_is_help=True)
+from doomcut.scripts.commands import options
 
 Overrides = Annotated[
     list[str] | None,
@@ -25,7 +23,6 @@ Policy = Annotated[
 Goals = Annotated[int, typer.Option(min=1, help="How many TextCraft tasks to use, of depths 1 to 3.")]
 
 
-@bench.command()
 def logs(
     source: Annotated[Path, typer.Argument(help="A folder in which each file is a set of logs.")],
     out: Annotated[Path, typer.Option(help="The folder for `table.md` and `results.csv`.")],
@@ -50,7 +47,7 @@ def logs(
     each outcome. All keep 90% of would-be successes.
     """
     given = options.Options(**locals())
-    from ..benchmarks.logs import compare_sets
+    from .logs import compare_sets
 
     job = given.job()
     compare_sets(
@@ -58,7 +55,6 @@ def logs(
     )
 
 
-@bench.command()
 def variance(
     out: Out,
     overrides: Overrides = None,
@@ -81,12 +77,13 @@ def variance(
     It collects episodes once without aborts, and replays them under each setting of the gate. The figure is
     the gradient's variance times the tokens generated, over that of plain RLOO. Lower is better.
     """
-    from ...calibration.files import write_atomically
-    from ..benchmarks.clipping import measure_clipping
-    from ..benchmarks.rl.job import config_of, fit_for, policy_in
-    from ..benchmarks.sketches import stored_collection
-    from ..benchmarks.variance import GATES, compare, read_settings
-    from .tables import print_sheet
+    from doomcut.calibration.files import write_atomically
+    from doomcut.scripts.commands.tables import print_sheet
+
+    from .clipping import measure_clipping
+    from .rl.job import config_of, fit_for, policy_in
+    from .sketches import stored_collection
+    from .variance import GATES, compare, read_settings
 
     own = {each or "The default": read_settings(each) for each in gate or ()}
     size = fit_for(settings := ["runtime=local", *(overrides or ())])
@@ -98,7 +95,6 @@ def variance(
         print_sheet(sheet)
 
 
-@bench.command()
 def training(
     out: Out,
     overrides: Overrides = None,
@@ -135,9 +131,9 @@ def training(
     An arm is one way to train. Options without a default are sized for the device: on a GPU, for under 10
     minutes in all.
     """
-    from ..benchmarks.rl.comparison import check_sets, compare
-    from ..benchmarks.rl.job import fit_for, policy_in
-    from ..benchmarks.rl.run import Run
+    from .rl.comparison import check_sets, compare
+    from .rl.job import fit_for, policy_in
+    from .rl.run import Run
 
     size = fit_for(settings := ["runtime=local", *(overrides or ())])
     check_sets(arms := arms or [size.arms], ppo)

@@ -14,10 +14,11 @@ import numpy as np
 import psutil
 import typer
 
-from ...envs import ANY_TEXT
-from ...envs.webshop.catalogue import Catalogue, open_catalogue, prepare
-from ...envs.webshop.env import WebShopEnv
-from ..console import messages, results, show_logs
+from doomcut.envs import ANY_TEXT
+from doomcut.envs.webshop.catalogue import Catalogue, open_catalogue, prepare
+from doomcut.envs.webshop.env import WebShopEnv
+from doomcut.scripts.console import messages, results, show_logs
+
 from .invented_shop import write_shop
 
 TURNS = 10
@@ -88,7 +89,3 @@ def full(
             catalogue.search(query)
             times.append(1000 * (time.perf_counter() - started))
         results.print("Search: median {:.1f} ms, p90 {:.1f} ms".format(*np.percentile(times, [50, 90])))
-
-
-if __name__ == "__main__":
-    app()

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...calibration.audits import AuditTally
-from ..commands.tables import print_sheet
-from ..report.findings import Sheet
+from doomcut.calibration.audits import AuditTally
+from doomcut.scripts.commands.tables import print_sheet
+from doomcut.scripts.report.findings import Sheet
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,3 @@ def main() -> None:
             rows.append([*settings, lengths, name, bias, f"{result.coverage:.1%}", f"{result.width:.2f}"])
     header = ["Episodes", "Audits", "Recall", "Lengths", "Estimate", "Bias", "Coverage", "Width"]
     print_sheet(Sheet("SIMULATED runs", header, rows))
-
-
-if __name__ == "__main__":
-    main()

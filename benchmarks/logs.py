@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
-from ...calibration.files import write_atomically
-from ...calibration.types import Promise
-from ...rollout.gating.settings import Settings
-from ...rollout.transcripts.files import log_files
-from ..commands.log_trials import Job, evaluate_logs
-from ..commands.logs import read_logs
-from ..commands.training_judge import Recipe
-from ..console import results
+from doomcut.calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
+from doomcut.calibration.files import write_atomically
+from doomcut.calibration.types import Promise
+from doomcut.rollout.gating.settings import Settings
+from doomcut.rollout.transcripts.files import log_files
+from doomcut.scripts.commands.log_trials import Job, evaluate_logs
+from doomcut.scripts.commands.logs import read_logs
+from doomcut.scripts.commands.training_judge import Recipe
+from doomcut.scripts.console import results
 
 RECALL = TARGETS[0]
 _SCOPES = {"new_tasks": "new tasks", "pool": "a job that repeats its tasks"}

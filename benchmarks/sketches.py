@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save
 
-from ...calibration.files import write_atomically
-from ...envs.cache import digest
-from ...rollout import Collector, Config, Episode
-from ...rollout.engines.hf.engine import load_model
-from ...rollout.storage.records import from_parquet, to_parquet
+from doomcut.calibration.files import write_atomically
+from doomcut.envs.cache import digest
+from doomcut.rollout import Collector, Config, Episode
+from doomcut.rollout.engines.hf.engine import load_model
+from doomcut.rollout.storage.records import from_parquet, to_parquet
+
 from .rl.job import GROUP, goals_of
 
 WIDTH = 256

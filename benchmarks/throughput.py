@@ -18,16 +18,17 @@ import numpy as np
 import torch
 import typer
 
-from ...calibration import Cascade
-from ...rollout import Collector, Config, Episode, EpisodeSpec, load_config
-from ...rollout.agent.chat import load_chat
-from ...rollout.agent.tasks import draw_episodes
-from ...rollout.engines.hf.engine import load_model
-from ...rollout.runtime.cluster import connected
-from ...rollout.storage.runs import read_manifest
-from ..commands.tables import print_sheet
-from ..console import messages, results, show_logs
-from ..report.findings import Sheet
+from doomcut.calibration import Cascade
+from doomcut.rollout import Collector, Config, Episode, EpisodeSpec, load_config
+from doomcut.rollout.agent.chat import load_chat
+from doomcut.rollout.agent.tasks import draw_episodes
+from doomcut.rollout.engines.hf.engine import load_model
+from doomcut.rollout.runtime.cluster import connected
+from doomcut.rollout.storage.runs import read_manifest
+from doomcut.scripts.commands.tables import print_sheet
+from doomcut.scripts.console import messages, results, show_logs
+from doomcut.scripts.report.findings import Sheet
+
 from .baselines import LockstepEngine, continuous_engine, generation_config, play_batch
 
 MODES = ("off", "shadow", "abort")
@@ -169,7 +170,3 @@ def main(
     if lockstep or continuous:
         timings |= time_baselines(config, model_path, lockstep, continuous)
     report(timings)
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...rollout import Episode
-from ...rollout.gating import Gate, Outcome
-from ...rollout.gating.controller import OnlineController
-from ...rollout.gating.outcome import group_credits
-from ...rollout.gating.rule import Rule
-from ..report.findings import Sheet
+from doomcut.rollout import Episode
+from doomcut.rollout.gating import Gate, Outcome
+from doomcut.rollout.gating.controller import OnlineController
+from doomcut.rollout.gating.outcome import group_credits
+from doomcut.rollout.gating.rule import Rule
+from doomcut.scripts.report.findings import Sheet
+
 from .rl.job import GROUP
 from .sketches import Sketched
 from .variance import gated, run_through

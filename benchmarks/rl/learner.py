@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
-from ....rollout import Config
-from ....rollout.engines.hf.engine import load_model
-from ....rollout.trainers import Batch, grpo_advantages, micro_batches
-from ....rollout.types import Estimator
+from doomcut.rollout import Config
+from doomcut.rollout.engines.hf.engine import load_model
+from doomcut.rollout.trainers import Batch, grpo_advantages, micro_batches
+from doomcut.rollout.types import Estimator
 
 Advantages = Literal["doomcut", "grpo", "grpo_by_sequence"]
 """`grpo` divides by each group's spread, as TRL and verl do. The other also divides by each row's length."""

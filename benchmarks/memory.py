@@ -11,8 +11,9 @@ import typer
 from rich import box
 from rich.table import Table
 
-from ...rollout import load_config
-from ..console import results
+from doomcut.rollout import load_config
+from doomcut.scripts.console import results
+
 from .processes import actors, is_collecting, kill_tree, start_collection, summary
 from .scale import SETTINGS, simulated_cascade
 
@@ -63,7 +64,3 @@ def main(
         table.add_row(f"{count:,}", f"{seconds:.1f}", f"{1000 * seconds / count:.2f}", *sizes)
     results.print("SIMULATED engine; real actors, store and W&B client. Peak resident memory so far.")
     results.print(table)
-
-
-if __name__ == "__main__":
-    typer.run(main)

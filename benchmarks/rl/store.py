@@ -11,10 +11,11 @@ from typing import Self
 import torch
 from pydantic import BaseModel
 
-from ....calibration.files import write_json
-from ....envs.cache import digest
-from ....rollout.config.policy import locate
-from ...console import messages
+from doomcut.calibration.files import write_json
+from doomcut.envs.cache import digest
+from doomcut.rollout.config.policy import locate
+from doomcut.scripts.console import messages
+
 from .run import Result, Run, train
 
 

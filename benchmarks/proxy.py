@@ -12,12 +12,12 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import numpy as np
 import psutil
-import typer
 from aiohttp import web
 
-from ...rollout.runtime.process import collect_garbage_seldom
-from ..commands.tables import print_sheet
-from ..report.findings import Sheet
+from doomcut.rollout.runtime.process import collect_garbage_seldom
+from doomcut.scripts.commands.tables import print_sheet
+from doomcut.scripts.report.findings import Sheet
+
 from .proxy_load import Agents, Model
 
 
@@ -119,7 +119,3 @@ def main(episodes: int = 256, latency: float = 2.0, chunks: int = 50, seconds: f
     collect_garbage_seldom()
     for sheet in asyncio.run(measure(episodes, latency, chunks, seconds)):
         print_sheet(sheet)
-
-
-if __name__ == "__main__":
-    typer.run(main)

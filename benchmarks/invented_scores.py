@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from ...calibration import ScoreTable
+from doomcut.calibration import ScoreTable
 
 
 def simulated_table(

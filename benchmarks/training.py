@@ -8,9 +8,10 @@ from typing import Annotated, Any, cast
 import numpy as np
 import typer
 
-from ...rollout.trainers import TrainingCollector, make_batch
-from ..commands.tables import print_sheet
-from ..report.findings import Sheet
+from doomcut.rollout.trainers import TrainingCollector, make_batch
+from doomcut.scripts.commands.tables import print_sheet
+from doomcut.scripts.report.findings import Sheet
+
 from .rl.comparison import report, train_all
 from .rl.job import GROUP, config_of
 from .rl.run import Run
@@ -25,13 +26,11 @@ ARMS = {
 SETUP = "env.depths=[2]", "limits.turns=10"
 ALIKE = "training.baseline=group", "training.stopping=one_coin", "training.skip_below=0"
 """So that the arms differ in their bias alone."""
-app = typer.Typer(add_completion=False)
 
-Policy = Annotated[Path, typer.Argument(help="What `python -m doomcut.scripts.small_policy` made.")]
+Policy = Annotated[Path, typer.Argument(help="What `python -m benchmarks.small_policy` made.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Settings as key=value.")]
 
 
-@app.command()
 def learning(
     policy: Policy,
     out: Annotated[Path, typer.Option(help="A folder; its runs of this code and these settings are reused.")],
@@ -52,7 +51,6 @@ def learning(
         report([train_all(store, runs, seeds, jobs=1)], out, ["unbiased"])
 
 
-@app.command()
 def step_time(policy: Policy, overrides: Overrides = None, steps: int = 20, warm_up: int = 6000) -> None:
     """Collect batches of one and of four times the slots, on fixed weights, after `warm_up` episodes."""
     spent: dict[tuple[int, str], list[list[float]]] = {}
@@ -93,7 +91,3 @@ def step_time(policy: Policy, overrides: Overrides = None, steps: int = 20, warm
 def _passes(collector: TrainingCollector) -> float:
     worker = getattr(cast(Any, collector._running().workers[0]), "target", None)
     return getattr(worker and worker._engine, "passes", np.nan)
-
-
-if __name__ == "__main__":
-    app()

@@ -13,10 +13,11 @@ from typing import Annotated
 
 import typer
 
-from ...rollout import StopReason, load_config, read_episodes
-from ...rollout.runtime.cluster import connected
-from ...rollout.storage.runs import read_manifest
-from ..console import messages, results
+from doomcut.rollout import StopReason, load_config, read_episodes
+from doomcut.rollout.runtime.cluster import connected
+from doomcut.rollout.storage.runs import read_manifest
+from doomcut.scripts.console import messages, results
+
 from .processes import actors, is_collecting, kill_tree, start_collection, start_node, summary
 
 VICTIMS = ("worker", "scorer", "node", "driver")
@@ -88,7 +89,3 @@ def main(
     )
     if lost or twice:
         raise typer.Exit(1)
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from ....rollout import Collector, Config, EpisodeSpec, Group, load_config
-from ....rollout.runtime.process import collect_garbage_seldom
-from ....rollout.trainers import TrainingCollector, make_batch
-from ....rollout.types import VALIDATION, Metrics
+from doomcut.rollout import Collector, Config, EpisodeSpec, Group, load_config
+from doomcut.rollout.runtime.process import collect_garbage_seldom
+from doomcut.rollout.trainers import TrainingCollector, make_batch
+from doomcut.rollout.types import VALIDATION, Metrics
+
 from .job import GROUP, config_of, goals_of
 from .learner import Advantages, Learner
 

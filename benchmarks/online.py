@@ -7,11 +7,11 @@ import numpy as np
 import typer
 from scipy.special import ndtri
 
-from ...calibration import Cascade
-from ...calibration.methods.paper import RoundRule
-from ...rollout.gating import Gate
-from ..commands.tables import print_sheet
-from ..report.findings import Sheet
+from doomcut.calibration import Cascade
+from doomcut.calibration.methods.paper import RoundRule
+from doomcut.rollout.gating import Gate
+from doomcut.scripts.commands.tables import print_sheet
+from doomcut.scripts.report.findings import Sheet
 
 Change = Literal["none", "drift", "flip"]
 SUCCESS_RATE, SEPARATION, RECALL = 0.3, 1.5, 0.9
@@ -75,7 +75,3 @@ def main(
         "First abort",
     ]
     print_sheet(Sheet(f"Simulated: {runs} runs of {episodes:,} episodes", header, rows))
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,6 +1,6 @@
 """Clone TextCraft's solver into a very small Llama, for training experiments on a CPU.
 
-`python -m doomcut.scripts.small_policy FOLDER` saves it in the Hugging Face format.
+`python -m benchmarks.small_policy FOLDER` saves it in the Hugging Face format.
 """
 
 import itertools
@@ -15,13 +15,13 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from ..envs import Suite
-from ..rollout import load_config
-from ..rollout.agent.chat import Chat
-from ..rollout.agent.warm_start import IGNORED, demonstrations
-from ..rollout.config import WarmStartConfig
-from ..rollout.engines.hf.engine import find_device
-from .console import show_logs
+from doomcut.envs import Suite
+from doomcut.rollout import load_config
+from doomcut.rollout.agent.chat import Chat
+from doomcut.rollout.agent.warm_start import IGNORED, demonstrations
+from doomcut.rollout.config import WarmStartConfig
+from doomcut.rollout.engines.hf.engine import find_device
+from doomcut.scripts.console import show_logs
 
 log = logging.getLogger("doomcut.small_policy")
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ....envs.cache import digest, drafting
-from ....rollout import Config, load_config
-from ....rollout.engines.hf.engine import find_device
+from doomcut.envs.cache import digest, drafting
+from doomcut.rollout import Config, load_config
+from doomcut.rollout.engines.hf.engine import find_device
 
 GROUP = 8
 CLONING_STEPS = 1000
@@ -40,7 +40,7 @@ def fit_for(overrides: Sequence[str]) -> Size:
 
 def policy_in(out: Path, size: Size) -> Path:
     """Cloned from TextCraft's solver now, unless the folder has it."""
-    from ... import small_policy
+    from .. import small_policy
 
     out.mkdir(parents=True, exist_ok=True)
     key = digest([Path(small_policy.__file__).read_text(), size.width, size.layers, CLONING_STEPS])

@@ -1,1 +1,0 @@
-"""Benchmarks, each run as `python -m doomcut.scripts.benchmarks.NAME`."""
