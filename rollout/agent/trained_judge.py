@@ -31,7 +31,6 @@ decision = session.check(messages, judge=read(messages))
 
 import math
 from collections.abc import Sequence
-from inspect import signature
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
@@ -189,8 +188,6 @@ class Following:
         """Those read so far."""
         self._judge, self._ids, self._logit = judge, [], 0.0
         self._cache = DynamicCache(config=judge.model.config)
-        # transformers has renamed this argument.
-        self._keyword = "cache" if "cache" in signature(judge.model.forward).parameters else "past_key_values"
 
     @torch.inference_mode()
     def __call__(self, messages: Sequence[Message]) -> float:
@@ -198,7 +195,7 @@ class Following:
         if ends and ids != self._ids:
             if ids[: len(self._ids)] != self._ids:
                 self._ids, self._cache = [], DynamicCache(config=self._judge.model.config)
-            output = self._judge.run(ids[len(self._ids) :], use_cache=True, **{self._keyword: self._cache})
+            output = self._judge.run(ids[len(self._ids) :], use_cache=True, past_key_values=self._cache)
             self.tokens += len(ids) - len(self._ids)
             self._ids = ids
             self._logit = float(self._judge.answer(output.last_hidden_state[0, -1]))
