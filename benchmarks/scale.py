@@ -20,7 +20,7 @@ from doomcut.calibration.priority import FEATURES, Priority
 from doomcut.probes import BEHAVIOUR_FEATURES, Scorer
 from doomcut.probes.scorer import RoundModels
 from doomcut.rollout import Collector, Config, load_config
-from doomcut.rollout.agent.chat import load_chat
+from doomcut.rollout.agent.loading import load_chat
 from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.engines import Generation, Request
 from doomcut.rollout.runtime.cluster import connected

@@ -20,7 +20,7 @@ import typer
 
 from doomcut.calibration import Cascade
 from doomcut.rollout import Collector, Config, Episode, EpisodeSpec, load_config
-from doomcut.rollout.agent.chat import load_chat
+from doomcut.rollout.agent.loading import load_chat
 from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.engines.hf.engine import load_model
 from doomcut.rollout.runtime.cluster import connected

@@ -3,54 +3,58 @@
 import asyncio
 import copy
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import gymnasium
 
-from .functions import load_function
-
-if TYPE_CHECKING:
-    from .suite import ToolSuite
-
-Message = dict[str, Any]
+from .functions import Tool
+from .tasks import Message, Row, prompt_of, with_instructions
 
 
 class ToolEnv(gymnasium.Env[str, Any]):
-    """An action is the messages that it has not seen yet, or the text of a final answer.
+    """An action is the list of messages that the environment has not seen yet, or a final answer as text.
 
-    If the last of them holds calls, they are run in order. If not, the episode ends and gets its reward.
-    `info["messages"]` has each observation as messages.
+    If the last message holds calls, they are run in order. If not, the episode ends and gets its reward.
+    `info["messages"]` has each observation as messages. Users' functions get copies, which they may change.
     """
 
-    def __init__(self, suite: "ToolSuite") -> None:
-        self._suite = suite
+    def __init__(
+        self,
+        *,
+        row_of: Callable[[str], Row],
+        instructions: str,
+        tools: Mapping[str, Tool],
+        reward: Callable[[list[Message], Row], Any],
+    ) -> None:
+        self._row_of = row_of
+        self._instructions = instructions
+        self._tools = tools
+        self._reward = reward
+        # One event loop serves the whole episode, so that async tools can keep a connection.
         self._runner = asyncio.Runner()
-        """One event loop for the episode, so that async tools can keep a connection."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict]:
         super().reset(seed=seed)
-        name = (options or {})["task"]
-        self._task, self._messages = (
-            copy.deepcopy(self._suite.row(name)),
-            copy.deepcopy(self._suite.opening(name)),
-        )
-        text = "\n".join(each["content"] for each in self._messages if each["role"] != "system")
-        return text, {"messages": self._suite.opening(name)}
+        row = self._row_of((options or {})["task"])
+        opening = with_instructions(prompt_of(row), self._instructions)
+        self._task = copy.deepcopy(row)
+        self._messages = copy.deepcopy(opening)
+        text = "\n".join(each["content"] for each in opening if each["role"] != "system")
+        return text, {"messages": opening}
 
     def step(self, action: list[Message] | str) -> tuple[str, Any, bool, bool, dict]:
-        added: list[Message] = (
-            [{"role": "assistant", "content": action}] if isinstance(action, str) else action
-        )
-        self._messages += copy.deepcopy(added)
-        if not (calls := added and added[-1].get("tool_calls")):
-            while self._messages[-1]["role"] == "tool":  # at a limit: the model never saw these
-                self._messages.pop()
-            reward = self._awaited(load_function(self._suite.reward)(self._messages, self._task))
-            return "", reward, True, False, {"messages": []}
-        results, rejected = [], False
-        for call in calls:
-            name, arguments = call["function"]["name"], copy.deepcopy(call["function"]["arguments"])
-            text, failed = self._suite.tool(name).run(arguments, self._task, self._awaited)
+        if isinstance(action, str):
+            action = [{"role": "assistant", "content": action}]
+        self._messages += copy.deepcopy(action)
+        if not action or not action[-1].get("tool_calls"):
+            return "", self._final_reward(), True, False, {"messages": []}
+        results = []
+        rejected = False
+        for call in action[-1]["tool_calls"]:
+            name = call["function"]["name"]
+            arguments = copy.deepcopy(call["function"]["arguments"])
+            text, failed = self._tools[name].run(arguments, self._task, self._awaited)
             results.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": text})
             rejected |= failed
         self._messages += copy.deepcopy(results)
@@ -59,6 +63,12 @@ class ToolEnv(gymnasium.Env[str, Any]):
 
     def close(self) -> None:
         self._runner.close()
+
+    def _final_reward(self) -> Any:
+        # If a limit ended the episode, the model never saw the last results.
+        while self._messages[-1]["role"] == "tool":
+            self._messages.pop()
+        return self._awaited(self._reward(self._messages, self._task))
 
     def _awaited(self, result: Any) -> Any:
         return self._runner.run(result) if inspect.iscoroutine(result) else result

@@ -13,9 +13,9 @@ from ..adapters import user_code
 from ..cache import digest
 from ..prompt import Prompt
 from ..suite import Suite
-from .env import Message, ToolEnv
+from .env import ToolEnv
 from .functions import Tool, load_function, load_tool, reference_to, tool_name
-from .tasks import Row, fingerprint, prompt_of, read_tasks
+from .tasks import Row, fingerprint, read_tasks
 
 
 def _names_a_function(reference: str) -> str:
@@ -70,7 +70,9 @@ class ToolSuite(Suite):
             raise ValueError("tools are called in the model's own format; see model.renderer")
 
     def make(self) -> ToolEnv:
-        return ToolEnv(self)
+        tools = {tool_name(reference): load_tool(reference) for reference in self.tools}
+        reward = load_function(self.reward)
+        return ToolEnv(row_of=self.row, instructions=self.instructions, tools=tools, reward=reward)
 
     def task_names(self) -> list[str]:
         return list(self._rows())
@@ -79,9 +81,6 @@ class ToolSuite(Suite):
         if (row := self._rows().get(task)) is None:
             raise ValueError(f"{self.tasks} has no task {task!r}")
         return row
-
-    def opening(self, task: str) -> list[Message]:
-        return with_instructions(prompt_of(self.row(task)), self.instructions)
 
     def tool(self, name: str) -> Tool:
         """The ValueError is worded for the model."""
@@ -126,10 +125,3 @@ class ToolSuite(Suite):
 
     def _rows(self) -> dict[str, Row]:
         return read_tasks(Path(self.tasks))
-
-
-def with_instructions(messages: list[Message], text: str) -> list[Message]:
-    """Chat templates take one system message, so the text is added to any that there is."""
-    own = messages[:1] if messages[0]["role"] == "system" else []
-    whole = "\n\n".join(filter(None, [*(each["content"] for each in own), text]))
-    return [{"role": "system", "content": whole}, *messages[len(own) :]] if text else messages

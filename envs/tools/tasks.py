@@ -9,6 +9,7 @@ from typing import Any
 from ..cache import digest
 
 Row = dict[str, Any]
+Message = dict[str, Any]
 
 
 def read_tasks(path: Path) -> dict[str, Row]:
@@ -33,6 +34,17 @@ def prompt_of(row: Row) -> list[dict[str, Any]]:
     return [
         {"content": ""} | {key: value for key, value in each.items() if value is not None} for each in listed
     ]
+
+
+def with_instructions(messages: list[Message], text: str) -> list[Message]:
+    """Add `text` to the system message, or make one of it. Chat templates take only one."""
+    if not text:
+        return messages
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    if messages[0]["content"]:
+        text = f"{messages[0]['content']}\n\n{text}"
+    return [{"role": "system", "content": text}, *messages[1:]]
 
 
 def fingerprint(row: Row) -> str:

@@ -5,13 +5,11 @@ rendered once, around placeholders, to learn the text between turns; replies are
 """
 
 import copy
-import os
 import re
 from typing import Any
 
-from ...envs import Prompt, ToolSuite
+from ...envs import Prompt
 from ...envs.prompt import after_thinking
-from ..config import Config
 from ..types import Episode
 from .template import Template
 
@@ -136,39 +134,3 @@ class Chat:
         self._tokenizer.encode_special_tokens = as_text
         [encoded] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return [self._shared_ids[token] for token in encoded.ids]
-
-
-def load_tokenizer(config: Config, model_path: str, tokenizer: Any = None) -> Any:
-    """With the config's chat template. A `tokenizer` that is given stands for the model's own."""
-    from transformers import AutoTokenizer
-
-    model = config.model
-    if tokenizer is None:
-        loading = model.loading | ({"revision": None} if model.tokenizer else {})
-        tokenizer = AutoTokenizer.from_pretrained(
-            os.path.expanduser(model.tokenizer or model_path), **loading
-        )
-    if model.chat_template:
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.chat_template = model.chat_template
-    return tokenizer
-
-
-def load_chat(config: Config, model_path: str, tokenizer: Any = None) -> Chat:
-    from transformers import AutoConfig, GenerationConfig
-
-    model = config.model
-    try:
-        eos: Any = GenerationConfig.from_pretrained(
-            model_path, revision=model.revision or "main"
-        ).eos_token_id
-    except OSError:  # the file is optional
-        shape = AutoConfig.from_pretrained(model_path, **model.loading)
-        eos = GenerationConfig.from_model_config(shape).eos_token_id
-    enders = frozenset([eos] if isinstance(eos, int) else eos or ())
-    tokenizer = load_tokenizer(config, model_path, tokenizer)
-    if isinstance(config.env, ToolSuite):
-        from .tool_chat import ToolChat  # which builds on this module
-
-        return ToolChat(tokenizer, config.env, model, enders)
-    return Chat(tokenizer, config.env.build_prompt(), model.template_kwargs, enders)

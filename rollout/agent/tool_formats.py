@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ...envs.extras import from_extra
 from ...envs.prompt import after_thinking
-from ...envs.tools.suite import with_instructions
+from ...envs.tools.tasks import with_instructions
 from .chat import REPLY, Chat, Message
 
 UNFINISHED_THOUGHT = "your reply ended inside its reasoning"

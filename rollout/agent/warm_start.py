@@ -17,8 +17,9 @@ from ...envs import Suite
 from ...envs.cache import cache_folder, digest, drafting
 from ...envs.prompt import write_reply
 from ..config import Config, WarmStartConfig
+from ..config.policy import load_tokenizer
 from ..engines.hf.engine import load_model
-from .chat import Chat, load_tokenizer
+from .chat import Chat
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,8 @@
 """What can be known and checked about the model before its weights are loaded."""
 
+import copy
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -157,3 +159,20 @@ def model_shape(source: str, key: str, **loading: Any) -> "PreTrainedConfig":
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"{key}: cannot load {source}: {cause}") from None
+
+
+def load_tokenizer(config: Config, model_path: str, tokenizer: Any = None) -> Any:
+    """Load the tokenizer, with the config's chat template. One that is given stands for the model's own."""
+    from transformers import AutoTokenizer
+
+    model = config.model
+    if tokenizer is None:
+        loading = model.loading
+        if model.tokenizer:
+            loading["revision"] = None  # it names a commit of the model, not of this tokenizer
+        source = os.path.expanduser(model.tokenizer or model_path)
+        tokenizer = AutoTokenizer.from_pretrained(source, **loading)
+    if model.chat_template:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = model.chat_template
+    return tokenizer

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 import torch
 
-from ..agent.chat import load_tokenizer
 from ..config import Config
+from ..config.policy import load_tokenizer
 from .base import Engine
 from .custom import make_engine
 from .devices import find_device

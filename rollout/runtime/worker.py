@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from ...envs.cache import cache_folder
-from ..agent.chat import load_chat
 from ..agent.episode import Gating, play_episode
+from ..agent.loading import load_chat
 from ..config import Config
 from ..config.policy import pinned
 from ..engines import Capabilities, Engine, ManagedEngine

@@ -18,7 +18,7 @@ NO_GPU = "it needs a GPU, and the job uses none here"
 
 
 def model(job: Job) -> list[Line]:
-    from ...rollout.agent.chat import load_chat
+    from ...rollout.agent.loading import load_chat
 
     load_chat(job.config, job.policy.source)
     kind, count = type(job.skeleton).__name__, job.skeleton.num_parameters()

@@ -53,13 +53,18 @@ def make(tmp_path):
     return suite
 
 
+def openings(suite):
+    with suite.make() as env:
+        return [env.reset(options={"task": task}) for task in suite.task_names()]
+
+
 def test_the_tasks_are_the_same_however_the_file_was_saved(make, tmp_path):
     clean = make()
     pd.DataFrame(ROWS).to_parquet(tmp_path / "tasks.parquet")
     untidy = make("\ufeff" + "\r\n\r\n".join([*LINES, LINES[0]]) + "\r\n", "untidy.jsonl")
     for other in (make(None, "tasks.parquet"), untidy):
         assert other.task_names() == clean.task_names()
-        assert list(map(other.opening, other.task_names())) == list(map(clean.opening, clean.task_names()))
+        assert openings(other) == openings(clean)
         assert other.task_digest() == clean.task_digest()
     assert len(clean.task_names()) == 3
     assert len(set(clean.task_units())) == 2

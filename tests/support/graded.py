@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from doomcut.rollout.agent.chat import load_chat
+from doomcut.rollout.agent.loading import load_chat
 from doomcut.rollout.engines import Generation
 from support.envs import Cue, gym_config
 

@@ -5,7 +5,7 @@ import math
 import random
 from pathlib import Path
 
-from doomcut.rollout.agent.chat import load_chat
+from doomcut.rollout.agent.loading import load_chat
 from doomcut.rollout.engines import Generation
 from support.unruly import throw
 

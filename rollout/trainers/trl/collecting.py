@@ -31,7 +31,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...agent.chat import Chat, load_chat
+from ...agent.chat import Chat
+from ...agent.loading import load_chat
 from ...collector import release_gpu_cache
 from ...config import Config
 from ...config.files import ConfigSource

@@ -19,9 +19,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...agent.chat import load_tokenizer
 from ...config import Config
 from ...config.files import ConfigSource, load_config
+from ...config.policy import load_tokenizer
 from .base import GRPOConfig
 
 OWN_LOOP = "To train on your own prompts and tools, leave out doomcut=, and TRL runs the episodes."

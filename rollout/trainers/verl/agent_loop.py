@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 
-from ...agent.chat import Chat, load_chat
+from ...agent.chat import Chat
 from ...agent.episode import Gating, play_episode
+from ...agent.loading import load_chat
 from ...config import Config
 from ...runtime.recovery import with_retries
 from ...storage.records import to_parquet
