@@ -68,7 +68,7 @@ gpu-packages:
 # The pages are copied with the files that they link to, so that a link is the same here and on the site.
 docs: $(INSTALLED)
 	@rm -rf build/manual && mkdir -p build/manual/tests/gpu
-	@cp -R README.md LICENSE docs examples build/manual && cp tests/gpu/run.py build/manual/tests/gpu
+	@cp -R README.md CHANGELOG.md LICENSE docs examples build/manual && cp tests/gpu/run.py build/manual/tests/gpu
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 reference: $(INSTALLED)

@@ -61,3 +61,4 @@ nav:
       - docs/reference/records.md
       - docs/reference/doctor.md
   - docs/contributing.md
+  - CHANGELOG.md

@@ -26,7 +26,7 @@ from support.manual import blocks, examples
 from support.models import tiny_llama
 from support.shop import write_shop
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
@@ -35,8 +35,10 @@ def test_links(page):
         assert (page.parent / path).exists()
         if not anchor:
             continue
-        headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.MULTILINE)
-        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+        target = (page.parent / path if path else page).read_text()
+        headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        assert anchor in anchors + re.findall(r'<a id="(.*?)">', target)
 
 
 @pytest.mark.parametrize("page", sorted(REFERENCE.glob("*.md")), ids=lambda page: page.name)
@@ -57,7 +59,7 @@ def test_every_public_name_is_in_the_reference():
 
 
 def test_the_manual_is_short_outside_its_reference():
-    written = [page.read_text() for page in PAGES if page.parent != REFERENCE]
+    written = [page.read_text() for page in PAGES if page.parent != REFERENCE and page.stem != "CHANGELOG"]
     assert sum(len(text.split()) for text in written) <= 15_000
 
 
