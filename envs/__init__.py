@@ -5,7 +5,7 @@ functions (`tools`), an AgentGym server (`agentgym`), and the built-in `textcraf
 
 import gymnasium
 
-from .adapters.agentgym import AgentGymEnv, AgentGymSuite
+from .adapters.agentgym_suite import AgentGymSuite
 from .adapters.gym_suite import GymSuite
 from .checker import Finding, check_suite
 from .prompt import ANY_TEXT, Prompt, parse_action
@@ -20,7 +20,6 @@ gymnasium.register("WebShop-v0", entry_point=f"{__name__}.webshop.env:WebShopEnv
 
 __all__ = [
     "ANY_TEXT",
-    "AgentGymEnv",
     "AgentGymSuite",
     "AnyText",
     "Finding",

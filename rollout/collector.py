@@ -50,8 +50,8 @@ from .runtime.worker_pool import WorkerPool
 from .types import Episode, EpisodeSpec, Group, Mode, Terms
 
 if TYPE_CHECKING:
+    from .runtime.weight_updater import WeightUpdater
     from .weights.sources import WeightSource
-    from .weights.updater import WeightUpdater
 
 log = logging.getLogger(__name__)
 
@@ -216,7 +216,7 @@ class Collector:
         Inside a loop over groups, running episodes finish first, so each episode has one version. A group may
         hold episodes of two versions. See [Updating weights](#updating-weights).
         """
-        from .weights.updater import WeightUpdater
+        from .runtime.weight_updater import WeightUpdater
 
         pool, dispatcher = self._running("load_weights"), self._dispatcher
         if not self._updater:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ...calibration import Cascade
 from ...envs import Suite
 from ...envs.adapters.user_code import code_identity
-from ...envs.cache import digest
-from ..runtime.folders import sampled_digest
+from ...envs.cache import digest, sampled_digest
 from .changes import CODE, changes, check_changes, check_names
 from .files import flatten
 from .job import Config

@@ -1,33 +1,19 @@
 """A model's folder on the driver, brought to workers that may not share its file system."""
 
-import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from ...envs.cache import drafting
+from ...envs.cache import drafting, sampled_digest
 
 PIECE_BYTES = 256 * 2**20
-_BLOCKS, _BLOCK_BYTES = 256, 4096
 _MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "*.json", "*.jinja", "*.model", "*.txt", "*.py")
 """Not the optimiser's state, which a trainer's checkpoint holds too."""
-
-
-def sampled_digest(paths: Iterable[Path]) -> str:
-    """From blocks spread evenly through each file, since a checkpoint may be hundreds of GB."""
-    hashed = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
-                file.seek(offset)
-                hashed.update(file.read(_BLOCK_BYTES))
-    return hashed.hexdigest()[:12]
 
 
 @dataclass(frozen=True)

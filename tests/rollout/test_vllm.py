@@ -111,7 +111,7 @@ def test_an_engine_s_processes_end_when_their_owner_is_killed():
 def test_the_ipc_sender_waits_for_no_other_rank(monkeypatch):
     import torch.distributed as ranks
 
-    from doomcut.rollout.weights.transfer import IPCTrainerWeightTransferEngine, SoleSender
+    from doomcut.rollout.runtime.weight_transfer import IPCTrainerWeightTransferEngine, SoleSender
 
     monkeypatch.setattr(ranks, "is_initialized", lambda: True)
     monkeypatch.setattr(ranks, "get_world_size", lambda: 2)

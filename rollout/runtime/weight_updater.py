@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from ..config import Config
-from ..runtime.plan import Plan, Weights
-from ..runtime.worker_pool import WorkerPool
-from .files import Adapter
-from .sources import WeightChecker, WeightSource
+from ..weights.files import Adapter
+from ..weights.sources import WeightChecker, WeightSource
+from .plan import Plan, Weights
+from .worker_pool import WorkerPool
 
 if TYPE_CHECKING:
-    from .transfer import WeightTransfer
+    from .weight_transfer import WeightTransfer
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class WeightUpdater:
             self._transfer.close()
 
     def _send(self, tensors: dict[str, Tensor], plan: Plan, key: str) -> None:
-        from .transfer import WeightTransfer
+        from .weight_transfer import WeightTransfer
 
         self._transfer = self._transfer or WeightTransfer(self._config, self._pool)
         self._transfer.check_gpus(plan)

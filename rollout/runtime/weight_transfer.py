@@ -18,9 +18,9 @@ from vllm.utils.network_utils import get_open_port
 
 from ..config import Config
 from ..engines.devices import gpu_identity
-from ..runtime.placement import check_transfer
-from ..runtime.plan import Plan
-from ..runtime.worker_pool import WorkerPool
+from .placement import check_transfer
+from .plan import Plan
+from .worker_pool import WorkerPool
 
 
 class _Tensors(WeightSource):
