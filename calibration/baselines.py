@@ -1,34 +1,34 @@
-"""Simple stops, calibrated to the same recall by the same rule as `expected`."""
+"""The simple rules: stop an episode once a count, such as its tokens or its errors, reaches a limit."""
 
 import math
 
 import numpy as np
 
 from .methods.expected import risk_threshold
-from .replay import Replay, replay
 from .splits import Split
 from .table import ScoreTable
 
 
-def counter_stop(
-    counts: np.ndarray, table: ScoreTable, split: Split, recall: float
-) -> tuple[int | None, Replay]:
-    """Stop once an `[episodes, rounds]` count reaches a limit: the limit, if any, and its held-out result."""
-    threshold = count_threshold(counts, table, split, recall)
-    return limit_of(threshold, counts), replay(counts[split.test] > threshold, table.take(split.test))
+def cap_counts(table: ScoreTable) -> dict[str, np.ndarray]:
+    """Give the `[episodes, turns]` counts that the token cap and the turn cap read."""
+    return {"token_cap": table.tokens.cumsum(axis=1), "turn_cap": round_numbers(table)}
 
 
-def limit_of(threshold: float, counts: np.ndarray) -> int | None:
-    """The least count that stops an episode."""
-    return None if threshold == math.inf else int(max(threshold + 1, counts.min()))
+def calibrate_limit(counts: np.ndarray, table: ScoreTable, split: Split, recall: float) -> int | None:
+    """Find the lowest limit that keeps the recall, as `expected` would. None means too few successes.
 
-
-def count_threshold(counts: np.ndarray, table: ScoreTable, split: Split, recall: float) -> float:
-    """A count needs no fitting, so its threshold is set on the fit part and the calibration part together."""
+    A count needs no fitting, so the fit part helps to set the limit too.
+    """
     known = ~split.test
-    return risk_threshold(counts[known], table.take(known), recall, split.sample_size)
+    threshold = risk_threshold(counts[known], table.take(known), recall, split.sample_size)
+    if threshold == math.inf:
+        return None
+    return int(max(threshold + 1, counts.min()))
+
+
+def reaches_limit(counts: np.ndarray, limit: int | None) -> np.ndarray:
+    return counts >= (math.inf if limit is None else limit)
 
 
 def round_numbers(table: ScoreTable) -> np.ndarray:
-    """The count that a turn cap reads, where every round is a turn."""
-    return np.indices(table.tokens.shape)[1] + 1
+    return np.broadcast_to(table.turn_numbers, table.tokens.shape)

@@ -1,31 +1,11 @@
-"""## Too few successes
-
-With too few successes, the cascade aborts nothing, and its `note` says how many more it needs. With the
-scorer `combined`, `expected` first falls back on a token cap, which needs no fitting and so can calibrate on
-the fit part too. That keeps the promise exactly if G = 1, and approximately otherwise.
-
-A success is an episode whose reward reaches `env.success_reward`, unless the environment gives
-`info["success"]`. If the rewards differ and none reaches it, `doomcut run` prints their range and stops. The
-stored episodes serve for any other value, and you can add more if successes are only rare:
-
-```sh
-doomcut evaluate runs/job --success-at 0.8 --out answer                # `calibrate` takes it too
-doomcut run job.yaml env.success_reward=0.8 --out runs/job --resume    # relabels the stored episodes
-doomcut run job.yaml calibration.episodes=3000 --out runs/job --resume # runs the missing episodes
-```
-
-Relabelling rewrites `success` and `stop_reason`, and keeps the rewards. It is refused, as is `--success-at`,
-if `info["success"]` overruled the reward in any episode. If the two always agreed, doomcut cannot tell that
-`info["success"]` was given, so change the environment instead. After either resume, `run` calibrates again
-and makes a new gated collection. The old one moves to `earlier/`.
-"""
+"""Makes a cascade from a table of scores: one part fits the priority, and another sets the threshold."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from .baselines import count_threshold, limit_of
+from .baselines import calibrate_limit
 from .cascade import Cascade
 from .files import digest
 from .methods import certified, expected, paper
@@ -58,23 +38,26 @@ def calibrate(
     independently from the whole pool. `split` replaces the two halves. `priority` replaces the fit, and must
     have seen nothing of the calibration part.
     """
-    check_settings(recall, method, delta, promise, cost)
+    check_settings(recall, method=method, delta=delta, promise=promise, cost=cost)
     table.check_scores()
-    table.costs(cost)
+    table.costs(cost)  # This raises if the table lacks a column that the cost needs.
     split = split or split_episodes(table.unit, promise, calibrate_share=0.5, test_share=0, seed=seed)
-    parts = Calibration(table, split, promise, delta, cost, priority)
-    seen = tuple(sorted(digest(str(name)) for name in {*parts.known.task, *parts.known.unit}))
-    known = {"seen": seen, "source": {"table": table.checksum()}}
+    parts = Calibration(table, split, promise=promise, delta=delta, cost=cost, given_priority=priority)
+    names = {*parts.known.task, *parts.known.unit}
+    update = {
+        "seen": tuple(sorted(digest(str(name)) for name in names)),
+        "source": {"table": table.checksum()},
+    }
     if not table.decisions.any():
-        known["note"] = (
+        update["note"] = (
             f"Every episode ends after one reply, so the gate had no chance to act. {MORE_DECISIONS}."
         )
-    return parts.cascade(recall, method).model_copy(update=known)
+    return parts.cascade(recall, method).model_copy(update=update)
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """One split of a table. What all targets and methods have in common is worked out once."""
+    """One split of a table. It caches the work that all targets and methods have in common."""
 
     table: ScoreTable
     split: Split
@@ -84,99 +67,106 @@ class Calibration:
     given_priority: Priority | None = None
 
     @cached_property
-    def fit(self) -> ScoreTable:
+    def fit_part(self) -> ScoreTable:
         return self.table.take(self.split.fit)
 
     @cached_property
-    def held(self) -> ScoreTable:
-        samples = self.split.samples
-        return (self.table if samples is None else replace(self.table, unit=samples)).take(
-            self.split.calibrate
-        )
+    def calibration_part(self) -> ScoreTable:
+        """Its units are the split's independent samples."""
+        samples = self.table.unit if self.split.samples is None else self.split.samples
+        return replace(self.table, unit=samples).take(self.split.calibrate)
 
     @cached_property
     def known(self) -> ScoreTable:
+        """The fit part and the calibration part together."""
         return self.table.take(~self.split.test)
 
     @cached_property
     def search(self) -> paper.BudgetSearch:
-        return paper.BudgetSearch(self.fit, self.held, self.cost)
+        return paper.BudgetSearch(self.fit_part, self.calibration_part, self.cost)
 
     @cached_property
     def _priority(self) -> tuple[Priority | None, np.ndarray]:
-        """With its values on the calibration part."""
-        if self.held.priorities is not None and not self.given_priority:
-            return None, self.held.priorities
-        priority = self.given_priority or fit_priority(self.fit, self.cost)
-        return priority, priority(self.held.scores, self.held.tokens)
+        """The priority, unless the scorer gives its own, and the priorities of the calibration part."""
+        part = self.calibration_part
+        if part.priorities is not None and not self.given_priority:
+            return None, part.priorities
+        priority = self.given_priority or fit_priority(self.fit_part, self.cost)
+        return priority, priority(part.scores, part.tokens)
 
     def cascade(self, recall: float, method: Method) -> Cascade:
-        size, delta = self.split.sample_size, self.delta if method == "certified" else None
-        idle = Cascade(
-            method=method, promise=self.promise, recall=recall, delta=delta, cost=self.cost, rule=None
-        )
-        for required, found, part in self._needs(recall, method):
+        for part, required, found in self._successes(recall, method):
             if found < required:
-                advice = _shortage(
-                    required, found, len(part), len(self.table), 1 if method == "paper" else size
-                )
-                rule, outcome = self._token_cap(recall) if method == "expected" else _NO_RULE
-                note = f"Too few successes to calibrate{outcome}: {advice}"
-                return idle.model_copy(
-                    update={"rule": rule, "note": note, "successes_needed": required - found}
-                )
+                return self._fallback(recall, method, episodes=len(part), required=required, found=found)
         if method == "paper":
-            if rule := self.search.best(recall):
-                return idle.model_copy(update={"rule": rule})
+            rule = self.search.best(recall)
+            if rule:
+                return self.with_rule(rule, recall, method)
             note = (
                 f"No thresholds save tokens at a recall of {recall + paper.MARGIN:g}, the target plus the "
                 "published method's margin; nothing will be aborted."
             )
-            return idle.model_copy(update={"note": note})
+            return self.with_rule(None, recall, method, note=note)
         priority, values = self._priority
+        part = self.calibration_part
+        size = self.split.sample_size
         if method == "expected":
-            threshold = expected.risk_threshold(values, self.held, recall, size)
+            threshold = expected.risk_threshold(values, part, recall, size)
         else:
-            threshold = certified.certified_threshold(values, self.held, recall, size, self.delta)
-        return idle.model_copy(
-            update={"rule": expected.ThresholdRule(priority=priority, threshold=threshold)}
+            threshold = certified.certified_threshold(values, part, recall, size, self.delta)
+        return self.with_rule(expected.ThresholdRule(priority=priority, threshold=threshold), recall, method)
+
+    def with_rule(
+        self,
+        rule: expected.ThresholdRule | paper.RoundRule | None,
+        recall: float,
+        method: Method,
+        note: str = "",
+        successes_needed: int = 0,
+    ) -> Cascade:
+        return Cascade(
+            method=method,
+            promise=self.promise,
+            recall=recall,
+            delta=self.delta if method == "certified" else None,
+            cost=self.cost,
+            rule=rule,
+            note=note,
+            successes_needed=successes_needed,
         )
 
-    def _needs(self, recall: float, method: Method) -> list[tuple[int, int, ScoreTable]]:
-        """The successes required of a part, and those found there."""
-        fit, held, size, found = self.fit, self.held, self.split.sample_size, int(self.held.success.sum())
-        if method == "paper":
-            return [
-                (paper.SUCCESSES_REQUIRED, int((fit.success & (fit.rounds > 1)).sum()), fit),
-                (1, found, held),
-            ]
+    def _successes(self, recall: float, method: Method) -> list[tuple[ScoreTable, int, int]]:
+        """List each part that must hold successes, with the number required and the number found."""
+        part = self.calibration_part
+        size = self.split.sample_size
+        found = int(part.success.sum())
         if method == "expected":
-            return [(expected.successes_required(recall, size), found, held)]
-        return [(certified.successes_required(held, recall, size, self.delta), found, held)]
+            return [(part, expected.successes_required(recall, size), found)]
+        if method == "certified":
+            return [(part, certified.successes_required(part, recall, size, self.delta), found)]
+        at_first_gate = int((self.fit_part.success & (self.fit_part.rounds > 1)).sum())
+        return [(self.fit_part, paper.SUCCESSES_REQUIRED, at_first_gate), (part, 1, found)]
 
-    def _token_cap(self, recall: float) -> tuple[expected.ThresholdRule | None, str]:
-        """For a scorer with the simple rules among its candidates. A cap can calibrate on both parts."""
-        if self.table.priorities is None:
-            return _NO_RULE
-        tokens = self.table.tokens.cumsum(axis=1)
-        if (limit := limit_of(count_threshold(tokens, self.table, self.split, recall), tokens)) is None:
-            return _NO_RULE
-        threshold = float(TOKEN_CAP(np.zeros((1, 1)), np.array([[limit - 0.5]]))[0, 0])
-        rule = expected.ThresholdRule(priority=TOKEN_CAP, threshold=threshold)
-        return rule, f" the scorer, so the rule is a token cap of {limit:,}"
+    def _fallback(self, recall: float, method: Method, episodes: int, required: int, found: int) -> Cascade:
+        """Make the cascade for too few successes. It is a token cap where that can keep the promise."""
+        rule = None
+        note = "Too few successes to calibrate, so nothing will be aborted: "
+        # Only a scorer with its own priorities has the simple rules among its candidates.
+        if method == "expected" and self.table.priorities is not None:
+            limit = calibrate_limit(self.table.tokens.cumsum(axis=1), self.table, self.split, recall)
+            if limit is not None:
+                just_below = TOKEN_CAP(scores=np.zeros((1, 1)), tokens=np.array([[limit - 0.5]]))
+                rule = expected.ThresholdRule(priority=TOKEN_CAP, threshold=just_below.item())
+                note = f"Too few successes to calibrate the scorer, so the rule is a token cap of {limit:,}: "
 
-
-_NO_RULE = None, ", so nothing will be aborted"
-
-
-def _shortage(required: int, held: int, part: int, episodes: int, sample_size: int) -> str:
-    lacking = required - held
-    note = (
-        f"{part} episodes held {held} of the {required} successes required; "
-        f"{lacking} more {'is' if lacking == 1 else 'are'} needed."
-    )
-    if held:
-        note += f" At this success rate, collect about {round(episodes * required / held)} episodes."
-    if sample_size > 1:
-        note += f" Add tasks, not rollouts: with {sample_size} episodes a task, more successes are needed."
-    return note
+        lacking = required - found
+        verb = "is" if lacking == 1 else "are"
+        note += f"{episodes} episodes held {found} of the {required} successes required; "
+        note += f"{lacking} more {verb} needed."
+        if found:
+            enough = round(len(self.table) * required / found)
+            note += f" At this success rate, collect about {enough} episodes."
+        size = self.split.sample_size
+        if size > 1 and method != "paper":
+            note += f" Add tasks, not rollouts: with {size} episodes a task, more successes are needed."
+        return self.with_rule(rule, recall, method, note=note, successes_needed=lacking)

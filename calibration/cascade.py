@@ -103,7 +103,7 @@ class Cascade(BaseModel, frozen=True):
         return self.flags(self.priorities(table.scores, table.tokens), table.turn_numbers)
 
     def replay(self, table: ScoreTable) -> Replay:
-        """The recall and saving on finished episodes, if each had been aborted at its first flag."""
+        """Give the recall and saving on finished episodes, if each had been aborted at its first flag."""
         return replay(self.flags_in(table), table)
 
     def watch(self) -> "Watch":
@@ -134,7 +134,8 @@ class Cascade(BaseModel, frozen=True):
                 log.warning(
                     "This cascade does not record its tasks. The bound holds only if these are others."
                 )
-            seen = [any(map(self.has_seen, names)) for names in zip(table.task, table.unit, strict=True)]
+            names = zip(table.task, table.unit, strict=True)
+            seen = [self.has_seen(task) or self.has_seen(unit) for task, unit in names]
             fresh = table.take(~np.array(seen))
         if not len(fresh):
             raise ValueError(

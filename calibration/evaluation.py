@@ -1,35 +1,4 @@
-"""`doomcut evaluate` measures what each rule for aborting episodes would save, and at what recall: the share
-of would-be successes that are kept. It reads logs, a run without aborts, or a table of scores.
-[Commands](commands.md) lists its options.
-
-It splits the episodes at random, many times. Each time, it fits the [scorer](scorers.md) (the model that
-predicts failure), [calibrates](calibration.md) every rule, and replays the held-out quarter. The recall
-targets are 0.90, 0.92, 0.95 and 0.97, with eight more from 0.50 to 0.99 for the plots.
-
-## The rules compared
-
-Their names in the output files are in parentheses.
-
-- **doomcut, default** (`expected`) meets the target on average.
-- **doomcut, high confidence** (`certified`) meets it with probability 1 - `delta`.
-- **Ruan et al.** (`paper`) is the method of "Doomed from the Start". Its two baselines abort at one turn only
-  (`single_gate`), or ask the same recall of every turn (`uniform`).
-- **Simple rules** start no new turn once a count reaches a limit, which is calibrated to the same target.
-  They count tokens (`token_cap`), turns (`turn_cap`), repeated actions (`repeated_action`) or errors
-  (`error_count`). A table of scores allows only the two caps.
-- **The oracle** (`oracle`) is an upper bound. It stops every failure after its first turn.
-
-Rules overshoot a target by different amounts, so compare them by `saved_at_target`. That is a rule's mean
-saving, interpolated to a recall of exactly the target. Below the lowest recall that a rule reached, its
-saving is taken as constant.
-
-## Spreads and intervals
-
-± is the standard deviation over the splits. The splits share their episodes, so more splits do not make up
-for few episodes. The 95% intervals allow for that, by Nadeau and Bengio's corrected t interval, which is
-wider than needed when over half is held out. They are for the mean saving: one calibration may save more or
-less.
-"""
+"""The figures that `doomcut evaluate` stores: each rule's recall and saving in each split."""
 
 import math
 from collections.abc import Sequence
@@ -68,7 +37,7 @@ LABELS = RULES | SIMPLE_STOPS | {"oracle": "oracle"}
 
 
 class Result(BaseModel):
-    """Each list has a value for each split whose test part held a success."""
+    """One scorer, rule and target. Each list has a value for each split whose test part held a success."""
 
     scorer: str
     """Empty for a rule that reads no score."""
@@ -76,7 +45,7 @@ class Result(BaseModel):
     target: float
     recall: list[float] = []
     saved: list[float] = []
-    """Less the `overhead`."""
+    """The share of the tokens that aborts avoid, less the `overhead`."""
     overhead: list[float] = []
     """The scorer's own compute, as a share of the policy's. Only a judge has any."""
     saved_as_published: list[float] = []
@@ -86,7 +55,7 @@ class Result(BaseModel):
 
 
 class Auc(BaseModel, frozen=True):
-    """Over the test parts of all splits; None without a failure and a success to compare."""
+    """A scorer's AUC after one turn, over all test parts. It is None without a failure and a success."""
 
     scorer: str
     round: int
@@ -97,20 +66,24 @@ class Auc(BaseModel, frozen=True):
 
 
 class Band(BaseModel, frozen=True):
+    """One kind of success, such as those of hard tasks."""
+
     name: str
     successes: int
     recall: dict[str, float | None]
-    """By rule, with the default scorer and at the first of the `TARGETS`."""
+    """Each rule's recall, with the default scorer and at the first of the `TARGETS`."""
 
 
 class Evaluation(BaseModel, frozen=True):
+    """What `doomcut evaluate` found, as evaluation.json stores it."""
+
     format_version: int = 2
     episodes: int
     successes: int
     units: int
     splits: int
     shares: tuple[float, float, float]
-    """Of the fit, calibration and test parts."""
+    """The shares of the fit, calibration and test parts."""
     promise: Promise
     cost: Cost
     delta: float
@@ -120,7 +93,7 @@ class Evaluation(BaseModel, frozen=True):
     bands: list[Band]
     method: Method = "expected"
     audit_probability: float | None = None
-    """These two are those of the job that the advice is for."""
+    """This and `method` describe the job that the advice is for."""
     sample_size: int = 1
     unit: Literal["tokens", "characters"] = "tokens"
     notes: list[str] = []
@@ -132,26 +105,35 @@ class Evaluation(BaseModel, frozen=True):
         return next(r for r in self.results if (r.scorer, r.rule, r.target) == (scorer, rule, target))
 
     def interval(self, values: Sequence[float] | np.ndarray) -> tuple[float, float]:
-        """95%, for the mean of a figure over the splits. These share their episodes, for which Nadeau and
-        Bengio's correction allows."""
-        mean, count, test = float(np.mean(values)), len(values), self.shares[2]
+        """Give a 95% interval for the mean of a figure over the splits.
+
+        The splits share their episodes, for which Nadeau and Bengio's corrected t interval allows.
+        """
+        count = len(values)
         if count < 2:
             return -math.inf, math.inf
-        margin = stdtrit(count - 1, 0.975) * np.std(values, ddof=1) * math.sqrt(1 / count + test / (1 - test))
-        return mean - float(margin), mean + float(margin)
+        test_share = self.shares[2]
+        correction = math.sqrt(1 / count + test_share / (1 - test_share))
+        margin = float(stdtrit(count - 1, 0.975) * np.std(values, ddof=1) * correction)
+        mean = float(np.mean(values))
+        return mean - margin, mean + margin
 
     def saved_at(self, scorer: str, rule: str, recall: float) -> float:
-        """Read off the rule's mean curve, so that it neither gains nor loses by missing its targets."""
-        curve = [r for r in (*self.results, *self.published) if (r.scorer, r.rule) == (scorer, rule)]
-        points = [*((np.mean(each.recall), np.mean(each.saved)) for each in curve), (1.0, 0.0)]
+        """Read the saving off the rule's mean curve, so that it gains nothing by missing its targets."""
+        curve = [r for r in self.results + self.published if r.scorer == scorer and r.rule == rule]
+        points = [(float(np.mean(each.recall)), float(np.mean(each.saved))) for each in curve]
+        points.append((1.0, 0.0))
         steps = sorted({kept for kept, _ in points})
         saved = [max(saving for kept, saving in points if kept >= least) for least in steps]
         return float(np.interp(recall, steps, saved))
 
     def summary(self) -> pd.DataFrame:
-        """A row for each scorer, rule and target, with means and standard deviations over the splits."""
-        rows = pd.DataFrame(
-            {
+        """Give a row for each scorer, rule and target, with means and standard deviations over the splits."""
+        rows = []
+        for result in self.results + self.published:
+            low, high = self.interval(result.saved)
+            least = -1.0 if any(result.overhead) else 0.0  # Only a judge can cost more than it saves.
+            row = {
                 "scorer": result.scorer,
                 "rule": result.rule,
                 "target": result.target,
@@ -162,14 +144,13 @@ class Evaluation(BaseModel, frozen=True):
                 "saved_sd": np.std(result.saved),
                 "overhead": np.mean(result.overhead or 0),
                 "saved_at_target": self.saved_at(result.scorer, result.rule, result.target),
-                "saved_low": max(-1.0 if any(result.overhead) else 0.0, self.interval(result.saved)[0]),
-                "saved_high": min(1.0, self.interval(result.saved)[1]),
+                "saved_low": max(least, low),
+                "saved_high": min(1.0, high),
                 "saved_as_published": np.mean(result.saved_as_published or math.nan),
                 "limit": result.limit,
             }
-            for result in [*self.results, *self.published]
-        )
-        return rows.astype({"limit": "Int64"})
+            rows.append(row)
+        return pd.DataFrame(rows).astype({"limit": "Int64"})
 
     def save(self, path: str | PathLike[str]) -> None:
         write_json(Path(path), self.model_dump(mode="json"))

@@ -18,7 +18,8 @@ def digest(content: object) -> str:
 
 
 def check_size(path: Path, limit: int, kind: str) -> None:
-    if (size := path.stat().st_size) > limit:
+    size = path.stat().st_size
+    if size > limit:
         raise ValueError(f"{path} has {size:,} bytes, and a {kind} may have at most {limit:,}")
 
 
@@ -41,9 +42,10 @@ def write_json(path: Path, content: Any) -> None:
 def read_versioned(path: Path, model: type[Model], kind: str) -> Model:
     """Read a file whose `format_version` is at most the model's default."""
     check_size(path, MAX_JSON_BYTES, kind)
+    known = model.model_fields["format_version"].default
     try:
         content = json.loads(path.read_bytes())
-        version, known = content["format_version"], model.model_fields["format_version"].default
+        version = content["format_version"]
         if version <= known:
             return model.model_validate(content)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""How many tasks a recall target needs, before any is collected."""
+"""Works out how many tasks a recall target needs, before any is collected."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Need:
 def tasks_needed(
     recall: float, success_rate: float, rollouts: int = 1, method: Method = "expected", delta: float = 0.05
 ) -> Need:
-    """How many tasks the calibration part needs, as `doomcut plan` prints. Fitting and testing take more.
+    """Say how many tasks the calibration part needs, as `doomcut plan` does. Fitting takes more.
 
     The result's `to_abort` is the fewest with which anything is aborted. With its `to_use_most`, the cascade
     may lose three quarters of the successes that the target allows. Both assume the worst case, in which a
@@ -39,6 +39,8 @@ def tasks_needed(
         raise ValueError(f"rollouts must be at least 1, not {rollouts}")
 
     def tasks(used: float) -> int:
+        """Count the tasks with which a cascade may use this share of the losses that the target allows."""
+
         def certifies(solved: int) -> bool:
             lost = np.arange(solved) < math.ceil(used * (1 - recall) * solved)
             return passes(np.full(solved, rollouts), lost * rollouts, recall, rollouts, delta)
@@ -49,4 +51,4 @@ def tasks_needed(
             solved = least(certifies)
         return math.ceil(round(solved / success_rate, 6))
 
-    return Need(tasks(0), tasks(0.75))
+    return Need(to_abort=tasks(used=0), to_use_most=tasks(used=0.75))

@@ -1,4 +1,4 @@
-"""Scores of finished episodes, round by round."""
+"""The scores of finished episodes, turn by turn."""
 
 import sys
 import zlib
@@ -55,7 +55,7 @@ class ScoreTable:
         return self.cost_after("generated")
 
     def costs(self, cost: Cost) -> np.ndarray:
-        """`[episodes, rounds]`: the tokens of each round that count."""
+        """Give the `[episodes, turns]` tokens that count under this cost."""
         if cost == "generated":
             return self.tokens
         if self.prefilled is None:
@@ -67,7 +67,7 @@ class ScoreTable:
         return costs.sum(axis=1, keepdims=True) - costs.cumsum(axis=1)
 
     def checksum(self) -> int:
-        """Of the scores and the outcomes, whatever the order of the episodes."""
+        """Hash the scores and the outcomes, whatever the order of the episodes."""
         return zlib.crc32(np.sort(self.scores[self.decisions]).tobytes(), int(self.success.sum()))
 
     def check_scores(self) -> None:
@@ -76,6 +76,6 @@ class ScoreTable:
             raise ValueError("every turn but an episode's last needs a finite score")
 
     def peaks(self, values: np.ndarray) -> np.ndarray:
-        """Each success's highest value at a decision: a threshold below it loses that success."""
+        """Give each success's highest value at a decision. A threshold below it loses that success."""
         values = values.astype(float)
         return np.fmax.reduce(values, axis=1, where=self.decisions, initial=-sys.float_info.max)[self.success]

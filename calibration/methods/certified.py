@@ -21,30 +21,33 @@ _STAKES = np.array([0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.99])
 
 
 def passes(successes: np.ndarray, lost: np.ndarray, recall: float, sample_size: int, delta: float) -> bool:
-    """From `[samples]` counts. If the true recall is under `recall`, the chance to pass is at most delta."""
+    """Test `[samples]` counts. If the true recall is under `recall`, the chance to pass is at most delta."""
     if sample_size == 1:
         return bool(successes.any() and bdtr(lost.sum(), successes.sum(), 1 - recall) <= delta)
+    # Bet on D in each sample. If its mean is negative, wealth reaches 1 / delta with chance at most delta.
     gains, repeats = np.unique(((1 - recall) * successes - lost) / sample_size, return_counts=True)
-    wealth = np.log1p(np.outer(_STAKES / recall, gains)) @ repeats
-    return bool(np.logaddexp.reduce(wealth) >= math.log(len(_STAKES) / delta))
+    log_wealth = np.log1p(np.outer(_STAKES / recall, gains)) @ repeats
+    return bool(np.logaddexp.reduce(log_wealth) >= math.log(len(_STAKES) / delta))
 
 
 def certified_threshold(
     values: np.ndarray, table: ScoreTable, recall: float, sample_size: int, delta: float
 ) -> float:
-    """The lowest threshold on `[episodes, rounds]` values that passes; infinite if none does."""
-    peaks, sample = table.peaks(values), _samples(table, sample_size)
-    successes, candidates = np.bincount(sample), np.unique(peaks)
+    """Find the lowest threshold on `[episodes, turns]` values that passes, or infinity if none does."""
+    highest = table.peaks(values)
+    sample = _samples(table, sample_size)
+    successes = np.bincount(sample)
+    candidates = np.unique(highest)
 
     def safe(threshold: float) -> bool:
-        return passes(successes, np.bincount(sample, peaks > threshold), recall, sample_size, delta)
+        return passes(successes, np.bincount(sample, highest > threshold), recall, sample_size, delta)
 
     first = bisect.bisect_left(candidates, True, key=safe)
     return float(candidates[first]) if first < len(candidates) else math.inf
 
 
 def successes_required(table: ScoreTable, recall: float, sample_size: int, delta: float) -> int:
-    """The fewest successes, spread over samples as in this table, with which any threshold passes."""
+    """Count the fewest successes, spread over samples as in this table, with which any threshold passes."""
     successes = np.bincount(_samples(table, sample_size))
     pattern = successes[successes > 0] if successes.any() else np.ones(1, dtype=int)
 
@@ -55,7 +58,7 @@ def successes_required(table: ScoreTable, recall: float, sample_size: int, delta
 
 
 def least(enough: Callable[[int], bool]) -> int:
-    """The count at which a test begins to pass."""
+    """Find the count at which a test begins to pass."""
     bound = 1
     while not enough(bound):
         bound *= 2
@@ -83,18 +86,32 @@ class Certificate:
 
 
 def certificate(flags: np.ndarray, table: ScoreTable, sample_size: int, delta: float) -> Certificate:
-    lost, sample = (flags & table.decisions)[table.success].max(axis=1), _samples(table, sample_size)
+    """Bound the recall of these `[episodes, turns]` flags, by the highest recall that `passes`."""
+    lost = (flags & table.decisions)[table.success].any(axis=1)
     kept = int((~lost).sum())
-    bound = pooled = float(betaincinv(kept, len(lost) - kept + 1, delta)) if kept else 0.0
+    clopper_pearson = float(betaincinv(kept, len(lost) - kept + 1, delta)) if kept else 0.0
+    lower_bound = clopper_pearson
     if sample_size > 1:
-        counts, grid = (np.bincount(sample), np.bincount(sample, lost)), np.arange(1, 10_000) / 10_000
-        bound = (
-            bisect.bisect_left(grid, True, key=lambda at: not passes(*counts, at, sample_size, delta)) / 1e4
-        )
-    return Certificate(len(lost), kept, sample_size, delta, pooled, bound)
+        sample = _samples(table, sample_size)
+        successes_by_sample = np.bincount(sample)
+        lost_by_sample = np.bincount(sample, lost)
+
+        def fails(recall: float) -> bool:
+            return not passes(successes_by_sample, lost_by_sample, recall, sample_size, delta)
+
+        recalls = np.arange(1, 10_000) / 10_000
+        lower_bound = bisect.bisect_left(recalls, True, key=fails) / 10_000
+    return Certificate(
+        successes=len(lost),
+        kept=kept,
+        sample_size=sample_size,
+        delta=delta,
+        clopper_pearson=clopper_pearson,
+        lower_bound=lower_bound,
+    )
 
 
 def _samples(table: ScoreTable, sample_size: int) -> np.ndarray:
-    """For each success, the number of its sample."""
+    """Number the sample of each success."""
     units = table.unit[table.success]
     return np.arange(len(units)) if sample_size == 1 else np.unique(units, return_inverse=True)[1]

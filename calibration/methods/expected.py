@@ -19,9 +19,11 @@ _ROUNDING = 1e-9
 
 
 class ThresholdRule(BaseModel, frozen=True):
+    """One threshold on the priority, for every turn."""
+
     type: Literal["threshold"] = "threshold"
     priority: Priority | None
-    """None where the scorer brings its own."""
+    """It is None where the scorer gives its own priorities."""
     threshold: FiniteFloat
 
     def threshold_at(self, turns: ArrayLike) -> float:
@@ -29,12 +31,12 @@ class ThresholdRule(BaseModel, frozen=True):
 
 
 def successes_required(recall: float, sample_size: int) -> int:
-    """The fewest calibration successes with which any threshold qualifies."""
+    """Count the fewest calibration successes with which any threshold qualifies."""
     return math.ceil(recall * sample_size / (1 - recall) - _ROUNDING)
 
 
 def risk_threshold(values: np.ndarray, table: ScoreTable, recall: float, sample_size: int) -> float:
-    """The lowest qualifying threshold on `[episodes, rounds]` values; infinite if none qualifies."""
+    """Find the lowest qualifying threshold on `[episodes, turns]` values, or infinity if there is none."""
     allowed = math.floor((1 - recall) * table.success.sum() - recall * sample_size + _ROUNDING)
     if allowed < 0:
         return math.inf

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...calibration import Cascade, Replay
-from ...calibration.baselines import counter_stop
+from ...calibration.baselines import calibrate_limit, reaches_limit
 from ...calibration.evaluation import LABELS
-from ...calibration.replay import overhead_share
+from ...calibration.replay import avoided_rounds, overhead_share, replay
 from ...calibration.splits import Split, split_episodes, split_samples
 from ...rollout import Config
 from ...rollout.gating.dataset import messages_of
@@ -128,7 +128,7 @@ def compare(data: Labelled, config: Config, judge: Recipe | None = None) -> Comp
         overhead = 0.0
         if kind == "auditor" and data.auditor_tokens is not None:
             overhead = overhead_share(
-                cascade.flags_in(test), data.auditor_tokens[split.test], test
+                avoided_rounds(cascade.flags_in(test), test), data.auditor_tokens[split.test], test
             )
         rows[kind] = Row(scorer_label(kind), cascade.replay(test), overhead)
 
@@ -139,7 +139,8 @@ def compare(data: Labelled, config: Config, judge: Recipe | None = None) -> Comp
         ("repeated_action", "repeat limit of {}"),
         ("error_count", "error limit of {}"),
     ):
-        limit, result = counter_stop(counters[name], data.table, split, settings.recall)
+        limit = calibrate_limit(counters[name], data.table, split, settings.recall)
+        result = replay(reaches_limit(counters[name][split.test], limit), data.table.take(split.test))
         rows[name] = Row(
             f"{LABELS[name]} (too few successes)" if limit is None else form.format(limit), result
         )

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.invented_scores import simulated_table
 from doomcut.calibration import ScoreTable, calibrate, read_scores
-from doomcut.calibration.baselines import counter_stop, round_numbers
+from doomcut.calibration.baselines import calibrate_limit, cap_counts, reaches_limit
 from doomcut.calibration.methods.expected import risk_threshold
 from doomcut.calibration.priority import fit_priority
 from doomcut.calibration.replay import replay
@@ -115,13 +115,18 @@ def test_the_recall_interval_allows_for_tasks():
 def test_simple_stops_take_the_tightest_limit_that_keeps_the_target():
     table = simulated_table(np.random.default_rng(6), 2000)
     split = split_episodes(table.unit, "new_tasks", 0.4, 0.3, seed=0)
+
+    def stop(counts, recall):
+        limit = calibrate_limit(counts, table, split, recall)
+        return limit, replay(reaches_limit(counts[split.test], limit), table.take(split.test))
+
     # Successes end evenly over rounds 1 to 5.
     for recall, expected_cap in ((0.9, 5), (0.7, 4)):
-        cap, result = counter_stop(round_numbers(table), table, split, recall)
+        cap, result = stop(cap_counts(table)["turn_cap"], recall)
         assert cap == expected_cap
         assert result.saved_fraction == table.tokens[split.test, cap:].sum() / table.tokens[split.test].sum()
     errors = np.cumsum(np.ones_like(table.tokens) * ~table.success[:, None], axis=1)
-    limit, result = counter_stop(errors, table, split, 0.9)
+    limit, result = stop(errors, 0.9)
     assert (limit, result.recall) == (1, 1)
 
 

@@ -7,9 +7,9 @@ from scipy.stats import beta
 
 from benchmarks.invented_scores import simulated_table
 from doomcut.calibration import ScoreTable, calibrate
-from doomcut.calibration.methods.paper import BUDGETS, fit_paper, uniform_rule
-from doomcut.calibration.published import evaluate_published
-from doomcut.calibration.replay import avoided_rounds, published_share, replay
+from doomcut.calibration.methods.paper import BUDGETS, BudgetSearch, uniform_rule
+from doomcut.calibration.published import evaluate_published, published_share
+from doomcut.calibration.replay import avoided_rounds, replay
 
 
 def gate_by_definition(table, index, budget):
@@ -32,7 +32,7 @@ def test_the_search_equals_brute_force(seed, recall):
     results = [replay(validation.scores > limits, validation) for limits in itertools.product(*options)]
     best = max(result.saved_fraction for result in results if result.recall >= recall + 0.02)
 
-    rule = fit_paper(gates, validation, recall)
+    rule = BudgetSearch(gates, validation).best(recall)
     found = replay(validation.scores > rule.threshold_at(validation.turn_numbers), validation)
     assert found.saved_fraction == best > 0
     assert found.recall >= recall + 0.02
@@ -47,7 +47,7 @@ def test_its_baselines_equal_brute_force(search):
         vectors = [np.where(np.arange(4) == index, budget, 1) for index in range(4) for budget in BUDGETS]
     limits = ([gate_by_definition(gates, *gate) for gate in enumerate(vector)] for vector in vectors)
     results = [replay(validation.scores > each, validation) for each in limits]
-    rule = fit_paper(gates, validation, 0.85, search=search)
+    rule = BudgetSearch(gates, validation).best(0.85, search)
     found = replay(validation.scores > rule.threshold_at(validation.turn_numbers), validation)
     assert found.saved_fraction == max(r.saved_fraction for r in results if r.recall >= 0.87) > 0
 
