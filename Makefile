@@ -21,7 +21,7 @@ VLLM_ON_CPU := DOOMCUT_VLLM_CPU=1 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= OMP_N
 # So does verl.
 VERL := .venv-verl
 
-# And verifiers, which pins openai. Its venv has neither torch nor Ray, which the gate must do without.
+# And verifiers, which pins openai. Its venv has the light install, so neither torch nor Ray.
 VERIFIERS := .venv-verifiers
 
 # `test-gpu` runs without a network or a venv. `gpu-packages` fetches beforehand what a PyTorch image lacks.
@@ -35,7 +35,7 @@ FETCH = $(PYTHON) -m pip install -q --upgrade --no-compile --target build/gpu-pa
 	--platform manylinux2014_$(GPU_MACHINE) --platform manylinux_2_28_$(GPU_MACHINE)
 
 .PHONY: quickstart test test-slow test-vllm test-verl test-verifiers test-manual test-gpu gpu-packages
-.PHONY: docs reference lint install
+.PHONY: docs reference lint install install-others
 
 quickstart: $(INSTALLED)
 	$(BIN)/doomcut run quickstart --out $(OUT)
@@ -85,16 +85,19 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
+install-others: $(VERL)/.installed $(VLLM)/.installed $(VERIFIERS)/.installed
+
+# Most of what pip would compile is never imported, hence --no-compile.
 $(INSTALLED): EXTRAS := dev
 $(VERL)/.installed: EXTRAS := test,verl
 $(INSTALLED) $(VERL)/.installed: pyproject.toml $(PINS)
 	@echo "Installing into $(@D)"
 	@test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
-		$(@D)/bin/pip install -q '$(TORCH)+cpu' 2>/dev/null || \
+		$(@D)/bin/pip install -q --no-compile '$(TORCH)+cpu' 2>/dev/null || \
 		{ $(@D)/bin/pip install -q uv && $(@D)/bin/uv pip install -p $(@D)/bin/python --torch-backend cpu '$(TORCH)'; }; \
 	fi
-	@$(@D)/bin/pip install -q -c $(PINS) -e '.[$(EXTRAS)]'
+	@$(@D)/bin/pip install -q --no-compile -c $(PINS) -e '.[$(EXTRAS)]'
 	@touch $@
 
 $(VLLM)/.installed: pyproject.toml $(PINS) tests/vllm_cpu/excludes.txt
@@ -104,9 +107,9 @@ $(VLLM)/.installed: pyproject.toml $(PINS) tests/vllm_cpu/excludes.txt
 		-c $(PINS) -e '.[test,grammar,webshop,vllm]' -e tests/vllm_cpu
 	@touch $@
 
-$(VERIFIERS)/.installed: pyproject.toml $(PINS) tests/loops/excludes.txt
+$(VERIFIERS)/.installed: pyproject.toml light/setup.py $(PINS)
 	@echo "Installing into $(VERIFIERS)"
 	@test -x $(VERIFIERS)/bin/uv || { $(PYTHON) -m venv $(VERIFIERS) && $(VERIFIERS)/bin/pip install -q uv; }
-	@$(VERIFIERS)/bin/uv pip install -q --native-tls -p $(VERIFIERS)/bin/python --excludes tests/loops/excludes.txt \
-		-c $(PINS) -e '.[verifiers]' pytest 'skyrl-gym>=0.4,<0.5'
+	@$(VERIFIERS)/bin/uv pip install -q --native-tls -p $(VERIFIERS)/bin/python \
+		-c $(PINS) -e './light[verifiers]' pytest 'skyrl-gym>=0.4,<0.5'
 	@touch $@
