@@ -3,7 +3,7 @@
 # The other folders become subpackages of this one only when they are installed.
 # pyright: reportMissingImports=false
 
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,7 +23,9 @@ __all__ = [
     "advantages",
     "read_transcripts",
 ]
-__version__ = metadata.version("doomcut")
+
+# Both distributions, doomcut and doomcut-light, read their version from this line.
+__version__ = "0.3.0"
 
 _HOMES = {
     "GatedEnv": "loops",

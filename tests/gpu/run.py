@@ -76,9 +76,6 @@ def assemble(site):
     for package, folder in project["tool"]["setuptools"]["package-dir"].items():
         shutil.copytree(REPOSITORY / folder, site.joinpath(*package.split(".")))
     shutil.copytree(REPOSITORY / "benchmarks", site / "benchmarks")
-    version = project["project"]["version"]
-    (record := site / f"doomcut-{version}.dist-info").mkdir()
-    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: doomcut\nVersion: {version}\n")
 
 
 def steps(size, device, model, out):

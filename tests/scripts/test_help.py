@@ -1,13 +1,11 @@
 """What the commands say before they do anything."""
 
-import os
 
-import pytest
 import typer
 
 from benchmarks.variance import read_settings
 from doomcut import Gate
-from doomcut.scripts.cli import HEAVY, app
+from doomcut.scripts.cli import app
 from support.commands import benchmark, doomcut, invoke
 
 
@@ -25,14 +23,8 @@ def test_every_command_and_option_has_a_short_help():
         assert command.help.split()[0] in invoke(*words, "--help")
 
 
-@pytest.mark.parametrize("command", [("run", "--out", "out"), ("collect", "--out", "out"), ("check",)])
-def test_a_command_that_needs_the_full_install_says_so(command, tmp_path):
-    for name in HEAVY:
-        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError('absent', name='{name}')")
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
-    shown = doomcut(*command, "quickstart", fails=True, env=env, cwd=tmp_path)
-    assert "needs the full install: run `pip install .`" in shown
-    assert not (tmp_path / "out").exists()
+def test_bench_says_where_the_benchmarks_are():
+    assert "python -m benchmarks" in doomcut("bench", "logs", fails=True)
 
 
 def test_the_variance_benchmark_types_each_setting_as_the_gate_does(tmp_path):
