@@ -274,7 +274,7 @@ class _Play:
 
     async def consult(self, judge: "Judge", rounds: int) -> float:
         try:
-            reading = await judge.read(self.spec.episode_id, self.first_observation, self.steps[:rounds])
+            reading = await judge.read(self.spec.episode_id, self.messages)
         except Exception as error:
             log.warning("The judge failed, so the episode runs on: %r", error)
             return math.nan

@@ -1,44 +1,20 @@
-"""## The trained judge
+"""A small causal model, fine-tuned on an agent's episodes to predict failure, as in AgentForesight.
 
-A *judge* is a second language model that reads the episode. The trained judge, which follows AgentForesight,
-is a small causal model that is fine-tuned on your episodes to predict failure from a prefix. It costs far
-more to fit than `combined`, so see [the benchmarks](../benchmarks.md) first.
-
-Pass `--judge MODEL` to `doomcut evaluate` or `doomcut calibrate`, with logs or a run. The judge is trained
-again for each split, on a GPU if there is one, so ask for few `--splits` on a CPU.
-
-- It reads the prompt, the end of each reply and the start of each answer, up to `--judge-tokens` in all.
-  After that, its last score stands.
-- Its cost is subtracted from the saving. That cost is an estimate: its tokens, times its parameters over the
-  policy's, as a share of the policy's generated and prefilled tokens. For logs, give the policy's active
-  parameters in `--policy-billions`. The training is timed but not subtracted.
-- `calibrate` saves the judge in a folder beside the cascade, which names that folder by its full path.
-
-The collector loads the judge by itself. In your own loop, pass its log-odds of failure to `check`:
-
-```python
-import doomcut
-from doomcut.rollout.agent.trained_judge import TrainedJudge
-
-gate, judge = doomcut.Gate.load("cascade.json"), TrainedJudge.load(folder)
-session, read = gate.start(task), judge.follow()  # one of each for an episode
-decision = session.check(messages, judge=read(messages))
-```
+An episode is one sequence, with a question after each turn. The model thus answers for every prefix in one
+pass when it is trained, and reads each turn only once when it is live.
 """
-
-# The log is one sequence, with a question after each turn. A causal model thus answers for every prefix in
-# one pass, in training, and reads each turn once, live.
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from pydantic import BaseModel
+from torch.nn.functional import binary_cross_entropy_with_logits, layer_norm
 from transformers import AutoModel, AutoTokenizer, DynamicCache
 
 from ...calibration.files import read_versioned, write_json
@@ -46,12 +22,24 @@ from ..gating.transcript import Message, prompt_of, read_reply, text_of
 from ..transcripts.messages import without_blocks
 
 FILE = "judge.json"
-BATCH, LEARNING_RATE, HEAD_RATE = 4, 2e-4, 1e-3
-LEAST_STEPS, MOST_PASSES = 100, 3
-"""A small log is passed over more than once."""
+BATCH = 4
+LEARNING_RATE = 2e-4
+HEAD_RATE = 1e-3
+LEAST_STEPS = 100
+"""Few episodes are passed over more than once to reach this many steps, but at most `MOST_PASSES` times."""
+MOST_PASSES = 3
 
-Rendered = tuple[list[int], list[int]]
-"""The token ids, and for each turn that fits the length at which its question ends."""
+
+class Rendered(NamedTuple):
+    """An episode as the judge reads it."""
+
+    ids: list[int]
+    ends: list[int]
+    """For each turn that fits, this is the length at which its question ends."""
+
+    def first_turns(self, turns: int) -> "Rendered":
+        ends = self.ends[:turns]
+        return Rendered(ids=self.ids[: max(ends, default=0)], ends=ends)
 
 
 class _Stored(BaseModel):
@@ -71,19 +59,21 @@ class TrainedJudge:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
         self.model: Any = AutoModel.from_pretrained(name, dtype=torch.float32)
         if layers is not None:
-            if not 0 < layers <= len(blocks := getattr(self.model, "layers", ())):
+            blocks = getattr(self.model, "layers", ())
+            if not 0 < layers <= len(blocks):
                 raise ValueError(f"{name} cannot be cut to {layers} layers: it has {len(blocks)} in `layers`")
-            config, self.model.layers = self.model.config, self.model.layers[:layers]
+            self.model.layers = self.model.layers[:layers]
+            config = self.model.config
             config.num_hidden_layers = layers
             if getattr(config, "layer_types", None):
                 config.layer_types = config.layer_types[:layers]
         self.tokens = min(tokens, getattr(self.model.config, "max_position_embeddings", tokens))
         self.head = torch.zeros(self.model.config.hidden_size + 1, device=self.device)
         self.model.to(self.device).eval()
-        on_gpu = self.device.type == "cuda"
-        self._half = (
-            torch.cuda.is_bf16_supported() if on_gpu else torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        )
+        if self.device.type == "cuda":
+            self._bfloat16 = torch.cuda.is_bf16_supported()
+        else:
+            self._bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
@@ -104,50 +94,56 @@ class TrainedJudge:
         return self.model.num_parameters(exclude_embeddings=True)
 
     def render(self, messages: Sequence[Message]) -> Rendered:
-        """A long reply keeps its end, where the action is, and a long answer its start."""
-        most = self.tokens // 16
-
-        def encode(text: str, end: bool = False, room: int = most) -> list[int]:
-            text = (text[-8 * room :] if end else text[: 8 * room]).encode(errors="replace").decode()
-            ids = self.tokenizer.encode(
-                text, add_special_tokens=False, split_special_tokens=True, verbose=False
-            )
-            return ids[-room:] if end else ids[:room]
-
+        """Tokenise the turns that fit. A long reply keeps its end, with the action; an answer, its start."""
+        room = self.tokens // 16
         messages = without_blocks(messages)
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        ids, ends = encode(prompt_of(messages[: min(replies, default=0)]), True, 2 * most), []
-        agent, result, question = map(encode, ("\nAgent:", "\nResult:", "\nFail?"))
+        ids = self._encode(prompt_of(messages[: min(replies, default=0)]), 2 * room, keep_end=True)
+        agent, result, question = (
+            self._encode(label, room) for label in ("\nAgent:", "\nResult:", "\nFail?")
+        )
+        ends = []
         for start, end in pairwise([*replies, len(messages)]):
+            reply = read_reply(messages[start])[1].reply
             answer = " ".join(text_of(each.get("content")) for each in messages[start + 1 : end])
-            turn = (
-                agent
-                + encode(read_reply(messages[start])[1].reply, True)
-                + result
-                + encode(answer)
-                + question
-            )
+            turn = agent + self._encode(reply, room, keep_end=True)
+            turn += result + self._encode(answer, room) + question
             if len(ids) + len(turn) > self.tokens:
                 break
             ids += turn
             ends.append(len(ids))
-        return ids, ends
+        return Rendered(ids=ids, ends=ends)
+
+    def _encode(self, text: str, room: int, keep_end: bool = False) -> list[int]:
+        # The text is cut first, so that a huge message is not tokenised whole.
+        text = text[-8 * room :] if keep_end else text[: 8 * room]
+        text = text.encode(errors="replace").decode()  # Tokenizers refuse lone surrogates.
+        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return ids[-room:] if keep_end else ids[:room]
 
     def train(self, logs: Sequence[Rendered], failed: Sequence[bool], seed: int = 0) -> None:
-        """The logs end at their last decision."""
-        rows = [(each, float(label)) for each, label in zip(logs, failed, strict=True) if each[1]]
+        """Fine-tune on episodes that are cut after their last decision."""
+        rows = [(log, float(label)) for log, label in zip(logs, failed, strict=True) if log.ends]
+        if not rows:
+            return
         steps = math.ceil(len(rows) / BATCH)
-        passes, rng = min(MOST_PASSES, math.ceil(LEAST_STEPS / max(1, steps))), np.random.default_rng(seed)
+        passes = min(MOST_PASSES, math.ceil(LEAST_STEPS / steps))
         self.model.get_input_embeddings().requires_grad_(False)
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         groups = [{"params": weights}, {"params": [self.head.requires_grad_()], "lr": HEAD_RATE}]
-        optimizer, total = torch.optim.AdamW(groups, LEARNING_RATE, fused=True), max(1, steps * passes)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: min((at + 1) / 10, 1 - at / total))
+        optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE, fused=True)
+        # The rate warms up over ten steps, and falls linearly to zero.
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / 10, 1 - step / (steps * passes))
+        )
+        rng = np.random.default_rng(seed)
         for _ in range(passes):
-            for batch in np.array_split(rng.permutation(len(rows)), steps) if rows else ():
-                for (ids, ends), label in map(rows.__getitem__, batch):  # one at a time needs no padding
-                    logits = self._logits(ids, ends)
-                    torch.nn.functional.softplus((1 - 2 * label) * logits).mean().div(BATCH).backward()
+            for batch in np.array_split(rng.permutation(len(rows)), steps):
+                for row in batch:  # One episode at a time needs no padding.
+                    log, label = rows[row]
+                    logits = self._logits(log)
+                    loss = binary_cross_entropy_with_logits(logits, torch.full_like(logits, label))
+                    (loss / BATCH).backward()
                 torch.nn.utils.clip_grad_norm_(weights, 1.0)
                 optimizer.step()
                 schedule.step()
@@ -156,28 +152,29 @@ class TrainedJudge:
 
     @torch.inference_mode()
     def read(self, rendered: Rendered, turns: int) -> tuple[np.ndarray, np.ndarray]:
-        """`[turns]`: the log-odds of failure, and the tokens read. When full, its last answer stands."""
-        ids, ends = rendered
-        if not ends:
+        """Give each turn's log-odds of failure, and its tokens read. Once full, its last answer stands."""
+        if not rendered.ends:
             return np.zeros(turns), np.zeros(turns)
-        logits, missing = self._logits(ids, ends).cpu().numpy(), (0, turns - len(ends))
-        return np.pad(logits, missing, "edge"), np.pad(np.diff([0, *ends]), missing)
+        unread = turns - len(rendered.ends)
+        logits = np.pad(self._logits(rendered).cpu().numpy(), (0, unread), mode="edge")
+        tokens = np.pad(np.diff(rendered.ends, prepend=0), (0, unread))
+        return logits, tokens
 
     def follow(self) -> "Following":
         """Return a reader for one episode: from the messages so far, it gives the log-odds of failure."""
         return Following(self)
 
-    def _logits(self, ids: list[int], ends: list[int]) -> torch.Tensor:
-        return self.answer(self.run(ids, use_cache=False).last_hidden_state[0, [end - 1 for end in ends]])
+    def _logits(self, rendered: Rendered) -> torch.Tensor:
+        states = self.run(rendered.ids, use_cache=False).last_hidden_state[0]
+        return self.answer(states[[end - 1 for end in rendered.ends]])
 
     def run(self, ids: list[int], **options: object) -> Any:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._half):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bfloat16):
             return self.model(torch.tensor([ids], device=self.device), **options)
 
     def answer(self, states: torch.Tensor) -> torch.Tensor:
-        return (
-            torch.nn.functional.layer_norm(states.float(), states.shape[-1:]) @ self.head[:-1] + self.head[-1]
-        )
+        """Turn last hidden states into the log-odds of failure."""
+        return layer_norm(states.float(), states.shape[-1:]) @ self.head[:-1] + self.head[-1]
 
 
 class Following:
@@ -185,8 +182,10 @@ class Following:
 
     def __init__(self, judge: TrainedJudge) -> None:
         self.tokens = 0
-        """Those read so far."""
-        self._judge, self._ids, self._logit = judge, [], 0.0
+        """The tokens that it has read so far."""
+        self._judge = judge
+        self._ids: list[int] = []
+        self._logit = 0.0
         self._cache = DynamicCache(config=judge.model.config)
 
     @torch.inference_mode()
@@ -194,7 +193,9 @@ class Following:
         ids, ends = self._judge.render(messages)
         if ends and ids != self._ids:
             if ids[: len(self._ids)] != self._ids:
-                self._ids, self._cache = [], DynamicCache(config=self._judge.model.config)
+                # The history was rewritten, so the cache is of no use.
+                self._ids = []
+                self._cache = DynamicCache(config=self._judge.model.config)
             output = self._judge.run(ids[len(self._ids) :], use_cache=True, past_key_values=self._cache)
             self.tokens += len(ids) - len(self._ids)
             self._ids = ids

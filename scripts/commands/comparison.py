@@ -70,10 +70,6 @@ def prepared(data: Labelled, config: Config) -> Labelled:
         raise ValueError(
             f"the scorer `{config.probes.scorer}` needs activations: collect in shadow mode, with no cascade"
         )
-    if config.probes.auditor and not data.rounds.auditor:
-        from .judging import with_auditor
-
-        return with_auditor(data, config.probes.auditor, config)
     return data
 
 

@@ -188,7 +188,7 @@ class Options:
             return None
         size = given.get("policy_billions", 7) * 1e9
         if config and "policy_billions" not in given:
-            from ...rollout.agent.judge import parameters
+            from .training_judge import parameters
 
             size = parameters(config.model.name, "model.name")
         return Recipe(model, given.get("judge_layers"), given.get("judge_tokens", 2048), size, folder)

@@ -46,11 +46,10 @@ def with_judge(
     from ...rollout.agent.trained_judge import TrainedJudge
 
     judge, started = TrainedJudge(recipe.model, recipe.layers, recipe.tokens), time.perf_counter()
-    logs = []
-    for messages, turns in zip(episodes, data.table.rounds, strict=True):
-        ids, ends = judge.render(messages)
-        ends = ends[: turns - 1]
-        logs.append((ids[: max(ends, default=0)], ends))
+    logs = [
+        judge.render(messages).first_turns(turns - 1)
+        for messages, turns in zip(episodes, data.table.rounds, strict=True)
+    ]
     log.info("Fine-tuning a judge of %.0fM parameters on %d episodes", judge.parameters / 1e6, fit.sum())
     judge.train([logs[row] for row in fit.nonzero()[0]], (~data.table.success[fit]).tolist(), seed)
     log.info("That took %.0f s, which the savings leave out", time.perf_counter() - started)
@@ -69,3 +68,15 @@ def _keep(judge: "TrainedJudge", parent: Path) -> Path:
     """Named by its weights, so that it never replaces the judge of another cascade."""
     judge.save(folder := parent.resolve() / f"judge-{digest(judge.head.tolist())}")
     return folder
+
+
+def parameters(name: str, key: str) -> int:
+    """Count the parameters of a model's blocks, to which the cost of a token is proportional."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from ...rollout.config.policy import model_shape
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(model_shape(name, key))
+    return sum(parameter.numel() for parameter in model.get_decoder().layers.parameters())

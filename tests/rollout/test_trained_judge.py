@@ -69,7 +69,7 @@ def test_one_pass_a_kv_cache_and_the_collector_s_engine_agree(folder, tiny_model
 
     async def served():
         live = Judge(folder, load_config({"model": {"name": tiny_model}}))
-        readings = [(await live.read("episode", "Start.", each)).logit for each in prefixes]
+        readings = [(await live.read("episode", messages_of("Start.", each))).logit for each in prefixes]
         live.engine.close()
         return readings
 
