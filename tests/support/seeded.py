@@ -11,6 +11,7 @@ To record a part anew, run `python tests/support/seeded.py PART`, and say in the
 
 import json
 import lzma
+import math
 import random
 import re
 import sys
@@ -48,6 +49,8 @@ OUTCOME_FIELDS = (
     "corrected_reward",
 )
 REPLAY_FIELDS = ("episodes", "successes", "aborted", "recall", "recall_interval", "saved_fraction")
+# Fits end at slightly different points with other processors and versions of the numerical libraries.
+TOLERANCE = 2e-3
 
 
 @dataclass
@@ -286,7 +289,11 @@ def record(scenario):
     """Runs a scenario, and returns each part as it would be read from JSON."""
     recording = Recording()
     SCENARIOS[scenario](recording, random.Random(scenario))
-    return json.loads(json.dumps(recording.parts), parse_float=lambda text: round(float(text), 4))
+    return rounded(recording.parts)
+
+
+def rounded(values):
+    return json.loads(json.dumps(values), parse_float=lambda text: round(float(text), 4))
 
 
 @cache
@@ -298,6 +305,31 @@ def write(part):
     text = json.dumps({scenario: record(scenario)[part] for scenario in SCENARIOS}, separators=(",", ":"))
     FOLDER.mkdir(exist_ok=True)
     (FOLDER / f"{part}.json.xz").write_bytes(lzma.compress(text.encode()))
+
+
+def alike(found, recorded):
+    if isinstance(found, list) and isinstance(recorded, list):
+        return len(found) == len(recorded) and all(map(alike, found, recorded))
+    if isinstance(found, int | float) and isinstance(recorded, float):
+        return math.isclose(found, recorded, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+    return found == recorded
+
+
+def differences(found, recorded):
+    """Describes the first difference in each recorded field, earliest first. New fields may appear."""
+    firsts = []
+    for field, values in recorded.items():
+        now = found.get(field, [])
+        if len(now) != len(values):
+            firsts.append((math.inf, f"{field} has {len(now)} values, but had {len(values)}"))
+            continue
+        wrong = [index for index, value in enumerate(values) if not alike(now[index], value)]
+        if wrong:
+            index = wrong[0]
+            text = f"{field}[{index}] is {now[index]}, but was {values[index]}"
+            firsts.append((index, f"{text} ({len(wrong)} of {len(values)} differ)"))
+    firsts.sort(key=lambda first: first[0])
+    return [text for _, text in firsts]
 
 
 if __name__ == "__main__":
