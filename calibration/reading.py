@@ -1,23 +1,4 @@
-"""## From a table of scores
-
-You can calibrate the output of any scorer of your own:
-
-```python
-from doomcut.calibration import calibrate, read_scores
-
-cascade = calibrate(read_scores("scores.csv"), recall=0.9, method="expected", promise="new_tasks")
-result = cascade.replay(read_scores("other.csv"))
-print(result.recall, result.saved_fraction)
-
-watch = cascade.watch()  # one for each episode of your own loop
-for score, tokens in [(0.4, 31), (0.97, 25), (0.99, 28)]:  # after each turn that did not end it
-    if watch.should_abort(score, tokens):
-        break
-```
-
-Such a cascade holds no scorer, so it can gate your own loop but not a `Collector`. To get audits and
-advantages too, open it with `Gate.load`, and pass `score=` to [`check`](gate.md#sessioncheck).
-"""
+"""Reads a user's table of scores, from CSV or Parquet, and names the row of anything that is wrong."""
 
 # pandas is imported late, since Ray's actors have no use for it.
 

@@ -1,7 +1,4 @@
-"""An *environment* gives the policy a task as text, answers its actions and rewards it. A *turn* is one reply
-and what answers it. The setting `env.type` chooses among your own Gymnasium class (`gym`), your Python
-functions (`tools`), an AgentGym server (`agentgym`), and the built-in `textcraft` and `webshop`.
-"""
+"""The environments: users' Gymnasium classes, tools and AgentGym servers, and TextCraft and WebShop."""
 
 import gymnasium
 

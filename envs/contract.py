@@ -1,25 +1,4 @@
-"""## The Gymnasium contract
-
-Any Gymnasium environment with text observations and actions works. `env.id` names it, and `env.kwargs` goes
-to its constructor. Each episode gets its own instance.
-
-- `reset` gets `seed` and `options={"task": name}`. These two must determine the episode, so that the episodes
-  of a group face the same task. If the seed alone picks the task, leave `env.tasks` out.
-- `step` gets any text, and must not raise for nonsense. An episode succeeds if its total reward reaches
-  `env.success_reward`, up to rounding.
-- `close` is also called after an abort, an error or Ctrl-C. A failure in it is logged and counted.
-
-Three optional keys of `info` are read:
-
-- `success`: whether the episode has succeeded. The last value given decides, whatever the reward. Give it if
-  an episode that runs out of turns would otherwise pass, as with rewards of 0 for right and -1 for wrong.
-- `rejected`: true if the action was refused. The gate reads it.
-- `actions`: the valid actions until the next such list, for [constrained decoding](#constrained-decoding). In
-  an action, `<any text>` stands for free text.
-
-Any exception, including `SystemExit`, makes the attempt an error. So does a reward that is not finite or
-exceeds 1e30 in size. A lone surrogate in any text becomes `?`.
-"""
+"""Checks what an environment's `reset` and `step` return, and turns it into an `Answer`."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,14 +1,4 @@
-"""## Constrained decoding
-
-Both engines can restrict replies to a grammar with xgrammar, which comes with vLLM or the extra `grammar`.
-With `sampling.constrain=format`, a reply is in the action format. With `actions`, its action is also one of
-`info["actions"]`. On WebShop those are the page's links, or a search on the first page. On TextCraft they are
-`inventory`, `get` of anything, and the listed commands.
-
-A constrained reply has no thinking block, and can still be cut off in free text. Its stored log-probabilities
-are those of the constrained distribution. A trainer that computes its own without the grammar is off-policy,
-and should correct by the stored ones.
-"""
+"""Builds the grammar, in xgrammar's EBNF, that holds a reply to an action format and to valid actions."""
 
 import json
 from collections.abc import Sequence

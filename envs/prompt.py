@@ -1,15 +1,4 @@
-"""## Action formats
-
-| `env.action_format` | Reply | Malformed if |
-|---|---|---|
-| `react` | `Thought: ...`, then `Action: ...` | It has no `Action:`, or several. |
-| `bare` | The action, up to the first line break | It is empty. |
-| `json` | `{"thought": "...", "action": "..."}`, fenced or not | It is not one object with a text `action`. |
-
-With `react`, a `gym` environment gets everything after `Action:`, up to any line that starts with
-`Observation:` or `Thought:`. The other environments get one line, as `gym` does with
-`env.multiline_actions=false`.
-"""
+"""The prompt before an episode, and the formats in which a reply gives its action."""
 
 import json
 import re

@@ -1,28 +1,4 @@
-"""## AgentGym
-
-```yaml
-env:
-  type: agentgym
-  url: http://127.0.0.1:36001
-  server: alfworld
-  tasks: 200
-  instructions: "Do the household task. {format}"
-```
-
-Tasks are the server's numbers. Each episode closes its environment on the server; if the server cannot close
-one, later episodes reuse it. A 429 or 503 is tried five times. Any other error, including an HTTP 200 with an
-`error` key, makes the attempt an error.
-
-- `env.server=textcraft` also fits any server that takes `id` and `data_idx`, and answers with `observation`,
-  `reward` and `done`.
-- `webshop` and `alfworld` list their actions, so `sampling.constrain=actions` works.
-- On `sciworld` the total reward is the score, so set `env.success_reward=100`.
-
-The servers take no seed, so a group may not share its first observation. The client is tested against an
-imitation of their routes, and has not run against AgentGym itself. Calibrate again if your cascade is from a
-version of doomcut that did not set `rejected` or list ALFWorld's actions: it still loads, but was fitted on
-other inputs.
-"""
+"""A Gymnasium environment that calls an AgentGym server over HTTP."""
 
 import re
 from collections import defaultdict

@@ -1,13 +1,4 @@
-"""## Prompt and parser
-
-For `gym` and `agentgym`, `env.instructions` is the system message. If the chat template has no system role,
-it goes into the first user message. For a reply format of your own, set `env.parser` to a function that takes
-the reply and returns the action, or None if the reply is malformed.
-
-Thinking is never parsed. A parser gets the text after `</think>`, or the final message of a model such as
-gpt-oss. If it returns None for a reply that had a thinking block, it is tried again with `<think>...</think>`
-in front, in case it requires the tags.
-"""
+"""The settings that `gym` and `agentgym` environments share: the tasks, the prompt and the parser."""
 
 from collections.abc import Callable
 from functools import cache

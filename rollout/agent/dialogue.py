@@ -1,13 +1,7 @@
-"""## Retries
+"""Turns each reply into an action for the environment, and each answer into the next prompt's tokens.
 
-A model call is *wasted* if its reply is malformed or is cut off at `limits.reply_tokens`. An action that the
-environment refuses is not wasted. A wasted call is answered with a reminder and retried, up to
-`limits.retries` times, and then the turn is lost. The gate decides after every call. The
-[`tax/` metrics](metrics.md#execution-tax) measure the waste.
-
-Wasted replies and reminders stay in `token_ids`, because later replies were sampled after them. They share
-the episode's advantage, and masking them out of the loss biases the gradient. The reward has no penalty for
-them; add one from `Turn.wasted` if you want it.
+A malformed or cut-off reply never reaches the environment, and is answered with a reminder. Both stay in the
+episode's tokens, because later replies are sampled after them.
 """
 
 from typing import NamedTuple

@@ -1,19 +1,4 @@
-"""## Tool-call formats
-
-Calls are read in the model's own format, from the sampled ids. Earlier reasoning stays in the context, even
-where the chat template would drop it. A control token's name in a prompt or result gets a zero-width space,
-so that it stays text.
-
-- The package `renderers` handles the models that it knows by id, such as Qwen3, Llama 3.2, GLM, DeepSeek,
-  Kimi and gpt-oss. For a fine-tune or a folder, name the family, as in `model.renderer=llama-3`.
-- A model whose template puts JSON between `<tool_call>` tags, such as Qwen2.5, uses that template.
-  `model.renderer=template` asks for this.
-- If the template knows no tools, as with SmolLM2, the system message describes the tools and that format.
-- Any other model is refused until you set `model.renderer`.
-
-The tests compare prompts with the chat templates of Qwen2.5, Qwen3, Qwen3.5 and Llama 3.2. No other family
-has been run, nor any model that was trained to call tools.
-"""
+"""Writes prompts and reads tool calls in a model's own format, through `renderers` or its chat template."""
 
 import json
 import re

@@ -1,9 +1,4 @@
-"""## Warm start
-
-Calibration needs successes, and a very small model has few. On TextCraft and WebShop, `model.warm_start`
-first fine-tunes the model, with its embeddings frozen, on a scripted solver's episodes for `train` goals. The
-result is cached in `DOOMCUT_CACHE`.
-"""
+"""Fine-tunes a small model on a scripted solver's episodes, so that it has successes to calibrate on."""
 
 import itertools
 import logging

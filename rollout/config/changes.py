@@ -1,21 +1,4 @@
-"""## Changes that are refused
-
-A cascade records the *conditions* that it was calibrated under: the model, its revision, dtype and
-quantisation, the environment, the prompt, the sampling settings and the limits. Under other conditions it is
-refused, with a message that names the difference. So is a task outside the pool of a cascade with the promise
-`pool`, and a TextCraft goal of another depth. Cascades of format version 1 lack the revision, dtype and
-depths; calibrate on a new collection to add them.
-
-A Python file that the config names, such as `env.id=maze.py:Maze`, is a condition too. Its comments and
-layout may change, but not its code or docstrings. Older runs and cascades, without `code` among their
-conditions, compare the whole text. The files that it imports are not checked, nor is a module named as
-`package.module:Class`.
-
-If you know that a change does not affect the episodes, name it as the refusal does, as in
-`'gate.allow_changes=[env.id]'`. The job then goes on with a warning. Nothing checks that you are right, and
-the recall guarantee depends on it. You may name `gate.every_tokens` and conditions under `model`, `env`,
-`engine`, `sampling` and `limits`. The name of a mapping, such as `env.kwargs`, covers its keys.
-"""
+"""Finds what has changed since a cascade or a run was made, and refuses what the user has not allowed."""
 
 import difflib
 import logging

@@ -1,18 +1,4 @@
-"""## Environment variables
-
-- `DOOMCUT_CACHE`: the folder for warm-started models, WebShop catalogues, judges' readings, and models sent
-  from another node. By default it is in your user cache folder.
-- `DOOMCUT_DEBUG`: if set, an error shows its traceback. Otherwise it prints one line. The exit status is 1.
-- `WANDB_MODE`, `WANDB_PROJECT` and W&B's other variables work as W&B documents them.
-
-## Limits on input
-
-- A config: 10 MB, and 200,000 keys and values.
-- A table of scores: 1 GB, and 100 million for its episodes times the turns of the longest.
-- A cascade, or another stored JSON file: 256 MB.
-- An observation: 1 million characters. A longer one makes its episode an error.
-- An action in TextCraft or WebShop: 2,000 characters. A longer one is rejected.
-"""
+"""Loads a config from a file, a shipped name or a mapping, applies overrides, and explains mistakes."""
 
 import difflib
 import inspect

@@ -1,14 +1,4 @@
-"""## How values are read
-
-- A setting that holds text keeps its spelling, so `env.tasks: [007, 1.10, 12:30]` gives those three texts.
-  `${...}` is not expanded.
-- Inside `env.kwargs`, `engine.options` and `model.template_kwargs`, `007` and `no` are YAML's number and
-  boolean, unless they are in quotes.
-- An argument such as `'env.instructions=Pick #1: go'` sets all the text after `=`, less one pair of quotes
-  around it. `null` unsets a setting. In a file, ` #` begins a comment unless the text is in quotes.
-- `limits.turns: 5` in a file means `limits: {turns: 5}`. Giving a key twice, in either form, is an error.
-- A section whose keys are all commented out keeps its defaults.
-"""
+"""Reads YAML by the types of the settings, so that a text such as `007` or `12:30` keeps its spelling."""
 
 import logging
 import re

@@ -1,14 +1,4 @@
-"""## Writing an engine
-
-Set `engine.type=custom`, and `engine.factory` to `my_package.engines:make` or `my_engine.py:make`. Each
-worker calls `make(config, model_path)` once, with the job's `Config` and the model's folder or Hugging Face
-id. It returns an object with the two methods of `Engine`, and any of those of `ManagedEngine`; no base class
-is needed. Read the temperature, top-k and top-p from `config.sampling`, and your own settings from
-`config.engine.options`.
-
-The driver also imports the factory before it starts Ray, unless it is a module and `ray.address` is set.
-`doomcut doctor` compares your engine's results with those of transformers.
-"""
+"""The interface that every engine has, whether it is built in or a user's own."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, Self

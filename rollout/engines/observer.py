@@ -1,11 +1,4 @@
-"""## The observer
-
-If an engine cannot give activations, set `engine.activations=observer`. Each worker then also loads the
-*observer*: a frozen copy of the starting model, cut off at the probe's layer, which reads each reply again.
-Until the first weight update, its activations equal the engine's. Beside vLLM, lower `engine.gpu_memory` to
-leave it room. Its cost is [logged](metrics.md#savings-and-recall), and subtracted from the time and money
-saved.
-"""
+"""The observer: a frozen, truncated copy of the model that gives hidden states where an engine cannot."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,4 @@
-"""`doomcut.read_transcripts` reads the agent logs that other tools write, as do `doomcut evaluate` and
-`doomcut calibrate`. It finds each episode's task, reward and messages, and converts the messages to OpenAI's
-format. A *turn* is one assistant message and the messages that answer it.
-"""
+"""Reads the agent logs that other tools write, and converts their messages to OpenAI's format."""
 
 from .reading import is_score_table, read_transcripts
 from .types import LoggedEpisode, Transcripts

@@ -1,25 +1,4 @@
-"""## Fields
-
-Each of these options takes a dotted path, such as `info.reward` or `scores.match.value`. Without it:
-
-- `messages` is the format's field, or else the one field that holds messages.
-- `task` is the first of these that varies: `task_id`, `instance_id`, `example_id`, `item_id`, `problem_id`,
-  `question_id`, `prompt_id`, `task`, `task_name`, `outcome.task`, `info.task_id`, `info.instance_id`,
-  `metadata.task_id`, `extra_info.index`. In a record with a `unit`, `task` comes first. With none of them,
-  the task is a hash of the messages before the first reply.
-- `reward` is the first of `reward`, `final_reward`, `total_reward`, `outcome.reward`, `info.reward`,
-  `reward_info.reward`, `metadata.reward`, `score`, `success`, `resolved`, `passed`, `correct`, `is_correct`.
-- `unit` is the field `unit`, or else the task.
-- `group` is the first of `group`, `group_id`, `visit`, `step`, `global_step`, or else none.
-
-`7`, `7.0` and `"7"` are one task, and `"007"` is another. `id` and `session_id` usually name an episode, so
-they are used only if you name them. An id that never changes is one task. But a field `task` that never
-changes while the prompts do is taken for the benchmark's name, unless you name it or the record has a `unit`.
-
-A reward is a number, a boolean, or either as a string. It is None if it is absent, null or NaN, or if
-`stop_reason` is `error` or `cancelled`. An episode is aborted if `aborted` is true or `stop_reason` is
-`aborted`, in the record or in its `outcome`.
-"""
+"""Looks up the fields of a log's record, and reads their values as ids, rewards and text."""
 
 import ast
 import hashlib

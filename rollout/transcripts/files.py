@@ -1,17 +1,4 @@
-"""## Files
-
-- `.jsonl`, `.ndjson`, `.json` and `.traj` hold records one after another, an array of them, an object that
-  wraps the array, or one episode.
-- `.parquet`, `.csv` and `.tsv` hold an episode in each row, under one row of column names. The messages may
-  be a JSON string.
-- `.eval` is Inspect's log, and needs the extra `inspect`.
-
-Text is UTF-8. All but `.eval` may be compressed as `.gz`, `.bz2`, `.xz` or `.zst`.
-
-A folder is read recursively, in sorted order, without hidden files or other suffixes. A file with no
-episodes, such as a config, is skipped with a note. In [a proxy's folder](proxy.md#the-folder), only the
-transcripts are read, without any last line that is still being written.
-"""
+"""Finds the log files in a folder, and reads the JSON values or the table rows in each."""
 
 import csv
 import json

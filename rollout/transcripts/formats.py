@@ -1,30 +1,4 @@
-"""## Formats
-
-| Format | Messages | Task |
-|---|---|---|
-| OpenAI chat | `messages` | [The usual fields](#fields) |
-| Anthropic | `system`, `messages` | The usual fields |
-| ShareGPT | `conversations` | The usual fields |
-| verifiers | `prompt`, `completion` | `example_id` |
-| tau-bench | `traj` | `task_id` |
-| AgentGym | `conversations` | `item_id` |
-| SWE-agent | `history` | The file's name |
-| mini-SWE-agent | `messages`, or the whole file | `instance_id`, or the file's name |
-| Harbor ATIF | `steps` | The prompt, or the name in `rewards` |
-| Inspect (`.eval` or JSON) | `messages` | The sample's `id`, after the eval's name if there are several |
-| verl's dump | `input`, `output` | The prompt |
-
-- OpenAI's tool calls, `function_call`, content parts, reasoning and `usage` are read, as are Anthropic's
-  `tool_use`, `tool_result` (with `is_error`) and `thinking`. Images are dropped.
-- Assistant messages in a known prompt, such as few-shot examples, get the role `user`, so they are not turns.
-- SWE-agent, mini-SWE-agent and Harbor logs need [rewards from another file](#rewards-in-another-file).
-- A record has no reward if it has an `error` (verifiers, Inspect) or an `info.error` (tau-bench).
-- In Inspect, the first scorer gives the reward: C is 1, P is 0.5, and I and N are 0.
-- In ShareGPT, a `function_call` joins the reply before it. In AgentGym, an observation that is logged twice
-  is read once.
-- verl's `output` is split into turns at lines that hold only a role, as Qwen's template leaves them. Without
-  those, it is one turn.
-"""
+"""Recognises which tool wrote a record, and finds the messages in it."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -1,15 +1,4 @@
-"""## What is refused
-
-A record that cannot be read is never silently left out. A `ValueError` names the file, the line (or record,
-or row) and the cause:
-
-- Invalid JSON or CSV, text that is not UTF-8, or a damaged archive.
-- A record without messages or without a task, in a file whose other records have them.
-- A message with an unknown role, or two fields that could each be the messages.
-- A reward that is not one finite number, such as a list, `"good"` or `"1,000"`.
-- A field that you named and that is missing. The error lists the fields that exist.
-- A table of rewards that gives a task two values, or has none of the log's tasks.
-"""
+"""Reads logs into episodes. A record that cannot be read is an error, and is never silently left out."""
 
 import re
 from collections import Counter

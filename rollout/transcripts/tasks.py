@@ -1,18 +1,4 @@
-"""## Rewards in another file
-
-The option `rewards` names a file that is joined by task, and replaces the log's own rewards. It holds one of:
-
-- A table in CSV, Parquet, JSONL or JSON, with columns such as `instance_id` and `resolved`. The options
-  `task` and `reward` name its columns too.
-- An object of rewards, such as `{"task-1": 1, "task-2": false}`.
-- SWE-bench's results. `resolved_ids` get 1, and `unresolved_ids` and `empty_patch_ids` get 0.
-
-If a task's episodes have rewards of their own, name the field that identifies an episode in `rewards_by`. The
-table needs a column of that name. For a dotted path, as for `task`, its last part will do.
-
-A log of one episode with no task field is joined by its file's name, or by that of one of the two folders
-above it. A task that the table lacks has no reward.
-"""
+"""Names each logged episode's task, and reads rewards that are kept in another file."""
 
 from collections import defaultdict
 from pathlib import Path

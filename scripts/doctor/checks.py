@@ -1,41 +1,4 @@
-"""## The checks
-
-Each item says what makes the check fail. Those from `driver` to `tmpdir` print a line for each node with a
-worker.
-
-- `model`: the model's config, tokenizer or chat template cannot be read.
-- `workers`: the workers cannot be placed, or have another version of doomcut. Different versions of torch,
-  transformers or vLLM give a warning.
-- `driver`: the job asks for a GPU, or the node has one, and torch cannot use it.
-- `matmul`: a matrix product on a worker's device, in the model's dtype, differs from float64.
-- `gpus`: a worker has too few GPUs, or one that another worker also counts on.
-- `memory`: the host or a GPU has no room for the weights. Less free than `engine.gpu_memory` gives a warning.
-- `compiler`: C or C++ cannot build a Python extension, as vLLM must. With another engine, it only warns.
-- `tmpdir`: `TMPDIR` is not writable, or has no room for two copies of the weights plus 1 GiB.
-- `cold-start`, `warm-start`: the engine does not start, or its KV cache cannot hold one episode. A small
-  cache, or vLLM without CUDA graphs, gives a warning.
-- `cold-requests`, `warm-requests`: a worker cannot answer 32 mixed requests, a prompt longer than the prefill
-  budget, prompts with a shared prefix, or requests that are preempted.
-- `cold-tap`, `warm-tap`: an activation differs from a plain pass of transformers, or is much closer to that
-  of another layer or token.
-- `cold-logprobs`, `warm-logprobs`: the log-probabilities differ from that pass, under the job's sampling
-  settings.
-- `episodes`: an episode's first turn ends in an error. `doomcut check` tests an environment further.
-- `kill`: after SIGKILL, a worker leaves a process or GPU memory behind for 30 seconds, or does not run
-  episodes again. It needs `runtime=ray`.
-- `sleep`: sleep does not free a GPU, a trainer cannot take 90% of what it freed, or the log-probabilities are
-  wrong after waking.
-- `update`: changed weights do not reach every worker, or the original ones do not come back. It uses
-  `engine.weight_transfer` if that is set.
-- `speed`: the tap costs over 25% of the throughput on a GPU; over 3% gives a warning. On a CPU, or with the
-  observer, the limit is 75%.
-- `adapter`: a random LoRA adapter does not reach every worker, or an adapter of zeros does not undo it.
-
-The cold start has empty compile caches in a temporary folder, and the warm start reuses them; your own caches
-are not touched. A full run starts vLLM five times, and skips `model.warm_start`. If a check crashes or hangs,
-doctor reports the cause and goes on in a new process. It skips checks that need a missing GPU, or depend on
-one that failed.
-"""
+"""Lists doctor's checks with their remedies and their dependencies, and runs them in order."""
 
 import time
 import traceback

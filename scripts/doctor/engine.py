@@ -1,15 +1,4 @@
-"""## Tolerances
-
-The plain pass of transformers runs on the first worker's GPUs. If there is no room, the engine sleeps
-meanwhile, or else the pass runs on the CPU. At a temperature under 1, the limit for log-probabilities is
-divided by the temperature.
-
-| Model | Relative error of an activation | Mean difference of log-probabilities |
-|---|---|---|
-| float32 | 0.005 | 0.002 |
-| bfloat16, float16 | 0.1 | 0.15 |
-| Quantised weights or KV cache | 0.4 | 0.5 |
-"""
+"""The checks of a running engine: its start, its replies, its hidden states and its speed."""
 
 import time
 from collections import Counter, defaultdict

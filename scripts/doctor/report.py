@@ -1,13 +1,4 @@
-"""## The file for a bug report
-
-After each check, doctor writes a JSON file with every line and its figures, package versions, the config, and
-the environment variables of CUDA, NCCL, vLLM and torch. For a failure it adds what the engine printed, and
-for a crash or hang each thread's stack.
-
-It leaves out `wandb`, the chat template, and all of `env` but its type. It hides credentials and queries in
-URLs, and the values of settings and variables with names such as `token`, `key` or `password`. Host names and
-paths stay, and an error may quote your environment's text, so read the file before you publish it.
-"""
+"""Writes the JSON file for a bug report, with secrets and the user's own data left out."""
 
 import math
 import os
