@@ -4,6 +4,7 @@
 
 import io
 import re
+from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -11,15 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from .csv_header import HEADER_WITHIN, find_header
 from .files import check_size
 from .table import ScoreTable
 
 COLUMNS = ("task", "episode", "round", "score", "tokens", "success")
 MAX_BYTES = 10**9
 MAX_CELLS = 10**8
-"""Episodes times the rounds of the longest, since a table is held padded."""
-HEADER_WITHIN = 50
-"""Lines, of which those above the header may hold a title, comments or Excel's `sep=;`."""
+"""The most episodes times the turns of the longest, since a table is held padded."""
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 _OUTCOMES = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
@@ -40,29 +40,42 @@ def read_scores(path: str | PathLike[str], *, missing_scores: bool = False) -> S
     first 50 lines. In Parquet, the columns may be in a pandas index. A bad table raises `ValueError`, which
     names the row.
     """
-    import pandas as pd
-
     path = Path(path)
     check_size(path, MAX_BYTES, "score table")
     try:
         if path.suffix.lower() == ".parquet":
-            frame = pd.read_parquet(path)
-            indexed = [name for name in frame.index.names if name is not None and name not in frame.columns]
-            frame = frame.reset_index(indexed).astype("string").fillna("")
-            return _table(frame.set_axis(range(1, len(frame) + 1)), False, missing_scores)
-        return _table(*_read_text(path), missing_scores)
+            cells = _read_parquet(path)
+            decimal_comma = False
+        else:
+            cells, delimiter = _read_csv(path)
+            decimal_comma = delimiter != ","
+        text = _known_columns(cells)
+        rows = _parsed(text, decimal_comma)
+        rows = rows.sort_values(["task", "episode", "round"], kind="stable")
+        _check_episodes(rows, text, missing_scores)
+        return _padded(rows)
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
     except ValueError as error:
         raise ValueError(f"{path}: {str(error).strip()}") from None
 
 
-def _read_text(path: Path) -> tuple[Any, bool]:
-    """The cells as text, indexed by a spreadsheet's row numbers, and whether a comma may be a point."""
+def _read_parquet(path: Path) -> Any:
+    """Return the cells as text, indexed by row numbers from 1."""
+    import pandas as pd
+
+    frame = pd.read_parquet(path)
+    indexed = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(indexed).astype("string").fillna("")
+    return frame.set_axis(range(1, len(frame) + 1))
+
+
+def _read_csv(path: Path) -> tuple[Any, str]:
+    """Return the cells as text, indexed by a spreadsheet's row numbers, and the delimiter."""
     import pandas as pd
 
     text = io.StringIO(path.read_text(encoding="utf-8-sig"))
-    above, delimiter = _header(list(islice(text, HEADER_WITHIN)))
+    above, delimiter = find_header(islice(text, HEADER_WITHIN), COLUMNS, at_least=3)
     text.seek(0)
     for _ in range(above):  # pandas would let a quotation mark in a title swallow the rows below
         text.readline()
@@ -76,6 +89,8 @@ def _read_text(path: Path) -> tuple[Any, bool]:
             skip_blank_lines=False,
             skipinitialspace=True,
         )
+    except pd.errors.EmptyDataError:
+        raise ValueError(f"the first row must name the columns {', '.join(COLUMNS)}") from None
     except pd.errors.ParserError as error:
         if found := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
             raise ValueError(
@@ -86,86 +101,102 @@ def _read_text(path: Path) -> tuple[Any, bool]:
             raise ValueError(f"row {above + int(found[1]) + 1}: a quotation mark is never closed") from None
         raise
     cells.index += 1 + above
-    return cells.iloc[1:].set_axis(cells.iloc[0], axis=1), delimiter != ","
+    return cells.iloc[1:].set_axis(cells.iloc[0], axis=1), delimiter
 
 
-def _header(lines: list[str]) -> tuple[int, str]:
-    """The index and the delimiter of the first line that names the most columns."""
-
-    def named(place: tuple[int, str]) -> int:
-        cells = lines[place[0]].lower().split(place[1])
-        return len({cell.strip().strip('"').strip() for cell in cells}.intersection(COLUMNS))
-
-    best = max(((index, mark) for index in range(len(lines)) for mark in ",;\t|"), key=named, default=None)
-    if best is None or not named(best):
-        raise ValueError(f"the first row must name the columns {', '.join(COLUMNS)}")
-    return best
-
-
-def _table(cells: Any, decimal_comma: bool, missing_scores: bool) -> ScoreTable:
+def _known_columns(cells: Any) -> Any:
+    """Return the columns that are read, under their plain names, without the empty rows."""
     import pandas as pd
 
     names = [str(name).strip().lower() for name in cells.columns]
-    if missing := [name for name in COLUMNS if name not in names]:
+    missing = [name for name in COLUMNS if name not in names]
+    if missing:
         raise ValueError(f"no column named {', '.join(missing)}; the header has {', '.join(names)}")
     wanted = [name for name in (*COLUMNS, "unit", "prefilled") if name in names]
-    counts = [name for name in ("tokens", "prefilled") if name in wanted]
-    if twice := [name for name in wanted if names.count(name) > 1]:
-        raise ValueError(f"two columns are named {twice[0]}")
+    for name in wanted:
+        if names.count(name) > 1:
+            raise ValueError(f"two columns are named {name}")
     text: Any = pd.DataFrame({name: cells.iloc[:, names.index(name)].str.strip() for name in wanted})
     text = text[(text != "").any(axis=1)]
     if text.empty:
         raise ValueError("there are no rows")
+    if "unit" not in text:
+        return text.assign(unit=text["task"])
+    return text
 
-    def refuse(bad: Any, column: str, problem: str) -> None:
-        if bad.any():
-            row = bad.index[bad].min()
-            raise ValueError(f"row {row}: {column} {text.at[row, column]!r} {problem}")
 
-    rows = text.assign(unit=text.get("unit", text["task"]))
-    rows["success"] = rows["success"].str.lower().replace(_OUTCOMES)
-    for name in {"task", "episode", "unit"}.intersection(wanted):
+def _parsed(text: Any, decimal_comma: bool) -> Any:
+    """Return the rows with numbers in place of their text, once each cell has been checked."""
+    import pandas as pd
+
+    refuse = partial(_refuse, text)
+    counts = [name for name in ("tokens", "prefilled") if name in text]
+    rows = text.assign(success=text["success"].str.lower().replace(_OUTCOMES))
+    for name in ("task", "episode", "unit"):
         refuse(rows[name] == "", name, "is empty")
     for name in ("round", *counts):
-        refuse(
-            rows[name].str.fullmatch(r"[1-9]\d{0,2}[.,]000"),
-            name,
-            "is ambiguous; write it without separators",
-        )
+        one_or_a_thousand = rows[name].str.fullmatch(r"[1-9]\d{0,2}[.,]000")
+        refuse(one_or_a_thousand, name, "is ambiguous; write it without separators")
     for name in ("round", "score", *counts, "success"):
         spelled = rows[name].str.replace(",", ".") if decimal_comma else rows[name]
         numbers: Any = pd.to_numeric(spelled, errors="coerce")
         rows[name] = numbers.astype(float)
-        excused = name == "score" and spelled.str.lower().isin(_MISSING)
-        refuse(~(np.isfinite(rows[name]) | excused), name, "is not a finite number")
+        unreadable = ~np.isfinite(rows[name])
+        if name == "score":
+            unreadable &= ~spelled.str.lower().isin(_MISSING)
+        refuse(unreadable, name, "is not a finite number")
     refuse((rows["round"] % 1 != 0) | (rows["round"] < 1), "round", "is not a whole number from 1")
     for name in counts:
         refuse((rows[name] % 1 != 0) | (rows[name] < 0), name, "is not a whole number from 0")
     refuse(~rows["success"].isin([0, 1]), "success", "is not 0, 1, true or false")
+    return rows
 
-    rows = rows.sort_values(["task", "episode", "round"], kind="stable")
+
+def _check_episodes(rows: Any, text: Any, missing_scores: bool) -> None:
+    """Check that the sorted rows of each episode agree with each other."""
+    refuse = partial(_refuse, text)
     episodes = rows.groupby(["task", "episode"], sort=False)
-    column = episodes.cumcount()
     refuse(rows.duplicated(["task", "episode", "round"]), "round", "appears twice for its episode")
-    refuse(rows["round"] != column + 1, "round", "comes after a missing turn of its episode")
+    refuse(rows["round"] != episodes.cumcount() + 1, "round", "comes after a missing turn of its episode")
     if not missing_scores:
-        went_on = episodes.cumcount(ascending=False) > 0
-        refuse(
-            rows["score"].isna() & went_on, "score", "is not a finite number; only a last turn may lack one"
-        )
-    for name in {"success", "unit"}.intersection(wanted):
-        refuse(
-            rows[name] != episodes[name].transform("first"), name, "contradicts the first turn of its episode"
-        )
+        unscored = rows["score"].isna() & (episodes.cumcount(ascending=False) > 0)
+        refuse(unscored, "score", "is not a finite number; only a last turn may lack one")
+    for name in ("success", "unit"):
+        differs = rows[name] != episodes[name].transform("first")
+        refuse(differs, name, "contradicts the first turn of its episode")
 
-    first, cell = rows[column == 0], (episodes.ngroup().to_numpy(), column.to_numpy())
-    if len(first) * (longest := column.max() + 1) > MAX_CELLS:
+
+def _refuse(text: Any, bad: Any, column: str, problem: str) -> None:
+    """Raise an error that quotes the first cell of the `column` that is `bad`, if there is one."""
+    if bad.any():
+        row = bad.index[bad].min()
+        raise ValueError(f"row {row}: {column} {text.at[row, column]!r} {problem}")
+
+
+def _padded(rows: Any) -> ScoreTable:
+    """Lay the sorted rows out as `[episodes, turns]`."""
+    is_first = rows["round"] == 1
+    first = rows[is_first]
+    longest = int(rows["round"].max())
+    if len(first) * longest > MAX_CELLS:
         raise ValueError(
-            f"row {column.idxmax()}: an episode of {longest:,} turns among {len(first):,} episodes is too "
-            f"long; their product may be at most {MAX_CELLS:,}"
+            f"row {rows['round'].idxmax()}: an episode of {longest:,} turns among {len(first):,} episodes is "
+            f"too long; their product may be at most {MAX_CELLS:,}"
         )
-    scores = np.full((len(first), longest), np.nan)
-    tokens = np.zeros((len(counts), *scores.shape), dtype=np.int64)
-    scores[cell], tokens[:, *cell] = rows["score"], rows[counts].to_numpy().T
-    task, unit = (first[name].to_numpy(dtype=object) for name in ("task", "unit"))
-    return ScoreTable(task, unit, first["success"].to_numpy() == 1, np.bincount(cell[0]), scores, *tokens)
+    episode = is_first.to_numpy(dtype=int).cumsum() - 1
+    turn = rows["round"].to_numpy(dtype=int) - 1
+
+    def grid(column: str, padding: float) -> np.ndarray:
+        values = np.full((len(first), longest), padding)
+        values[episode, turn] = rows[column]
+        return values
+
+    return ScoreTable(
+        task=first["task"].to_numpy(dtype=object),
+        unit=first["unit"].to_numpy(dtype=object),
+        success=first["success"].to_numpy() == 1,
+        rounds=np.bincount(episode),
+        scores=grid("score", np.nan),
+        tokens=grid("tokens", 0),
+        prefilled=grid("prefilled", 0) if "prefilled" in rows else None,
+    )

@@ -7,8 +7,9 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
+
+from ...calibration.csv_header import folded
 
 MISSING: Any = object()
 """A field that is not there, as opposed to one that is null."""
@@ -19,8 +20,19 @@ NAMES = ("task", "task_name", "outcome.task")
 TASKS = (*IDS, *NAMES, "info.task_id", "info.instance_id", "metadata.task_id", "extra_info.index")
 GROUPS = ("group", "group_id", "visit", "step", "global_step")
 REWARDS = (
-    *("reward", "final_reward", "total_reward", "outcome.reward", "info.reward", "reward_info.reward"),
-    *("metadata.reward", "score", "success", "resolved", "passed", "correct", "is_correct"),
+    "reward",
+    "final_reward",
+    "total_reward",
+    "outcome.reward",
+    "info.reward",
+    "reward_info.reward",
+    "metadata.reward",
+    "score",
+    "success",
+    "resolved",
+    "passed",
+    "correct",
+    "is_correct",
 )
 _WORDS = {
     **dict.fromkeys(["true", "yes", "pass", "passed", "success"], 1.0),
@@ -33,23 +45,29 @@ class Record:
     """Top-level names match whatever their case and separators, since spreadsheets change those."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields, self._folded = fields, {_fold(name): value for name, value in fields.items()}
+        self.fields = fields
+        self._folded = {folded(name): value for name, value in fields.items()}
 
     def get(self, path: str, default: Any = None) -> Any:
-        """The value at a dotted path, which may pass through lists and through JSON held in a string."""
-        if (value := self.fields.get(path, self._folded.get(_fold(path), MISSING))) is not MISSING:
+        """Return the value at a dotted path, which may pass through lists and through JSON in a string."""
+        value = self.fields.get(path, self._folded.get(folded(path), MISSING))
+        if value is not MISSING:
             return value
         head, *rest = path.split(".")
-        value = self._folded.get(_fold(head), MISSING)
+        value = self._folded.get(folded(head), MISSING)
         for key in rest:
-            if isinstance(value := decoded(value), list) and key.isdecimal() and int(key) < len(value):
+            value = decoded(value)
+            if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
                 value = value[int(key)]
             else:
                 value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
         return default if value is MISSING else value
 
+    def has(self, path: str) -> bool:
+        return self.get(path, MISSING) is not MISSING
+
     def first(self, paths: Iterable[str]) -> str | None:
-        return next((path for path in paths if self.get(path, MISSING) is not MISSING), None)
+        return next(filter(self.has, paths), None)
 
     def lacks(self, path: str) -> str:
         parent = path.rpartition(".")[0]
@@ -58,16 +76,12 @@ class Record:
         return f"no field is named {path!r}; the fields are {listed(map(repr, names), 30)}"
 
     def need_id(self, path: str) -> str:
-        if (value := self.get(path, MISSING)) is MISSING:
+        if not self.has(path):
             raise ValueError(self.lacks(path))
-        if not (name := as_id(value)):
+        name = as_id(self.get(path))
+        if not name:
             raise ValueError(f"{path!r} is empty")
         return name
-
-
-@lru_cache(1024)
-def _fold(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).lower()
 
 
 def decoded(value: Any) -> Any:
@@ -110,7 +124,8 @@ def as_reward(value: Any, field: str) -> float | None:
         number = word if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", word) else word.replace(",", ".")
         number = _WORDS.get(word, number)
     with suppress(TypeError, ValueError, OverflowError):
-        if not math.isinf(reward := float(number)):
+        reward = float(number)
+        if not math.isinf(reward):
             return None if math.isnan(reward) else reward
     raise ValueError(f"the reward in {field!r} must be one finite number, true or false, not {value!r:.60}")
 

@@ -5,14 +5,21 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ...calibration.csv_header import HEADER_WITHIN, find_header
+from .fields import REWARDS, TASKS
+from .formats import MESSAGES
+
 TABLES = (".csv", ".tsv", ".parquet")
 KINDS = (".jsonl", ".ndjson", ".json", ".traj", ".eval", *TABLES)
-PROXY_MARK, PROXY_LOGS = "proxy.json", ("transcripts.jsonl", "transcripts-abort.jsonl")
-"""In a folder of `doomcut serve`: the file that marks it, and the logs of shadow mode and of abort mode."""
+PROXY_MARK = "proxy.json"
+"""The file that marks a folder of `doomcut serve`."""
+PROXY_LOGS = ("transcripts.jsonl", "transcripts-abort.jsonl")
+"""That folder's logs of shadow mode and of abort mode."""
+_USUAL_COLUMNS = (*TASKS, *REWARDS, *MESSAGES, "id", "prompt", "completion", "response", "input", "output")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
@@ -64,8 +71,9 @@ def values(path: Path) -> Iterator[tuple[str, Any]]:
     elif kind(path) in TABLES:
         table = rows(path)
         _, header = next(table, ("", []))
-        if twice := [name for name in header if name and header.count(name) > 1]:
-            raise ValueError(f"two columns are named {twice[0]!r}")
+        for name in header:
+            if name and header.count(name) > 1:
+                raise ValueError(f"two columns are named {name!r}")
         for place, cells in table:
             if any(cells[len(header) :]):
                 names = f"the first row, which must name the columns, has {len(header)}"
@@ -89,17 +97,17 @@ def rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
             yield from ((f"row {number}", list(row.values())) for number, row in enumerate(records, 1))
         return
     lines = _lines(path)
-    filled = ((n, line) for n, line in enumerate(lines, 1) if not re.fullmatch(r"(sep=.)?\s*", line))
-    number, header = next(filled, (1, ""))
+    first_lines = list(islice(lines, HEADER_WITHIN))
+    above, delimiter = find_header(first_lines, _USUAL_COLUMNS, at_least=2)
     csv.field_size_limit(2**31 - 1)  # a whole episode is one cell
-    delimiter = max(",;\t|", key=header.count)
-    reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
-    start = number
+    table = chain(first_lines[above:], lines)
+    reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True)
+    start = above + 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield f"line {start}", cells
-            start = number + reader.line_num
+            start = above + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {start}: it is not valid CSV ({error})") from None
 
@@ -139,16 +147,21 @@ def _json_values(lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
             yield from _spanning_values("".join(chain([line], lines)), number)
 
 
-def _spanning_values(text: str, first: int) -> Iterator[tuple[str, Any]]:
-    decoder, number, counted, end = json.JSONDecoder(), first, 0, 0
+def _spanning_values(text: str, first_line: int) -> Iterator[tuple[str, Any]]:
+    """Yield JSON values that follow each other in `text`, each with the line on which it starts."""
+    decoder = json.JSONDecoder()
+    line = first_line
+    start = end = 0
     while found := _NOT_SPACE.search(text, end):
-        number, counted = number + text.count("\n", counted, found.start()), found.start()
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
-            value, end = decoder.raw_decode(text, counted)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            at = f"{error.msg.removesuffix(' at')} at line {first + error.lineno - 1}, column {error.colno}"
-            raise ValueError(f"line {number}: what starts here is not valid JSON ({at})") from None
-        yield f"line {number}", value
+            place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+            cause = f"{error.msg.removesuffix(' at')} at {place}"
+            raise ValueError(f"line {line}: what starts here is not valid JSON ({cause})") from None
+        yield f"line {line}", value
 
 
 def _inspect_log(path: Path) -> dict[str, Any]:

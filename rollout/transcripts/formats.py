@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .fields import MISSING, REWARDS, Record, decoded, is_null
+from .fields import REWARDS, Record, decoded, is_null
 from .messages import are_messages, unflatten
 
 MESSAGES = {"messages": "chat messages", "conversations": "conversations", "traj": "tau-bench"}
@@ -31,26 +31,35 @@ class Found(NamedTuple):
 
 def records(place: str, value: Any, messages: str | None) -> Iterator[tuple[str, Any]]:
     """The episodes in one top-level value: itself, or those of the list that it is or wraps."""
-    if are_messages(value):
-        items = None
-    elif isinstance(value, dict) and isinstance(value.get("eval"), dict) and "plan" in value:
-        samples = _as_list(value.get("samples") or [], "samples")
-        items = [as_record(each).fields | {_INSPECT_TASK: value["eval"].get("task")} for each in samples]
-    elif isinstance(value, dict) and not _is_episode(value, messages):
-        lists = [each for each in value.values() if isinstance(each, list)]
-        items = [
-            item for each in lists if any(_is_episode(i, messages) for i in each) for item in each
-        ] or None
-    else:
-        items = value if isinstance(value, list) else None
+    items = _listed_records(value, messages)
     if items is None:
         yield place, value
-    for number, item in enumerate(items or [], 1):
-        yield (f"record {number}" if place in ("", "line 1") else f"{place}, record {number}"), item
+        return
+    prefix = "" if place in ("", "line 1") else f"{place}, "
+    for number, item in enumerate(items, 1):
+        yield f"{prefix}record {number}", item
+
+
+def _listed_records(value: Any, messages: str | None) -> list[Any] | None:
+    """Return the records that a value lists, or None if it is a single record."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) and not are_messages(value) else None
+    if isinstance(value.get("eval"), dict) and "plan" in value:  # Inspect's log
+        samples = _as_list(value.get("samples") or [], "samples")
+        return [as_record(each).fields | {_INSPECT_TASK: value["eval"].get("task")} for each in samples]
+    if _is_episode(value, messages):
+        return None
+    items = []
+    for field in value.values():
+        if isinstance(field, list) and any(_is_episode(item, messages) for item in field):
+            items += field
+    return items or None
 
 
 def as_record(value: Any) -> Record:
-    return Record({"messages": value} if are_messages(value) else value if isinstance(value, dict) else {})
+    if are_messages(value):
+        return Record({"messages": value})
+    return Record(value if isinstance(value, dict) else {})
 
 
 def _is_episode(value: Any, messages: str | None) -> bool:
@@ -69,33 +78,39 @@ def find(record: Record, named: str | None) -> Found | None:
         return Found("Harbor ATIF", "'steps'", [message for step in steps for message in _atif(step)])
     field = named or record.first(MESSAGES)
     for given, generated in PAIRS:
-        if field in (None, generated) and (found := _pair(record, given, generated)):
+        found = _pair(record, given, generated) if field in (None, generated) else None
+        if found:
             return found
     field = field or _field_of_messages(record)
-    if not field or (value := record.get(field, MISSING)) is MISSING:
+    if not field or not record.has(field):
         return None
+    value = record.get(field)
     name = MESSAGES.get(field, "chat messages")
     messages = [] if is_null(value) and record.get("error") else _as_list(value, field)
-    if field == "history" and record.first(["trajectory"]):
+    if field == "history" and record.has("trajectory"):
         name = "SWE-agent"
     elif field == "conversations":
         name = "ShareGPT" if are_messages(messages) and "from" in messages[0] else "AgentGym"
     elif "mini-swe" in str(record.get("trajectory_format")):
         name = "mini-SWE-agent"
-    if (system := record.get("system")) and are_messages(messages) and messages[0].get("role") != "system":
+    system = record.get("system")
+    if system and are_messages(messages) and messages[0].get("role") != "system":
         messages = [{"role": "system", "content": system}, *messages]
     return Found(name, repr(field), messages, failed=field == "traj" and bool(record.get("info.error")))
 
 
 def _as_list(value: Any, field: str) -> list[Any]:
-    if not isinstance(messages := decoded(value), list):
+    messages = decoded(value)
+    if not isinstance(messages, list):
         raise ValueError(f"{field!r} must be a list of messages, or one as valid JSON, not {value!r:.60}")
     return messages
 
 
 def _field_of_messages(record: Record) -> str | None:
-    fields = [name for name, value in record.fields.items() if are_messages(decoded(value))]
-    if len(fields := [name for name in fields if name != "prompt"]) > 1:
+    fields = [
+        name for name, each in record.fields.items() if name != "prompt" and are_messages(decoded(each))
+    ]
+    if len(fields) > 1:
         raise ValueError(f"{fields[0]!r} and {fields[1]!r} both hold messages; say which with --messages")
     if not fields and record.first(REWARDS):  # an episode may have ended before its first message
         fields = [
@@ -105,23 +120,27 @@ def _field_of_messages(record: Record) -> str | None:
 
 
 def _pair(record: Record, given: str, generated: str) -> Found | None:
-    if not (record.first([given]) and record.first([generated])):
+    if not (record.has(given) and record.has(generated)):
         return None
     # A config may have an input and an output too, and a log may have them beside its real messages.
     if generated != "completion" and not are_messages(decoded(record.get(generated))):
         scored = record.first([*REWARDS, "gts", "step"]) or "\nassistant" in str(record.get(given))
         if not scored or _field_of_messages(record) not in (None, given):
             return None
-    prompt, reply = _side(record, given, "user"), _side(record, generated, "assistant")
-    name, failed = "verl" if given == "input" else "verifiers", not is_null(record.get("error") or None)
-    return Found(name, f"{given!r} and {generated!r}", prompt + reply, len(prompt), failed=failed)
+    prompt = _side(record, given, "user")
+    reply = _side(record, generated, "assistant")
+    name = "verl" if given == "input" else "verifiers"
+    failed = not is_null(record.get("error") or None)
+    return Found(name, f"{given!r} and {generated!r}", prompt + reply, prompt=len(prompt), failed=failed)
 
 
 def _side(record: Record, field: str, role: str) -> list[Any]:
-    if is_null(value := record.get(field)) or value == "[]":
+    value = record.get(field)
+    if is_null(value) or value == "[]":
         return []
     if isinstance(value, str) and not value.startswith(('[{"role"', "[{'role'", '[{"content"')):
-        return inner if are_messages(inner := decoded(value)) else unflatten(value, role)
+        inner = decoded(value)
+        return inner if are_messages(inner) else unflatten(value, role)
     return _as_list(value, field)
 
 
@@ -147,5 +166,12 @@ def _inspect(record: Record, field: str) -> Found:
     # As top-level fields, the graded values are found even where a scorer's name has a dot.
     graded = {f"scores.{name}.value": as_record(score).get("value") for name, score in scores.items()}
     record.fields |= {name: _GRADES.get(str(value), value) for name, value in graded.items()}
-    failed, scope = bool(record.get("error")), str(record.get(_INSPECT_TASK))
-    return Found("Inspect", repr(field), messages, 0, ("id",), tuple(graded), failed, scope)
+    return Found(
+        format="Inspect",
+        field=repr(field),
+        messages=messages,
+        tasks=("id",),
+        rewards=tuple(graded),
+        failed=bool(record.get("error")),
+        scope=str(record.get(_INSPECT_TASK)),
+    )

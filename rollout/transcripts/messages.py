@@ -28,7 +28,8 @@ def are_messages(value: Any) -> bool:
 def convert(raw: list[Any], prompt: int = 0) -> list[Message]:
     """The first `prompt` messages are known not to be the agent's, whatever their roles."""
     messages: list[Message] = []
-    begun, unanswered = False, []
+    begun = False
+    unanswered = []
     for number, each in enumerate(map(decoded, raw), 1):
         try:
             converted = list(_convert(each))
@@ -42,7 +43,8 @@ def convert(raw: list[Any], prompt: int = 0) -> list[Message]:
                 calls = [as_text(call["function"]) for call in message.get("tool_calls", [])]
                 message = {"role": "user", "content": "\n".join(filter(None, [message["content"], *calls]))}
             elif message["role"] == "assistant":
-                begun, unanswered = True, []
+                begun = True
+                unanswered = []
                 if each.get("from") in _CALLS and messages and messages[-1]["role"] == "assistant":
                     calls = [*messages[-1].get("tool_calls", []), *message.get("tool_calls", [])]
                     if not message["content"]:  # ShareGPT splits one reply into its text and its calls
@@ -57,27 +59,33 @@ def convert(raw: list[Any], prompt: int = 0) -> list[Message]:
 
 
 def without_blocks(messages: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """For a live loop: messages with Anthropic's blocks become what they would in a log. Others stay."""
+    """Convert a live loop's Anthropic messages as those of a log are. Other messages stay as they are."""
     plain: list[Mapping[str, Any]] = []
     for message in messages:
-        parts = content if isinstance(content := message.get("content"), list) else ()
-        blocks = any(isinstance(part, dict) and part.get("type") in _BLOCKS for part in parts)
-        counted = isinstance(usage := message.get("usage"), dict) and "output_tokens" in usage
-        plain += _convert(dict(message)) if blocks or counted else [message]
+        plain += _convert(dict(message)) if _is_anthropic(message) else [message]
     return plain
 
 
+def _is_anthropic(message: Mapping[str, Any]) -> bool:
+    usage = message.get("usage")
+    if isinstance(usage, dict) and "output_tokens" in usage:
+        return True
+    parts = message.get("content")
+    return isinstance(parts, list) and any(isinstance(p, dict) and p.get("type") in _BLOCKS for p in parts)
+
+
 def _convert(raw: Any) -> Iterator[Message]:
-    if not isinstance(raw, dict) or not (speaker := raw.get("role") or raw.get("from")):
+    speaker = raw.get("role") or raw.get("from") if isinstance(raw, dict) else None
+    if not speaker:
         raise ValueError(f"must be an object with a `role`, not {raw!r:.60}")
-    if not (role := _ROLES.get(str(speaker).strip().lower())):
+    role = _ROLES.get(str(speaker).strip().lower())
+    if not role:
         raise ValueError(f"has the role {speaker!r:.30}; the roles are system, user, assistant and tool")
-    content = next(
-        (raw[key] for key in ("content", "value", "text", "parts") if raw.get(key) is not None), None
-    )
+    content = _first_given(raw, ("content", "value", "text", "parts"))
     calls = [*_listed(decoded(raw.get("tool_calls"))), *_listed(raw.get("function_call"))]
-    if speaker in _CALLS and isinstance(called := decoded(content), dict | list):
-        content, calls = None, _listed(called)
+    if speaker in _CALLS and isinstance(decoded(content), dict | list):  # ShareGPT's calls are its text
+        calls = _listed(decoded(content))
+        content = None
     text, thinking, used, results = _parts(content)
     for result in results:
         yield from _convert(result | {"role": "tool", "tool_call_id": result.get("tool_use_id")})
@@ -87,32 +95,46 @@ def _convert(raw: Any) -> Iterator[Message]:
     if role == "assistant":
         if calls or used:
             message["tool_calls"] = [_call(call) for call in calls or used]
-        if thinking := _parts(raw.get("reasoning_content") or raw.get("reasoning"))[0] or thinking:
+        thinking = _parts(raw.get("reasoning_content") or raw.get("reasoning"))[0] or thinking
+        if thinking:
             message["reasoning_content"] = thinking
-        if (tokens := _tokens(raw)) is not None:
+        tokens = _tokens(raw)
+        if tokens is not None:
             message["usage"] = {"completion_tokens": tokens}
     else:
         if role == "tool":
             message |= {key: as_text(raw[key]) for key in ("tool_call_id", "name") if raw.get(key)}
-        if (error := raw.get("error")) or raw.get("is_error"):
+        error = raw.get("error")
+        if error or raw.get("is_error"):
             message["is_error"] = True
             if isinstance(error, dict) and not text:  # Inspect keeps the words here
                 message["content"] = as_text(error.get("message", error))
     yield message
 
 
+def _first_given(fields: dict[str, Any], keys: tuple[str, ...], default: Any = None) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) is not None), default)
+
+
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if is_null(value) else [value]
+    if isinstance(value, list):
+        return value
+    return [] if is_null(value) else [value]
 
 
 def _parts(content: Any) -> tuple[str | None, str, list[Any], list[Any]]:
     """The text, the reasoning, the tool calls and the tool results."""
     if not isinstance(content, list):
-        return None if content != "" and is_null(content) else as_text(content), "", [], []
-    texts, thoughts, calls, results = [], [], [], []
+        text = None if content != "" and is_null(content) else as_text(content)
+        return text, "", [], []
+    texts = []
+    thoughts = []
+    calls = []
+    results = []
     for part in content:
         block = part if isinstance(part, dict) else {"text": part}
-        if (kind := str(block.get("type"))).endswith("tool_use"):
+        kind = str(block.get("type"))
+        if kind.endswith("tool_use"):
             calls.append(block)
         elif kind == "tool_result":
             results.append(block)
@@ -121,7 +143,8 @@ def _parts(content: Any) -> tuple[str | None, str, list[Any], list[Any]]:
             thoughts.append(as_text(thought or ""))
         elif not _MEDIA.search(kind):
             texts.append(as_text(part if block.get("text") is None else block["text"]))
-    return "".join(texts) if texts or not calls else None, "".join(thoughts), calls, results
+    text = "".join(texts) if texts or not calls else None
+    return text, "".join(thoughts), calls, results
 
 
 def _call(raw: Any) -> dict[str, Any]:
@@ -130,7 +153,7 @@ def _call(raw: Any) -> dict[str, Any]:
     if not isinstance(function, dict):
         raise ValueError(f"has a tool call that is not an object: {raw!r:.60}")
     name = function.get("name") or function.get("function_name") or function.get("function") or ""
-    arguments = next((function[k] for k in ("arguments", "input", "args") if function.get(k) is not None), {})
+    arguments = _first_given(function, ("arguments", "input", "args"), default={})
     return {
         "id": as_text(call.get("id") or call.get("tool_call_id") or ""),
         "type": "function",
@@ -139,15 +162,19 @@ def _call(raw: Any) -> dict[str, Any]:
 
 
 def _tokens(raw: dict[str, Any]) -> int | None:
-    usage = raw.get("usage") or (raw.get("extra") and Record(raw).get("extra.response.usage"))
+    usage = raw.get("usage")
+    if not usage and raw.get("extra"):  # mini-SWE-agent keeps the whole response there
+        usage = Record(raw).get("extra.response.usage")
     if not isinstance(usage, dict):
         return None
-    count = next(
-        (usage[k] for k in ("completion_tokens", "output_tokens") if not is_null(usage.get(k))), None
-    )
-    if count is not None and not re.fullmatch(r"\d+(\.0)?", str(count)):
-        raise ValueError(f"has {count!r:.30} as its count of tokens")
-    return None if count is None else int(float(count))
+    for key in ("completion_tokens", "output_tokens"):
+        count = usage.get(key)
+        if is_null(count):
+            continue
+        if not re.fullmatch(r"\d+(\.0)?", str(count)):
+            raise ValueError(f"has {count!r:.30} as its count of tokens")
+        return int(float(str(count)))
+    return None
 
 
 def unflatten(text: str, role: str) -> list[Message]:

@@ -46,14 +46,23 @@ def read_transcripts(
     dotted paths, if the usual ones do not fit. `rewards` is a separate file of rewards, which is joined by
     task, or by the field `rewards_by`. A record that cannot be read raises `ValueError`.
     """
-    path, table = Path(path).expanduser(), None if rewards is None else Path(rewards).expanduser()
+    path = Path(path).expanduser()
+    table = None if rewards is None else Path(rewards).expanduser()
     for each in filter(None, (path, table)):
         if not each.exists():
             raise FileNotFoundError(f"{each} does not exist")
     if rewards_by and not table:
         raise ValueError("--rewards-by needs a file in --rewards")
     known = read_rewards(table, task, reward, rewards_by) if table else {}
-    log = _Log(task, reward, messages, unit, group, rewards_by, joined=table is not None)
+    log = _Log(
+        task=task,
+        reward=reward,
+        messages=messages,
+        unit=unit,
+        group=group,
+        key=rewards_by,
+        joined=bool(table),
+    )
     if not path.is_dir():
         log.read(path, path.name)
     else:
@@ -66,25 +75,29 @@ def read_transcripts(
     if reward and not table and not log.reward_fields:
         raise ValueError(log.no_reward)
     tasks, origins = name_tasks(log.clues, {} if rewards_by else known)
-    keys, what = (log.keys, "episodes") if rewards_by else (tasks, "tasks")
+    keys = log.keys if rewards_by else tasks
     if table and known.keys().isdisjoint(keys):
-        ours, theirs = listed(map(repr, keys)), listed(map(repr, known)) or "none"
+        what = "episodes" if rewards_by else "tasks"
+        ours = listed(map(repr, keys))
+        theirs = listed(map(repr, known)) or "none"
         raise ValueError(
             f"{table.name} has none of the log's {what}: the log has {ours}, and it has {theirs}"
         )
     episodes = []
     for each, name, key, failed in zip(log.episodes, tasks, keys, log.failed, strict=True):
-        value = None if failed else known.get(key) if table else each.reward
-        episodes.append(replace(each, task=name, unit=each.unit or name, reward=value))
+        value = known.get(key) if table else each.reward
+        episodes.append(replace(each, task=name, unit=each.unit or name, reward=None if failed else value))
     notes = log.notes(listed(origins), table.name if table else listed(log.reward_fields))
-    if table and (absent := [key for key in keys if key not in known]):
+    absent = [key for key in keys if key not in known]
+    if table and absent:
         notes.append(f"{table.name} has no reward for {listed(map(repr, absent))}.")
     return Transcripts(episodes, map(as_text, notes))
 
 
 def is_score_table(path: str | PathLike[str]) -> bool:
     """Whether it is a table that has the columns of scores, or none that could hold messages."""
-    if not (path := Path(path).expanduser()).is_file():
+    path = Path(path).expanduser()
+    if not path.is_file():
         return path.exists() and not path.is_dir()  # a pipe can be read only once
     if kind(path) not in KINDS:
         with path.open("rb") as file:  # a table of scores is never compressed
@@ -94,9 +107,9 @@ def is_score_table(path: str | PathLike[str]) -> bool:
     with suppress(ValueError, StopIteration):  # the reader of score tables says what is wrong with it
         table = rows(path)
         header = Record(dict.fromkeys(next(table)[1]))
-        if all(header.first([name]) for name in ("episode", "round", "score")):
+        if all(map(header.has, ("episode", "round", "score"))):
             return True
-        if header.first(MESSAGES) or any(all(header.first([name]) for name in pair) for pair in PAIRS):
+        if header.first(MESSAGES) or any(all(map(header.has, pair)) for pair in PAIRS):
             return False
         cells = [decoded(cell) for _, row in islice(table, 5) for cell in row]
         inner = [decoded(value) for cell in cells if isinstance(cell, dict) for value in cell.values()]
@@ -108,13 +121,15 @@ def is_score_table(path: str | PathLike[str]) -> bool:
 class _Log:
     """Gathers episodes, whose tasks stay open until all are in. It keeps no raw record."""
 
-    _task: str | None
-    _reward: str | None
-    _messages: str | None
-    _unit: str | None
-    _group: str | None
-    _key: str | None
+    # The fields that the user has named, if any. `key` is the one that rewards are joined by.
+    task: str | None
+    reward: str | None
+    messages: str | None
+    unit: str | None
+    group: str | None
+    key: str | None
     joined: bool
+    """Whether the rewards come from another file."""
 
     def __post_init__(self) -> None:
         self.episodes: list[LoggedEpisode] = []
@@ -126,63 +141,96 @@ class _Log:
         """Each file without episodes, and what its first record lacks."""
         self.reward_fields: Counter[str] = Counter()
         self._group_fields: set[str] = set()
-        self.no_reward, self._echoes = "", 0
+        self.no_reward = ""
+        self._echoes = 0
         self._formats: Counter[tuple[str, str]] = Counter()
 
     def read(self, file: Path, name: str) -> None:
-        before, lacking = len(self.episodes), None
+        episodes_before = len(self.episodes)
+        lacking = None
         with naming(name):
             for outer, value in values(file):
-                for place, item in records(outer, value, self._messages):
-                    record, source = as_record(item), as_text(f"{name}, {place}")
+                for place, item in records(outer, value, self.messages):
+                    record = as_record(item)
+                    source = as_text(f"{name}, {place}")
                     with naming(place):
-                        if found := find(record, self._messages):
+                        found = find(record, self.messages)
+                        if found:
                             self._add(record, found, file, source)
                         elif not lacking:
-                            cause = record.lacks(self._messages or "messages") if record.fields else None
-                            lacking = f"{source}: it holds no messages; {cause or f'it is {item!r:.60}'}"
-                            if cause and not self._messages:
-                                lacking += ". Name their field with --messages"
-        if len(self.episodes) == before:
+                            lacking = f"{source}: it holds no messages; {self._why_none(record, item)}"
+        if len(self.episodes) == episodes_before:
             self.skipped[name] = lacking
         elif lacking:
             raise ValueError(lacking)
+
+    def _why_none(self, record: Record, item: object) -> str:
+        if not record.fields:
+            return f"it is {item!r:.60}"
+        if self.messages:
+            return record.lacks(self.messages)
+        return f"{record.lacks('messages')}. Name their field with --messages"
 
     def _add(self, record: Record, found: Found, file: Path, source: str) -> None:
         converted = convert(found.messages, found.prompt)
         messages = without_echoes(converted)
         self._echoes += len(converted) - len(messages)
         self._formats[found.format, found.field] += 1
-
-        reward, fields = None, [self._reward] if self._reward else [*found.rewards, *REWARDS]
-        if not self.joined and (field := record.first(fields)):
-            reward = as_reward(record.get(field), field)
-            self.reward_fields[repr(field)] += 1
-        elif not self.no_reward:
-            self.no_reward = f"{source}: {record.lacks(fields[0])}"
-        stop = str(record.get("stop_reason") or record.get("outcome.stop_reason"))
-        aborted = (
-            stop == "aborted" or is_true(record.get("aborted")) or is_true(record.get("outcome.aborted"))
+        stop_reason = str(record.get("stop_reason") or record.get("outcome.stop_reason"))
+        marked = is_true(record.get("aborted")) or is_true(record.get("outcome.aborted"))
+        episode = LoggedEpisode(
+            task="",
+            reward=self._reward_of(record, found, source),
+            unit=record.need_id(self.unit) if self.unit else as_id(record.get("unit")),
+            messages=messages,
+            source=source,
+            aborted=stop_reason == "aborted" or marked,
+            group=self._group_of(record),
         )
-        unit = record.need_id(self._unit) if self._unit else as_id(record.get("unit"))
-        grouped = self._group or record.first(GROUPS)
-        group = record.need_id(self._group) if self._group else grouped and as_id(record.get(grouped))
-        self._group_fields.update([repr(grouped)] if group else [])
-        self.episodes.append(LoggedEpisode("", unit, reward, messages, source, aborted, group or None))
-        self.keys += [record.need_id(self._key)] if self._key else []
-        self.failed.append(found.failed or stop in ("error", "cancelled"))
+        self.episodes.append(episode)
+        self.failed.append(found.failed or stop_reason in ("error", "cancelled"))
+        if self.key:
+            self.keys.append(record.need_id(self.key))
 
         # A record with a unit was written for doomcut, so its `task` means what it does here.
-        ours = bool(unit and not self._unit)
-        if self._task:
-            ids = {self._task: record.need_id(self._task)}
-        else:
-            names = found.tasks or (("task", *TASKS) if ours else TASKS)
-            ids = {name: text for name in names if (text := as_id(record.get(name)))}
-            if found.format == "verifiers" and ids.get("task") == "default":
-                del ids["task"]
+        ours = bool(episode.unit and not self.unit)
         prompt = [each["content"] for each in takewhile(lambda each: each["role"] != "assistant", messages)]
-        self.clues.append(Clues(source, file, ids, ours or bool(self._task), digest(prompt), found.scope))
+        clues = Clues(
+            source=source,
+            file=file,
+            fields=self._task_fields(record, found, ours),
+            trusted=ours or bool(self.task),
+            prompt=digest(prompt),
+            scope=found.scope,
+        )
+        self.clues.append(clues)
+
+    def _reward_of(self, record: Record, found: Found, source: str) -> float | None:
+        fields = [self.reward] if self.reward else [*found.rewards, *REWARDS]
+        field = None if self.joined else record.first(fields)
+        if not field:
+            self.no_reward = self.no_reward or f"{source}: {record.lacks(fields[0])}"
+            return None
+        self.reward_fields[repr(field)] += 1
+        return as_reward(record.get(field), field)
+
+    def _group_of(self, record: Record) -> str | None:
+        field = self.group or record.first(GROUPS)
+        if not field:
+            return None
+        group = record.need_id(field) if self.group else as_id(record.get(field))
+        if group:
+            self._group_fields.add(repr(field))
+        return group or None
+
+    def _task_fields(self, record: Record, found: Found, ours: bool) -> dict[str, str]:
+        if self.task:
+            return {self.task: record.need_id(self.task)}
+        names = found.tasks or (("task", *TASKS) if ours else TASKS)
+        ids = {name: as_id(record.get(name)) for name in names}
+        if found.format == "verifiers" and ids.get("task") == "default":
+            del ids["task"]
+        return {name: text for name, text in ids.items() if text}
 
     def notes(self, tasks: str, rewards: str) -> list[str]:
         names, fields = (listed(column, 5) for column in zip(*self._formats, strict=True))
@@ -196,6 +244,7 @@ class _Log:
             notes.append(f"Skipped files that hold no episodes: {listed(self.skipped)}.")
         if self._echoes:
             notes.append(f"Observations that were logged twice in a row are read once ({self._echoes:,}).")
-        if failed := sum(self.failed):
+        failed = sum(self.failed)
+        if failed:
             notes.append(f"Episodes that ended in an error of the harness have no reward ({failed:,}).")
         return notes

@@ -26,7 +26,9 @@ class Clues(NamedTuple):
 
 def name_tasks(episodes: list[Clues], known: dict[str, float | None]) -> tuple[list[str], list[str]]:
     """Each episode's task, and where it came from. `known` has the tasks of a table of rewards."""
-    ids, prompts, files = defaultdict(set), defaultdict(set), defaultdict(list)
+    ids = defaultdict(set)
+    prompts = defaultdict(set)
+    files = defaultdict(list)
     for each in episodes:
         files[each.file].append(each)
         for field, value in each.fields.items():
@@ -35,11 +37,13 @@ def name_tasks(episodes: list[Clues], known: dict[str, float | None]) -> tuple[l
     # One name over many prompts is the benchmark's.
     labels = {field for field in NAMES if len(ids[field]) == 1 and len(prompts[field]) > 1}
     scoped = len({each.scope for each in episodes if each.scope}) > 1
-    tasks, origins = [], []
+    tasks = []
+    origins = []
     for file, group in files.items():
         usable = [[f for f in each.fields if each.trusted or f not in labels] for each in group]
         chosen = [min(fields, key=lambda field: len(ids[field]) == 1, default=None) for fields in usable]
         usual = next(filter(None, chosen), None)
+        file_task = _name_of(file, known) if len(group) == 1 else None
         for each, field in zip(group, chosen, strict=True):
             if field:
                 task = f"{each.scope}/{each.fields[field]}" if scoped and each.scope else each.fields[field]
@@ -48,13 +52,15 @@ def name_tasks(episodes: list[Clues], known: dict[str, float | None]) -> tuple[l
                 raise ValueError(
                     f"{each.source}: it has no task, and the other records have one in {usual!r}"
                 )
-            elif len(group) == 1 and (task := _name_of(file, known)):
+            elif file_task:
+                task = file_task
                 origin = "the name of the file or its folder"
             else:
                 same = (
                     f"{listed(map(repr, each.fields))} never changes" if each.fields else "no field names it"
                 )
-                task, origin = f"prompt-{each.prompt}", f"a digest of the prompt ({same})"
+                task = f"prompt-{each.prompt}"
+                origin = f"a digest of the prompt ({same})"
             tasks.append(task)
             origins.append(origin)
     return tasks, origins
@@ -73,20 +79,23 @@ def read_rewards(
     path: Path, task: str | None, reward: str | None, by: str | None = None
 ) -> dict[str, float | None]:
     """`task` and `reward` name columns where the table has them. `by` names the key, in place of the task."""
-    named = [*filter(None, [by or task])]
-    keys = [*named, *(() if by else (*TASKS, "id")), *(each.rpartition(".")[2] for each in named)]
+    keys = [] if by else [*TASKS, "id"]
+    named = by or task
+    if named:
+        keys = [named, *keys, named.rpartition(".")[2]]
     rewards: dict[str, float | None] = {}
     with naming(path.name):
         whole = list(values(path))
-        if len(whole) == 1 and isinstance(only := whole[0][1], list):
-            whole = [(f"record {number}", row) for number, row in enumerate(only, 1)]
+        if len(whole) == 1 and isinstance(whole[0][1], list):
+            whole = [(f"record {number}", row) for number, row in enumerate(whole[0][1], 1)]
         for place, row in whole:
             with naming(place):
                 if not isinstance(row, dict):
                     raise ValueError(f"it must be an object with a task and a reward, not {row!r:.60}")
                 for name, value in _rewards(Record(row), keys, reward, mapping=".json" in kind(path)):
                     if rewards.setdefault(name, value) != value:
-                        raise ValueError(f"{by or 'task'} {name!r} has two rewards{_BY_TASK * (not by)}")
+                        advice = "" if by else _BY_TASK
+                        raise ValueError(f"{by or 'task'} {name!r} has two rewards{advice}")
     return rewards
 
 
@@ -98,15 +107,17 @@ def _rewards(
         return list(
             {as_id(i): value for key, value in _SWE_BENCH.items() for i in row.get(key) or []}.items()
         )
-    if (name := row.first(keys)) or not mapping:
+    name = row.first(keys)
+    if name or not mapping:
         field = row.first(rewards) or rewards[0]
-        if not row.first([field]):
+        if not row.has(field):
             raise ValueError(row.lacks(field))
         return [(row.need_id(name or keys[0]), as_reward(row.get(field), field))]
     # An object from ids to rewards, or to records as in SWE-bench's report for one instance.
     pairs = []
     for key, value in row.fields.items():
-        if isinstance(value, dict) and (field := Record(value).first(rewards)):
+        field = Record(value).first(rewards) if isinstance(value, dict) else None
+        if field:
             value = Record(value).get(field)
         pairs.append((as_id(key), as_reward(value, key)))
     return pairs

@@ -39,6 +39,7 @@ def as_records(logs):
         ("a.csv", table(dump=repr, header=("Task", " Reward", "MESSAGES")), "line 3"),
         ("a.csv", "sep=;\n" + table(";").replace("0.5", "0,5"), "line 4"),
         ("a.tsv", table("\t"), "line 3"),
+        ("a.csv", 'Rollouts, by task; the 7" model\n;;\n' + table(";"), "line 5"),
     ],
 )
 def test_shapes_of_file(write, name, content, place):
@@ -69,6 +70,11 @@ def test_parquet(tmp_path, dump):
     assert as_records(logs) == RECORDS
     assert logs[1].source == "b.parquet, row 2"
     assert not is_score_table(path)
+
+
+def test_names_inside_a_cell_are_not_a_header(write):
+    messages = json.dumps([{"role": "user", "content": "| task | score |"}]).replace('"', '""')
+    assert len(read_transcripts(write("a.csv", f'name,dialogue\nx,"{messages}"'))) == 1
 
 
 def test_a_cell_may_be_long(write):
@@ -112,7 +118,7 @@ def test_notes_stay_short(write, tmp_path):
         ("a.json", "[" * 100_000, "a.json: .*recursion"),
         ("a.json", "", "holds no episodes"),
         ("a.csv", table()[:-9], "a.csv, line 3: it is not valid CSV"),
-        ("a.csv", "A title\n" + table(), "line 2: .*must name the columns"),
+        ("a.csv", "A title\n" + table(header="abc"), "line 2: .*must name the columns"),
         ("a.csv", "reward,reward,messages\n1,0,[]", "two columns are named 'reward'"),
         ("a.parquet", "not Parquet", "a.parquet: "),
     ],
