@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,15 +40,17 @@ def write_json(path: Path, content: Any) -> None:
     write_atomically(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
 
-def read_versioned(path: Path, model: type[Model], kind: str) -> Model:
-    """Read a file whose `format_version` is at most the model's default."""
+def read_versioned(
+    path: Path, model: type[Model], kind: str, migrate: Callable[[Any], Any] = lambda content: content
+) -> Model:
+    """Read a file whose `format_version` is at most the model's default. `migrate` updates an older one."""
     check_size(path, MAX_JSON_BYTES, kind)
     known = model.model_fields["format_version"].default
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
         if version <= known:
-            return model.model_validate(content)
+            return model.model_validate(migrate(content))
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))

@@ -1,144 +1,101 @@
-"""## The combined scorer
+"""Applies the scorer `combined`, which forecasts an episode's chance of failure and its remaining tokens.
 
-`combined` forecasts the chance of failure with a logistic model, and the tokens still to come with a Poisson
-model. Only a `Gate` or a `Collector` can apply it. Its inputs are:
-
-- **Behaviour:** the features of `behaviour`, and [your own signals](gate.md#sessioncheck).
-- **Errors:** the count, share and recent rate of answers that look like an error or a refusal. Those are
-  marked `is_error`, or have words such as "error", "invalid" or "unable to" near their start. The patterns
-  are English.
-- **Repetition:** answers seen before, actions that got the same answer before, and how many of a reply's
-  words are new.
-- **Length:** the longest and the typical reply.
-- **Wording:** two ridge models over hashed words, one for this turn and one for everything so far. They read
-  the first 400 and last 200 characters of a message, and at most 4,096 distinct words of an episode. They
-  work in any language, and read Chinese and Japanese by the character.
-- **The task's history**, described below.
-- **A probe**, if there are activations and they lower the cross-validated loss. An online gate always uses
-  activations that it is given.
-
-An episode is flagged when `0.7 * log E[tokens to come] - log P(success)` passes the threshold. The 0.7 allows
-for the value of waiting: a long episode can still be stopped after the next turn, when more is known.
-
-Three simple rules compete with this forecast: a token cap, a turn cap and an error count. One of them takes
-over if it saves more on the fitting episodes, by two standard errors. They do not compete under
-[gradual stopping](advantages.md#the-chance-of-going-on), which needs a forecast.
+Both forecasts are linear models over the same standardised inputs: behaviour, text, the outputs of two
+models of the wording, the task's history, and any probe or signal of the caller's.
 """
 
 import base64
-import math
 from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, FiniteFloat, model_validator
 from scipy.special import expit, log_expit
 
-from .features import BEHAVIOUR_CAUSES, OWN_SIGNAL
-from .history import HISTORY_FEATURES, Past, StoredHistory, history_features
-from .text import BUCKETS, TEXT_FEATURES, Text, TextRows, so_far
+from .features import BEHAVIOUR_FEATURES, BUCKETS, OWN_SIGNAL, TEXT_FEATURES, Text
+from .history import HISTORY_FEATURES, Past, StoredHistory, TypicalEpisode, history_features
+from .rows import Rows, running_totals
 
 WORD_FEATURES = ("turn_words_failure", "turn_words_cost", "all_words_failure", "all_words_cost")
-_OWN_INPUTS = (*TEXT_FEATURES, *HISTORY_FEATURES, *WORD_FEATURES)
 CAUSES = {
-    **BEHAVIOUR_CAUSES,
+    **BEHAVIOUR_FEATURES,
     **TEXT_FEATURES,
     **dict.fromkeys(HISTORY_FEATURES, "the task's history"),
     **dict.fromkeys(WORD_FEATURES, "its wording"),
     "probe": "its hidden state",
 }
 CLIP = 2.5
-"""Standard deviations."""
+"""Inputs are clipped at this many standard deviations, so that one odd value cannot decide alone."""
 COST_EXPONENT = 0.7
-"""Under 1, since an episode with far to go can still be stopped after the next turn, when more is known."""
+"""This is under 1 because an episode with far to go can still be stopped later, when more is known."""
 
 Ranking = Literal["forecast", "token_cap", "turn_cap", "error_count"]
-"""What the threshold is set on: the two forecasts, or the count of a simple rule."""
+"""What the priority is: a function of the two forecasts, or the count that a simple rule reads."""
 LIMITS: dict[Ranking, str] = {
     "token_cap": "it has reached the token cap",
     "turn_cap": "it has reached the turn cap",
     "error_count": "it has reached the limit on errors",
 }
 
-WORD_ROW = np.dtype([("word", "<u2"), ("weights", "<i2", 2)])
+_WORD_ROW = np.dtype([("word", "<u2"), ("weights", "<i2", 2)])
 
 
-@dataclass(frozen=True, eq=False)
-class Inputs:
-    """One row for each decision."""
+class Prediction(NamedTuple):
+    """Both fields are numbers for one decision, or `[rows]` arrays for many."""
 
-    turns: np.ndarray
-    tokens: np.ndarray
-    """Generated so far."""
-    signals: dict[str, np.ndarray]
-    """Behaviour features and the caller's own, and `probe`, a probe's logit."""
-    text: TextRows
-    past: np.ndarray | None
-    """`[rows, 5]`: each task's `Past`, where the scorer may use that."""
-
-    def counts(self) -> dict[Ranking, np.ndarray]:
-        return {"token_cap": self.tokens, "turn_cap": self.turns, "error_count": self.text.errors}
-
-    def columns(self, typical: tuple[float, float, float]) -> dict[str, np.ndarray]:
-        """By name, all but the `WORD_FEATURES`."""
-        columns = self.signals | dict(zip(TEXT_FEATURES, self.text.features.T, strict=True))
-        if self.past is not None:
-            history = history_features(self.past.T, typical, self.turns, self.tokens)
-            columns |= zip(HISTORY_FEATURES, history, strict=True)
-        return columns
-
-
-class Forecasts(NamedTuple):
-    """Each is `[rows]`."""
-
-    failure: np.ndarray
-    remaining: np.ndarray
-    priority: np.ndarray
+    failure: Any
+    priority: Any
+    """The logarithm of what an abort would save, over the chance that it destroys a success."""
 
     @classmethod
-    def of(cls, logits: np.ndarray, log_remaining: np.ndarray) -> Self:
-        # Rounded, so that equal episodes tie exactly, whatever the size of the batch that they came in.
-        priority = (COST_EXPONENT * log_remaining - log_expit(-logits)).round(8)
-        return cls(expit(logits), np.exp(log_remaining.clip(max=30)), priority)
+    def of(cls, failure_logit: Any, log_remaining: Any) -> Self:
+        priority = COST_EXPONENT * log_remaining - log_expit(-failure_logit)
+        # Rounding makes equal episodes tie exactly, whether they are scored alone or among others.
+        return cls(failure=expit(failure_logit), priority=priority.round(8))
 
 
-class WordWeights(BaseModel, frozen=True):
-    """For each known word, its weight for failure and for cost. They are integers, so sums are exact."""
+class WordModel(BaseModel, frozen=True):
+    """Gives each known word a weight for failure and one for cost. They are integers, so sums are exact."""
 
     rows: str
-    """`WORD_ROW`s, in base 64."""
+    """Each word with its two weights, packed and in base 64."""
     unit: FiniteFloat
+    """The real value of the weight 1."""
 
     @classmethod
     def of(cls, words: np.ndarray, weights: np.ndarray) -> Self:
-        rows, unit = np.zeros(len(words), WORD_ROW), float(np.abs(weights).max(initial=1e-9)) / 32_000
-        rows["word"], rows["weights"] = words, (weights / unit).round()
+        unit = float(np.abs(weights).max(initial=1e-9)) / 32_000
+        rows = np.zeros(len(words), _WORD_ROW)
+        rows["word"] = words
+        rows["weights"] = (weights / unit).round()
         return cls(rows=base64.b64encode(rows.tobytes()).decode(), unit=unit)
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
-        self._rows()
+    def _check_rows(self) -> Self:
+        self._unpack()
         return self
 
-    def _rows(self) -> np.ndarray:
-        return np.frombuffer(base64.b64decode(self.rows, validate=True), WORD_ROW)
+    def _unpack(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.rows, validate=True), _WORD_ROW)
 
     @cached_property
     def table(self) -> np.ndarray:
-        """`[BUCKETS, 3]`; the last column is 1 for a known word."""
-        rows, table = self._rows(), np.zeros((BUCKETS, 3), np.int16)
-        table[rows["word"], :2], table[rows["word"], 2] = rows["weights"], 1
+        """`[BUCKETS, 3]`: each word's two weights, and a 1 if the word is known."""
+        rows = self._unpack()
+        table = np.zeros((BUCKETS, 3), np.int16)
+        table[rows["word"], :2] = rows["weights"]
+        table[rows["word"], 2] = 1
         return table
 
-    def outputs(self, sums: np.ndarray) -> np.ndarray:
-        return self.unit * sums[:, :2] / np.sqrt(np.maximum(1, sums[:, 2:]))
+    def sums(self, words: array) -> np.ndarray:
+        return self.table.take(np.frombuffer(words, np.uint16), axis=0).sum(axis=0)
 
-    def output(self, words: array) -> tuple[float, float]:
-        failure, cost, known = self.table.take(np.frombuffer(words, np.uint16), axis=0).sum(axis=0).tolist()
-        scale = self.unit / math.sqrt(max(1, known))
+    def outputs(self, sums: np.ndarray) -> tuple[Any, Any]:
+        """Return the outputs for failure and for cost, from `[3]` or `[rows, 3]` sums of the `table`."""
+        failure, cost, known = sums.T
+        scale = self.unit / np.sqrt(np.maximum(1, known))
         return failure * scale, cost * scale
 
 
@@ -149,87 +106,93 @@ class Combined(BaseModel, frozen=True):
     """1 over each input's standard deviation."""
     failure_logit: tuple[FiniteFloat, ...]
     log_remaining: tuple[FiniteFloat, ...]
-    """Two linear models over the `standardised` inputs. The last weight of each is its intercept."""
-    turn_words: WordWeights
-    all_words: WordWeights
-    typical: tuple[FiniteFloat, FiniteFloat, FiniteFloat]
-    """The mean success, tokens and turns of an episode."""
+    """These two are the weights of the linear models. The last weight of each is its intercept."""
+    turn_words: WordModel
+    all_words: WordModel
+    typical: TypicalEpisode
     history: StoredHistory | None = None
-    """Of the episodes that it was fitted on. An online gate keeps its own."""
+    """The history of the episodes that it was fitted on. An online gate keeps its own instead."""
     ranking: Ranking = "forecast"
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
-        if unknown := [name for name in self.inputs if name not in CAUSES and OWN_SIGNAL not in name]:
+    def _check_weights(self) -> Self:
+        unknown = [name for name in self.inputs if name not in CAUSES and OWN_SIGNAL not in name]
+        if unknown:
             raise ValueError(f"unknown features {unknown}; upgrade doomcut")
-        count = len(self.inputs)
-        sizes = [len(each) for each in (self.means, self.scales, self.failure_logit, self.log_remaining)]
-        if sizes != [count, count, count + 1, count + 1]:
+        sizes = {len(self.means), len(self.scales), len(self.failure_logit) - 1, len(self.log_remaining) - 1}
+        if sizes != {len(self.inputs)}:
             raise ValueError("the weights do not match the inputs")
         return self
 
-    def forecast(self, inputs: Inputs) -> tuple[Forecasts, np.ndarray]:
-        """Also gives `[rows, inputs]`: how far each input moved the log-odds of failure."""
-        text, columns = inputs.text, inputs.columns(self.typical)
-        turn = self.turn_words.outputs(text.words.sums(self.turn_words.table))
-        whole = self.all_words.outputs(so_far(text.added.sums(self.all_words.table), text.first))
-        columns |= zip(WORD_FEATURES, (*turn.T, *whole.T), strict=True)
-        means, scales, failure, remaining = self._arrays
-        matrix = standardised(np.array([columns[name] for name in self.inputs]).T, means, scales)
-        found, effects = Forecasts.of(matrix @ failure, matrix @ remaining), (matrix * failure)[:, :-1]
-        effects[np.ix_(text.errors == 0, self._of_errors)] = 0  # to have none is no cause to name
-        if self.ranking != "forecast":
-            found = found._replace(priority=inputs.counts()[self.ranking].astype(float))
-        return found, effects
-
-    def step(
-        self, turn: int, tokens: int, signals: Mapping[str, float], text: Text, past: Past
-    ) -> tuple[float, float, float, np.ndarray]:
-        """`forecast` for one decision, in a tenth of the time: the fields of `Forecasts`, and the effects."""
-        words = *self.turn_words.output(text.words), *self.all_words.output(text.known[: text.length])
-        values = (*text.features, *history_features(past, self.typical, turn, tokens), *words)
-        columns = {**signals, **dict(zip(_OWN_INPUTS, values, strict=True))}
-        means, scales, failure, remaining = self._arrays
-        row = (np.array([columns[name] for name in self.inputs]) - means) * scales
-        row = np.minimum(np.maximum(row, -CLIP), CLIP)
-        logit, log_remaining = (
-            float(row @ failure[:-1] + failure[-1]),
-            float(row @ remaining[:-1] + remaining[-1]),
-        )
-        effects = row * failure[:-1]
-        if not text.errors:
-            effects[self._of_errors] = 0
-        counts = {"token_cap": tokens, "turn_cap": turn, "error_count": text.errors}
-        priority = round(COST_EXPONENT * log_remaining - float(log_expit(-logit)), 8)
-        return (
-            float(expit(logit)),
-            math.exp(min(log_remaining, 30)),
-            counts.get(self.ranking, priority),
-            effects,
+    def read_turn(
+        self, *, turn: int, tokens: int, signals: Mapping[str, float], text: Text, past: Past
+    ) -> np.ndarray:
+        """Return the standardised inputs of one decision."""
+        columns = dict(signals)
+        columns.update(zip(TEXT_FEATURES, text.features, strict=True))
+        return self._standardise(
+            columns | history_features(past, self.typical, turn, tokens),
+            turn_sums=self.turn_words.sums(text.words),
+            episode_sums=self.all_words.sums(text.episode_words[: text.words_so_far]),
         )
 
-    def signs(self, effects: np.ndarray) -> str:
-        """From one row's effects: the end of a sentence on why it was flagged."""
-        totals: dict[str, float] = {}
-        for name, effect in zip(self.inputs, effects.tolist(), strict=True):
+    def read_rows(self, rows: Rows, past: np.ndarray | None) -> np.ndarray:
+        """Return the standardised `[rows, inputs]` of many decisions."""
+        text = rows.text
+        return self._standardise(
+            columns_of(rows, past, self.typical),
+            turn_sums=text.words.sums(self.turn_words.table),
+            episode_sums=running_totals(text.new_words.sums(self.all_words.table), text.first_row),
+        )
+
+    def predict(self, inputs: np.ndarray) -> Prediction:
+        """Apply both linear models to what `read_turn` or `read_rows` returned."""
+        _, _, failure, remaining = self._arrays
+        return Prediction.of(
+            failure_logit=inputs @ failure[:-1] + failure[-1],
+            log_remaining=inputs @ remaining[:-1] + remaining[-1],
+        )
+
+    def explain(self, inputs: np.ndarray, errors: int) -> str:
+        """Name the inputs that raised one decision's chance of failure most, as the end of a sentence."""
+        effects: dict[str, float] = {}
+        for name, value, weight in zip(self.inputs, inputs.tolist(), self.failure_logit, strict=False):
             cause = CAUSES.get(name) or f"the signal {name.removeprefix(OWN_SIGNAL)}"
-            totals[cause] = totals.get(cause, 0) + effect
-        first, second = sorted(totals, key=totals.__getitem__, reverse=True)[:2]
-        if totals[first] < 0.1:
+            effects[cause] = effects.get(cause, 0) + value * weight
+        if not errors:
+            effects["errors"] = 0  # it would mislead to blame errors where there were none
+        first, second = sorted(effects, key=effects.__getitem__, reverse=True)[:2]
+        if effects[first] < 0.1:
             return "many tokens are still to come"
-        if totals[second] > totals[first] / 3:
+        if effects[second] > effects[first] / 3:
             return f"the main signs are {first} and {second}"
         return f"the main sign is {first}"
 
-    @cached_property
-    def _of_errors(self) -> np.ndarray:
-        return np.array([CAUSES.get(name) == "errors" for name in self.inputs])
+    def _standardise(
+        self, columns: dict[str, Any], *, turn_sums: np.ndarray, episode_sums: np.ndarray
+    ) -> np.ndarray:
+        wording = self.turn_words.outputs(turn_sums) + self.all_words.outputs(episode_sums)
+        columns.update(zip(WORD_FEATURES, wording, strict=True))
+        means, scales, _, _ = self._arrays
+        return standardised(np.array([columns[name] for name in self.inputs]).T, means, scales)
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
         return [np.array(each) for each in (self.means, self.scales, self.failure_logit, self.log_remaining)]
 
 
+def columns_of(rows: Rows, past: np.ndarray | None, typical: TypicalEpisode) -> dict[str, np.ndarray]:
+    """Return every input but the wording. `past` holds each row's `Past`, if the scorer may read that."""
+    columns = rows.signals | rows.text.features
+    if past is not None:
+        columns |= history_features(past.T, typical, rows.turn, rows.tokens)
+    return columns
+
+
+def simple_counts(*, tokens: Any, turn: Any, errors: Any) -> dict[Ranking, Any]:
+    """Return the count that each simple rule reads."""
+    return {"token_cap": tokens, "turn_cap": turn, "error_count": errors}
+
+
 def standardised(inputs: np.ndarray, means: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """With a column of ones. The clip keeps one odd value from deciding alone."""
-    return np.hstack([((inputs - means) * scales).clip(-CLIP, CLIP), np.ones((len(inputs), 1))])
+    return ((inputs - means) * scales).clip(-CLIP, CLIP)

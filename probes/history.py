@@ -1,20 +1,4 @@
-"""## A task's history
-
-`combined` can learn each task's success rate, and the turns and tokens that it usually takes. It does so in
-an online gate, and under [the promise `pool`](calibration.md#promises). An episode's own group is never part
-of the history that scores it.
-
-- A frozen gate knows only the episodes that its scorer was fitted on. It scores an unknown task as a typical
-  one.
-- An online gate remembers up to 100,000 tasks, and older groups fade. An aborted episode counts by its
-  forecast.
-- An online gate tells groups apart by the `visit` that you pass to `Gate.start`. Without it, the gate leaves
-  out the last 512 to 1,024 episodes, or more if more run at once. So pass `visit` if a group's episodes start
-  further apart than that, or to have the history sooner.
-
-The wording models can still learn from a member of the group that ended before a refit. The advantages allow
-for that.
-"""
+"""Remembers how each task's earlier episodes ended, so that a scorer can tell hard tasks from easy ones."""
 
 import hashlib
 import json
@@ -29,61 +13,80 @@ from scipy.special import logit
 MOST_TASKS = 100_000
 RECENT_GROUPS = 3
 FADE = 0.7
-"""What is left of a task's older groups each time that another joins them, since the policy changes."""
+"""A task's older totals shrink by this factor whenever a group joins them, since the policy changes."""
+
+HISTORY_FEATURES = ("task_success", "task_turns_left", "task_tokens_left")
 
 
 class Past(NamedTuple):
-    """Totals over some episodes of a task."""
+    """Totals over some episodes of one task."""
 
     episodes: float = 0.0
     successes: float = 0.0
     finished: float = 0.0
-    """Those that ran to their end, of which alone the length is known."""
+    """The episodes that ran to their end. Only these count in `tokens` and `turns`."""
     tokens: float = 0.0
     turns: float = 0.0
 
 
+class TypicalEpisode(NamedTuple):
+    """Means over all tasks, which stand in for a task that has little history."""
+
+    success: float
+    tokens: float
+    turns: float
+
+
 class _Task(NamedTuple):
     recent: dict[int, Past]
-    """By group."""
+    """The totals of the latest groups, by group number."""
     older: Past = Past()
-    until: float = -math.inf
-    """The latest group in `older`."""
+    last_older_group: float = -math.inf
 
 
 class History:
-    """For each task, the totals of its latest groups, and of all older ones. Groups rise in number."""
+    """Holds, for each task, the totals of its latest groups and of all older ones. Groups rise in number."""
 
     def __init__(self, tasks: dict[str, _Task] | None = None) -> None:
         self._tasks = tasks or {}
 
-    def copy(self) -> Self:
-        return type(self)(dict(self._tasks))
-
     def add(self, task: str, group: int, past: Past) -> None:
-        recent, older, until = self._tasks.pop(key := _key(task), _Task({}))
-        recent = recent | {group: _sum(recent.get(group, Past()), past)}
+        key = _key(task)
+        # Taking the task out and putting it back keeps the dict in the order of last use.
+        recent, older, last_older_group = self._tasks.pop(key, _Task({}))
+        recent = recent | {group: _sum([recent.get(group, Past()), past])}
         if len(recent) > RECENT_GROUPS:
-            until = max(until, oldest := min(recent))
-            older = _sum(Past(*(FADE * total for total in older)), recent.pop(oldest))
-        self._tasks[key] = _Task(recent, older, until)
+            oldest = min(recent)
+            last_older_group = max(last_older_group, oldest)
+            faded = Past._make(FADE * total for total in older)
+            older = _sum([faded, recent.pop(oldest)])
+        self._tasks[key] = _Task(recent, older, last_older_group)
         if len(self._tasks) > MOST_TASKS:
             del self._tasks[next(iter(self._tasks))]
 
     def of(self, task: str, before: int | None = None) -> Past:
-        """No total that holds the group `before`, or a later one, is ever given."""
-        recent, older, until = self._tasks.get(_key(task), _Task({}))
+        """Return the task's totals, without any total that holds the group `before` or a later one.
+
+        A forecast that had read the episode's own group would bias the gradient.
+        """
+        known = self._tasks.get(_key(task), _Task({}))
         limit = math.inf if before is None else before
-        return _sum(*(past for group, past in (*recent.items(), (until, older)) if group < limit))
+        totals = [past for group, past in known.recent.items() if group < limit]
+        if known.last_older_group < limit:
+            totals.append(known.older)
+        return _sum(totals)
 
     def only(self, tasks: Iterable[str]) -> "History":
         return History({key: self._tasks[key] for key in map(_key, tasks) if key in self._tasks})
+
+    def copy(self) -> "History":
+        return History(dict(self._tasks))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, History) and self._tasks == other._tasks
 
     def dumps(self) -> str:
-        """One string, since an indented file would give each number a line."""
+        """Return one string, since an indented JSON file would give each number a line."""
         return json.dumps(self._tasks)
 
     @classmethod
@@ -91,42 +94,34 @@ class History:
         if isinstance(stored, cls):
             return stored
         tasks = {}
-        for key, (recent, older, until) in json.loads(str(stored)).items():
-            tasks[key] = _Task(
-                {int(group): Past(*each) for group, each in recent.items()}, Past(*older), until
-            )
+        for key, (recent, older, last_older_group) in json.loads(str(stored)).items():
+            by_group = {int(group): Past._make(totals) for group, totals in recent.items()}
+            tasks[key] = _Task(by_group, Past._make(older), last_older_group)
         return cls(tasks)
 
 
 StoredHistory = Annotated[History, PlainValidator(History.loads), PlainSerializer(History.dumps)]
 
-HISTORY_FEATURES = ("task_success", "task_turns_left", "task_tokens_left")
-
 
 def history_features(
-    past: Past | np.ndarray,
-    typical: tuple[float, float, float],
-    turns: int | np.ndarray,
-    tokens: int | np.ndarray,
-) -> tuple[np.ndarray, ...]:
-    """From one `Past`, or `[5, rows]` totals. A task with little past is drawn towards the `typical` episode.
-
-    That has a chance of success, tokens and turns.
-    """
-    episodes, successes, finished, all_tokens, all_turns = past
-    usual_tokens = (all_tokens + typical[1] / 2) / (finished + 0.5)
-    usual_turns = (all_turns + typical[2] / 2) / (finished + 0.5)
-    return (
-        logit((successes + typical[0]) / (episodes + 1)),
-        np.log(np.maximum(1, usual_turns - turns)),
-        np.log1p(np.maximum(usual_tokens / 10, usual_tokens - tokens)),
-    )
+    past: Past | np.ndarray, typical: TypicalEpisode, turn: int | np.ndarray, tokens: int | np.ndarray
+) -> dict[str, np.ndarray]:
+    """Return the `HISTORY_FEATURES` for one `Past`, or for `[5, rows]` totals."""
+    episodes, successes, finished, total_tokens, total_turns = past
+    # The typical episode counts as one more episode for the success rate, and as half of one for the length.
+    usual_tokens = (total_tokens + typical.tokens / 2) / (finished + 0.5)
+    usual_turns = (total_turns + typical.turns / 2) / (finished + 0.5)
+    return {
+        "task_success": logit((successes + typical.success) / (episodes + 1)),
+        "task_turns_left": np.log(np.maximum(1, usual_turns - turn)),
+        "task_tokens_left": np.log1p(np.maximum(usual_tokens / 10, usual_tokens - tokens)),
+    }
 
 
-def _sum(*pasts: Past) -> Past:
+def _sum(pasts: list[Past]) -> Past:
     return Past(*map(sum, zip(*pasts, strict=True)))
 
 
 def _key(task: str) -> str:
-    """A task's name may be a whole prompt."""
+    """Tasks are kept by a hash, since a task's name may be a whole prompt."""
     return hashlib.blake2b(task.encode(errors="replace"), digest_size=6).hexdigest()

@@ -1,7 +1,8 @@
-"""Fitted scorers, in the plain form in which they are stored and applied."""
+"""Defines the form in which every scorer is stored, and applies the scorers that are not `combined`."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, FiniteFloat, model_validator
@@ -9,56 +10,52 @@ from scipy.special import expit
 
 from .combined import Combined
 from .features import BEHAVIOUR_FEATURES, OWN_SIGNAL
-from .types import Rounds, ScorerKind
 
-STACK_FEATURES = ("logprob", "reply_tokens", "context_tokens", "errors")
-"""Those that Ruan et al. set beside the probe's logit."""
-
-
-def as_counts(columns: np.ndarray, features: tuple[str, ...]) -> np.ndarray:
-    """The published stack reads plain counts, where our features are logarithms."""
-    return np.where([name == "logprob" for name in features], columns, np.exp(columns))
+ScorerKind = Literal["combined", "behaviour", "stack"]
+"""`combined` reads everything that it is given, and `behaviour` is `combined` without hidden states.
+`stack` is the scorer of the published method."""
 
 
-class RoundModels(BaseModel, frozen=True):
-    """A logistic model for each of the first rounds. The last one serves every later round too."""
+class TurnModels(BaseModel, frozen=True):
+    """Holds a linear model for each of the first turns. The last one serves every later turn too."""
 
     weights: list[list[FiniteFloat]]
-    """`[models, inputs + 1]`, for inputs that are not standardised; the last column is the intercept."""
-    regularisation: float
-    """scikit-learn's C."""
+    """`[models, inputs + 1]`, for inputs that are not standardised. The last column is the intercept."""
 
     @cached_property
     def matrix(self) -> np.ndarray:
         return np.array(self.weights)
 
-    def logits(self, rounds: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-        """`[rows]` and `[rows, inputs]` to the log-odds of failure."""
-        model = np.minimum(rounds, len(self.weights)) - 1
-        return (inputs @ self.matrix[:, :-1].T + self.matrix[:, -1])[np.arange(len(model)), model]
+    def outputs(self, turns: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        """Apply each row's model to `[rows, inputs]`."""
+        by_model = inputs @ self.matrix[:, :-1].T + self.matrix[:, -1]
+        model = np.minimum(turns, len(self.weights)) - 1
+        return by_model[np.arange(len(model)), model]
 
 
 class Scorer(BaseModel, frozen=True):
+    """A fitted scorer: an optional probe, whose output feeds either `combined` or a logistic `head`."""
+
     layer: int | None = None
-    probe: RoundModels | None = None
-    """Reads the activation at `layer`, or the `auditor`'s logit as if that were an activation of width 1."""
-    auditor: str | None = None
+    probe: TurnModels | None = None
+    """A linear model of the hidden state at `layer`."""
     features: tuple[str, ...] = ()
-    head: RoundModels | None = None
-    """Reads `features`, and after them the probe's logit if there is a probe."""
-    stack: bool = False
-    """Whether the head reads its features `as_counts`."""
+    """The behaviour features and the caller's signals that the scorer needs."""
+    judge: str | None = None
+    """The model whose reading is among the `features`, as the signal `judge`."""
     combined: Combined | None = None
-    """In place of a head. It also reads the text, so only a gate can apply it."""
+    head: TurnModels | None = None
+    """A logistic model of the `features`, followed by the probe's output if there is a probe."""
+    stack: bool = False
+    """Whether the head reads plain counts, as the published method does, in place of their logarithms."""
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
-        if unknown := {name for name in self.features if not name.startswith(OWN_SIGNAL)} - {
-            *BEHAVIOUR_FEATURES
-        }:
-            raise ValueError(f"unknown behaviour features {sorted(unknown)}; upgrade doomcut")
-        unprobed = self.layer is None and not self.auditor
-        if not (self.probe or self.head or self.combined) or (self.probe is None) != unprobed:
+    def _check_parts(self) -> Self:
+        built_in = {name for name in self.features if not name.startswith(OWN_SIGNAL)}
+        unknown = sorted(built_in - BEHAVIOUR_FEATURES.keys())
+        if unknown:
+            raise ValueError(f"unknown behaviour features {unknown}; upgrade doomcut")
+        if not (self.probe or self.head or self.combined) or (self.probe is None) != (self.layer is None):
             raise ValueError("a scorer needs a probe with its layer, a head, or both")
         if self.probe and self.probe.matrix.ndim != 2:
             raise ValueError("the probe has no weights")
@@ -66,34 +63,24 @@ class Scorer(BaseModel, frozen=True):
             raise ValueError("the head's weights do not match its features")
         return self
 
-    @property
-    def kind(self) -> ScorerKind:
-        if self.auditor:
-            return "auditor"
-        if self.combined or self.stack:
-            return "combined" if self.combined else "stack"
-        return "behaviour" if self.probe is None else "probe" if self.head is None else "both"
-
-    def read(self, rounds: Rounds) -> np.ndarray:
-        """The score of each row."""
-        judged = rounds.auditor and rounds.auditor[1][:, np.newaxis]
-        probed = judged if self.layer is None else rounds.activations[self.layer]
-        return self.score(rounds.round, rounds.behaviour, probed, rounds.features)
-
     def score(
-        self,
-        rounds: np.ndarray,
-        behaviour: np.ndarray,
-        activations: np.ndarray | None,
-        features: tuple[str, ...] = BEHAVIOUR_FEATURES,
+        self, turns: np.ndarray, signals: Mapping[str, np.ndarray], activations: np.ndarray | None
     ) -> np.ndarray:
-        """The probability of failure for `[rows]`, `[rows, features]` and `[rows, width]`."""
+        """Return the chance of failure for `[rows]` turns and signals, and `[rows, width]` hidden states."""
         if self.combined:
             raise ValueError("the scorer `combined` reads an episode's text; apply it with doomcut.Gate.load")
-        own = behaviour[:, [features.index(name) for name in self.features]]
-        columns = [as_counts(own, self.features) if self.stack else own]
+        columns = [as_count(name, signals[name]) if self.stack else signals[name] for name in self.features]
         if self.probe:
             assert activations is not None
-            columns.append(self.probe.logits(rounds, activations))
-        logits = self.head.logits(rounds, np.column_stack(columns)) if self.head else columns[-1]
+            columns.append(self.probe.outputs(turns, activations))
+        if self.head:
+            inputs = np.reshape(columns, (len(columns), len(turns))).T
+            logits = self.head.outputs(turns, inputs)
+        else:
+            logits = columns[-1]
         return np.where(np.isfinite(logits), expit(logits), np.nan)
+
+
+def as_count(feature: str, values: np.ndarray) -> np.ndarray:
+    """Undo the logarithm that our features take of a count."""
+    return values if feature == "logprob" else np.exp(values)

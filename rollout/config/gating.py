@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from ...calibration.methods.online import Guarantee
 from ...calibration.types import Cost, Method, Promise
-from ...probes.types import ScorerKind
+from ...probes import ScorerKind
+from ..gating.budget import Guarantee
 from ..types import Baseline, Estimator, Mode, Stopping
 from .section import Section
 

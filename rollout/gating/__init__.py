@@ -1,27 +1,24 @@
-"""A gate decides, between the turns of an episode, whether the episode should go on. It needs only your
-messages and rewards, and loads neither torch nor Ray. [Your own loop](../own-loop.md) shows it in use.
+"""The gate decides, between the turns of an episode, whether the episode goes on.
 
-- A *turn* is one assistant message and the messages that answer it.
-- A *success* is an episode whose reward is at least `success_at`.
-- A *flag* is the gate's verdict that an episode looks doomed. A flagged episode is either *aborted* (stopped)
-  or *audited* (chosen at random to run on, which shows what the aborts cost).
-- *Recall* is the share of the would-be successes that are not aborted.
-- The *scorer* is [the model that predicts failure](scorers.md). A *cascade* is a calibrated scorer and
-  threshold, saved in a file.
+It needs only messages and rewards, and loads neither torch nor Ray. Read it in this order:
 
-## Online and frozen gates
+1. `types` holds the vocabulary.
+2. How an episode is stopped: `transcript` turns its messages into a checkpoint after each turn, `policy`
+   turns the checkpoint into a forecast and a chance of going on, and `session` stops the episode once that
+   chance falls under the episode's one random draw.
+3. Why the gradient is unbiased: `outcome` weights each turn that ran by 1 over its chance of running.
+4. Why the recall holds: `budget` bounds the successes that an online gate's aborts have destroyed, and
+   `batches` aborts no more than that bound allows. `fitting` calibrates a frozen gate's threshold instead.
+5. `gate` is the public object that joins these, and `accounts` estimates what it saved and lost.
 
-`Gate()` is *online*: it learns from the episodes that it sees, and keeps its recall while the policy changes.
-It aborts nothing until it has seen 20 successes and 20 failures of more than one turn.
-
-`Gate.fit`, or `Gate.load` on a cascade, gives a *frozen* gate. It is calibrated once, and
-[its promise](calibration.md#promises) holds while the policy stays the same. Unlike the collector, it cannot
-check that your model and tasks are the ones it was calibrated for. It does count episodes of new tasks, in
-the metric `episodes/unseen_tasks`.
+The other files prepare episodes for fitting (`examples`, `dataset`, `refitting`, `background`), store a gate
+(`state`, `files`, `migrations`), or set one up (`settings`, `adapting`).
 """
 
+from .batches import GateBatch
 from .gate import Gate
 from .outcome import Outcome, advantages
-from .session import Decision, Session
+from .session import Session
+from .types import Decision
 
-__all__ = ["Decision", "Gate", "Outcome", "Session", "advantages"]
+__all__ = ["Decision", "Gate", "GateBatch", "Outcome", "Session", "advantages"]

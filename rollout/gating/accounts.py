@@ -1,83 +1,197 @@
-"""What a gate's aborts have saved and cost. Each audit is weighted by its own chance, which may vary."""
+"""Estimates what a gate's aborts have saved and lost, and whether training gains by them."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PrivateAttr
+from scipy.special import betaincinv, stdtrit
 
-from ..types import Metrics, ratio
-from .dataset import Example
+from .examples import Example
+from .outcome import Outcome, advantages_before_skips, turn_advantages
+from .types import Metrics
+
+TAIL = 0.025
+"""Each end of an interval is wrong this often."""
+
+
+class Estimate(NamedTuple):
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def with_interval(key: str, estimate: Estimate | None) -> Metrics:
+    keys = (key, f"{key}_low", f"{key}_high")
+    return dict(zip(keys, estimate, strict=True)) if estimate else dict.fromkeys(keys)
+
+
+class AuditSums(BaseModel):
+    """Sums over the audits, each weighted by the number of aborted episodes that it stands for.
+
+    An audit that had the chance p of running to its end stands for 1 / p - 1 aborted episodes like it.
+    """
+
+    weight: float = 0.0
+    squared_weight: float = 0.0
+    successes: float = 0.0
+    reward: float = 0.0
+    tokens: float = 0.0
+    """Of each audit, the tokens that an abort would have avoided."""
+    squared_tokens: float = 0.0
+
+    @property
+    def effective_count(self) -> float:
+        """The number of equally weighted audits that would tell as much."""
+        return self.weight**2 / self.squared_weight
 
 
 class Accounts(BaseModel):
+    """Keeps running totals over episodes, and gives every estimate that rests on audits.
+
+    The audits are a random sample of the episodes that might have been aborted. Their weighted mean
+    estimates what one aborted episode would have done, and the number of aborts is known exactly. That is
+    far less noisy than trusting the weights to add up to that number. While there are aborts but no audit,
+    every estimate is None.
+    """
+
     episodes: int = 0
     succeeded: int = 0
     aborted: int = 0
     audited: int = 0
     errors: int = 0
     lost: int = 0
-    """Sessions that were never finished. They are not among the `episodes`."""
+    """The sessions that were never finished. They are not among the `episodes`."""
     in_characters: int = 0
     unseen_tasks: int = 0
     decisions: int = 0
     unanswered: int = 0
     generated: int = 0
-    saved: float = 0.0
-    saved_variance: float = 0.0
-    lost_successes: float = 0.0
     reward: float = 0.0
     rewarded: int = 0
+    """The episodes that the mean reward is over: those that finished, and those that were aborted."""
     unaudited: int = 0
-    """Aborts that had no chance of an audit. After one, nothing can be estimated."""
+    """The aborts that had no chance of an audit. After one, nothing can be estimated."""
+    audits: AuditSums = AuditSums()
+    audited_successes: int = 0
+    tokens_after_flag: int = 0
+    """These two are plain totals over the audits. In shadow mode, they are what aborts would have cost and
+    saved."""
     saved_gpu_seconds: float = 0.0
     saved_money: float = 0.0
     """These two are kept by a caller that knows the devices."""
-    audited_successes: int = 0
-    tokens_after_flag: int = 0
-    """These two start from 0 in a gate that was saved without them."""
 
-    def add(self, example: Example) -> None:
-        outcome, asked = example.outcome, example.checkpoints
+    def add(self, outcome: Outcome, tokens: Sequence[int]) -> None:
+        """Count an episode, given the tokens that each of its turns generated."""
         self.episodes += 1
         self.succeeded += bool(outcome.success)
         self.aborted += outcome.aborted
+        self.unaudited += outcome.audit_probability == 0
+        self.errors += outcome.errored
+        self.rewarded += not outcome.errored
+        self.reward += outcome.reward or 0
         self.in_characters += outcome.counted == "characters"
         self.generated += outcome.tokens
-        scores = [example.scores[each.turn - 1] for each in asked if each.turn <= len(example.scores)]
-        scores = scores if asked else example.scores
+        if outcome.audited:
+            self._add_audit(outcome, tokens)
+
+    def add_decisions(self, example: Example) -> None:
+        scores = example.scores
+        if example.checkpoints:  # a turn that has no checkpoint was never asked about
+            scores = [scores[each.turn - 1] for each in example.checkpoints if each.turn <= len(scores)]
         self.decisions += len(scores)
         self.unanswered += scores.count(None)
-        if outcome.audit_probability == 0:
-            self.unaudited += 1
-        elif (reward := outcome.corrected_reward) is None:
-            self.errors += 1
-        else:
-            self.reward, self.rewarded = self.reward + reward, self.rewarded + 1
-        if outcome.flag_turn is None or not outcome.audit_probability:
+
+    def _add_audit(self, outcome: Outcome, tokens: Sequence[int]) -> None:
+        self.audited += 1
+        self.audited_successes += bool(outcome.success)
+        self.tokens_after_flag += int(sum(tokens[outcome.flag_turn :]))
+        weight = outcome.weight - 1
+        if weight <= 0:
             return
-        if outcome.reward is not None:
-            self.audited += 1
-            self.audited_successes += bool(outcome.success)
-            self.tokens_after_flag += int(sum(example.tokens[outcome.flag_turn :]))
-            self.lost_successes += (outcome.weight - 1) * bool(outcome.success)
-        if outcome.reward is not None or outcome.aborted:
-            earlier = 0.0
-            for tokens, weight in zip(example.tokens, outcome.turn_weights, strict=True):
-                hidden = tokens * max(0, weight - 1)
-                self.saved_variance += tokens * weight * (hidden + 2 * earlier)
-                earlier += hidden
-            self.saved += earlier
+        # The chance of never running each turn, given that the episode is aborted at some point.
+        chance_of_abort = 1 - 1 / outcome.weight
+        shares = [(1 - 1 / turn_weight) / chance_of_abort for turn_weight in outcome.turn_weights]
+        avoided = _dot(tokens, shares)
+        self.audits.weight += weight
+        self.audits.squared_weight += weight**2
+        self.audits.successes += weight * bool(outcome.success)
+        self.audits.reward += weight * (outcome.reward or 0)
+        self.audits.tokens += weight * avoided
+        self.audits.squared_tokens += weight * avoided**2
+
+    @property
+    def _estimable(self) -> bool:
+        return not self.unaudited and (not self.aborted or self.audits.weight > 0)
+
+    def _over_aborts(self, weighted_sum: float) -> float:
+        """Turn a sum of `audits` into the total that the aborted episodes would have had."""
+        return self.aborted * weighted_sum / self.audits.weight if self.aborted else 0.0
+
+    def tokens_saved(self) -> Estimate | None:
+        if not self._estimable:
+            return None
+        if not self.aborted:
+            return Estimate(0.0, 0.0, 0.0)
+        count = self.audits.effective_count
+        mean = self.audits.tokens / self.audits.weight
+        variance = max(0.0, self.audits.squared_tokens / self.audits.weight - mean**2)
+        # Most doomed episodes run to the cap and a few end early, so a small sample often shows no spread
+        # at all. Half an imagined episode that ended at its flag keeps the interval honest.
+        variance += mean**2 / 2 / count
+        margin = float(stdtrit(count, 1 - TAIL)) * math.sqrt(variance * (1 / count + 1 / self.aborted))
+        return Estimate(
+            value=self.aborted * mean,
+            low=self.aborted * max(0.0, mean - margin),
+            high=self.aborted * (mean + margin),
+        )
+
+    def recall(self) -> Estimate | None:
+        """Estimate the share of the would-be successes that were kept. It is None until one succeeds."""
+        if not self._estimable or not self.succeeded:
+            return None
+        if not self.aborted:
+            return Estimate(1.0, 1.0, 1.0)
+
+        def recall_at(lost_share: float) -> float:
+            return self.succeeded / (self.succeeded + self.aborted * lost_share)
+
+        count = self.audits.effective_count
+        share = min(1.0, self.audits.successes / self.audits.weight)
+        # This is Jeffreys' interval, which has a width even with no audited success. The aborted episodes
+        # are a finite sample too, so their noise is added to that of the audits.
+        size = 1 / (1 / count + 1 / self.aborted)
+        hits = share * size + 0.5
+        misses = (1 - share) * size + 0.5
+        low = recall_at(float(betaincinv(hits, misses, 1 - TAIL)) if share < 1 else 1)
+        high = recall_at(float(betaincinv(hits, misses, TAIL)) if share > 0 else 0)
+        value = recall_at(share)
+        if count >= 2:  # a ratio of estimates is biased upwards, and this removes the leading term
+            lost_variance = self.aborted**2 * share * (1 - share) / (count - 1)
+            value -= value**3 * lost_variance / self.succeeded**2
+        return Estimate(value=min(max(value, low), high), low=low, high=high)
+
+    def success_rate(self) -> float | None:
+        """Estimate what the success rate would have been without aborts."""
+        if not self._estimable:
+            return None
+        return ratio(self.succeeded + self._over_aborts(self.audits.successes), self.episodes - self.errors)
+
+    def mean_reward(self) -> float | None:
+        """Estimate what the mean reward would have been without aborts."""
+        if not self._estimable:
+            return None
+        return ratio(self.reward + self._over_aborts(self.audits.reward), self.rewarded)
 
     def metrics(self) -> Metrics:
-        margin, successes = 1.96 * math.sqrt(self.saved_variance), self.succeeded + self.lost_successes
-        estimates = {
-            "saved/tokens_estimated": self.saved,
-            "saved/tokens_estimated_low": max(0, self.saved - margin),
-            "saved/tokens_estimated_high": self.saved + margin,
-            "saved/fraction_estimated": ratio(self.saved, self.saved + self.generated),
-            "recall/estimated": ratio(self.succeeded, successes),
-            "success/rate_estimated": ratio(successes, self.episodes - self.errors),
-            "reward/mean_estimated": ratio(self.reward, self.rewarded),
-        }
+        saved = self.tokens_saved()
         return {
             "episodes/total": self.episodes,
             "episodes/succeeded": self.succeeded,
@@ -92,5 +206,92 @@ class Accounts(BaseModel):
             "audits/tokens_after_flag": self.tokens_after_flag,
             "gate/decisions": self.decisions,
             "gate/unanswered": self.unanswered,
-            **(dict.fromkeys(estimates) if self.unaudited else estimates),
+            **with_interval("saved/tokens_estimated", saved),
+            "saved/fraction_estimated": ratio(saved.value, saved.value + self.generated) if saved else None,
+            **with_interval("recall/estimated", self.recall()),
+            "success/rate_estimated": self.success_rate(),
+            "reward/mean_estimated": self.mean_reward(),
         }
+
+
+HALF_LIFE = 512
+"""An episode's weight in the payoff halves with every so many later episodes."""
+OPEN_GROUPS = 256
+LARGEST_GROUP = 64
+
+
+class Payoff(BaseModel):
+    """Estimates the gradient's variance and its cost in tokens, against plain RLOO without aborts.
+
+    The gate sees no gradients, so it assumes that every token adds equal and independent noise. A turn's
+    variance is then its tokens times the square of its advantage.
+    """
+
+    totals: dict[str, float] = {}
+    _groups: dict[tuple[str, int | None, int], list[tuple[Outcome, Sequence[int]]]] = PrivateAttr(default={})
+    """The groups that may still grow. Advantages can be worked out only for a whole group."""
+
+    def add(self, example: Example) -> None:
+        outcome = example.outcome
+        if outcome.errored or outcome.audit_probability == 0:
+            return
+        groups = self._groups
+        key = (outcome.task, example.group, outcome.rule)
+        groups.setdefault(key, []).append((outcome, example.tokens))
+        if len(groups[key]) == LARGEST_GROUP:
+            self._count(groups.pop(key))
+        elif len(groups) > OPEN_GROUPS:
+            self._count(groups.pop(next(iter(groups))))
+
+    def flush(self) -> None:
+        """Count the open groups, as if they were whole."""
+        for group in self._groups.values():
+            self._count(group)
+        self._groups.clear()
+
+    def metrics(self) -> Metrics:
+        self.flush()
+        totals = defaultdict(float, self.totals)
+        tokens = ratio(totals["tokens"], totals["tokens_without_aborts"])
+        variance = ratio(totals["variance"], totals["variance_of_rloo"])
+        with_aborts = ratio(totals["variance"], totals["variance_without_aborts"])
+        return {
+            "payoff/token_ratio_estimated": tokens,
+            "payoff/learner_token_ratio_estimated": ratio(
+                totals["learner_tokens"], totals["tokens_without_aborts"]
+            ),
+            "payoff/variance_ratio_estimated": variance,
+            "payoff/variance_added_estimated": with_aborts - 1 if with_aborts else with_aborts,
+            "payoff/net_gain_estimated": 1 / (variance * tokens) if variance and tokens else None,
+        }
+
+    def _count(self, group: list[tuple[Outcome, Sequence[int]]]) -> None:
+        fade = 0.5 ** (len(group) / HALF_LIFE)
+        totals = defaultdict(float, {name: fade * total for name, total in self.totals.items()})
+        outcomes = [outcome for outcome, _ in group]
+        rewards = [outcome.baseline_reward or 0 for outcome in outcomes]
+        others = len(group) - 1
+        # Plain RLOO has no baseline for a lone episode, so it is given the running mean, to be fair to it.
+        running_mean = ratio(totals["reward"], totals["episodes"]) or 0.0
+        for (outcome, tokens), reward, row in zip(
+            group, rewards, advantages_before_skips(outcomes), strict=True
+        ):
+            group_mean = (sum(rewards) - reward) / others if others else running_mean
+            kept = [value * weight for value, weight in zip(row, outcome.skip_weights(row), strict=True)]
+            totals["episodes"] += 1
+            totals["reward"] += reward
+            totals["tokens"] += sum(tokens)
+            totals["tokens_without_aborts"] += _dot(tokens, outcome.turn_weights)
+            totals["learner_tokens"] += _dot(tokens, [value != 0 for value in kept])
+            totals["variance"] += _dot(tokens, [value**2 for value in kept])
+            if outcome.reward is not None:
+                totals["variance_of_rloo"] += (
+                    outcome.weight * sum(tokens) * (outcome.reward - group_mean) ** 2
+                )
+                unstopped = turn_advantages(outcome.without_aborts(), group_mean, others)
+                totals["variance_without_aborts"] += outcome.weight * _dot(tokens, [a**2 for a in unstopped])
+        self.totals = dict(totals)
+
+
+def _dot(tokens: Sequence[int], values: Sequence[float]) -> float:
+    return sum(count * value for count, value in zip(tokens, values, strict=True))

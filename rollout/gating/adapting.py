@@ -1,4 +1,4 @@
-"""What every adapter to someone else's loop needs: a gate from a setting, and a name for each task."""
+"""Holds what every plugin needs to fit the gate to someone else's loop."""
 
 import hashlib
 import json
@@ -9,11 +9,11 @@ from typing import Any
 from .gate import Gate, Spawn, inline
 
 GateSource = Gate | Mapping[str, Any] | str | PathLike[str] | None
-"""A gate, the settings of a new online one, or the path of a saved one. None is `Gate()`."""
+"""A gate, the settings of a new online one, or the path of a saved one. None means `Gate()`."""
 
 
 def as_gate(source: GateSource, spawn: Spawn = inline) -> Gate:
-    """Among settings, `path` names a saved gate or a cascade, to which the others apply."""
+    """Return the gate that a user's setting describes. The key `path` names a saved gate or a cascade."""
     if isinstance(source, Gate):
         return source
     if isinstance(source, str | PathLike):
@@ -26,6 +26,6 @@ def as_gate(source: GateSource, spawn: Spawn = inline) -> Gate:
 
 
 def task_name(prompt: object) -> str:
-    """For a task that has no name: the same for equal prompts, in every process and after a resume."""
+    """Name a task by its prompt. Equal prompts get the same name, in every process and after a resume."""
     text = json.dumps(prompt, sort_keys=True, default=lambda each: type(each).__name__)
     return f"prompt-{hashlib.sha256(text.encode()).hexdigest()[:16]}"

@@ -1,98 +1,160 @@
-"""A gate on disk: `gate.json`, and for an online gate the episodes that it fits on, in `window.parquet`."""
+"""Saves and loads a gate: `gate.json`, and for an online gate its latest episodes, in `window.parquet`."""
 
 import json
 from array import array
 from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ...calibration import Cascade
 from ...calibration.files import read_versioned, write_atomically, write_json
+from ...probes.features import Text
 from ...probes.history import Past
-from ...probes.text import Text
-from .controller import Controller, FrozenController, OnlineController
-from .dataset import Example, example_of
+from . import migrations
+from .examples import Example
 from .outcome import Outcome
 from .settings import Settings
-from .transcript import Checkpoint
+from .state import GateState
+from .types import Checkpoint
 
-STATE, WINDOW, CASCADE = "gate.json", "window.parquet", "cascade.json"
+STATE = "gate.json"
+WINDOW = "window.parquet"
+CASCADE = "cascade.json"
+
+PROMISED = {"recall", "delta", "guarantee", "success_at"}
+"""The recall promise rests on these settings, so a saved value of one cannot be changed."""
 
 
-def frozen(cascade: Cascade) -> FrozenController:
-    success_at = cascade.conditions.get("env.success_reward")
-    known = {} if success_at is None else {"success_at": success_at}
-    return FrozenController(cascade=cascade, settings=Settings(recall=cascade.recall, **known))
-
-
-def save(controller: Controller, folder: Path) -> None:
+def save(state: GateState, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    if isinstance(controller, OnlineController):
-        write_atomically(folder / WINDOW, _window_bytes(controller.window))
-    write_json(folder / STATE, controller.state_dict())
-    if isinstance(controller, FrozenController):
-        (folder / WINDOW).unlink(missing_ok=True)  # of an online gate that was saved here before
+    if state.cascade is None:
+        write_atomically(folder / WINDOW, _window_bytes(state.window))
+    state.payoff.flush()
+    write_json(folder / STATE, state.model_dump(mode="json"))
+    if state.cascade is not None:
+        (folder / WINDOW).unlink(missing_ok=True)  # an online gate may have been saved here before
 
 
-def load(path: Path) -> Controller:
-    """From a saved gate's folder, a cascade file, or a run's folder that holds one."""
+def load(
+    source: str | PathLike[str] | Cascade | GateState, settings: Mapping[str, object] | None = None
+) -> GateState:
+    """Return the state of a saved gate, a cascade, or a run's cascade, with some settings replaced."""
+    if isinstance(source, GateState):
+        state = source
+    elif isinstance(source, Cascade):
+        state = _frozen(source)
+    else:
+        state = _read(Path(source))
+    settings = settings or {}
+    saved = state.settings.model_dump()
+    for name in sorted(state.settings.model_fields_set & PROMISED):
+        if settings.get(name, saved[name]) != saved[name]:
+            origin = source if isinstance(source, str | PathLike) else "this gate"
+            raise ValueError(
+                f"cannot resume from {origin}: the {name} is {settings[name]!r}, but was {saved[name]!r}"
+            )
+    state.settings = Settings.model_validate({**saved, **settings})
+    return state
+
+
+def _frozen(cascade: Cascade) -> GateState:
+    settings: dict[str, Any] = {"recall": cascade.recall}
+    if cascade.conditions.get("env.success_reward") is not None:
+        settings["success_at"] = cascade.conditions["env.success_reward"]
+    return GateState(cascade=cascade, settings=Settings(**settings))
+
+
+def _read(path: Path) -> GateState:
     if not (path / STATE).is_file():
-        if not (file := path / CASCADE if path.is_dir() else path).is_file():
+        file = path / CASCADE if path.is_dir() else path
+        if not file.is_file():
             raise ValueError(f"{path} is neither a cascade, nor a folder with {STATE} or {CASCADE}")
-        return frozen(Cascade.load(file))
-    if not (path / WINDOW).exists():
-        return read_versioned(path / STATE, FrozenController, f"gate state, or lacks its {WINDOW}")
-    controller = read_versioned(path / STATE, OnlineController, "gate state")
-    if controller.format_version > 1:
-        controller.window, controller.format_version = _read_window(path / WINDOW), 3
-        return controller
-    from ..storage.records import from_parquet
-
-    budget, accounts = controller.budget, controller.accounts
-    controller.window = deque(map(example_of, from_parquet(path / WINDOW)))
-    controller.settings = Settings(**budget.model_dump(include=set(Settings.model_fields)))
-    accounts.succeeded, accounts.aborted = budget.successes, budget.aborted
-    accounts.lost_successes, controller.format_version = budget.lost_estimate, 3
-    return controller
+        return _frozen(Cascade.load(file))
+    state = read_versioned(path / STATE, GateState, "gate state", migrate=migrations.gate)
+    if state.cascade is None:
+        if not (path / WINDOW).is_file():
+            raise ValueError(f"{path} holds an online gate, but lacks its {WINDOW}")
+        state.window = _read_window(path / WINDOW)
+    return state
 
 
-def _window_bytes(window: deque[Example]) -> bytes:
+def _window_bytes(window: Iterable[Example]) -> bytes:
+    """Give each example a row: its fields as JSON, and beside that its hidden states as floats."""
     import pyarrow as pa
+    import pyarrow.parquet as pq
 
-    from ..storage.records import parquet_bytes
-
-    def text(example: Example) -> str:
-        checkpoints = [(*each[:-2], list(each.activations)) for each in example.checkpoints]
-        texts = [each.text for each in example.checkpoints if each.text]
-        turns = [(*each[:3], each.words.tolist(), each.length) for each in texts]
-        words = turns, texts[-1].known.tolist() if texts else [], example.group, example.past
-        return json.dumps([vars(example.outcome), *example[1:4], checkpoints, *words])
-
-    states = [
-        [state for each in example.checkpoints for state in each.activations.values()] for example in window
-    ]
+    rows = []
+    for example in window:
+        states = [state for each in example.checkpoints for state in each.activations.values()]
+        rows.append({"example": json.dumps(_example_fields(example)), "activations": states})
     schema = pa.schema({"example": pa.string(), "activations": pa.large_list(pa.large_list(pa.float32()))})
-    return parquet_bytes(pa.table([list(map(text, window)), states], schema=schema))
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(rows, schema), sink, compression="zstd")
+    return sink.getvalue().to_pybytes()
+
+
+def _example_fields(example: Example) -> dict[str, Any]:
+    checkpoints = []
+    episode_words = []
+    for checkpoint in example.checkpoints:
+        fields = checkpoint._asdict()
+        fields["activations"] = list(checkpoint.activations)
+        if checkpoint.text:
+            fields["text"] = checkpoint.text._asdict()
+            fields["text"]["words"] = checkpoint.text.words.tolist()
+            episode_words = fields["text"].pop("episode_words")  # all turns share it, so it is stored once
+        checkpoints.append(fields)
+    return {
+        "outcome": asdict(example.outcome),
+        "unit": example.unit,
+        "tokens": example.tokens,
+        "prefilled": example.prefilled,
+        "checkpoints": checkpoints,
+        "episode_words": list(episode_words),
+        "group": example.group,
+        "past": example.past._asdict() if example.past else None,
+    }
 
 
 def _read_window(path: Path) -> deque[Example]:
     import pyarrow.parquet as pq
 
-    window: deque[Example] = deque()
     try:
         table = pq.read_table(path)
-        for text, stored in zip(table["example"].to_pylist(), table["activations"], strict=True):
-            (outcome, unit, tokens, prefilled, rows, *more), states = json.loads(text), iter(stored)
-            turns, known, group, past = more or ([], [], None, None)  # format version 2 has none of these
-            known = array("H", known)
-            texts = (
-                Text(tuple(each[0]), each[1], each[2], array("H", each[3]), known, each[4]) for each in turns
-            )
-            kept = ({layer: np.array(next(states).values) for layer in row[-1]} for row in rows)
-            checkpoints = [Checkpoint._make([*row[:-1], next(kept), next(texts, None)]) for row in rows]
-            read = unit, tokens, prefilled, checkpoints, []
-            window.append(Example(Outcome(**outcome), *read, group=group, past=past and Past(*past)))
-    except (OSError, KeyError, ValueError) as error:
+        if "example" not in table.column_names:
+            return deque(map(migrations.example_of_record, table.to_pylist()))
+        window: deque[Example] = deque()
+        for text, states in zip(table["example"].to_pylist(), table["activations"], strict=True):
+            fields = migrations.example(json.loads(text))
+            window.append(_example_from(fields, [np.array(state.values) for state in states]))
+        return window
+    except (OSError, KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not doomcut's: {error}") from None
-    return window
+
+
+def _example_from(fields: dict[str, Any], states: list[np.ndarray]) -> Example:
+    episode_words = array("H", fields["episode_words"])
+    waiting_states = deque(states)
+    checkpoints = []
+    for stored in fields["checkpoints"]:
+        stored["activations"] = {layer: waiting_states.popleft() for layer in stored["activations"]}
+        text = stored["text"]
+        if text:
+            text["features"] = tuple(text["features"])
+            text["words"] = array("H", text["words"])
+            stored["text"] = Text(episode_words=episode_words, **text)
+        checkpoints.append(Checkpoint(**stored))
+    return Example(
+        outcome=Outcome(**fields["outcome"]),
+        unit=fields["unit"],
+        tokens=fields["tokens"],
+        prefilled=fields["prefilled"],
+        checkpoints=checkpoints,
+        group=fields["group"],
+        past=Past(**fields["past"]) if fields["past"] else None,
+    )

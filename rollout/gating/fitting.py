@@ -1,90 +1,335 @@
-"""Fits every scorer on episodes that all ran to their end, and makes a cascade of one."""
+"""Fits a scorer on examples, calibrates a cascade for it, and replays a policy on examples.
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+A frozen gate's recall holds because its scorer and its threshold come from separate episodes. To the scorer,
+the calibration episodes are then as new as later ones will be. A success is lost exactly when its highest
+priority exceeds the threshold, so `calibration` can choose the threshold from those episodes alone.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import xlogy
+from threadpoolctl import threadpool_limits
 
 from ...calibration import Cascade, ScoreTable, calibrate
-from ...calibration.splits import Split
-from ...calibration.types import Cost, Method, Promise
+from ...calibration.replay import avoided_rounds
+from ...calibration.splits import Split, split_samples
+from ...calibration.types import Cost, Method, Promise, check_settings
 from ...probes import Scorer, ScorerKind
-from .dataset import Dataset
+from ...probes.combined import Ranking, simple_counts
+from ...probes.history import History, Past, TypicalEpisode
+from ...probes.rows import folds_of
+from ...probes.scorer import TurnModels
+from .dataset import Dataset, dataset_of, decisions_of, table_of
+from .examples import Example, Log, examples_of
+from .policy import Policy
 from .settings import Settings
 
-if TYPE_CHECKING:
-    from ...probes.fitting import Fitted
+log = logging.getLogger(__name__)
+
+FEWEST_TASKS = 5
+"""With fewer tasks than this, cross-validation keeps only episodes together, and not tasks."""
+RECALLS = (0.85, 0.9, 0.95)
+"""The forecast and the simple rules are compared at these recalls, so that one fit serves every target."""
+MARGIN = 2.0
+"""A simple rule must lead by this many standard errors. Without a margin, noise picks one too often."""
 
 
 @dataclass(frozen=True, eq=False)
-class Scoring:
-    """Every scorer, fitted on one part of a data set, with its scores for the whole."""
-
-    data: Dataset
-    chosen: ScorerKind
-    """On the fit part alone, so that the calibration and the held-out figures stay honest."""
-    scorers: dict[ScorerKind, Scorer]
-    tables: dict[ScorerKind, ScoreTable]
-    """The fit part's scores are out of fold."""
-    layers: dict[int, ScoreTable]
-    """Under each layer's best probe."""
-
-    def cascade(
-        self,
-        kind: ScorerKind,
-        split: Split,
-        recall: float,
-        method: Method,
-        promise: Promise,
-        delta: float,
-        cost: Cost,
-    ) -> Cascade:
-        cascade = calibrate(self.tables[kind], recall, method, promise, delta=delta, cost=cost, split=split)
-        fitted = {"scorer": self.scorers[kind].model_dump(mode="json"), "rewards": self.data.mean_rewards()}
-        return cascade.model_copy(update=fitted)
+class FittedScorer:
+    scorer: Scorer
+    table: ScoreTable
+    """The scores of all the episodes. Those of the episodes that it was fitted on are out of fold."""
+    probe_tables: dict[int, ScoreTable] = field(default_factory=dict)
+    """The scores of each layer's probe alone, which show what the hidden states know."""
 
 
-def fit_scoring(
+def fit_on_logs(logs: Sequence[Log], settings: Settings, *, method: Method, promise: Promise) -> Cascade:
+    """Fit a scorer on half of the logs, and calibrate it on the other half."""
+    check_settings(settings.recall, method, promise=promise)
+    data = dataset_of(examples_of(logs, settings.success_at))
+    check_logs(data, settings.success_at)
+    split = split_samples(data.samples(promise), calibrate_share=0.5, test_share=0, seed=settings.seed)
+    cascade, _ = fit_cascade(data, split, settings, method=method, promise=promise)
+    if cascade.note:
+        log.warning("%s", cascade.note)
+    return cascade
+
+
+def check_logs(data: Dataset, success_at: float) -> None:
+    if not data.table.success.any():
+        raise ValueError(
+            f"the logs hold no success: the highest reward is {data.rewards.max():g}, and success_at is "
+            f"{success_at:g}. If a lower reward is a success, lower success_at. Otherwise collect until a "
+            "hundred episodes succeed"
+        )
+    if not len(data.rows):
+        raise ValueError(
+            "every episode of the logs ends after one reply, so there is nothing to abort. A gate acts "
+            "between turns: collect episodes of several, with each reply as a message of its own. For a "
+            "task of one long reply, collect with doomcut and gate.every_tokens (docs/collector.md)"
+        )
+
+
+def fit_cascade(
+    data: Dataset, split: Split, settings: Settings, *, method: Method, promise: Promise
+) -> tuple[Cascade, FittedScorer]:
+    """Fit a scorer on the split's fit part, and set its threshold on the calibration part."""
+    fitted = fit_on_split(data, split, settings, method=method, promise=promise)
+    cascade = calibrate(
+        fitted.table, settings.recall, method, promise, delta=settings.delta, cost=settings.cost, split=split
+    )
+    conditions: dict[str, object] = {"env.success_reward": settings.success_at}
+    if data.characters:
+        conditions["tokens"] = "characters"
+    failure_reward, _ = data.reward_moments(success=False)
+    success_reward, _ = data.reward_moments(success=True)
+    fields = {
+        "scorer": fitted.scorer.model_dump(mode="json"),
+        "rewards": (failure_reward, success_reward),
+        "conditions": conditions,
+    }
+    return cascade.model_copy(update=fields), fitted
+
+
+def fit_on_split(
+    data: Dataset, split: Split, settings: Settings, *, method: Method, promise: Promise
+) -> FittedScorer:
+    """Fit the scorer that the settings and the method ask for."""
+    kind = settings.scorer
+    if kind == "auto":
+        kind = "stack" if method == "paper" and data.rows.activations else "combined"
+    # The published method cross-fits its scorer over the calibration part too, and so promises nothing.
+    fit = ~split.test if method == "paper" and kind == "stack" else split.fit
+    return fit_scorer(
+        data, fit, kind=kind, same_tasks=promise == "pool", cost=settings.cost, seed=settings.seed
+    )
+
+
+def fit_scorer(
     data: Dataset,
     fit: np.ndarray,
-    scorer: ScorerKind | Literal["auto"],
-    seed: int,
-    promise: Promise = "new_tasks",
+    *,
+    kind: ScorerKind = "combined",
+    same_tasks: bool = False,
     cost: Cost = "generated",
-) -> Scoring:
-    """`fit` is a mask over the episodes. `auto` chooses among `probe`, `behaviour` and `both`."""
-    # scikit-learn is slow to import, and applying a gate needs none
-    from ...probes.fitting import fit_all, fit_stack
-    from .combining import combine
+    seed: int = 0,
+    simple_rules: bool = True,
+    always_probe: bool = False,
+) -> FittedScorer:
+    """Fit a scorer on the episodes in the mask `fit`, and score all the episodes.
 
-    fit_rows, fit_rounds = data.rounds_of(fit)
-    if scorer == "combined" and not fit_rows.any():
-        scorer = "auto"
-    alone = scorer == "combined" and not fit_rounds.activations and not fit_rounds.auditor
-    fitted, by_layer = ({}, {}) if alone else fit_all(fit_rounds, seed)
+    With `same_tasks`, later episodes come from these same tasks, so the scorer may learn each task's history.
+    With `simple_rules`, it ranks episodes by a cap or an error count where that clearly saves more. A probe
+    makes the gate need hidden states, so it is kept only if it lowers the loss, unless `always_probe`.
+    """
+    from ...probes.fit_stack import (
+        fit_stack,
+    )  # scikit-learn is slow to import, and applying a gate needs none
 
-    def table(each: "Fitted") -> ScoreTable:
-        scores = each.scorer.read(data.rounds)
-        scores[fit_rows] = each.out_of_fold
-        return data.scored(scores)
+    if kind == "stack" and not data.rows.activations:
+        raise ValueError("the scorer `stack` needs activations, and these episodes have none")
+    fit_rows = fit[data.rows.episode]
+    if not fit_rows.any():  # with nothing to learn from, every score is one half
+        scorer = Scorer(head=TurnModels(weights=[[0.0]]))
+        return FittedScorer(scorer, data.scored(np.full(len(data.rows), 0.5)))
 
-    free: list[ScorerKind] = [kind for kind in ("probe", "behaviour", "both") if kind in fitted]
-    best = min(free, key=lambda kind: fitted[kind].loss, default="behaviour")
-    if scorer == "stack" and by_layer:
-        fitted["stack"] = fit_stack(fit_rounds, min(by_layer, key=lambda layer: by_layer[layer].loss), seed)
-    kinds: list[ScorerKind] = [*free, *(kind for kind in fitted if kind not in free)]
-    scorers: dict[ScorerKind, Scorer] = {kind: fitted[kind].scorer for kind in kinds}
-    tables: dict[ScorerKind, ScoreTable] = {kind: table(fitted[kind]) for kind in kinds}
-    if scorer == "combined":
-        probe = None if best == "behaviour" else fitted["probe"]
-        scorers[scorer], tables[scorer] = combine(data, fit, probe, promise == "pool", cost, seed)
-    if (chosen := best if scorer == "auto" else scorer) not in scorers:
-        raise ValueError(f"the scorer `{scorer}` needs activations, and these episodes have none")
-    return Scoring(data, chosen, scorers, tables, {layer: table(each) for layer, each in by_layer.items()})
+    with threadpool_limits(1):  # on fits this small, one thread is faster, and repeats to the bit
+        probes = [] if kind == "behaviour" else _fit_probes(data, fit_rows, seed)
+        best_probe = min(probes, key=lambda probe: probe.loss, default=None)
+        if kind == "stack" and best_probe:
+            failed = ~data.table.success[data.rows.episode]
+            tasks = _fold_names(data.table.unit)[data.rows.episode]
+            scorer, scores = fit_stack(
+                data.rows, fit_rows, failed=failed, tasks=tasks, layer=best_probe.layer, seed=seed
+            )
+            fitted = FittedScorer(scorer, data.scored(scores))
+        else:
+            candidates = [best_probe] if always_probe or best_probe is None else [None, best_probe]
+            fits = [
+                _fit_combined(data, fit, probe, same_tasks=same_tasks, cost=cost, seed=seed)
+                for probe in candidates
+            ]
+            fitted = min(fits, key=lambda each: _log_loss(data, fit_rows, each.table))
+            if simple_rules:
+                fitted = _with_best_ranking(data, fit, fitted, cost)
+    return replace(fitted, probe_tables={probe.layer: data.scored(probe.outputs) for probe in probes})
 
 
-def scorer_for(data: Dataset, settings: Settings) -> ScorerKind | Literal["auto"]:
-    """A gate's `auto` is `combined`, wherever there is text to read."""
-    if settings.scorer in ("auto", "combined"):
-        return "combined" if data.text else "auto"
-    return settings.scorer
+class _Probe(NamedTuple):
+    layer: int
+    models: TurnModels
+    outputs: np.ndarray
+    """The output for every row, out of fold for those that it was fitted on."""
+    loss: float
+
+
+def _fit_probes(data: Dataset, fit_rows: np.ndarray, seed: int) -> list[_Probe]:
+    from ...probes.fit_probe import fit_probe
+
+    rows = data.rows
+    episode = rows.episode[fit_rows]
+    probes = []
+    for layer, states in rows.activations.items():
+        fitted = fit_probe(
+            states[fit_rows],
+            turn=rows.turn[fit_rows],
+            failed=~data.table.success[episode],
+            weight=data.weights[episode],
+            fold=folds_of(_fold_names(data.table.unit)[episode], seed),
+        )
+        outputs = fitted.models.outputs(rows.turn, states)
+        outputs[fit_rows] = fitted.out_of_fold
+        probes.append(_Probe(layer, fitted.models, outputs, fitted.loss))
+    return probes
+
+
+def _fit_combined(
+    data: Dataset, fit: np.ndarray, probe: _Probe | None, *, same_tasks: bool, cost: Cost, seed: int
+) -> FittedScorer:
+    from ...probes.fit_combined import Targets, fit_combined
+
+    table = data.table
+    rows = data.rows
+    if probe:
+        rows = replace(rows, signals=rows.signals | {"probe": probe.outputs})
+    history = None
+    past = data.past
+    if same_tasks and past is None:
+        history, past = _history_of(data, fit)
+    row_pasts = None if past is None else past[rows.episode]
+
+    fold = np.zeros(len(table), int)
+    fold[fit] = folds_of(_fold_names((data.groups if same_tasks else table.unit)[fit]), seed)
+    fit_rows = fit[rows.episode]
+    episode = rows.episode[fit_rows]
+    targets = Targets(
+        failed=~table.success[episode],
+        remaining=table.cost_after(cost)[data.cells][fit_rows],
+        weight=data.weights[episode],
+        fold=fold[episode],
+    )
+    weights = data.weights[fit]
+    typical = TypicalEpisode(
+        success=float(np.clip(np.average(table.success[fit], weights=weights), 0.01, 0.99)),
+        tokens=float(np.average(table.tokens[fit].sum(axis=1), weights=weights)),
+        turns=float(np.average(table.rounds[fit], weights=weights)),
+    )
+    combined, out_of_fold = fit_combined(rows, fit_rows, targets, past=row_pasts, typical=typical)
+    scores, priorities = combined.predict(combined.read_rows(rows, row_pasts))
+    scores[fit_rows] = out_of_fold.failure
+    priorities[fit_rows] = out_of_fold.priority
+    scorer = Scorer(
+        layer=probe.layer if probe else None,
+        probe=probe.models if probe else None,
+        features=tuple(data.rows.signals),
+        judge=data.judge,
+        combined=combined.model_copy(update={"history": history}),
+    )
+    return FittedScorer(scorer, data.scored(scores, priorities))
+
+
+def _fold_names(samples: np.ndarray) -> np.ndarray:
+    """Return, for each episode, the name that cross-validation keeps together."""
+    return samples if len(set(samples)) >= FEWEST_TASKS else np.arange(len(samples))
+
+
+def _history_of(data: Dataset, fit: np.ndarray) -> tuple[History, np.ndarray]:
+    """Return the history of the fit part, and each episode's `Past` in it, less the episode's own group."""
+    table = data.table
+    ones = np.ones(len(table))
+    totals = (
+        np.column_stack([ones, table.success, ones, table.tokens.sum(axis=1), table.rounds]) * fit[:, None]
+    )
+    names, task = np.unique(table.task.astype(str), return_inverse=True)
+    by_task = np.column_stack([np.bincount(task, column) for column in totals.T])
+    by_group = np.column_stack([np.bincount(data.groups, column) for column in totals.T])
+    history = History()
+    for name, past in zip(names.tolist(), map(Past._make, by_task.tolist()), strict=True):
+        if past.episodes:
+            history.add(name, group=0, past=past)
+    return history, by_task[task] - by_group[data.groups]
+
+
+def _log_loss(data: Dataset, fit_rows: np.ndarray, scored: ScoreTable) -> float:
+    episode = data.rows.episode[fit_rows]
+    scores = scored.scores[data.cells][fit_rows]
+    chance_of_outcome = np.where(data.table.success[episode], 1 - scores, scores)
+    return -float(xlogy(data.weights[episode], chance_of_outcome).sum())
+
+
+def _with_best_ranking(data: Dataset, fit: np.ndarray, fitted: FittedScorer, cost: Cost) -> FittedScorer:
+    """Let a simple rule's count replace the forecast's priority, if it clearly saves more on the fit part."""
+    if not data.table.success[fit].any():
+        return fitted
+    rows = data.rows
+    scores = fitted.table.scores[data.cells]
+    tables: dict[Ranking, ScoreTable] = {"forecast": fitted.table}
+    for name, counts in simple_counts(tokens=rows.tokens, turn=rows.turn, errors=rows.text.errors).items():
+        tables[name] = data.scored(scores, counts)
+    saved = {name: _tokens_saved(table.take(fit), data.weights[fit], cost) for name, table in tables.items()}
+    best = max(tables, key=lambda name: saved[name].sum())
+    _, unit = np.unique(data.table.unit[fit], return_inverse=True)
+    leads = np.bincount(unit, saved[best] - saved["forecast"])
+    if leads.sum() <= MARGIN * leads.std() * len(leads) ** 0.5:
+        return fitted
+    assert fitted.scorer.combined
+    combined = fitted.scorer.combined.model_copy(update={"ranking": best})
+    return FittedScorer(fitted.scorer.model_copy(update={"combined": combined}), tables[best])
+
+
+def _tokens_saved(table: ScoreTable, weights: np.ndarray, cost: Cost) -> np.ndarray:
+    """Return the tokens that the table's priorities save on each episode, as a mean over the `RECALLS`."""
+    assert table.priorities is not None
+    highest = table.peaks(table.priorities)
+    order = highest.argsort()
+    kept = weights[table.success][order].cumsum()
+    thresholds = highest[order][np.searchsorted(kept, np.multiply(RECALLS, kept[-1]))]
+    avoided = np.mean([avoided_rounds(table.priorities > each, table) for each in thresholds], axis=0)
+    return (avoided * table.costs(cost)).sum(axis=1) * weights
+
+
+class Replayed(NamedTuple):
+    """What a policy makes of episodes that ran without it."""
+
+    table: ScoreTable
+    flags: np.ndarray
+    """`[episodes, turns]`."""
+    causes: dict[int, str]
+    """The cause of each flagged episode's first flag, by the episode's index."""
+
+
+def replay(examples: Sequence[Example], policy: Policy | None) -> Replayed:
+    """Score and flag every decision of the examples, by the same calls as in a live episode."""
+    table = table_of(examples)
+    flags = np.zeros_like(table.decisions)
+    if policy is None:
+        return Replayed(table, flags, causes={})
+    forecaster = policy.forecaster
+    priorities = table.scores.copy()
+    causes: dict[int, str] = {}
+    lacks = []
+    for index, example in enumerate(examples):
+        past = policy.past(example.outcome.task)
+        for checkpoint in decisions_of(example):
+            lack = forecaster.lacks(checkpoint)
+            if lack:
+                lacks.append(lack)
+                continue
+            cell = (index, checkpoint.turn - 1)
+            forecast = forecaster.forecast(
+                checkpoint, past, table.scores[index, : checkpoint.turn - 1].tolist()
+            )
+            table.scores[cell] = forecast.score
+            priorities[cell] = forecast.priority
+            flags[cell] = policy.flags(forecast, checkpoint.turn)
+            if flags[cell] and index not in causes:
+                causes[index] = forecaster.cause(checkpoint, past)
+    # As in a live episode, a turn that the gate cannot read goes unscored. But many such are a mistake.
+    decisions = sum(len(decisions_of(example)) for example in examples)
+    if lacks and (len(lacks) == decisions or len(lacks) > max(1, 0.05 * decisions)):
+        raise ValueError(f"the gate needs {lacks[0]}, which the logs lack")
+    return Replayed(replace(table, priorities=priorities), flags, causes)

@@ -1,42 +1,51 @@
-"""The gate: a controller, the rules that it has issued, and a lock around both."""
+"""Defines `Gate`, which opens batches, learns from how their episodes end, and refits its scorer."""
 
 import logging
 import math
+import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import NoReturn, Self
 
+import numpy as np
+
 from ...calibration import Cascade, Replay
-from ...calibration.methods.online import RecallBudget
+from ...calibration.replay import replay as replay_flags
 from ...calibration.types import Method, Promise
-from ..types import Metrics, Terms, last_line
-from . import files
-from .batches import Batches
-from .controller import Controller, FrozenController, OnlineController
-from .dataset import Example
-from .logs import Log, fit_logs, replay_logs
-from .predictor import Query, Verdict
-from .refitting import Refit, refit
-from .rule import Rule
+from ...probes.history import Past
+from . import files, refitting
+from .accounts import Accounts
+from .batches import NO_BATCH_METRICS, BatchQueue, GateBatch
+from .budget import Allowance, RecallBudget
+from .examples import Example, Log, examples_of
+from .fitting import fit_on_logs, replay
+from .policy import Policy, threshold_flagging, threshold_losing
 from .session import SessionSource
 from .settings import Settings
+from .state import DEFAULT_GROUP_SIZE, GateState
+from .types import Metrics, Query, SessionSetup, Verdict
 
 log = logging.getLogger(__name__)
 
 Spawn = Callable[..., Future]
-"""Starts a fit, as `Executor.submit` does."""
+"""Starts a refit, as `Executor.submit` does."""
 
+RECENT_SUCCESSES = 500
+"""An online gate sets its threshold on this many of the latest successes."""
+WINDOWS_ON_ONE_LAYER = 4
+"""After choosing a layer, the gate keeps only that one for this many windows, and then compares all again."""
 PATIENCE = 100
-"""Episodes without a success, before the gate says so."""
-
-_FORGOTTEN = Verdict(None, problem="the gate has already closed this episode's batch")
+"""The gate warns if this many episodes hold no success."""
 
 
-def inline(function: Callable[..., Refit], *arguments: object) -> Future[Refit]:
-    future: Future[Refit] = Future()
+def inline(function: Callable[..., refitting.Refit], *arguments: object) -> Future[refitting.Refit]:
+    """Run a refit at once, in the caller's thread."""
+    future: Future[refitting.Refit] = Future()
     try:
         future.set_result(function(*arguments))
     except Exception as error:
@@ -47,45 +56,25 @@ def inline(function: Callable[..., Refit], *arguments: object) -> Future[Refit]:
 class Gate(SessionSource):
     """Decides between turns whether an episode should go on.
 
-    Threads and asyncio tasks may share one gate. It cannot be pickled, so use `SharedGate` across processes.
+    Threads and asyncio tasks may share one gate. It cannot be pickled, so across processes use `open_batch`
+    or `SharedGate`.
     """
 
-    def __init__(
-        self,
-        recall: float = 0.9,
-        *,
-        spawn: Spawn = inline,
-        controller: Controller | None = None,
-        **settings: float | str,
-    ) -> None:
+    def __init__(self, recall: float = 0.9, *, spawn: Spawn = inline, **settings: float | str) -> None:
         """`Gate(...)` makes an online gate. Its other keyword arguments are the fields of
         [`Settings`](#settings).
 
         The scorer is refitted inside whichever `finish` call is due, which takes longer with wide
         activations. To refit in the background, pass an executor's `submit` as `spawn`; a seed then no longer
-        repeats a run exactly. `controller` is for internal use.
+        repeats a run exactly.
         """
-        self.spawn, self._lock = spawn, threading.RLock()
-        if controller is None:
-            chosen = Settings.model_validate({"recall": recall} | settings)
-            budget = RecallBudget(**chosen.model_dump(include=set(RecallBudget.model_fields)))
-            controller = OnlineController(settings=chosen, budget=budget)
-        super().__init__(controller.settings)
-        self.controller = controller
-        self._online = controller if isinstance(controller, OnlineController) else None
-        if self._online:
-            if self.settings.mode == "abort" and not self.settings.audit_probability:
-                raise ValueError(
-                    "training needs audit_probability above 0: audits, the flagged episodes that run on, "
-                    "correct the gradient and measure the recall"
-                )
-            self._online.budget.audit_probability = self.settings.audit_probability or 1
-        self._rules: dict[int, Rule] = {} if self._online else {0: controller.open(0)}
-        """Those from `open_batch` and `follow`, or a frozen gate's only one."""
-        self._batches = self._online and Batches(self._online)
-        self._latest = self._rules.get(0)
-        self._fitting: tuple[Future[Refit] | None, bool] | None = None
+        super().__init__()
+        self._spawn = spawn
+        self._lock = threading.RLock()
         self._warned = False
+        chosen = Settings.model_validate({"recall": recall} | settings)
+        budget = RecallBudget(recall=chosen.recall, delta=chosen.delta, guarantee=chosen.guarantee)
+        self._set_state(GateState(settings=chosen, budget=budget))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -109,27 +98,32 @@ class Gate(SessionSource):
         `promise`.
         """
         chosen = Settings.model_validate({"recall": recall} | settings)
-        cascade = fit_logs(list(logs), method, promise, chosen)
-        return cls(controller=FrozenController(cascade=cascade, settings=chosen))
+        cascade = fit_on_logs(list(logs), chosen, method=method, promise=promise)
+        return cls.load(GateState(settings=chosen, cascade=cascade))
 
     @classmethod
     def load(
-        cls, path: str | PathLike[str] | Cascade, *, spawn: Spawn = inline, **settings: float | str
+        cls,
+        path: str | PathLike[str] | Cascade | GateState,
+        *,
+        spawn: Spawn = inline,
+        **settings: float | str,
     ) -> Self:
-        """Open a saved gate, a cascade, or a run's folder that holds a cascade.
+        """Open a saved gate, a cascade, a run's folder that holds a cascade, or a `snapshot`.
 
         `settings` override the saved ones, such as `mode`. The recall promise rests on `recall`, `delta`,
         `guarantee` and `success_at`, so changing a saved value of those raises `ValueError`.
         """
-        controller = files.frozen(path) if isinstance(path, Cascade) else files.load(Path(path))
-        before = controller.settings.model_dump()
-        for name in controller.settings.model_fields_set & {"recall", "delta", "guarantee", "success_at"}:
-            if settings.get(name, before[name]) != before[name]:
-                raise ValueError(
-                    f"cannot resume from {path}: the {name} is {settings[name]!r}, but was {before[name]!r}"
-                )
-        controller.settings = Settings.model_validate(before | settings)
-        return cls(spawn=spawn, controller=controller)
+        gate = cls(spawn=spawn)
+        gate._set_state(files.load(path, settings))
+        return gate
+
+    def restore(self, folder: str | PathLike[str]) -> None:
+        """Load a saved gate into this object, which keeps its own settings. No session may be open."""
+        if (files.load(folder).cascade is None) != (self.cascade is None):
+            raise ValueError(f"of the gate in {folder} and the given gate, only one is frozen")
+        with self._lock:
+            self._set_state(files.load(folder, self.settings.model_dump()))
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the gate to a folder, which `Gate.load` opens.
@@ -137,23 +131,77 @@ class Gate(SessionSource):
         In the saved copy, open sessions count as lost, and audits that are still running count as successes.
         That costs some aborts after a resume.
         """
+        with self._lock:  # two threads must not mix their files
+            files.save(self.snapshot(), Path(folder))
+
+    def snapshot(self) -> GateState:
+        """Return a copy of what `save` would write. It is quick to take, and changes nothing."""
+        with self._lock:
+            self._adopt_refit()
+            accounts = self.accounts
+            accounts.lost += self._queue.open_sessions
+            copy = self._state.model_copy()
+            copy.accounts = accounts
+            copy.payoff = copy.payoff.model_copy(deep=True)
+            copy.budget = self._queue.settled_budget()
+            copy.history = copy.history.copy()
+            copy.window = deque(copy.window)
+            if self._refit:  # the copy will never get its result
+                copy.next_fit_at = 0
+            return copy
+
+    @property
+    def settings(self) -> Settings:
+        return self._state.settings
+
+    @property
+    def cascade(self) -> Cascade | None:
+        """A frozen gate's cascade, or None for an online gate."""
+        return self._state.cascade
+
+    @property
+    def layer(self) -> int | None:
+        """The layer whose hidden state the gate needs, if it needs one."""
+        forecaster = self._frozen.policy.forecaster if self._frozen and self._frozen.policy else None
+        forecaster = forecaster or self._state.forecaster
+        if forecaster and forecaster.layer is not None:
+            return forecaster.layer
+        return self._state.kept_layer
+
+    @property
+    def accounts(self) -> Accounts:
+        """A copy of the totals behind `metrics`."""
         with self._lock:
             self._count_dropped()
-            self._adopt_fit()
-            controller = self._batches.settled() if self._batches else self.controller
-            unfitted = {"next_fit": 0} if self._fitting else {}
-            files.save(controller.model_copy(update=unfitted), Path(folder))
+            accounts = self._state.accounts.model_copy(deep=True)
+            accounts.lost += self._queue.lost
+            return accounts
 
-    def snapshot(self) -> Controller:
-        """What `save` would write. It is quick to take, and another thread may write it with `files.save`.
-
-        Unlike `save`, it leaves open the batch that is filling, whose episodes could else not be aborted.
-        """
+    def metrics(self) -> Metrics:
+        """Return [the totals](metrics.md) since the gate was made, as a flat dict for `wandb.log`."""
         with self._lock:
-            self._count_dropped()
-            self._adopt_fit()
-            copy = self._batches.detached().settled() if self._batches else self.controller.detached()
-            return copy.model_copy(update={"next_fit": 0} if self._fitting else {})
+            return {
+                **self.accounts.metrics(),
+                **self._state.payoff.metrics(),
+                **(self._latest.metrics() if self._latest else NO_BATCH_METRICS),
+                "recall/bound": self._state.budget.recall_bound,
+                "gate/fits": self._state.fits,
+            }
+
+    def record_saving(self, *, gpu_seconds: float, money: float) -> None:
+        """Add to two totals that are saved with the gate. Only the caller knows the devices' cost."""
+        with self._lock:
+            self._state.accounts.saved_gpu_seconds += gpu_seconds
+            self._state.accounts.saved_money += money
+
+    def policy(self) -> Policy | None:
+        """Return the next batch's policy, as it would be under `one_coin`, or None before any fit."""
+        with self._lock:
+            if self._frozen:
+                return self._frozen.policy
+            self._adopt_refit()
+            allowance = self._state.budget.model_copy().allow(episodes=1)
+            return self._online_policy(allowance.flag_share, gradual=False)
 
     def replay(self, logs: Iterable[Log]) -> Replay:
         """Return [the recall and saving](calibration.md#replay) that the gate would have had on logs.
@@ -161,99 +209,257 @@ class Gate(SessionSource):
         Each episode stops at its first flag, with no audits. An online gate uses the threshold that it would
         have under `stopping="one_coin"`.
         """
-        with self._lock:
-            self._adopt_fit()
-            rule = self.controller.preview()
-        return replay_logs(list(logs), rule, self.settings.success_at)
+        policy = self.policy()
+        characters = policy is not None and policy.forecaster.characters
+        replayed = replay(examples_of(list(logs), self.settings.success_at, characters=characters), policy)
+        return replay_flags(replayed.flags, replayed.table)
 
-    def metrics(self) -> Metrics:
-        """Totals since the gate was made, as a flat dict for `wandb.log`. See [the keys](metrics.md).
+    # Batches that the caller opens and closes, for episodes that run in other processes.
 
-        The intervals of the saving are normal approximations, which are too narrow with few audits.
-        """
-        with self._lock:
-            self._count_dropped()
-            return self.controller.metrics() | describe_rule(self._latest)
-
-    def open_batch(self, episodes: int, concurrent: int = 1) -> Rule:
-        """For a loop whose episodes end elsewhere. `concurrent` batches may be out, and share the budget."""
-        with self._lock:
-            self._adopt_fit()
-            rule = self.controller.open(episodes, concurrent)
-            return self._rules.setdefault(rule.number, rule)
+    @property
+    def next_visit(self) -> int:
+        return self._state.next_visit
 
     def take_visits(self, groups: int) -> range:
-        """Numbers for the groups of a batch. None is used twice, after `save` and `load` either."""
+        """Return a `visit` for each of so many groups. None is given twice, even after `save` and `load`."""
         with self._lock:
-            self.controller.next_visit += groups
-            return range(self.controller.next_visit - groups, self.controller.next_visit)
+            first = self._state.next_visit
+            self._state.next_visit += groups
+            return range(first, first + groups)
 
-    def close_batch(self, rule: Rule, examples: Iterable[Example]) -> None:
-        """Close batches in the order in which they were opened."""
+    def open_batch(self, episodes: int, concurrent: int = 1) -> GateBatch:
+        """Fix the scorer, the threshold and the allowed aborts for so many episodes.
+
+        Send each process its `part` of the batch. `concurrent` batches may be open at once, and share the
+        budget of aborts.
+        """
         with self._lock:
-            rule.tally.clear()
-            rule.survivors.clear()
+            if self._frozen:
+                return self._frozen
+            self._adopt_refit()
+            batch = self._open_online_batch(episodes, concurrent)
+            self._opened.add(batch.number)
+            return batch
+
+    def close_batch(self, batch: GateBatch, examples: Iterable[Example], lost: int = 0) -> None:
+        """Learn from the `example()` of each episode of a batch. Close batches in the order of opening.
+
+        `lost` counts the episodes that were started and never came back.
+        """
+        with self._lock:
+            if not self._frozen and batch.number not in self._opened:
+                raise ValueError("this batch is not open: it was closed or cancelled, or is another gate's")
+            self._opened.discard(batch.number)
+            # The parts did the counting, in other processes, so the outcomes are counted again here.
+            spent = Allowance(batch.audit_probability, batch.allowance.most_aborts)
             for example in examples:
-                self.controller.observe(rule, example)
-                rule.count(example.outcome)
-            self.controller.close(rule)
-            self._latest = self._rules.pop(rule.number, rule) if self._online else rule
-            self._check_successes()
-        self._learn()
+                self._learn_from(example, scored=batch.scored)
+                outcome = example.outcome
+                spent.episodes += 1
+                spent.flagged += outcome.flag_turn is not None
+                spent.aborted += outcome.aborted
+                if (outcome.audit_probability or 1) < 1:
+                    spent.end_audit(outcome)
+            self._state.accounts.lost += lost
+            self._latest = batch
+            if not self._frozen:
+                self._state.budget.settle(spent)
+        self._refit_if_due()
 
-    def cancel_batch(self, rule: Rule) -> None:
-        """For a batch that will not be trained on."""
+    def cancel_batch(self, batch: GateBatch) -> None:
+        """Give back the aborts of an open batch that will not be trained on."""
         with self._lock:
-            if self._online and rule.grant and self._rules.pop(rule.number, None):
-                self._online.budget.release(rule.grant)
+            if batch.number in self._opened:
+                self._opened.remove(batch.number)
+                self._state.budget.shrink(batch.allowance, 0)
 
-    def follow(self, rule: Rule, still_used: Sequence[int]) -> None:
-        """Judge by a rule that another gate has issued, and forget the rules that are not `still_used`."""
+    # Batches that the gate opens and closes by itself, for the sessions of `start`.
+
+    def admit(self, task: str, visit: int | None) -> tuple[SessionSetup, int]:
         with self._lock:
-            self._rules = {number: each for number, each in self._rules.items() if number in still_used}
-            self._rules[rule.number] = rule
-
-    def abandon_fit(self) -> None:
-        """Before the executor behind `spawn` goes away. The next episode starts another."""
-        if self._fitting and self._online:
-            self._fitting, self._online.next_fit = None, 0
-
-    def admit(self, task: str, visit: int | None = None) -> tuple[Terms, int]:
-        with self._lock:
-            controller = self.controller
             self._count_dropped()
-            if self._batches:
-                self._adopt_fit()
-                self._latest = self._batches.join(task)
-            elif isinstance(controller, FrozenController):
-                controller.accounts.unseen_tasks += not controller.cascade.has_seen(task)
-            assert self._latest
-            controller.next_visit += 1
-            return self._latest.terms_for(task, visit), controller.next_visit - 1
+            if self._frozen and self.cascade:
+                self._state.accounts.unseen_tasks += not self.cascade.has_seen(task)
+                batch = self._frozen
+            else:
+                self._adopt_refit()
+                batch = self._queue.join(task)
+            self._latest = batch
+            return batch.setup(task, visit), self.take_visits(1)[0]
 
     def decide(self, queries: list[Query]) -> list[Verdict]:
         with self._lock:
-            answers = {}
-            for number in {query.rule for query in queries}:
-                own = [query for query in queries if query.rule == number]
-                if rule := self._rules.get(number):
-                    answers[number] = iter(rule.decide(own, rule))
-                elif self._batches and (rule := self._batches.rules.get(number)):
-                    answers[number] = iter(rule.decide(own, self._batches.payer))
-        return [next(answers[query.rule]) if query.rule in answers else _FORGOTTEN for query in queries]
+            if self._frozen:
+                return self._frozen.decide(queries)
+            return [self._queue.decide(query) for query in queries]
 
     def observe(self, example: Example) -> None:
         with self._lock:
-            number, accounts = example.outcome.rule, self.controller.accounts
-            batches = self._batches
-            self.controller.observe(batches and batches.rules.get(number), example)
-            if batches and not batches.leave(number, example.audit, example.outcome) and number >= 0:
-                accounts.lost -= 1
-            self._check_successes()
-        self._learn()
+            batch = self._queue.scoring.get(example.outcome.rule)
+            self._learn_from(example, scored=batch is not None and batch.scored)
+            if not self._frozen:
+                self._queue.leave(example.outcome.rule, example.audit_batch, example.outcome)
+        self._refit_if_due()
 
-    def _check_successes(self) -> None:
-        accounts = self.controller.accounts
+    def _count_dropped(self) -> None:
+        while self.dropped:
+            session = self.dropped.popleft()
+            self._state.accounts.lost += 1
+            if not self._frozen:
+                self._queue.leave(session.batch, session.audit_batch, outcome=None)
+
+    # What both kinds of batch share.
+
+    def _set_state(self, state: GateState) -> None:
+        settings = state.settings
+        if state.cascade is None:
+            if settings.mode == "abort" and not settings.audit_probability:
+                raise ValueError(
+                    "training needs audit_probability above 0: audits, the flagged episodes that run on, "
+                    "correct the gradient and measure the recall"
+                )
+            if settings.scorer == "stack":
+                raise ValueError("the scorer `stack` cannot be refitted in training; choose another scorer")
+            state.budget.audit_probability = settings.audit_probability or 1
+        self._state = state
+        self._frozen = self._open_frozen_batch(state.cascade) if state.cascade else None
+        self._latest = self._frozen
+        self._queue = BatchQueue(state.budget, self._open_online_batch)
+        self._opened: set[int] = set()
+        self._refit: Future[refitting.Refit] | None = None
+
+    def _open_frozen_batch(self, cascade: Cascade) -> GateBatch:
+        """Return the one batch that serves a frozen gate for ever. Its recall needs no limit on aborts."""
+        settings = self.settings
+        policy = Policy.of(cascade)
+        scored = settings.mode != "off"
+        may_abort = settings.mode == "abort" and settings.audit_probability < 1
+        setup = SessionSetup(
+            batch=0,
+            seed=settings.seed,
+            success_at=settings.success_at,
+            scored=scored,
+            may_abort=may_abort,
+            layer=policy.forecaster.layer if scored else None,
+            characters=policy.forecaster.characters,
+            reads_text=policy.forecaster.combined is not None,
+            reads_earlier_scores=policy.forecaster.priority is not None,
+        )
+        allowance = Allowance(settings.audit_probability, most_aborts=math.inf if may_abort else 0)
+        return GateBatch(setup, policy, allowance)
+
+    def _open_online_batch(self, episodes: int, concurrent: int = 1) -> GateBatch:
+        state = self._state
+        settings = state.settings
+        if state.accounts.episodes >= state.compare_layers_at:
+            state.kept_layer = None
+        if state.next_visit >= state.next_default_group_at:
+            state.default_group += 1
+            state.next_default_group_at = state.next_visit + DEFAULT_GROUP_SIZE
+        setup = SessionSetup(
+            batch=state.next_batch,
+            seed=settings.seed,
+            success_at=settings.success_at,
+            keep_layers=() if state.kept_layer is None else (state.kept_layer,),
+            reads_text=settings.mode != "off",
+            default_group=state.default_group,
+        )
+        state.next_batch += 1
+        allowance = state.budget.allow(episodes, concurrent)
+        if state.forecaster is None or settings.mode != "abort" or allowance.audit_probability >= 1:
+            state.budget.shrink(allowance, 0)
+        if settings.mode == "off":
+            return GateBatch(setup, policy=None, allowance=allowance, size=episodes)
+        policy = self._online_policy(allowance.flag_share, gradual=settings.stopping == "gradual")
+        if policy is None:
+            note = (
+                f"The gate is still learning. It needs {refitting.LEAST_OF_EACH_OUTCOME} failures and as "
+                f"many successes (rewards of at least {settings.success_at:g}), each of more than one turn."
+            )
+            return GateBatch(replace(setup, note=note), policy=None, allowance=allowance, size=episodes)
+
+        forecaster = policy.forecaster
+        reward_gap = abs(forecaster.success_reward - forecaster.failure_reward)
+        setup = replace(
+            setup,
+            scored=True,
+            may_abort=allowance.most_aborts > 0,
+            gradual=policy.gradual,
+            layer=forecaster.layer,
+            reads_earlier_scores=forecaster.priority is not None,
+            # Where a group's episodes end alike, all advantages are small, and the limit shrinks with them.
+            skip_below=settings.skip_below * reward_gap * math.sqrt(forecaster.within_groups),
+            within_groups=forecaster.within_groups,
+        )
+        forecasts_start = forecaster.success_rate is not None
+        # A simple rule's count, such as the tokens so far, says nothing before the first turn.
+        ranks_by_forecast = forecaster.combined is not None and forecaster.combined.ranking == "forecast"
+        return GateBatch(
+            setup,
+            policy,
+            allowance,
+            size=episodes,
+            forecasts_are_baselines=settings.baseline == "turn" and forecasts_start,
+            skips_tasks=settings.skip_tasks and forecasts_start and ranks_by_forecast,
+        )
+
+    def _online_policy(self, flag_share: float, *, gradual: bool) -> Policy | None:
+        """Set the threshold so that it would have flagged this share of the recent successes."""
+        forecaster = self._state.forecaster
+        if forecaster is None:
+            return None
+        history = self._state.history if forecaster.combined else None
+        successes = np.reshape(self._state.success_priorities, (-1, 2))
+        if not gradual or forecaster.best_threshold is None:
+            return Policy(forecaster, threshold=threshold_flagging(flag_share, successes), history=history)
+        floor = self._state.budget.audit_probability
+        lost_share = flag_share * (1 - min(floor, 0.5))
+        threshold = threshold_losing(lost_share, successes, floor=floor, lowest=forecaster.best_threshold)
+        return Policy(forecaster, threshold=threshold, gradual=True, history=history)
+
+    def _learn_from(self, example: Example, *, scored: bool) -> None:
+        state = self._state
+        outcome = example.outcome
+        state.accounts.add(outcome, example.tokens)
+        state.accounts.add_decisions(example)
+        state.payoff.add(example)
+        self._warn_without_successes()
+        if self._frozen:
+            return
+        state.budget.successes += bool(outcome.success)
+        if state.settings.mode == "off":
+            return
+        if scored and outcome.success:
+            # No threshold can flag a success that was never scored. JSON has no infinity to say so.
+            highest = -sys.float_info.max if example.highest_priority is None else example.highest_priority
+            earlier = state.success_priorities[1 - RECENT_SUCCESSES :]
+            state.success_priorities = [*earlier, (highest, outcome.weight)]
+        past = self._add_to_history(example)
+        if outcome.reward is not None and outcome.turns:
+            state.window.append(self._without_unused_layers(replace(example, past=past, scores=())))
+            while len(state.window) > state.settings.window:
+                state.window.popleft()
+
+    def _add_to_history(self, example: Example) -> Past | None:
+        """Returns the task's history as the episode's own scorer could see it, for fitting the next one."""
+        outcome = example.outcome
+        if example.group is None:
+            return None
+        history = self._state.history
+        past = history.of(
+            outcome.task, example.group if example.history_before is None else example.history_before
+        )
+        if outcome.success is not None:
+            added = Past(1, int(outcome.success), finished=1, tokens=outcome.tokens, turns=outcome.turns)
+            history.add(outcome.task, example.group, added)
+        elif outcome.aborted and outcome.turns:
+            # It counts by its last forecast, or else a task's few survivors would speak for all its episodes.
+            scores = [score for score in example.scores if score is not None]
+            history.add(outcome.task, example.group, Past(1, successes=1 - scores[-1] if scores else 0))
+        return past
+
+    def _warn_without_successes(self) -> None:
+        accounts = self._state.accounts
         if accounts.episodes >= PATIENCE and not accounts.succeeded and not self._warned:
             self._warned = True
             log.warning(
@@ -263,38 +469,69 @@ class Gate(SessionSource):
                 self.settings.success_at,
             )
 
-    def _count_dropped(self) -> None:
-        while self.dropped:
-            number, audit = self.dropped.popleft()
-            self.controller.accounts.lost += not self._batches or self._batches.leave(number, audit, None)
+    # Refits.
 
-    def _learn(self) -> None:
+    def cancel_refit(self) -> None:
+        """Stop waiting for a refit whose executor is going away. The next episode starts another."""
         with self._lock:
-            self._adopt_fit()
-            if self._fitting or not self._online or (examples := self._online.due_fit()) is None:
+            if self._refit:
+                self._refit = None
+                self._state.next_fit_at = 0
+
+    def drop_activations(self) -> None:
+        """Forget all hidden states, and go on with a scorer that needs none. No batch may be open."""
+        with self._lock:
+            state = self._state
+            self._refit = None
+            state.forecaster = None
+            state.kept_layer = None
+            state.next_fit_at = 0
+            state.window = deque(example.with_layers(()) for example in state.window)
+
+    def _refit_if_due(self) -> None:
+        with self._lock:
+            self._adopt_refit()
+            state = self._state
+            seen = state.accounts.episodes
+            if self._frozen or self._refit or seen < state.next_fit_at:
                 return
-            self._fitting = pending = None, self._online.survey_done
-        try:  # outside the lock, so that other threads go on
-            self._fitting = self.spawn(refit, examples, self.settings), pending[1]
+            # Counting is cheap next to a fit, but not free, so a long wait counts less and less often.
+            if not refitting.enough_to_fit(state.window):
+                state.next_fit_at = seen + len(state.window) // 100
+                return
+            state.next_fit_at = seen + min(seen, state.settings.refit_every)
+            examples = list(state.window)
+            self._refit = placeholder = Future()  # it keeps other threads from starting a second fit
+        try:  # outside the lock, so that other threads go on during an inline fit
+            self._refit = self._spawn(refitting.refit, examples, state.settings)
         finally:
-            if self._fitting is pending:
-                self.abandon_fit()
+            if self._refit is placeholder:
+                self.cancel_refit()
 
-    def _adopt_fit(self) -> None:
-        future, surveyed = self._fitting or (None, False)
-        if future and future.done() and self._online:
-            self._fitting = None
-            try:
-                self._online.adopt(future.result(), surveyed)
-            except Exception as error:
-                log.warning("Refitting failed, so the gate keeps its last scorer: %s", last_line(error))
+    def _adopt_refit(self) -> None:
+        """Take up the result of a refit that has ended. Batches that are open keep their own scorer."""
+        future = self._refit
+        if future is None or not future.done():
+            return
+        self._refit = None
+        try:
+            refit = future.result()
+        except Exception as error:
+            log.warning("Refitting failed, so the gate keeps its last scorer: %r", error)
+            return
+        state = self._state
+        state.forecaster = refit.forecaster
+        state.success_priorities = refit.success_priorities[-RECENT_SUCCESSES:]
+        state.fits += 1
+        if refit.compared_layers:
+            state.kept_layer = refit.forecaster.layer
+            state.window = deque(map(self._without_unused_layers, state.window))
+            state.compare_layers_at = state.accounts.episodes + WINDOWS_ON_ONE_LAYER * state.settings.window
 
-
-def describe_rule(rule: Rule | None) -> Metrics:
-    rule = rule if rule and rule.predictor else None
-    limit = math.inf if rule is None else rule.threshold if rule.ramp is None else rule.ramp
-    return {
-        "gate/audit_probability": rule and rule.audit_probability,
-        "gate/aborts_allowed": 0 if rule is None else rule.aborts if rule.aborts < math.inf else None,
-        "gate/threshold": limit if abs(limit) < 1e300 else None,
-    }
+    def _without_unused_layers(self, example: Example) -> Example:
+        if self.settings.scorer == "behaviour":
+            return example.with_layers(())
+        layer = self._state.kept_layer
+        if layer is None or not example.checkpoints or layer not in example.checkpoints[0].activations:
+            return example
+        return example.with_layers((layer,))

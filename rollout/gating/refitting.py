@@ -1,96 +1,153 @@
-"""An online gate's predictor, from its latest episodes. Each stands for those like it that were aborted."""
+"""Fits an online gate's forecaster on its latest episodes.
+
+Aborted episodes have no outcome to learn from, so each audit is weighted to stand for those like it.
+"""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ...calibration import ScoreTable
-from ...calibration.methods.gradual import best_ramp
-from ...calibration.priority import fit_priority
-from ...probes import Scorer
-from .dataset import Dataset, Example, dataset_of
-from .fitting import fit_scoring, scorer_for
-from .predictor import Predictor
+from .dataset import Dataset, dataset_of
+from .examples import Example
+from .fitting import fit_scorer
+from .policy import Forecaster, gradual_chance
 from .settings import Settings
 
+LEAST_OF_EACH_OUTCOME = 20
 WITHIN_GROUPS = 0.7
-"""Assumed until the window holds groups."""
+"""The value of `Forecaster.within_groups` that is assumed until the window holds groups."""
+TOLERANCE = 1.05
+"""Of the thresholds whose variance times cost is within this factor of the least, the lowest is taken."""
 
-Refit = tuple[Predictor, list[tuple[float, float]], int | None]
+
+class Refit(NamedTuple):
+    forecaster: Forecaster
+    success_priorities: list[tuple[float, float]]
+    """For each success, its highest out-of-fold priority and how many episodes it stands for."""
+    compared_layers: bool
+    """Whether the probe's layer was chosen among several, on a full window."""
 
 
-def refit(examples: Sequence[Example], settings: Settings) -> Refit:
-    """Also gives each success's highest priority out of fold with its weight, and the best probe's layer."""
+def enough_to_fit(window: Iterable[Example]) -> bool:
+    successes = [example.outcome.success for example in window if _has_decision(example)]
+    return min(successes.count(True), successes.count(False)) >= LEAST_OF_EACH_OUTCOME
+
+
+def _has_decision(example: Example) -> bool:
+    first = example.checkpoints[0] if example.checkpoints else None
+    return first is not None and first.text is not None and first.turn < len(example.tokens)
+
+
+def refit(window: Sequence[Example], settings: Settings) -> Refit:
+    # A stored window may hold episodes whose text was not read, for a scorer that did not need it.
+    examples = [example for example in window if not example.checkpoints or example.checkpoints[0].text]
     data = dataset_of(examples)
-    (scorer, table, layer), (failure, success) = _score(data, settings), data.mean_rewards()
     gradual = settings.stopping == "gradual"
-    priority, values = None, table.priorities
-    if values is None:
-        priority = fit_priority(table, settings.cost, data.weights)
-        values = priority(table.scores, table.tokens)
-    rate = float(np.clip(np.average(table.success, weights=data.weights), 0.01, 0.99))
-    costs = values + np.log(1 - table.scores + 1e-12)
-    first_costs = costs[(known := np.isfinite(costs)) & (known.cumsum(axis=1) == 1)]
-    predictor = Predictor(
-        scorer=scorer,
-        priority=priority,
-        failure_reward=failure,
-        success_reward=success,
+    fitted = fit_scorer(
+        data,
+        np.ones(len(examples), bool),
+        same_tasks=True,
+        cost=settings.cost,
+        seed=settings.seed,
+        simple_rules=not gradual and not settings.stop_successes,  # those two need a forecast
+        always_probe=True,
+    )
+    table = fitted.table
+    if table.priorities is None:
+        raise ValueError("no turn of the latest episodes has all the signals that most of them have")
+    success_rate = float(np.clip(np.average(table.success, weights=data.weights), 0.01, 0.99))
+    failure_reward, failure_variance = data.reward_moments(success=False)
+    success_reward, success_variance = data.reward_moments(success=True)
+    forecaster = Forecaster(
+        scorer=fitted.scorer,
         characters=data.characters,
         plain=data.plain,
-        spreads=data.reward_spreads(),
-        usual=(rate, float(first_costs.sum() / max(1, len(first_costs)))),
-        within_groups=_within_groups(data, rate),
-        ramp=0.0 if gradual else None,
-        two_sided=settings.stop_successes,
+        failure_reward=failure_reward,
+        success_reward=success_reward,
+        failure_variance=failure_variance,
+        success_variance=success_variance,
+        success_rate=success_rate,
+        start_cost=_start_cost(table.priorities, table.scores),
+        within_groups=_within_groups(data, success_rate, failure_reward, success_reward),
+        best_threshold=0.0 if gradual else None,  # it is set below, from the priorities that this brings
+        stops_successes=settings.stop_successes,
     )
-    values = values + predictor.adjustment(table.scores)
+    priorities = table.priorities + forecaster.priority_shift(table.scores)
     if gradual:
-        ramp = _ramp(predictor, replace(table, priorities=values), data.weights, settings)
-        predictor = predictor.model_copy(update={"ramp": ramp})
-    peaks = table.peaks(values).tolist(), data.weights[table.success].tolist()
-    return predictor, list(zip(*peaks, strict=True)), layer
-
-
-def _score(data: Dataset, settings: Settings) -> tuple[Scorer, ScoreTable, int | None]:
-    kind, everything, seed = scorer_for(data, settings), np.ones(len(data.table), bool), settings.seed
-    if kind == "combined" and len(data.rounds.round):
-        # scikit-learn is slow to import, and applying a gate needs none
-        from ...probes.quick import quick_probe
-        from .combining import combine
-
-        by_count = settings.stopping == "one_coin" and not settings.stop_successes
-        probe = quick_probe(data.rounds, seed)
-        scorer, table = combine(data, everything, probe, True, settings.cost, seed, by_count)
-        return scorer, table, scorer.layer
-    scoring = fit_scoring(data, everything, kind if data.rounds.activations else "auto", seed)
-    probe = scoring.scorers.get("probe")
-    return scoring.scorers[scoring.chosen], scoring.tables[scoring.chosen], probe.layer if probe else None
-
-
-def _within_groups(data: Dataset, rate: float) -> float:
-    """Half the mean squared gap between two episodes of a group, over the first forecast's squared error."""
-    (failure, success), weights = data.mean_rewards(), data.weights
-    episodes, successes = (0, 0) if data.past is None else data.past.T[:2]
-    errors = data.rewards - failure - (success - failure) * (successes + rate) / (episodes + 1)
-    total, first, second = (np.bincount(data.groups, weights * errors**power) for power in range(3))
-    pairs, gaps = total @ total - weights @ weights, total @ second - first @ first
-    whole = second.sum() / total.sum() + 1e-12
-    return float(np.clip((gaps / whole + WITHIN_GROUPS) / (pairs + 1), 1e-4, 1))
-
-
-def _ramp(predictor: Predictor, table: ScoreTable, weights: np.ndarray, settings: Settings) -> float:
-    def before_each_turn(values: np.ndarray, first: float) -> np.ndarray:
-        return np.pad(values[:, :-1], ((0, 0), (1, 0)), constant_values=first)
-
-    assert predictor.usual and table.priorities is not None
-    failure = np.nan_to_num(before_each_turn(table.scores, np.nan), nan=1 - predictor.usual[0])
-    variances = predictor.variance(failure) * weights[:, None] * (table.tokens > 0)
-    costs, priorities = (
-        table.costs(settings.cost) * weights[:, None],
-        before_each_turn(table.priorities, np.nan),
+        best = _best_threshold(forecaster, table, priorities, data.weights, settings)
+        forecaster = forecaster.model_copy(update={"best_threshold": best})
+    highest = table.peaks(priorities).tolist()
+    layers = [len(example.checkpoints[0].activations) for example in window if example.checkpoints]
+    return Refit(
+        forecaster=forecaster,
+        success_priorities=list(zip(highest, data.weights[table.success].tolist(), strict=True)),
+        compared_layers=len(window) == settings.window and min(layers) > 1,
     )
-    ramp = best_ramp(priorities, variances, table.tokens, costs, settings.audit_probability or 1)
-    return min(ramp, sys.float_info.max)  # JSON has no infinity
+
+
+def _start_cost(priorities: np.ndarray, scores: np.ndarray) -> float:
+    """Return the mean, over each episode's first decision, of the priority less its term for success."""
+    costs = priorities + np.log(1 - scores + 1e-12)
+    scored = np.isfinite(costs)
+    return float(costs[scored & (scored.cumsum(axis=1) == 1)].mean())
+
+
+def _within_groups(data: Dataset, success_rate: float, failure_reward: float, success_reward: float) -> float:
+    """Return half the mean squared gap between two episodes of a group, over the first forecast's error."""
+    episodes, successes = (0, 0) if data.past is None else data.past.T[:2]
+    chance = (successes + success_rate) / (episodes + 1)
+    errors = data.rewards - failure_reward - (success_reward - failure_reward) * chance
+    weights = data.weights
+    group_weights = np.bincount(data.groups, weights)
+    group_errors = np.bincount(data.groups, weights * errors)
+    group_squares = np.bincount(data.groups, weights * errors**2)
+    pairs = group_weights @ group_weights - weights @ weights
+    half_squared_gaps = group_weights @ group_squares - group_errors @ group_errors
+    mean_square = group_squares.sum() / group_weights.sum() + 1e-12
+    # The assumed value counts as one more pair.
+    return float(np.clip((half_squared_gaps / mean_square + WITHIN_GROUPS) / (pairs + 1), 1e-4, 1))
+
+
+def _best_threshold(
+    forecaster: Forecaster, table: ScoreTable, priorities: np.ndarray, weights: np.ndarray, settings: Settings
+) -> float:
+    def before_each_turn(after_each_turn: np.ndarray) -> np.ndarray:
+        return np.pad(after_each_turn[:, :-1], ((0, 0), (1, 0)), constant_values=np.nan)
+
+    assert forecaster.success_rate is not None
+    failure = np.nan_to_num(before_each_turn(table.scores), nan=1 - forecaster.success_rate)
+    return best_gradual_threshold(
+        priorities=before_each_turn(priorities),
+        variances=forecaster.variance(failure) * weights[:, None] * (table.tokens > 0),
+        tokens=table.tokens,
+        costs=table.costs(settings.cost) * weights[:, None],
+        floor=settings.audit_probability or 1,
+    )
+
+
+def best_gradual_threshold(
+    *, priorities: np.ndarray, variances: np.ndarray, tokens: np.ndarray, costs: np.ndarray, floor: float
+) -> float:
+    """Return the threshold with the least variance times cost, if each token adds equal noise.
+
+    All arrays are `[episodes, turns]`, and 0 past an episode's end. `priorities` and the reward's `variances`
+    are forecast before the turn, and a priority is NaN where there was no decision. `variances` and `costs`
+    include the episode's weight.
+    """
+    highest = np.fmax.accumulate(priorities, axis=1)
+    seen = highest[(tokens > 0) & np.isfinite(highest)]
+    if not seen.size:
+        return sys.float_info.max  # JSON has no infinity
+    highest = np.nan_to_num(highest, nan=-1e300)
+    earlier_tokens = tokens.cumsum(axis=1) - tokens
+    thresholds = np.linspace(np.quantile(seen, 0.01), seen.max(), 24)
+    products = []
+    for threshold in thresholds:
+        chances = gradual_chance(highest, threshold, floor)
+        # A drop in the chance also adds noise to every earlier turn, whose reward it hides.
+        noise = tokens / chances + earlier_tokens * np.diff(1 / chances, axis=1, prepend=1)
+        products.append((noise * variances).sum() * (chances * costs).sum())
+    return float(thresholds[np.argmax(np.array(products) <= TOLERANCE * min(products))])

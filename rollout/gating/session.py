@@ -1,62 +1,76 @@
-"""One episode's decisions, its random draw and its weight. It lives in the process that runs the episode."""
+"""Follows one episode: asks its batch after each turn, and stops the episode when its draw says so.
 
+An episode has one random draw, uniform between 0 and 1. Its chance of going on starts at 1 and can only
+fall, and it is aborted as soon as the chance is no longer above the draw. The chance is therefore exactly the
+probability of having come that far, which is what `outcome` divides by. A session lives in the process that
+runs its episode, and the batch that it asks may live in another.
+"""
+
+import hashlib
 import itertools
+import json
 import logging
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
-from ...calibration.priority import NO_TREND
-from ..types import EpisodeSpec, Terms, reaches
-from .course import Course
-from .dataset import Example
-from .outcome import Counted, Outcome
-from .predictor import START, Query, Verdict
-from .settings import Settings
-from .transcript import Checkpoint, Messages, Signal, Transcript
+import numpy as np
+
+from .examples import Example
+from .outcome import Outcome, is_success
+from .transcript import Transcript
+from .types import START, Checkpoint, Decision, Messages, Query, SessionSetup, Signal, Verdict
 
 log = logging.getLogger(__name__)
 warn_once = lru_cache(maxsize=64)(log.warning)
 
 REMEMBERED_GROUPS = 4096
-"""The latest groups, within which sessions are numbered when their caller gives no `sample`."""
+"""Sessions whose caller gives no `sample` are numbered within their group, for this many recent groups."""
 
 
-@dataclass(frozen=True)
-class Decision:
-    """The answer of `Session.check`."""
-
-    stop: bool
-    """Whether to abort the episode now."""
-    flagged: bool
-    """Whether the episode has been flagged, now or earlier. It is true for an audit too, which runs on."""
-    score: float | None
-    """The predicted chance of failure, or None if the gate has none to give."""
-    reason: str
-    """The decision and its cause, in plain words."""
-    counted: Counted
-    """How tokens were counted: `tokens` (from your signals), `usage` (from the reply) or `characters`."""
+def stable_hash(*parts: str | int) -> int:
+    """Return a seed that is the same in every process."""
+    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:16])
 
 
-class SessionSource(ABC):
-    """What a session needs of a gate, whether that is in this process or in another."""
+def audit_draw(seed: int, task: str, visit: int, sample: int) -> float:
+    """Return the draw of the episode that these name. It goes on while its chance is above this."""
+    return _draws(seed, task, visit, sample)[0]
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.dropped: deque[tuple[int, int | None]] = deque()
-        """The rule and the audit of each session never finished. A destructor may not lock, or call Ray."""
+
+def _draws(seed: int, task: str, visit: int, sample: int) -> list[float]:
+    """Return the episode's draw, and a second one for the learner's skip."""
+    return np.random.default_rng(stable_hash("audit", seed, task, visit, sample)).random(2).tolist()
+
+
+class Decider(ABC):
+    """Answers the queries of sessions, in this process or from another."""
+
+    @abstractmethod
+    def decide(self, queries: list[Query]) -> list[Verdict]: ...
+
+    async def adecide(self, query: Query) -> Verdict:
+        return self.decide([query])[0]
+
+
+class DroppedSession(NamedTuple):
+    batch: int
+    audit_batch: int | None
+
+
+class SessionSource(Decider):
+    """A gate that puts each session into a batch by itself, and learns from it when it finishes."""
+
+    def __init__(self) -> None:
+        # A destructor may neither take a lock nor call Ray, so it leaves its session here to be counted.
+        self.dropped: deque[DroppedSession] = deque()
         self._samples = lru_cache(maxsize=REMEMBERED_GROUPS)(lambda _task, _visit: itertools.count())
 
     def start(
-        self,
-        task: str,
-        visit: int | None = None,
-        sample: int | None = None,
-        *,
-        seed: int | None = None,
-        terms: Terms | None = None,
+        self, task: str, visit: int | None = None, sample: int | None = None, *, seed: int | None = None
     ) -> "Session":
         """Begin an episode of `task`, and return its `Session`.
 
@@ -68,29 +82,33 @@ class SessionSource(ABC):
 
         The random draw that chooses between abort and audit follows from the seed, `task`, `visit` and
         `sample`. To give two runs the same draws, pass both numbers, and use each pair only once in a run.
-        `seed` replaces the gate's seed. `terms` is for the trainer integrations, which get it from
-        `open_batch` and report the episode to `close_batch`.
+        `seed` replaces the gate's seed.
         """
-        named = None if visit is None else int(visit)
-        joined, number = (terms, 0) if terms else self.admit(str(task), named)
+        task = str(task)
+        setup, unused_visit = self.admit(task, None if visit is None else int(visit))
+        if seed is not None:
+            setup = replace(setup, seed=seed)
+        if visit is None:
+            return Session(self, setup, task, unused_visit, sample or 0, report_to=self, grouped=False)
         if sample is None:
-            sample = 0 if visit is None else next(self._samples(str(task), visit))
-        visit, seed = number if named is None else named, self.settings.seed if seed is None else seed
-        spec = EpisodeSpec(str(task), visit, int(sample), seed)
-        return Session(self, spec, joined, reports=terms is None, numbered=named is not None)
+            sample = next(self._samples(task, visit))
+        return Session(self, setup, task, visit, sample, report_to=self)
 
     @abstractmethod
-    def admit(self, task: str, visit: int | None = None) -> tuple[Terms, int]:
-        """A new episode's terms, and a visit number that has not been used."""
+    def admit(self, task: str, visit: int | None) -> tuple[SessionSetup, int]:
+        """Put a new episode into a batch. Returns its setup, and a visit number that has not been used."""
 
     @abstractmethod
-    def decide(self, queries: list[Query]) -> list[Verdict]: ...
+    def observe(self, example: Example) -> None:
+        """Learn from an episode that `admit` took in."""
 
-    async def adecide(self, query: Query) -> Verdict:
-        return self.decide([query])[0]
 
-    @abstractmethod
-    def observe(self, example: Example) -> None: ...
+class _Point(NamedTuple):
+    """What the gate had said of an episode after some number of turns."""
+
+    forecast: float
+    variance: float
+    chance: float
 
 
 class Session:
@@ -100,46 +118,52 @@ class Session:
     """
 
     def __init__(
-        self, gate: SessionSource, spec: EpisodeSpec, terms: Terms, reports: bool, numbered: bool = True
+        self,
+        decider: Decider,
+        setup: SessionSetup,
+        task: str,
+        visit: int,
+        sample: int,
+        *,
+        report_to: SessionSource | None = None,
+        grouped: bool = True,
     ) -> None:
-        self.spec, self.terms = spec, terms
-        self._group, self._before = (spec.visit, spec.visit) if numbered else (terms.period, terms.period - 1)
+        """Without `report_to`, the caller takes the episode to the gate, as an `example`."""
         self.outcome: Outcome | None = None
-        self._gate, self._reports = gate, reports
-        self._transcript, self._trend = Transcript(terms.characters, terms.text), NO_TREND
+        self._report_to = report_to
+        self._decider = decider
+        self.setup = setup
+        self._audit_batch: int | None = None
+        self.task = str(task)
+        self.visit = int(visit)
+        self.sample = int(sample)
+        self._group = self.visit if grouped else setup.default_group
+        # A real group may lie across two default groups, so the earlier one is hidden too.
+        self._history_before = self.visit if grouped else setup.default_group - 1
+        self._transcript = Transcript(characters=setup.characters, reads_text=setup.reads_text)
         self._decisions: dict[int, Decision] = {}
-        self._course = Course(terms)
-        self._stop: Decision | None = None
-        self._audit: int | None = None
+        self._abort: Decision | None = None
+        self._chance = 1.0
+        self._flag_turn: int | None = None
+        self._predicted_reward: float | None = None
+        self.highest_priority: float | None = None
+        forecast, variance = setup.start_forecast or (0.0, 0.0)
+        self._points = [_Point(forecast, variance, chance=1.0)]
 
     def __del__(self) -> None:
-        if self._reports and self.outcome is None:
-            self._gate.dropped.append((self.terms.rule, self._audit))
+        if self._report_to and self.outcome is None:
+            self._report_to.dropped.append(DroppedSession(self.setup.batch, self._audit_batch))
 
     @property
     def may_stop(self) -> bool:
         """Whether the next check could abort. If not, the next reply can start before `acheck` returns."""
-        return self.terms.aborts and self._course.may_fall
+        return self.setup.may_abort and self._chance_may_fall
 
     @property
-    def peak(self) -> float | None:
-        """The highest [priority](calibration.md#methods) so far, which is what the threshold is compared
-        with.
-        """
-        return self._course.peak
-
-    def check_start(self) -> Decision:
-        """Optional, before the first reply: ask whether to skip the episode. `acheck_start` is async.
-
-        The gate skips some episodes of [tasks that always end the same way](advantages.md#settled-tasks). If
-        `stop` is true, call `finish(None)`, and pass that outcome to `advantages` with the rest of its group.
-        """
-        asked = self._ask_start()
-        return self._take(asked, self._gate.decide([asked])[0]) if isinstance(asked, Query) else asked
-
-    async def acheck_start(self) -> Decision:
-        asked = self._ask_start()
-        return self._take(asked, await self._gate.adecide(asked)) if isinstance(asked, Query) else asked
+    def scores(self) -> list[float | None]:
+        """The score after each turn, up to the last that was checked."""
+        turns = range(1, max(self._decisions, default=0) + 1)
+        return [self._decisions[turn].score if turn in self._decisions else None for turn in turns]
 
     def check(self, messages: Messages, **signals: Signal) -> Decision:
         """Decide whether the episode goes on. Call it wherever another reply would follow, even after a flag.
@@ -165,8 +189,7 @@ class Session:
         missing or not finite, the episode runs on, `reason` names the signal, and `gate/unanswered` counts
         it.
         """
-        asked = self._ask(messages, signals)
-        return self._take(asked, self._gate.decide([asked])[0]) if isinstance(asked, Query) else asked
+        return self._answer(self._prepare(messages, signals))
 
     async def acheck(self, messages: Messages, **signals: Signal) -> Decision:
         """The async form of `check`, which does not block the event loop on a `SharedGate`.
@@ -174,8 +197,18 @@ class Session:
         Await it before the next check and before `finish`. A late answer is not used, which biases the
         advantages.
         """
-        asked = self._ask(messages, signals)
-        return self._take(asked, await self._gate.adecide(asked)) if isinstance(asked, Query) else asked
+        return await self._aanswer(self._prepare(messages, signals))
+
+    def check_start(self) -> Decision:
+        """Optional, before the first reply: ask whether to skip the episode. `acheck_start` is async.
+
+        The gate skips some episodes of [tasks that always end the same way](advantages.md#settled-tasks). If
+        `stop` is true, call `finish(None)`, and pass that outcome to `advantages` with the rest of its group.
+        """
+        return self._answer(self._prepare_start())
+
+    async def acheck_start(self) -> Decision:
+        return await self._aanswer(self._prepare_start())
 
     def finish(self, reward: float | None, messages: Messages | None = None, **signals: Signal) -> Outcome:
         """End the episode, let the gate learn from it, and return its `Outcome`.
@@ -185,130 +218,201 @@ class Session:
         """
         if self.outcome:
             return self.outcome
-        reward, transcript = None if reward is None or self._stopped else float(reward), self._transcript
+        reward = None if reward is None or self._abort else float(reward)
         if reward is not None and not math.isfinite(reward):
             raise ValueError(f"the reward must be a finite number, or None if it is unknown, not {reward}")
-        if messages is not None and not (self._stopped and isinstance(messages, str)):
-            transcript.read(messages, signals)
+        # In plain text, anything added after an abort would be taken for one more turn.
+        if messages is not None and not (self._abort and isinstance(messages, str)):
+            self._transcript.read(messages, signals)
         elif reward is not None:
-            transcript.read_last(signals)
-        success = None if reward is None else reaches(reward, self._gate.settings.success_at)
-        task, tokens, skip_below = self.spec.task, transcript.tokens, self.terms.skip_below
-        self.outcome = Outcome(
-            *(task, len(tokens), reward, success, self._stopped),
-            **self._course.fields(),
-            tokens=sum(tokens),
-            counted=transcript.counted,
-            rule=self.terms.rule,
-            skip_below=skip_below,
-            skip_draw=skip_below and self._draws[1],
-        )
-        if self._reports:
-            self._gate.observe(self.example())
+            self._transcript.read_unseen_reply(signals)
+        self.outcome = self.if_it_ended(reward)
+        if self._report_to:
+            self._report_to.observe(self.example())
         return self.outcome
 
-    def if_it_ended(self, reward: float) -> Outcome:
-        """The forecasts and weights that it would have if it ended now with this reward. Nothing changes."""
-        return Outcome(self.spec.task, len(self._transcript.tokens), reward, None, **self._course.fields())
+    def if_it_ended(self, reward: float | None) -> Outcome:
+        """Return the outcome that the episode would have if it ended now with this reward."""
+        setup = self.setup
+        flagged = self._flag_turn is not None
+        by_turn = setup.start_forecast or (setup.gradual and flagged)
+        points = self._points if by_turn else []
+        return Outcome(
+            task=self.task,
+            turns=len(self._transcript.tokens),
+            reward=reward,
+            success=None if reward is None else is_success(reward, setup.success_at),
+            aborted=self._abort is not None,
+            flag_turn=self._flag_turn,
+            audit_probability=self._chance if flagged else None,
+            predicted_reward=self._predicted_reward,
+            tokens=sum(self._transcript.tokens),
+            counted=self._transcript.counted,
+            rule=setup.batch,
+            forecasts=[point.forecast for point in points],
+            variances=[point.variance for point in points] if setup.start_forecast else (),
+            chances=[point.chance for point in points],
+            skip_below=setup.skip_below,
+            skip_draw=self._draws[1] if setup.skip_below else 0.0,
+            within_groups=setup.within_groups,
+        )
 
     def example(self) -> Example:
-        """After `finish`, for `Gate.close_batch`. It can be pickled, and `rewarded` adds a late reward.
+        """After `finish`, return what the gate learns from the episode, for `Gate.close_batch`.
 
-        A session that was started with `terms` keeps no activations for it.
+        It can be pickled, and its `with_reward(reward, success_at)` adds a reward that comes late.
         """
         if self.outcome is None:
             raise RuntimeError("finish the session before you ask for its example")
-        transcript, scores = self._transcript, self.scores if self.terms.scored else []
-        asked = [each for each in transcript.checkpoints if each.turn in self._decisions]
-        read = transcript.tokens, transcript.prefilled, asked, scores
-        places = self._audit, self._group, self._before
-        return Example(self.outcome, self.spec.task, *read, *places, peak=self.peak)
-
-    @property
-    def scores(self) -> list[float | None]:
-        """The score after each turn, up to the last that was checked."""
-        turns = range(1, max(self._decisions, default=0) + 1)
-        return [decision and decision.score for decision in map(self._decisions.get, turns)]
+        return Example(
+            outcome=self.outcome,
+            unit=self.task,
+            tokens=self._transcript.tokens,
+            prefilled=self._transcript.prefilled,
+            checkpoints=[each for each in self._transcript.checkpoints if each.turn in self._decisions],
+            scores=self.scores if self.setup.scored else [],
+            group=self._group,
+            history_before=self._history_before,
+            highest_priority=self.highest_priority,
+            audit_batch=self._audit_batch,
+        )
 
     @cached_property
     def _draws(self) -> list[float]:
-        """For the audit, and for the learner's skip."""
-        return self.spec.stream("audit").random(2).tolist()
+        return _draws(self.setup.seed, self.task, self.visit, self.sample)
 
     @property
-    def _coin(self) -> float:
-        return self._draws[0]
+    def _chance_may_fall(self) -> bool:
+        return self.setup.gradual or self._flag_turn is None
 
     @property
-    def _stopped(self) -> bool:
-        return self._stop is not None
+    def _lost_its_draw(self) -> bool:
+        return self._flag_turn is not None and self._draws[0] >= self._chance
 
-    def _ask_start(self) -> Query | Decision:
+    def _prepare_start(self) -> Query | Decision:
         if self.outcome or self._transcript.tokens:
             raise RuntimeError("check_start belongs before the episode's first reply")
         if 0 in self._decisions:
             return self._decisions[0]
-        if not self.terms.settled:
-            return Decision(
-                False, False, None, "The gate is not skipping this task.", self._transcript.counted
-            )
+        if not self.setup.flagged_at_start:
+            return self._no_decision("The gate is not skipping this task.")
         return self._query(START)
 
-    def _ask(self, messages: Messages, signals: dict[str, Signal]) -> Query | Decision:
+    def _prepare(self, messages: Messages, signals: dict[str, Signal]) -> Query | Decision:
+        """Read the new messages. Returns the question for the batch, or the answer if none is needed."""
         if self.outcome:
             raise RuntimeError("this session is finished; start another for the next episode")
         turn = self._transcript.read(messages, signals)
-        if self._stop and self._decisions.get(turn, self._stop).stop:
-            return self._stop
+        if self._abort and self._decisions.get(turn, self._abort).stop:
+            return self._abort
         if turn and turn in self._decisions:
             return self._decisions[turn]
         if not turn or turn < len(self._transcript.tokens):
-            return Decision(False, False, None, "There is no new reply to score.", self._transcript.counted)
-        checkpoint, layer = self._transcript.checkpoints[-1], self.terms.layer
-        if checkpoint.activations and not self._reports:  # they are large, and the caller has them
-            self._transcript.checkpoints[-1] = checkpoint._replace(activations={})
-        if not self.terms.scored:
-            return self._decided(turn, None, self.terms.note)
-        if len(checkpoint.activations) > 1:  # the others are kept for fitting, and need not travel
-            wanted = {key: state for key, state in checkpoint.activations.items() if key == layer}
+            return self._no_decision("There is no new reply to score.")
+        if not self.setup.scored:
+            return self._record(turn, score=None, reason=self.setup.note)
+        checkpoint = self._transcript.checkpoints[-1]
+        if len(checkpoint.activations) > 1:  # the other layers are kept for fitting, and need not travel
+            wanted = {key: state for key, state in checkpoint.activations.items() if key == self.setup.layer}
             checkpoint = checkpoint._replace(activations=wanted)
         return self._query(checkpoint)
 
     def _query(self, checkpoint: Checkpoint) -> Query:
-        course, task = self._course, (self.spec.task, self._before)
-        coin = self._coin if course.may_fall else None
-        so_far = course.flag_turn is not None, course.chance, self._audit
-        return Query(self.terms.rule, checkpoint, self._trend, coin, *task, *so_far)
+        earlier_scores = []
+        if self.setup.reads_earlier_scores:
+            earlier_scores = [math.nan if score is None else score for score in self.scores]
+            earlier_scores += [math.nan] * (checkpoint.turn - 1 - len(earlier_scores))
+        return Query(
+            batch=self.setup.batch,
+            checkpoint=checkpoint,
+            task=self.task,
+            history_before=self._history_before,
+            earlier_scores=earlier_scores,
+            flagged=self._flag_turn is not None,
+            chance=self._chance,
+            draw=self._draws[0] if self._chance_may_fall else None,
+            audit_batch=self._audit_batch,
+        )
 
-    def _take(self, query: Query, verdict: Verdict) -> Decision:
-        turn, forecast, course = query.checkpoint.turn, verdict.forecast, self._course
+    def _answer(self, prepared: Query | Decision) -> Decision:
+        if isinstance(prepared, Decision):
+            return prepared
+        return self._decide(prepared.checkpoint, self._decider.decide([prepared])[0])
+
+    async def _aanswer(self, prepared: Query | Decision) -> Decision:
+        if isinstance(prepared, Decision):
+            return prepared
+        return self._decide(prepared.checkpoint, await self._decider.adecide(prepared))
+
+    def _decide(self, checkpoint: Checkpoint, verdict: Verdict) -> Decision:
+        turn = checkpoint.turn
         if turn in self._decisions:  # a retry overtook this call
             return self._decisions[turn]
-        if forecast is None:
-            warn_once("An episode runs on without a score, since %s", verdict.problem)
-            return self._decided(turn, None, f"It runs on without a score, since {verdict.problem}.")
-        self._trend = forecast.trend
-        if self.terms.prior and (self.outcome or turn < max(self._decisions, default=0)):
+        if verdict.forecast is None:
+            warn_once("An episode runs on without a score, since %s", verdict.cause)
+            return self._record(
+                turn, score=None, reason=f"It runs on without a score, since {verdict.cause}."
+            )
+        if self.setup.start_forecast and (self.outcome or turn < max(self._decisions, default=0)):
             warn_once("An answer came late, which biases the advantages; await each acheck")
-        if not self.outcome and not self._stop:
-            course.add(turn, verdict)
-            self._audit = verdict.audit if self._audit is None else self._audit
-        action = "It goes on"
-        if self._coin >= course.chance:
-            action = "Aborted"
-        elif course.flag_turn is not None:
-            why = "as an audit" if course.chance < 1 else "since the gate is not allowed to abort it now"
-            action = f"Flagged at turn {course.flag_turn}, it runs on {why}"
-        unit = "characters" if query.checkpoint.characters else "tokens"
-        seen = (
-            f"after turn {turn} and {query.checkpoint.tokens:,} {unit}" if turn else "before its first turn"
-        )
-        found = f"its failure score is {forecast.score:.2f}" + (verdict.cause and f"; {verdict.cause}")
-        return self._decided(turn, forecast.score, f"{action}: {seen}, {found}.")
+        if not self.outcome and not self._abort:
+            if self._audit_batch is None:
+                self._audit_batch = verdict.audit_batch
+            if turn >= len(self._points) - 1:  # or else the answer about a later turn has overtaken it
+                self._apply(turn, verdict)
+        return self._record(turn, score=verdict.forecast.score, reason=self._explain(checkpoint, verdict))
 
-    def _decided(self, turn: int, score: float | None, reason: str) -> Decision:
-        flagged = self._course.flag_turn is not None
-        stop = flagged and self._coin >= self._course.chance
-        self._decisions[turn] = decision = Decision(stop, flagged, score, reason, self._transcript.counted)
-        self._stop = self._stop or (decision if stop else None)
+    def _apply(self, turn: int, verdict: Verdict) -> None:
+        """Lower the chance of going on as the verdict says, and note the forecast for the advantages."""
+        forecast = verdict.forecast
+        assert forecast
+        if self.highest_priority is None or forecast.priority > self.highest_priority:
+            self.highest_priority = forecast.priority
+        first_flag = verdict.flagged and self._flag_turn is None
+        falls = verdict.flagged and self._chance_may_fall and verdict.chance < self._chance
+        if first_flag:
+            self._flag_turn = turn
+            self._predicted_reward = forecast.reward
+        if falls:
+            self._chance = verdict.chance
+        while len(self._points) <= turn:  # a turn with nothing new repeats the point before it
+            self._points.append(self._points[-1])
+        if self.setup.start_forecast or first_flag or falls:
+            self._points[turn] = _Point(forecast.reward, forecast.variance, self._chance)
+
+    def _explain(self, checkpoint: Checkpoint, verdict: Verdict) -> str:
+        assert verdict.forecast
+        if self._lost_its_draw:
+            action = "Aborted"
+        elif self._flag_turn is None:
+            action = "It goes on"
+        elif self._chance < 1:
+            action = f"Flagged at turn {self._flag_turn}, it runs on as an audit"
+        else:
+            action = (
+                f"Flagged at turn {self._flag_turn}, it runs on since the gate is not allowed to abort it now"
+            )
+        when = "before its first turn"
+        if checkpoint.turn:
+            unit = "characters" if checkpoint.characters else "tokens"
+            when = f"after turn {checkpoint.turn} and {checkpoint.tokens:,} {unit}"
+        cause = f"; {verdict.cause}" if verdict.cause else ""
+        return f"{action}: {when}, its failure score is {verdict.forecast.score:.2f}{cause}."
+
+    def _record(self, turn: int, *, score: float | None, reason: str) -> Decision:
+        decision = Decision(
+            stop=self._lost_its_draw,
+            flagged=self._flag_turn is not None,
+            score=score,
+            reason=reason,
+            counted=self._transcript.counted,
+        )
+        self._decisions[turn] = decision
+        if decision.stop and not self._abort:
+            self._abort = decision
         return decision
+
+    def _no_decision(self, reason: str) -> Decision:
+        return Decision(
+            stop=False, flagged=False, score=None, reason=reason, counted=self._transcript.counted
+        )

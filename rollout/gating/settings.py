@@ -1,12 +1,13 @@
-"""A gate's settings."""
+"""Defines a gate's settings."""
 
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from ...calibration.methods.online import Guarantee
 from ...calibration.types import Cost
-from ..types import Baseline, Mode, Stopping
+from ...probes import ScorerKind
+from .budget import Guarantee
+from .types import Baseline, Mode, Stopping
 
 
 class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -30,14 +31,14 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """`anytime` [guarantees the recall](#the-online-guarantee). `expected` only steers towards it."""
     delta: float = Field(default=0.05, gt=0, lt=1)
     """The chance that the guarantee, or the method `certified`, fails."""
-    scorer: Literal["auto", "behaviour", "probe", "both", "combined"] = "auto"
-    """Which [scorer](scorers.md) to fit. `auto` means `combined`."""
+    scorer: Literal["auto"] | ScorerKind = "auto"
+    """Which [scorer](scorers.md) to fit. `auto` is `combined`, or `stack` for the published method."""
     cost: Cost = "generated"
     """The tokens to save: `generated`, or `total` for prompt tokens too."""
     window: int = Field(default=2048, ge=32)
     """How many of the latest episodes the scorer is refitted on."""
     refit_every: int = Field(default=512, ge=1)
-    """Episodes between refits. Early in a run, refits come sooner."""
+    """The number of episodes between refits. Early in a run, refits come sooner."""
     baseline: Baseline = "turn"
     """What the reward is compared with: the gate's forecast before each turn (`turn`), or the mean of the
     group's other episodes, as in RLOO (`group`)."""
@@ -49,5 +50,5 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     stop_successes: bool = False
     """Whether an episode may also be stopped for being sure to succeed. Each such stop spends recall."""
     skip_below: float = Field(default=0.2, ge=0)
-    """Lets the training pass skip an episode's last turns if their advantages are under this share of the
-    gap between success and failure. 0 turns it off."""
+    """The training pass may skip an episode's last turns if their advantages are under this share of the
+    gap between success and failure. 0 turns that off."""

@@ -137,7 +137,7 @@ def test_a_damaged_or_newer_cascade_is_refused(tmp_path, damage, message):
     [
         ("calibration", "torch ray doomcut.envs doomcut.probes doomcut.rollout"),
         ("envs", "torch ray doomcut.calibration doomcut.probes doomcut.rollout"),
-        ("probes.fitting", "torch ray doomcut.calibration doomcut.envs doomcut.rollout"),
+        ("probes.fit_combined", "torch ray doomcut.calibration doomcut.envs doomcut.rollout"),
         ("rollout", "torch ray"),
     ],
 )
