@@ -54,9 +54,9 @@ def check_suite(suite: Suite, needs_actions: bool = False) -> list[Finding]:
             suite.rules()
             tasks = list(suite.task_names()[:3])
         if isinstance(suite, ToolSuite):  # any text is a final answer, which puts its reward to the test
-            _play(suite, tasks, follow_offers=False)
+            _run(suite, tasks, valid_actions=False)
             return findings
-        for finding in _check_play(suite, tasks, needs_actions):
+        for finding in _check_episodes(suite, tasks, needs_actions):
             findings.append(finding)
         findings += _check_prompt(suite)
     except _BrokenError as error:
@@ -64,16 +64,16 @@ def check_suite(suite: Suite, needs_actions: bool = False) -> list[Finding]:
     return findings
 
 
-def _check_play(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator[Finding]:
-    [alone] = _play(suite, tasks[:1], follow_offers=True)
-    if _play(suite, tasks[:1], follow_offers=True) != [alone]:
+def _check_episodes(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator[Finding]:
+    [alone] = _run(suite, tasks[:1], valid_actions=True)
+    if _run(suite, tasks[:1], valid_actions=True) != [alone]:
         yield Finding(
             True,
             "two runs with the same seed, task and actions gave different results, so the episodes of a "
             "group would not face the same task: "
             "call super().reset(seed=seed), draw from self.np_random, and keep no state between instances",
         )
-    elif _play(suite, [tasks[0], tasks[-1], tasks[0]], follow_offers=True)[0] != alone:
+    elif _run(suite, [tasks[0], tasks[-1], tasks[0]], valid_actions=True)[0] != alone:
         yield Finding(
             True,
             "an episode gave other results when it ran beside others, as it will on a worker: "
@@ -91,7 +91,7 @@ def _check_play(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator
             "reset gives no list of valid actions in info['actions']; only "
             "sampling.constrain=actions needs one",
         )
-    nonsense = _play(suite, tasks, follow_offers=False)
+    nonsense = _run(suite, tasks, valid_actions=False)
     if not any(answer.rejected for answers in nonsense for answer in answers):
         yield Finding(
             False,
@@ -108,12 +108,13 @@ def _check_play(suite: Suite, tasks: list[str], needs_actions: bool) -> Iterator
 
 def _seeds_globals(suite: Suite, task: str) -> bool:
     """Whether an episode leaves a global generator in one state, from wherever that started."""
-    saved, states = (random.getstate(), np.random.get_state()), []
+    saved = (random.getstate(), np.random.get_state())
+    states = []
     try:
         for seed in (101, 102):
             random.seed(seed)
             np.random.seed(seed)
-            _play(suite, [task], follow_offers=True)
+            _run(suite, [task], valid_actions=True)
             states.append((random.random(), np.random.random()))
     finally:
         random.setstate(saved[0])
@@ -121,24 +122,24 @@ def _seeds_globals(suite: Suite, task: str) -> bool:
     return any(first == second for first, second in zip(*states, strict=True))
 
 
-def _play(suite: Suite, tasks: list[str], follow_offers: bool) -> list[list[Answer]]:
+def _run(suite: Suite, tasks: list[str], valid_actions: bool) -> list[list[Answer]]:
     """An instance for each task, all with one seed, taking turns. Each is hosted as it is in a worker."""
     with ExitStack() as cleanup:
         hosts = [Host(suite) for _ in tasks]
         for host in hosts:
             cleanup.push(lambda failed, *_, host=host: _close(host, quietly=bool(failed)))
-        played: list[list[Answer]] = []
+        episodes: list[list[Answer]] = []
         for host, task in zip(hosts, tasks, strict=True):
             _call(host, "creating the environment", "make")
-            played.append([_call(host, f"reset(seed=1, options={{'task': {task!r}}})", "reset", task, 1)])
+            episodes.append([_call(host, f"reset(seed=1, options={{'task': {task!r}}})", "reset", task, 1)])
         for number, action in enumerate(islice(cycle(NONSENSE), STEPS)):
-            for host, answers in zip(hosts, played, strict=True):
+            for host, answers in zip(hosts, episodes, strict=True):
                 if answers[-1].terminated or answers[-1].truncated:
                     continue
-                offers = [sorted(answer.actions) for answer in answers if answer.actions and follow_offers]
+                offers = [sorted(answer.actions) for answer in answers if answer.actions and valid_actions]
                 chosen = offers[-1][-number % len(offers[-1])].replace(ANY_TEXT, "a") if offers else action
                 answers.append(_call(host, f"step({chosen!r})", "step", chosen))
-        return played
+        return episodes
 
 
 def _call(host: Host, what: str, method: str, *arguments: object) -> Any:
@@ -160,7 +161,8 @@ def _close(host: Host, quietly: bool) -> None:
 
 
 def _check_prompt(suite: Suite) -> list[Finding]:
-    prompt, findings = suite.build_prompt(), []
+    prompt = suite.build_prompt()
+    findings = []
     for reply in ("", *NONSENSE):
         with _doing(f"parsing the malformed reply {reply!r}, which should return None,"):
             suite.parse(reply, prompt)

@@ -15,7 +15,7 @@ MAX_REWARD = 1e30
 class Answer:
     observation: str
     actions: tuple[str, ...] | None
-    """None leaves the last offer standing."""
+    """The valid actions. With None, the last list that was given still holds."""
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
@@ -37,14 +37,22 @@ def read_step(result: Any) -> Answer:
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         if not isinstance(flag, int | np.bool_):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
-    ended = bool(terminated), bool(truncated)
-    told, rejected = info.get("success"), bool(info.get("rejected"))
-    success = bool(told) if isinstance(told, int | float | np.bool_ | np.number) and told in (0, 1) else None
-    return Answer(_text(observation), _actions(info), float(reward), *ended, rejected, info, success)
+    success = info.get("success")
+    is_verdict = isinstance(success, int | float | np.bool_ | np.number) and success in (0, 1)
+    return Answer(
+        observation=_text(observation),
+        actions=_actions(info),
+        reward=float(reward),
+        terminated=bool(terminated),
+        truncated=bool(truncated),
+        rejected=bool(info.get("rejected")),
+        info=info,
+        success=bool(success) if is_verdict else None,
+    )
 
 
 def storable(text: str) -> str:
-    """With a `?` for each lone surrogate, as from `os.fsdecode` or JSON. None can be tokenised or stored."""
+    """Replace lone surrogates, as from `os.fsdecode` or JSON, by `?`. They cannot be tokenised or stored."""
     return str.encode(text, errors="replace").decode()
 
 

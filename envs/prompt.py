@@ -81,7 +81,8 @@ def parse_action(reply: str, action_format: ActionFormat, one_line: bool = True)
 
     Unless `one_line`, what follows `Action:` runs to the reply's end, or to an observation that it makes up.
     """
-    if not (answer := (after_thinking(reply) or "").strip()):
+    answer = (after_thinking(reply) or "").strip()
+    if not answer:
         return None
     if action_format == "json":
         fenced = _FENCED.fullmatch(answer)

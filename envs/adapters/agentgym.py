@@ -46,15 +46,19 @@ class AgentGymEnv(gymnasium.Env[str, str]):
     """One environment on a server, taken at the first reset. A task is the server's number for it."""
 
     def __init__(self, url: str, server: Server = "textcraft", timeout: float = 300.0) -> None:
-        self.observation_space, self.action_space = AnyText(), AnyText()
-        self._url, self._server, self._timeout = url.rstrip("/"), server, timeout
+        self.observation_space = self.action_space = AnyText()
+        self._url = url.rstrip("/")
+        self._server = server
+        self._timeout = timeout
         self._http = requests.Session()
         self._http.mount(self._url, HTTPAdapter(max_retries=_RETRY))
         # The servers drop a connection that has been idle for as long as a reply often takes.
         self._http.headers["Connection"] = "close"
         self._handle: dict[str, Any] = {}
-        self._idle, self._reusable = _idle[self._url, server], True
-        self._points, self._clickables = 0.0, []
+        self._idle = _idle[self._url, server]
+        self._reusable = True
+        self._points = 0.0
+        self._clickables = []
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -62,7 +66,8 @@ class AgentGymEnv(gymnasium.Env[str, str]):
         super().reset(seed=seed)
         task = {_TASK_KEYS[self._server]: int((options or {}).get("task", 0))}
         world = {"world_type": "Text"} if self._server == "alfworld" else {}
-        answer, self._points = self._reset(task | world), 0.0
+        answer = self._reset(task | world)
+        self._points = 0.0
         observation = self._field(answer, 0 if self._server == "webshop" else "observation")
         if self._server == "sciworld":
             observation = f"{self._field(answer, 'task_description')}\n{observation}"
@@ -75,16 +80,19 @@ class AgentGymEnv(gymnasium.Env[str, str]):
             raise gymnasium.error.ResetNeeded("call reset() before step()")
         answer = self._call("step", self._handle | {"action": action})
         observation = self._field(answer, "state" if self._server == "webshop" else "observation")
-        reward, done = self._field(answer, "reward"), self._field(answer, "done")
+        reward = self._field(answer, "reward")
+        done = self._field(answer, "done")
         if self._server == "sciworld":
             # Its rewards leave out the points that a task starts with, so they need not add up to its score.
-            before, self._points = self._points, self._field(answer, "score")
-            reward = self._points - before
+            score = self._field(answer, "score")
+            reward = score - self._points
+            self._points = score
         info = {"rejected": self._rejected(action, observation)}
         return observation, reward, done, False, info if done else info | self._info(answer)
 
     def close(self) -> None:
-        handle, self._handle = self._handle, {}
+        handle = self._handle
+        self._handle = {}
         with self._http:
             if handle and self._call("close", handle) is _NO_ROUTE and self._reusable:
                 self._idle.append(handle)
@@ -94,13 +102,15 @@ class AgentGymEnv(gymnasium.Env[str, str]):
             return self._call("reset", self._handle | task)
         with suppress(IndexError):
             self._handle = self._idle.pop()
-        if spare := self._handle:
+        spare = self._handle
+        if spare:
             with suppress(AgentGymError):  # the server may have been restarted
                 return self._call("reset", spare | task)
             self._handle = {}
             if self._reusable:  # or the task may be at fault
                 self._idle.append(spare)
-        created, self._reusable = self._call("create", {}), True
+        created = self._call("create", {})
+        self._reusable = True
         webshop = self._server == "webshop"
         self._handle = {"env_idx": created} if webshop else {"id": self._field(created, "id")}
         answer = self._call("reset", self._handle | task)
@@ -111,7 +121,10 @@ class AgentGymEnv(gymnasium.Env[str, str]):
     def _rejected(self, action: str, observation: object) -> bool:
         if self._server != "webshop":
             return str(observation).lstrip().startswith(_REFUSALS[self._server])
-        verb, argument = match.groups() if (match := _SHOP_ACTION.match(action)) else ("", "")
+        match = _SHOP_ACTION.match(action)
+        if not match:
+            return True
+        verb, argument = match.groups()
         return verb != "search" and not (verb == "click" and argument.lower() in self._clickables)
 
     def _info(self, answer: Any) -> dict[str, Any]:

@@ -37,8 +37,9 @@ class AgentGymSuite(UserSuite):
         return super().rules() | {"server": self.server}
 
     def check_tasks(self, names: Sequence[str]) -> None:
-        if wrong := [name for name in names if not name.isdecimal()]:
-            raise ValueError(f"AgentGym's tasks are numbers from 0, not {wrong[0]!r}")
+        for name in names:
+            if not name.isdecimal():
+                raise ValueError(f"AgentGym's tasks are numbers from 0, not {name!r}")
 
     def check_available(self) -> None:
         super().check_available()

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import gymnasium
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from ..hosting import EnvError, Host
 from . import user_code
-from .user_suite import Reference, UserSuite
+from .user_suite import UserSuite
 
 
 class GymSuite(UserSuite):
     type: Literal["gym"] = Field(
         default="gym", description="Your own [Gymnasium environment](environments.md#the-gymnasium-contract)."
     )
-    id: Reference = Field(
+    id: Annotated[str, AfterValidator(user_code.anchored)] = Field(
         description="The environment: `package.module:Class`, `file.py:Class`, or a registered id such as "
         "`package:Maze-v0`.",
     )
@@ -32,12 +32,8 @@ class GymSuite(UserSuite):
         return self._maker()(**self.kwargs)
 
     def rules(self) -> dict[str, Any]:
-        kwargs = self.model_dump(mode="json", include={"kwargs"})
-        return (
-            super().rules()
-            | kwargs
-            | {"id": user_code.identity(self.id), "multiline_actions": self.multiline_actions}
-        )
+        settings = self.model_dump(mode="json", include={"kwargs", "multiline_actions"})
+        return super().rules() | settings | {"id": user_code.identity(self.id)}
 
     def check_available(self) -> None:
         super().check_available()

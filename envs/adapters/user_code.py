@@ -4,9 +4,11 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 import threading
-from functools import reduce
+from collections.abc import Callable
+from functools import cache, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,21 +17,30 @@ _loading = threading.RLock()
 
 
 def anchored(reference: str) -> str:
-    """With a file's path made absolute, since workers have another working directory."""
+    """Make a file's path absolute, since workers have another working directory."""
     place, _, name = reference.rpartition(":")
     if reference.endswith(".py"):
         raise ValueError(f"{reference} names a file but nothing in it; write {reference}:NAME")
     return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else reference
 
 
+def function_reference(reference: str) -> str:
+    """Check the form of a setting that names a function, and return it `anchored`."""
+    reference = anchored(reference)
+    place, _, name = reference.rpartition(":")
+    if not place or not name:
+        raise ValueError(f"must be module:function or file.py:function, not {reference!r}")
+    return reference
+
+
 def identity(reference: str) -> str:
-    """Stays the same when a file is moved, and changes with its text."""
+    """Return a text that stays the same when the file is moved, and changes with its contents."""
     place, _, name = reference.rpartition(":")
     return f"{name} in a file with digest {_digest(Path(place))}" if place.endswith(".py") else reference
 
 
 def code_identity(reference: str) -> str:
-    """As `identity`, and the same after a change of comments or layout. A docstring may be a prompt."""
+    """Like `identity`, but ignoring comments and layout. Docstrings count, since one may be a prompt."""
     place, _, name = reference.rpartition(":")
     if not place.endswith(".py"):
         return reference
@@ -57,6 +68,22 @@ def load(reference: str) -> Any:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
         raise ValueError(f"{place} has no {name}") from None
+
+
+@cache
+def load_function(reference: str) -> Callable[..., Any]:
+    function = load(reference)
+    if not callable(function):
+        raise ValueError(f"{reference} is not a function")
+    return function
+
+
+def check_function(reference: str, parameters: tuple[str, ...]) -> None:
+    """Raise `ValueError` unless the function loads, and can be called with these positional arguments."""
+    try:
+        inspect.signature(load_function(reference)).bind(*parameters)
+    except TypeError as error:
+        raise ValueError(f"{reference} must take ({', '.join(parameters)}): {error}") from None
 
 
 def _digest(path: Path) -> str:

@@ -1,7 +1,6 @@
 """The settings that `gym` and `agentgym` environments share: the tasks, the prompt and the parser."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator
@@ -9,10 +8,6 @@ from pydantic import AfterValidator, Field, PositiveInt, field_validator
 from ..prompt import FORMAT, Prompt, after_thinking
 from ..suite import Suite
 from . import user_code
-
-Reference = Annotated[str, AfterValidator(user_code.anchored)]
-
-_parser_of: Callable[[str], Any] = cache(user_code.load)
 
 
 class UserSuite(Suite):
@@ -33,7 +28,7 @@ class UserSuite(Suite):
         default=None,
         description="The answer to a reply that does not parse; by default a reminder of the action format.",
     )
-    parser: Reference | None = Field(
+    parser: Annotated[str, AfterValidator(user_code.function_reference)] | None = Field(
         default=None,
         description="A `module:function` or `file.py:function` that takes a reply and returns its action, "
         "or None if it is malformed.",
@@ -43,44 +38,41 @@ class UserSuite(Suite):
     @classmethod
     def _some_tasks(cls, tasks: object, validate: Callable[[object], Any]) -> Any:
         try:
-            if chosen := validate(tasks):
+            chosen = validate(tasks)
+            if chosen:
                 return chosen
         except ValueError:
             pass  # pydantic would explain each member of the union
         raise ValueError(f"must be a list of names or a number of tasks, not {tasks!r}")
-
-    @field_validator("parser")
-    @classmethod
-    def _names_a_function(cls, parser: str | None) -> str | None:
-        if parser is not None and not all(parser.rpartition(":")):
-            raise ValueError(f"must be module:function or file.py:function, not {parser!r}")
-        return parser
 
     def task_names(self) -> list[str]:
         names = map(str, range(self.tasks)) if isinstance(self.tasks, int) else self.tasks
         return list(dict.fromkeys(names))
 
     def build_prompt(self) -> Prompt:
-        instructions, reminder = self.instructions, self.reminder
+        instructions = self.instructions
+        reminder = self.reminder
         if self.parser and not self.action_format:  # the built-in texts would ask for another format
             instructions = instructions.replace(FORMAT, "")
             reminder = reminder or "Your reply held no action. Reply in the form that you were asked for."
         return Prompt(instructions, self.action_format or "react", tuple(self.examples), reminder)
 
     def rules(self) -> dict[str, Any]:
-        parser = self.parser and user_code.identity(self.parser)
+        parser = user_code.identity(self.parser) if self.parser else None
         return self.model_dump(include={"type", "success_reward"}) | {"parser": parser}
 
     def check_available(self) -> None:
-        if self.parser and not callable(_parser_of(self.parser)):
-            raise ValueError(f"the parser {self.parser} is not a function")
+        if self.parser:
+            user_code.load_function(self.parser)
 
     def parse(self, reply: str, prompt: Prompt) -> str | None:
         if not self.parser:
             return super().parse(reply, prompt)
-        if (answer := after_thinking(reply)) is None:
+        answer = after_thinking(reply)
+        if answer is None:
             return None
-        action = (parser := _parser_of(self.parser))(answer)
+        parser = user_code.load_function(self.parser)
+        action = parser(answer)
         if action is None and answer != reply:  # a parser may insist on the tags, but never sees a draft
             action = parser(f"<think>...</think>{answer}")
         if not isinstance(action, str | None):

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..contract import Answer
 from ..suite import Suite
-from .player import EnvError, Interrupted, Player, describe
-from .processes import ProcessPlayer
+from .guard import EnvError, GuardedEnv, Interrupted, describe
+from .processes import ProcessEnv
 
 OPEN_FILES = 2**16
 """Each slot takes a few, for its event loop or its process, and the usual limit is 1,024."""
@@ -25,36 +25,39 @@ class Host:
 
     def __init__(self, suite: Suite) -> None:
         allow_open_files()
-        self._player = ProcessPlayer(suite) if suite.isolation == "process" else Player(suite)
+        self._env = ProcessEnv(suite) if suite.isolation == "process" else GuardedEnv(suite)
         self._calls: queue.SimpleQueue[tuple[Future[Answer | None], str, tuple]] = queue.SimpleQueue()
-        self._lock, self._running = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._running = None
         """The method that is running, while it can still be interrupted."""
         self._clock: int | None = None
         self._thread = threading.Thread(target=self._main, name="doomcut-env", daemon=True)
         self._thread.start()
 
     def submit(self, method: str, *arguments: Any) -> Future[Answer | None]:
-        """`check`, `make`, `reset` with a task and a seed, `step` with an action, or `close`."""
-        self._calls.put((answer := Future(), method, arguments))
+        """Queue `check`, `make`, `reset` with a task and a seed, `step` with an action, or `close`."""
+        answer: Future[Answer | None] = Future()
+        self._calls.put((answer, method, arguments))
         return answer
 
     def interrupt(self, even_close: bool = False) -> None:
         """Raise an exception in the running call. On a thread, that waits for Python code to run."""
-        if isinstance(self._player, ProcessPlayer):
-            self._player.interrupt()
+        if isinstance(self._env, ProcessEnv):
+            self._env.interrupt()
             return
         with self._lock:
             if self._running and (even_close or self._running != "close"):
-                self._running, ident = None, ctypes.c_ulong(self._thread.ident or 0)
+                self._running = None
+                ident = ctypes.c_ulong(self._thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
 
     def abandon(self) -> None:
         """End its process. A thread cannot be ended."""
-        if isinstance(self._player, ProcessPlayer):
-            self._player.kill()
+        if isinstance(self._env, ProcessEnv):
+            self._env.kill()
 
     def cpu_seconds(self) -> float:
-        """Its thread's, or 0 once that has ended or where threads have no clock.
+        """Return the thread's CPU time, or 0 once it has ended or where threads have no clock.
 
         Reading /proc instead would wait for the interpreter at every file, for seconds if a thread spins.
         """
@@ -64,7 +67,8 @@ class Host:
         return 0.0
 
     def _main(self) -> None:
-        method, loop = "", None
+        method = ""
+        loop = None
         if hasattr(time, "pthread_getcpuclockid"):
             self._clock = time.pthread_getcpuclockid(threading.get_ident())
         while method != "close":
@@ -72,9 +76,10 @@ class Host:
             if not answer.set_running_or_notify_cancel():
                 continue
             try:
-                if loop is None and isinstance(self._player, Player):
+                if loop is None and isinstance(self._env, GuardedEnv):
                     # Code that was written for a main thread expects to find one.
-                    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+                    loop = asyncio.new_event_loop()
+                    asyncio.set_event_loop(loop)
                 answer.set_result(self._call(method, arguments))
             except BaseException as error:
                 answer.set_exception(error if isinstance(error, EnvError) else EnvError(describe(error)))
@@ -84,7 +89,7 @@ class Host:
     def _call(self, method: str, arguments: tuple) -> Answer | None:
         try:
             self._running = method
-            return self._player.call(method, *arguments)
+            return self._env.call(method, *arguments)
         finally:
             with self._lock:
                 self._running = None

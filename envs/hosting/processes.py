@@ -14,14 +14,14 @@ from typing import Any
 
 from ..contract import Answer
 from ..suite import Suite
-from .player import EnvError
+from .guard import EnvError
 
 INTERRUPT = signal.SIGUSR2
 INTERRUPT_SECONDS = 1.0
 """For a call to give way, so that its environment can be closed. After that its process is killed."""
 
 
-class _Nursery:
+class _ForkServer:
     """Asks a process that has loaded doomcut, and none of the user's code, for copies of itself.
 
     That takes milliseconds, and the copies share its memory. multiprocessing's own fork server would import
@@ -29,7 +29,8 @@ class _Nursery:
     """
 
     def __init__(self) -> None:
-        self._lock, self._line = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._pipe = None
 
     def start(self) -> tuple[int, Connection]:
         ours, theirs = socket.socketpair()
@@ -51,18 +52,19 @@ class _Nursery:
         return -signal.SIGKILL
 
     def _ask(self, pid: int, *files: int) -> int:
-        if self._line is None:
+        if self._pipe is None:
             raise EOFError
-        socket.send_fds(self._line, [pid.to_bytes(4)], files)
-        if not (answer := self._line.recv(4)):
+        socket.send_fds(self._pipe, [pid.to_bytes(4)], files)
+        answer = self._pipe.recv(4)
+        if not answer:
             raise EOFError
         return int.from_bytes(answer, signed=True)
 
     def _open(self) -> None:
-        self._line, theirs = socket.socketpair()
+        self._pipe, theirs = socket.socketpair()
         with theirs:
             subprocess.run(
-                [sys.executable, "-u", "-m", f"{__package__}.nursery", str(theirs.fileno())],
+                [sys.executable, "-u", "-m", f"{__package__}.fork_server", str(theirs.fileno())],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -71,61 +73,67 @@ class _Nursery:
             )
 
 
-_nursery = _Nursery()
+_fork_server = _ForkServer()
 _idle: deque[tuple[int, Connection]] = deque()
 
 
-class ProcessPlayer:
+class ProcessEnv:
     """Its process goes back to the pool only after an episode in which nothing went wrong."""
 
     def __init__(self, suite: Suite) -> None:
-        self._suite, self._sound = suite, True
-        self._pid, self._line = 0, None
-        self._lock, self._running = threading.Lock(), False
+        self._suite = suite
+        self._reusable = True
+        self._pid = 0
+        self._pipe = None
+        self._lock = threading.Lock()
+        self._running = False
         self._exit_code = 0
 
     def call(self, method: str, *arguments: Any) -> Answer | None:
         setting = None
-        if self._line is None:
+        if self._pipe is None:
             if method == "close":
                 return None
             setting = pickle.dumps(self._suite), sys.path, os.getcwd(), dict(os.environ)
-            self._pid, self._line = _take()
+            self._pid, self._pipe = _take()
         try:
-            return self._exchange(self._line, method, arguments, setting)
+            return self._exchange(self._pipe, method, arguments, setting)
         except BaseException:
-            self._sound = False
+            self._reusable = False
             raise
         finally:
             if method == "close":
-                self._release(self._line)
+                self._release(self._pipe)
 
     def interrupt(self) -> None:
         with self._lock:
             if self._running and self._pid:
-                self._sound = False
+                self._reusable = False
                 with suppress(ProcessLookupError):
                     os.kill(self._pid, INTERRUPT)
-                threading.Timer(INTERRUPT_SECONDS, lambda: self._running and self.kill()).start()
+                threading.Timer(INTERRUPT_SECONDS, self._kill_if_running).start()
+
+    def _kill_if_running(self) -> None:
+        if self._running:
+            self.kill()
 
     def kill(self) -> None:
         with self._lock:
             if self._pid:
-                self._pid, self._exit_code = 0, _nursery.end(self._pid)
+                self._exit_code = _fork_server.end(self._pid)
+                self._pid = 0
 
-    def _exchange(self, line: Connection, method: str, arguments: tuple, setting: object) -> Answer | None:
+    def _exchange(self, pipe: Connection, method: str, arguments: tuple, setting: object) -> Answer | None:
         self._running = method != "close"
         try:
-            line.send((method, arguments, setting))
-            answer, failure = line.recv()
+            pipe.send((method, arguments, setting))
+            answer, failure = pipe.recv()
         except (EOFError, OSError):
             self.kill()
             code = self._exit_code
-            how = (
-                f"was ended by signal {-code} ({signal.strsignal(-code)})"
-                if code < 0
-                else f"exited with {code}"
-            )
+            how = f"exited with {code}"
+            if code < 0:
+                how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
             raise EnvError(f"the environment's process {how}") from None
         finally:
             self._running = False
@@ -133,31 +141,31 @@ class ProcessPlayer:
             raise EnvError(*failure)
         return answer
 
-    def _release(self, line: Connection) -> None:
+    def _release(self, pipe: Connection) -> None:
         with self._lock:
-            if self._sound and self._pid:
-                _idle.append((self._pid, line))
+            if self._reusable and self._pid:
+                _idle.append((self._pid, pipe))
                 self._pid = 0
                 return
         self.kill()
-        line.close()
+        pipe.close()
 
 
 def end_idle_processes() -> None:
     with suppress(IndexError):
         while True:
-            pid, line = _idle.pop()
-            _nursery.end(pid)
-            line.close()
+            pid, pipe = _idle.pop()
+            _fork_server.end(pid)
+            pipe.close()
 
 
 def _take() -> tuple[int, Connection]:
     while True:
         try:
-            pid, line = _idle.pop()
+            pid, pipe = _idle.pop()
         except IndexError:
-            return _nursery.start()
-        if not line.poll():  # one that waits has nothing to say, unless it has died
-            return pid, line
-        _nursery.end(pid)
-        line.close()
+            return _fork_server.start()
+        if not pipe.poll():  # one that waits has nothing to say, unless it has died
+            return pid, pipe
+        _fork_server.end(pid)
+        pipe.close()

@@ -77,10 +77,12 @@ class TextCraftEnv(gymnasium.Env[str, str]):
     def _act(self, action: str) -> tuple[str, str | None]:
         """The reply, and the item crafted if there is one."""
         if len(action) <= MAX_ACTION_LENGTH:
-            if match := _CRAFT.match(action):
+            match = _CRAFT.match(action)
+            if match:
                 recipe = self._craft(match[1], match[2])
                 return f"Crafted {recipe.count} minecraft:{recipe.output}", recipe.output
-            if match := _GET.match(action):
+            match = _GET.match(action)
+            if match:
                 return self._get(int(match[1]), match[2]), None
             if action.startswith("inventory"):
                 held = "".join(f"[{spoken(item)}] ({count}) " for item, count in self._inventory.items())
@@ -95,15 +97,18 @@ class TextCraftEnv(gymnasium.Env[str, str]):
 
     def _craft(self, output_text: str, inputs_text: str) -> Recipe:
         counted = _COUNTED.match(output_text)
-        count, output = (int(counted[1]), _name(counted[2])) if counted else (1, _name(output_text))
+        count = int(counted[1]) if counted else 1
+        output = _name(counted[2] if counted else output_text)
         offered: list[tuple[str, int]] = []
         for part in map(str.strip, inputs_text.split(",")):
-            if not (counted := _COUNTED.match(part)):
+            counted = _COUNTED.match(part)
+            if not counted:
                 raise _RejectedError(f"Wrong item format: {part}")
             offered.append((_name(counted[2]), int(counted[1])))
 
         generic = output in self._book.generic
-        tag, item = (f"minecraft:{output}", None) if generic else (None, f"minecraft:{output}")
+        tag = f"minecraft:{output}" if generic else None
+        item = None if generic else f"minecraft:{output}"
         if any(
             name in self._book.generic or name not in self._inventory or self._inventory[name] < amount
             for name, amount in offered

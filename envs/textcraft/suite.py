@@ -81,7 +81,8 @@ class TextCraftSuite(Suite):
 
     def demonstrations(self, depths: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
         """The depths take turns."""
-        rng, goals = np.random.default_rng(0), TextCraftSuite(split="train").task_names()
+        rng = np.random.default_rng(0)
+        goals = TextCraftSuite(split="train").task_names()
         pools = [[task for task in goals if recipe_book().goals[task] == depth] for depth in depths]
         for tasks in zip(*[itertools.cycle(rng.permutation(pool).tolist()) for pool in pools], strict=True):
             yield from ((task, solve(task)) for task in tasks)

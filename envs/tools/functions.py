@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from ..adapters import user_code
 from ..contract import storable
-from ..hosting.player import NEEDS_MAIN_THREAD, describe
+from ..hosting.guard import NEEDS_MAIN_THREAD, describe
 
 TASK = "task"
 """A parameter of this name gets the task's row, and the model is not told of it."""
@@ -26,7 +26,8 @@ class _Untitled(GenerateJsonSchema):
 
 class Tool:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.name, self._function = name, function
+        self.name = name
+        self._function = function
         parameters = inspect.signature(function).parameters
         self._takes_task = TASK in parameters
         if self._takes_task and parameters[TASK].annotation in (str, int, "str", "int"):
@@ -34,10 +35,9 @@ class Tool:
                 f"a parameter `task` gets the task's row, as a dict; rename that of the tool {name}"
             )
         asked = [each for each in parameters.values() if each.name != TASK]
-        if odd := [
-            each for each in asked if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        ]:
-            raise ValueError(f"the tool {name} takes `{odd[0]}`, and a model passes named arguments alone")
+        for each in asked:
+            if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+                raise ValueError(f"the tool {name} takes `{each}`, and a model passes named arguments alone")
         self._names = [each.name for each in asked]
         try:
             hints = get_type_hints(function, include_extras=True)
@@ -61,7 +61,7 @@ class Tool:
         self.schema = {"type": "function", "function": about}
 
     def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """In the types that the function declares. The ValueError is worded for the model."""
+        """Convert the arguments to the function's types. The `ValueError` is written for the model."""
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
@@ -72,13 +72,15 @@ class Tool:
     def run(
         self, arguments: Mapping[str, Any], task: dict[str, Any], awaited: Callable[[Any], Any] = lambda r: r
     ) -> tuple[str, bool]:
-        """The result as text, and whether it is an exception, which the model is shown like any result."""
+        """Return the result as text, and whether the tool raised. The model is shown an error as a result."""
         try:
-            result = awaited(
-                self._function(**self.check(arguments), **{TASK: task} if self._takes_task else {})
-            )
+            checked = self.check(arguments)
+            if self._takes_task:
+                checked[TASK] = task
+            result = awaited(self._function(**checked))
         except Exception as error:
-            if NEEDS_MAIN_THREAD in (cause := describe(error)):  # no fault of the model's
+            cause = describe(error)
+            if NEEDS_MAIN_THREAD in cause:  # no fault of the model's
                 raise
             return f"Error: {cause}", True
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
@@ -86,15 +88,8 @@ class Tool:
 
 
 @cache
-def load_function(reference: str) -> Callable[..., Any]:
-    if not callable(function := user_code.load(reference)):
-        raise ValueError(f"{reference} is not a function")
-    return function
-
-
-@cache
 def load_tool(reference: str) -> Tool:
-    return Tool(load_function(reference), tool_name(reference))
+    return Tool(user_code.load_function(reference), tool_name(reference))
 
 
 def tool_name(reference: str) -> str:
@@ -105,7 +100,8 @@ def reference_to(function: object) -> object:
     """Workers load a function by its name. Anything else is left for the config to check."""
     if not callable(function):
         return function
-    module, name = inspect.getmodule(function), getattr(function, "__qualname__", "<")
+    module = inspect.getmodule(function)
+    name = getattr(function, "__qualname__", "<")
     if module is None or "<" in name or inspect.ismethod(function) or not hasattr(module, "__file__"):
         raise ValueError(
             f"workers cannot load {function!r}; define it with `def`, at the top level of a file"

@@ -1,6 +1,5 @@
 """The config's side of an environment of tools."""
 
-import inspect
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -14,17 +13,10 @@ from ..cache import digest
 from ..prompt import Prompt
 from ..suite import Suite
 from .env import ToolEnv
-from .functions import Tool, load_function, load_tool, reference_to, tool_name
+from .functions import Tool, load_tool, reference_to, tool_name
 from .tasks import Row, fingerprint, read_tasks
 
-
-def _names_a_function(reference: str) -> str:
-    if not all(reference.rpartition(":")):
-        raise ValueError(f"must be module:function or file.py:function, not {reference!r}")
-    return user_code.anchored(reference)
-
-
-Function = Annotated[str, BeforeValidator(reference_to), AfterValidator(_names_a_function)]
+Function = Annotated[str, BeforeValidator(reference_to), AfterValidator(user_code.function_reference)]
 
 
 class ToolSuite(Suite):
@@ -59,8 +51,9 @@ class ToolSuite(Suite):
     @classmethod
     def _names_differ(cls, tools: list[str]) -> list[str]:
         names = list(map(tool_name, tools))
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"two tools are named {twice[0]}")
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"two tools are named {name}")
         return tools
 
     @field_validator("action_format")
@@ -71,19 +64,20 @@ class ToolSuite(Suite):
 
     def make(self) -> ToolEnv:
         tools = {tool_name(reference): load_tool(reference) for reference in self.tools}
-        reward = load_function(self.reward)
+        reward = user_code.load_function(self.reward)
         return ToolEnv(row_of=self.row, instructions=self.instructions, tools=tools, reward=reward)
 
     def task_names(self) -> list[str]:
         return list(self._rows())
 
     def row(self, task: str) -> Row:
-        if (row := self._rows().get(task)) is None:
+        row = self._rows().get(task)
+        if row is None:
             raise ValueError(f"{self.tasks} has no task {task!r}")
         return row
 
     def tool(self, name: str) -> Tool:
-        """The ValueError is worded for the model."""
+        """Return a tool by its name. The message of the `ValueError` is written for the model."""
         references = {tool_name(reference): reference for reference in self.tools}
         if name not in references:
             raise ValueError(f"there is no tool {name!r:.60}; the tools are {', '.join(references)}")
@@ -103,7 +97,8 @@ class ToolSuite(Suite):
         }
 
     def unit_of(self, task: str) -> str:
-        return task if (unit := self.row(task).get("unit")) is None else str(unit)
+        unit = self.row(task).get("unit")
+        return task if unit is None else str(unit)
 
     def task_units(self) -> np.ndarray:
         return np.unique(list(map(self.unit_of, self.task_names())), return_inverse=True)[1]
@@ -118,10 +113,7 @@ class ToolSuite(Suite):
     def check_available(self) -> None:
         self._rows()
         self.schemas()
-        try:
-            inspect.signature(load_function(self.reward)).bind([], {})
-        except TypeError:
-            raise ValueError(f"{self.reward} must take two arguments: the messages, and the task") from None
+        user_code.check_function(self.reward, ("messages", "task"))
 
     def _rows(self) -> dict[str, Row]:
         return read_tasks(Path(self.tasks))

@@ -18,13 +18,16 @@ from .sources import Sources
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST, PRODUCTS, ARRAYS = "catalogue.json", "products.jsonl", "arrays.safetensors"
+MANIFEST = "catalogue.json"
+PRODUCTS = "products.jsonl"
+ARRAYS = "arrays.safetensors"
 _SHUFFLE_SEED = 233
 """AgentGym's, so that `webshop_N` is the same goal there and here."""
 
 
 def build(sources: Sources, folder: Path) -> None:
-    index, hashed = IndexBuilder(), hashlib.sha256()
+    index = IndexBuilder()
+    hashed = hashlib.sha256()
     asins: list[bytes] = []
     offsets = array("q", [0])
     counts = {kind: array("q", [0]) for kind in get_args(GoalKind)}

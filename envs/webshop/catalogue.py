@@ -32,7 +32,8 @@ class Catalogue:
             manifest = json.loads((folder / MANIFEST).read_bytes())
             if manifest["format_version"] > FORMAT_VERSION:
                 raise ValueError(f"its format version is {manifest['format_version']}; upgrade doomcut")
-            self._lines, self._arrays = _mapped(folder / PRODUCTS), _mapped_arrays(folder / ARRAYS)
+            self._lines = _mapped(folder / PRODUCTS)
+            self._arrays = _mapped_arrays(folder / ARRAYS)
             asins = self._arrays["asins"]
             self.asins = asins.view(f"S{asins.shape[1]}")[:, 0]
             self.fingerprint = f"{len(self)} products, digest {manifest['digest']}"
@@ -56,7 +57,8 @@ class Catalogue:
 
     def goal_number(self, kind: GoalKind, task: str) -> int:
         count = self.goal_count(kind)
-        if not (match := _TASK.fullmatch(task)) or int(match[1]) >= count:
+        match = _TASK.fullmatch(task)
+        if not match or int(match[1]) >= count:
             known = f"webshop_0 to webshop_{count - 1}" if count else "none"
             raise ValueError(f"WebShop has no task {task!r}; this catalogue's {kind} goals are {known}")
         return int(match[1])

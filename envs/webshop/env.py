@@ -19,7 +19,10 @@ MAX_ACTION_LENGTH = 2_000
 PAGE_SIZE = 10
 
 _ACTION = re.compile(r"(search|click)\[(.+)\]")
-_BACK, _PREVIOUS, _NEXT, _BUY = "Back to Search", "< Prev", "Next >", "Buy Now"
+_BACK = "Back to Search"
+_PREVIOUS = "< Prev"
+_NEXT = "Next >"
+_BUY = "Buy Now"
 
 
 class WebShopEnv(gymnasium.Env[str, str]):
@@ -31,7 +34,7 @@ class WebShopEnv(gymnasium.Env[str, str]):
     def __init__(self, data_dir: Location = None, goals: GoalKind = "synthetic") -> None:
         if goals not in get_args(GoalKind):
             raise ValueError(f"goals must be synthetic or human, not {goals!r}")
-        self.observation_space, self.action_space = AnyText(), AnyText()
+        self.observation_space = self.action_space = AnyText()
         self._catalogue = open_catalogue(data_dir)
         self._kind: GoalKind = goals
         self._goal: Goal | None = None
@@ -58,10 +61,13 @@ class WebShopEnv(gymnasium.Env[str, str]):
             self._results(self._catalogue.search(match[2]), 1)
         elif not match or match[2].lower() not in self._links:
             return self._page, 0.0, False, False, {"rejected": True, "actions": self._actions()}
-        elif (earned := self._links[match[2].lower()]()) is not None:
-            self._goal, self._links = None, {}
-            # The original's last page prints the score, which must reach neither the policy nor a probe.
-            return "Thank you for shopping with us!", earned, True, False, {"rejected": False}
+        else:
+            earned = self._links[match[2].lower()]()
+            if earned is not None:
+                self._goal = None
+                self._links = {}
+                # The original's last page prints the score, which must reach neither the policy nor a probe.
+                return "Thank you for shopping with us!", earned, True, False, {"rejected": False}
         return self._page, 0.0, False, False, {"rejected": False, "actions": self._actions()}
 
     def _actions(self) -> list[str]:
@@ -70,7 +76,8 @@ class WebShopEnv(gymnasium.Env[str, str]):
 
     def _home(self) -> None:
         assert self._goal is not None
-        self._page, self._links = _joined("WebShop", "Instruction:", self._goal.instruction, "Search"), {}
+        self._page = _joined("WebShop", "Instruction:", self._goal.instruction, "Search")
+        self._links = {}
 
     def _show(self, texts: list[str], links: dict[str, Callable[[], float | None]]) -> None:
         assert self._goal is not None
@@ -92,10 +99,12 @@ class WebShopEnv(gymnasium.Env[str, str]):
         self._item(self._catalogue.product(row), {}, back)
 
     def _item(self, product: Product, chosen: dict[str, str], back: Callable[[], None]) -> None:
-        goal, again = self._goal, partial(self._item, product, chosen, back)
+        goal = self._goal
+        again = partial(self._item, product, chosen, back)
         assert goal is not None
         details = {"Description": [product.description], "Features": product.bullets, "Reviews": []}
-        texts, links = [_PREVIOUS], {}
+        texts = [_PREVIOUS]
+        links = {}
         for name, values in product.options.items():
             texts += [name, *values]
             links |= {value: partial(chosen.__setitem__, name, value) for value in values}

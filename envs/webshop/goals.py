@@ -44,14 +44,15 @@ def goal_count(product: Product, kind: GoalKind) -> int:
 def make_goal(product: Product, kind: GoalKind, number: int) -> Goal:
     if kind == "human":
         entry = product.human[number]
-        wish, cap = entry["instruction"].strip("."), _price_cap(product, f"human {number}")
+        wish = entry["instruction"].strip(".")
+        cap = _price_cap(product, f"human {number}")
         return Goal(product, wish, entry["instruction_attributes"], entry["instruction_options"], cap)
     options: list[tuple[str, str]] = []
     for name in sorted(product.options, reverse=True):  # the last name's value changes fastest
         number, choice = divmod(number, len(product.options[name]))
         options.insert(0, (name, product.options[name][choice]))
     listed = ", and ".join(f"{name}: {value}" for name, value in options)
-    wish = f"{product.instruction}{listed and ' with '}{listed}"
+    wish = f"{product.instruction} with {listed}" if listed else str(product.instruction)
     return Goal(product, wish, product.instruction_attributes, list(options), _price_cap(product, kind))
 
 

@@ -12,7 +12,8 @@ from scipy.sparse import csr_array
 
 from .terms import terms_of
 
-K1, B = 0.9, 0.4
+K1 = 0.9
+B = 0.4
 HITS = 50
 _CACHED_WORDS = 2**20
 _EXACT_LENGTHS = 24
@@ -27,7 +28,9 @@ def _key(term: str) -> int:
 class IndexBuilder:
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        self._terms, self._counts, self._ends = array("i"), array("H"), array("i", [0])
+        self._terms = array("i")
+        self._counts = array("H")
+        self._ends = array("i", [0])
         self._lengths = array("i")
 
         @lru_cache(_CACHED_WORDS)
@@ -75,7 +78,8 @@ def _keys_of(word: str) -> tuple[int, ...]:
 def search(index: Mapping[str, np.ndarray], names: np.ndarray, query: str) -> list[int]:
     """The best documents. Those with equal scores come in the order of their `names`."""
     repeats = Counter(chain.from_iterable(map(_keys_of, query.lower().split(" "))))
-    keys, wanted = index["term_keys"], np.array(list(repeats), np.uint64)
+    keys = index["term_keys"]
+    wanted = np.array(list(repeats), np.uint64)
     scores = np.zeros(len(names))
     for key, place in zip(repeats, keys.searchsorted(wanted).tolist(), strict=True):
         if place < len(keys) and int(keys[place]) == key:

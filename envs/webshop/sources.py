@@ -15,7 +15,8 @@ with from_extra("webshop"):
 
 DATA_SET = "YWZBrandon/webshop-data"
 REVISION = "ce990fff5aee388db2706f07820c578ab68e0453"
-HUMAN, NOUNS = "items_human_ins.json", "title_nouns.json"
+HUMAN = "items_human_ins.json"
+NOUNS = "title_nouns.json"
 _LONGEST_ASIN = 10
 
 
@@ -37,7 +38,8 @@ class Sources:
         if not folder.is_dir():
             raise ValueError(f"{folder} is not a folder")
         names = _names(full or not (folder / _names(False)[0]).exists())
-        if missing := [name for name in names if not (folder / name).is_file()]:
+        missing = [name for name in names if not (folder / name).is_file()]
+        if missing:
             raise ValueError(f"{folder} lacks WebShop's file {missing[0]}")
         human, nouns = (folder / name if (folder / name).is_file() else None for name in (HUMAN, NOUNS))
         return cls(folder / names[0], folder / names[1], human, nouns)

@@ -113,7 +113,8 @@ class WebShopSuite(Suite):
         numbers = _select(catalogue, self.goals, "train", None, False)
         rows, first = np.unique(catalogue.goal_rows(self.goals, numbers), return_index=True)
         for place in np.random.default_rng(0).permutation(len(rows)):
-            goal = catalogue.goal(self.goals, number := int(numbers[first[place]]))
+            number = int(numbers[first[place]])
+            goal = catalogue.goal(self.goals, number)
             wish = goal.product.instruction if self.goals == "synthetic" else goal.wish
             query = str(wish).removeprefix("Find me ")
             if rows[place] in catalogue.search(query)[:PAGE_SIZE]:

@@ -9,7 +9,7 @@ from typing import Any
 from ...envs import Suite
 from ...envs.contract import Answer
 from ...envs.hosting import EnvError, Host
-from ...envs.hosting.player import Player
+from ...envs.hosting.guard import GuardedEnv
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,9 @@ class AsyncEnv:
     """One episode's environment. Unless it is instant, it has a thread or a process of its own."""
 
     def __init__(self, suite: Suite) -> None:
-        self._suite, self._host = suite, None
-        self._instant = Player(suite) if suite.instant and suite.isolation == "thread" else None
+        self._suite = suite
+        self._host = None
+        self._instant = GuardedEnv(suite) if suite.instant and suite.isolation == "thread" else None
         self._busy = False
         self.spinning = False
         """After `close`: whether a call goes on computing, which only the end of the process will stop."""
@@ -53,10 +54,12 @@ class AsyncEnv:
         return True
 
     async def _close(self, host: Host, seconds: float, overdue: bool) -> None:
-        closing, started = asyncio.wrap_future(host.submit("close")), time.monotonic()
+        closing = asyncio.wrap_future(host.submit("close"))
+        started = time.monotonic()
         if not await _ends_by(closing, started + (0 if self._busy and overdue else seconds / 2)):
             host.interrupt()
-            before, since = host.cpu_seconds(), time.monotonic()
+            before = host.cpu_seconds()
+            since = time.monotonic()
             if not await _ends_by(closing, started + seconds):
                 if host.cpu_seconds() - before > SPINNING * (time.monotonic() - since):
                     host.interrupt(even_close=True)
@@ -78,7 +81,7 @@ class AsyncEnv:
 
 async def _ends_by(work: asyncio.Future[Any], deadline: float) -> bool:
     """The episode is over, so a cancellation must not cut this short: its worker would be killed next."""
-    while not work.done() and (left := deadline - time.monotonic()) > 0:
+    while not work.done() and time.monotonic() < deadline:
         with suppress(asyncio.CancelledError):
-            await asyncio.wait([work], timeout=left)
+            await asyncio.wait([work], timeout=deadline - time.monotonic())
     return work.done()

@@ -15,7 +15,9 @@ from .template import Template
 
 Message = dict[str, Any]
 
-_FIRST, REPLY, _NEXT = "@@doomcut-first@@", "@@doomcut-reply@@", "@@doomcut-next@@"
+_FIRST = "@@doomcut-first@@"
+REPLY = "@@doomcut-reply@@"
+_NEXT = "@@doomcut-next@@"
 
 
 class Chat:
@@ -50,7 +52,8 @@ class Chat:
 
         self._before_first, _, self._after_first = render(("user", _FIRST)).partition(_FIRST)
         self._opening: list[int] = []
-        if controls := list(self._special.finditer(self._before_first)):
+        controls = list(self._special.finditer(self._before_first))
+        if controls:
             # No token spans a control token, so what comes before the last one is encoded once and for all.
             self._opening = self.encode(self._before_first[: controls[-1].end()])[:-1]
             self._before_first = self._before_first[controls[-1].start() :]
@@ -62,9 +65,8 @@ class Chat:
         self.end_of_turn: int | None = next((t for t in self.encode(self._before_next) if t in special), None)
         self.enders = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_tokens} - {None})
         self._final = self.render.final_marker(special.get(self.end_of_turn or -1))
-        if (
-            self._final and self.end_of_turn != self._eos
-        ):  # it also ends the reasoning, so it cannot end a reply
+        if self._final and self.end_of_turn != self._eos:
+            # With such a template the token also ends the reasoning, so it cannot end a reply.
             self.enders -= {self.end_of_turn}
         self.stop_tokens: frozenset[int] = self.enders
         # A line break cannot end a reply that the template has begun with a thinking block.
@@ -103,9 +105,10 @@ class Chat:
 
     def stopped_in_thought(self, reply: list[int]) -> bool:
         """Whether the line break that ends a bare action has ended a line of reasoning instead."""
-        if reply[-1] in self.enders or not (text := self.read(reply).lstrip()).startswith("<think>"):
+        if reply[-1] in self.enders:
             return False
-        return not (after_thinking(text) or "").strip()
+        text = self.read(reply).lstrip()
+        return text.startswith("<think>") and not (after_thinking(text) or "").strip()
 
     def messages(self, episode: Episode) -> tuple[list[Message], list[Message]]:
         """The prompt and the rest, in OpenAI's format, for a reward function. The rest ends on a reply."""

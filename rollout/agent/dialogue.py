@@ -26,7 +26,10 @@ class Dialogue:
     """For an environment whose actions and observations are text."""
 
     def __init__(self, suite: Suite, chat: Chat, env: AsyncEnv, constrained: bool = False) -> None:
-        self.suite, self.chat, self.env, self._constrained = suite, chat, env, constrained
+        self.suite = suite
+        self.chat = chat
+        self.env = env
+        self._constrained = constrained
 
     @property
     def messages(self) -> list[Message] | None:
@@ -40,7 +43,8 @@ class Dialogue:
         if cut_off:
             return Handled(None, TurnStatus.CUT_OFF, Answer(CUT_OFF_NOTICE, None))
         text = self.chat.read(reply) if self._constrained else self.chat.said(reply)
-        if text is None or (action := self.suite.parse(text, self.chat.prompt)) is None:
+        action = None if text is None else self.suite.parse(text, self.chat.prompt)
+        if action is None:
             return Handled(None, TurnStatus.MALFORMED, Answer(self.chat.prompt.reminder, None))
         return await self.step(storable(action), action)
 

@@ -14,10 +14,13 @@ run the tasks of the visits from 0, so the labelled collection has the tasks tha
 
 
 def draw_episodes(config: Config, visits: range, phase: str = "collect") -> Iterator[EpisodeSpec]:
-    """For `pool`, each task is an independent draw from the whole pool. For `new_tasks`, its sampling units
+    """Yield an episode for each visit, with its task drawn as the calibration's promise requires.
+
+    For `pool`, each task is an independent draw from the whole pool. For `new_tasks`, the sampling units
     are gone through in shuffled passes, one task of each, which keeps a unit's episodes as few as can be.
     """
-    tasks, pool = config.env.task_names(), config.calibration.promise == "pool"
+    tasks = config.env.task_names()
+    pool = config.calibration.promise == "pool"
     units = np.arange(len(tasks)) if pool else config.env.task_units()
     by_unit = np.argsort(units, kind="stable")
     _, starts, sizes = np.unique(units[by_unit], return_index=True, return_counts=True)

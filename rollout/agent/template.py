@@ -4,13 +4,16 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-_SYSTEM, _THOUGHT, _REPLY = "@@doomcut-system@@", "@@doomcut-thought@@", "@@doomcut-answer@@"
+_SYSTEM = "@@doomcut-system@@"
+_THOUGHT = "@@doomcut-thought@@"
+_REPLY = "@@doomcut-answer@@"
 _ASKING = {"role": "user", "content": "?"}
 
 
 class Template:
     def __init__(self, tokenizer: Any, settings: dict[str, Any]) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+        self._tokenizer = tokenizer
+        self._settings = settings
         try:  # some refuse a system message, and others drop it
             self._has_system = _SYSTEM in self._render([{"role": "system", "content": _SYSTEM}, _ASKING])
         except TemplateError:

@@ -19,7 +19,8 @@ class ToolChat(Chat):
         self, tokenizer: Any, suite: ToolSuite, model: ModelConfig, eos_tokens: frozenset[int]
     ) -> None:
         super().__init__(tokenizer, suite.build_prompt(), model.template_kwargs, eos_tokens)
-        tools, name = suite.schemas(), model.renderer
+        tools = suite.schemas()
+        name = model.renderer
         if name is None and tools and not model.chat_template:
             name = renderer_for(model.name)
         self.format: ToolFormat = (
@@ -30,7 +31,8 @@ class ToolChat(Chat):
         self.stop_tokens = self.enders = self.format.stop_tokens
 
     def messages(self, episode: Episode) -> tuple[list[Message], list[Message]]:
-        whole, replies = episode.messages or [], sum(not reply.paused for reply in episode.replies)
+        whole = episode.messages or []
+        replies = sum(not reply.paused for reply in episode.replies)
         starts = [index for index, message in enumerate(whole) if message["role"] == "assistant"]
         first = starts[-replies] if replies else len(whole)
         return whole[:first], whole[first:]
@@ -43,10 +45,12 @@ class ToolChat(Chat):
 class ToolDialogue(Dialogue):
     def __init__(self, suite: ToolSuite, chat: ToolChat, env: AsyncEnv) -> None:
         super().__init__(suite, chat, env)
-        self._suite, self._chat = suite, chat
+        self._suite = suite
+        self._chat = chat
         self._messages: list[Message] = []
-        self._given = self._replied = self._calls = 0
-        """The messages that the environment has, those up to the last reply, and the calls so far."""
+        self._given = 0  # how many of the messages the environment has
+        self._replied = 0  # how many there are up to the last reply
+        self._calls = 0
 
     @property
     def messages(self) -> list[Message] | None:
@@ -91,7 +95,8 @@ class ToolDialogue(Dialogue):
             if not isinstance(arguments, dict):
                 raise ValueError(f"the arguments of {name} must be a JSON object")
             tool.check(arguments)
-            function, self._calls = {"name": name, "arguments": arguments}, self._calls + 1
+            self._calls += 1
+            function = {"name": name, "arguments": arguments}
             call = {"id": f"call_{self._calls}", "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(call)
         return message

@@ -47,7 +47,7 @@ def renderer_for(model: str) -> str | None:
 
 
 class Rendered:
-    """By the package `renderers`, which knows the format of each family of models."""
+    """Uses the package `renderers`, which knows the format of each family of models."""
 
     def __init__(self, name: str, tokenizer: Any, tools: list[Any], template_kwargs: dict[str, Any]) -> None:
         with from_extra("tools"):
@@ -59,7 +59,8 @@ class Rendered:
             self._renderer = create_renderer(tokenizer, config, chat_template_kwargs=template_kwargs)
         except (ValueError, AssertionError) as error:
             raise ValueError(f"model.renderer={name} does not fit this model: {error}") from None
-        self._tools, self.stop_tokens = tools or None, frozenset(self._renderer.get_stop_token_ids())
+        self._tools = tools or None
+        self.stop_tokens = frozenset(self._renderer.get_stop_token_ids())
 
     def begin(self, messages: list[Any]) -> list[int]:
         return self._renderer.render_ids(messages, tools=self._tools, add_generation_prompt=True)
@@ -73,29 +74,31 @@ class Rendered:
         return Parsed(read.content, read.reasoning_content, calls, problem)
 
     def follow(self, prompt: list[int], reply: list[int], messages: list[Any]) -> list[int]:
-        if (ids := self._bridge(prompt, reply, messages)) is not None:
+        ids = self._bridge(prompt, reply, messages)
+        if ids is not None:
             return ids
         # It will not go on from a reply that stops inside its reasoning, but will from one that was cut off.
-        if reply[-1] in self.stop_tokens and (ids := self._bridge(prompt, reply[:-1], messages)):
+        ids = self._bridge(prompt, reply[:-1], messages) if reply[-1] in self.stop_tokens else None
+        if ids:
             return ids[ids.index(reply[-1]) + 1 :] if reply[-1] in ids else ids
         raise ValueError("the renderer cannot go on from this reply without changing its ids")
 
     def _bridge(self, prompt: list[int], reply: list[int], messages: list[Any]) -> list[int] | None:
-        whole, kept = (
-            self._renderer.bridge_to_next_turn(prompt, reply, messages, tools=self._tools),
-            prompt + reply,
-        )
+        whole = self._renderer.bridge_to_next_turn(prompt, reply, messages, tools=self._tools)
+        kept = prompt + reply
         return whole.token_ids[len(kept) :] if whole and whole.token_ids[: len(kept)] == kept else None
 
 
 class Templated:
-    """By the model's chat template, for calls as JSON between `<tool_call>` tags, as Qwen2.5 makes them.
+    """Uses the model's chat template, for calls as JSON between `<tool_call>` tags, as Qwen2.5 makes them.
 
     A template that knows no tools, such as SmolLM2's, gets them in its system message.
     """
 
     def __init__(self, chat: Chat, tools: list[Any]) -> None:
-        self._chat, self._tools, self.stop_tokens = chat, tools, chat.enders
+        self._chat = chat
+        self._tools = tools
+        self.stop_tokens = chat.enders
         asking = [{"role": "user", "content": "?"}]
         self._native = bool(tools) and chat.render(asking, tools=tools) != chat.render(asking)
         if self._native:
@@ -111,17 +114,20 @@ class Templated:
         if self._native:
             return self._chat.encode(self._chat.render(messages, tools=self._tools))
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self._tools)
-        how = listed and _HOW_TO_CALL.format(tools=listed)
+        how = _HOW_TO_CALL.format(tools=listed) if listed else ""
         return self._chat.encode(self._chat.render(with_instructions(messages, how)))
 
     def parse(self, prompt: list[int], reply: list[int]) -> Parsed:
-        if (said := self._chat.said(reply)) is None or after_thinking(said) is None:
+        said = self._chat.said(reply)
+        if said is None or after_thinking(said) is None:
             return Parsed("", None, [], UNFINISHED_THOUGHT)
         thought, _, text = said.rpartition("</think>")
         reasoning = thought.strip().removeprefix("<think>").strip() or None
         if not self._tools:
             return Parsed(text.strip(), reasoning, [])
-        calls, content, problem = list(map(_read_call, _CALL.findall(text))), _CALL.sub("", text), None
+        calls = list(map(_read_call, _CALL.findall(text)))
+        content = _CALL.sub("", text)
+        problem = None
         if "tool_call>" in content or None in calls:
             problem = "a call could not be read (it must be one JSON object between its two tags)"
         return Parsed(content.strip(), reasoning, list(filter(None, calls)), problem)

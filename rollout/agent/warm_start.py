@@ -23,15 +23,17 @@ IGNORED = -100
 
 def warm_started(config: Config, base: str) -> Path:
     """The folder of the fine-tuned model, trained now unless it is cached. `base` identifies the weights."""
-    recipe, suite = config.model.warm_start, config.env
+    recipe = config.model.warm_start
+    suite = config.env
     assert recipe is not None
+    half = config.model.dtype == "bfloat16"
     inputs = [
         base,
         recipe.model_dump(),
         suite.rules(),
         repr(suite.build_prompt()),
         config.model.template_kwargs,
-        half := config.model.dtype == "bfloat16",
+        half,
         *filter(None, [config.model.revision, config.model.tokenizer, config.model.chat_template]),
     ]
     folder = cache_folder() / f"warm-start-{digest(inputs)}"
@@ -55,7 +57,8 @@ def warm_started(config: Config, base: str) -> Path:
 def demonstrations(suite: Suite, chat: Chat, recipe: WarmStartConfig) -> list[tuple[list[int], list[int]]]:
     """(token ids, labels) of solver episodes on train goals; only the replies are labelled."""
     plans = itertools.islice(itertools.cycle(suite.demonstrations(recipe.depths)), recipe.demonstrations)
-    env, episodes = suite.make(), []
+    env = suite.make()
+    episodes = []
     for index, (task, actions) in enumerate(plans):
         context = chat.begin(env.reset(seed=index, options={"task": task})[0])
         ids: list[int] = []

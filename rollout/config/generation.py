@@ -1,6 +1,5 @@
 """The sections that say how episodes are generated: `model`, `engine`, `sampling` and `limits`."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -66,13 +65,6 @@ class ModelConfig(Section):
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
-def _factory(reference: str) -> str:
-    reference = user_code.anchored(reference)
-    if not re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", reference):
-        raise ValueError(f"{reference} is neither module:NAME nor file.py:NAME")
-    return reference
-
-
 class EngineConfig(Section):
     type: Literal["auto", "transformers", "vllm", "custom"] = Field(
         default="auto",
@@ -117,7 +109,7 @@ class EngineConfig(Section):
         description="Further arguments for vLLM's `AsyncEngineArgs`, such as `max_num_batched_tokens: "
         "4096`, or for a custom engine to read.",
     )
-    factory: Annotated[str, AfterValidator(_factory)] | None = Field(
+    factory: Annotated[str, AfterValidator(user_code.function_reference)] | None = Field(
         default=None,
         description="With `engine.type=custom`: the `module:name` or `file.py:name` that [makes the "
         "engine](engines.md#writing-an-engine) from the config and the model's path.",

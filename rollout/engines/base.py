@@ -156,6 +156,11 @@ class Capabilities:
 
     @classmethod
     def of(cls, engine: Engine) -> Self:
-        methods = (hasattr(engine, name) for name in ("load_weights", "sleep", "wake", "token_seconds"))
-        layers, pauses = getattr(engine, "tapped_layers", None), getattr(engine, "pauses", False)
-        return cls(*methods, tapped_layers=layers, pauses=pauses)
+        return cls(
+            load_weights=hasattr(engine, "load_weights"),
+            sleep=hasattr(engine, "sleep"),
+            wake=hasattr(engine, "wake"),
+            token_seconds=hasattr(engine, "token_seconds"),
+            tapped_layers=getattr(engine, "tapped_layers", None),
+            pauses=getattr(engine, "pauses", False),
+        )

@@ -31,7 +31,8 @@ def gpu_identity() -> str | None:
 def _why_no_cuda() -> str:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch"
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
         return f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU; unset it, or give the worker a GPU"
     cause = "it finds no GPU"
     try:

@@ -16,10 +16,12 @@ def load_observer(config: Config, model_path: str, depth: int) -> TransformersEn
     def cut(model: Any) -> None:
         decoder = model.get_decoder()
         if depth < len(decoder.layers):
-            decoder.layers, decoder.norm = decoder.layers[:depth], torch.nn.Identity()
+            decoder.layers = decoder.layers[:depth]
+            decoder.norm = torch.nn.Identity()
         # No token is wanted of it, so a sliver of the head stands in for the whole vocabulary.
         head = model.get_output_embeddings()
-        head.weight, head.bias = torch.nn.Parameter(head.weight[:_HEAD_ROWS].clone()), None
+        head.weight = torch.nn.Parameter(head.weight[:_HEAD_ROWS].clone())
+        head.bias = None
 
     model = load_model(model_path, config.engine.device, config.model.dtype, cut, **config.model.loading)
     return TransformersEngine(model, config.workers.slots, SamplingConfig(), config.engine)
@@ -29,13 +31,18 @@ async def observe(observer: TransformersEngine, request: Request, generation: Ge
     """Read a reply teacher-forced. The observer's own KV cache spares it the earlier turns."""
     context = request.token_ids + generation.token_ids[:-1]
     seen = await observer.generate(replace(request, token_ids=context, max_tokens=1, grammar=None, sampled=0))
-    cost = {"observer_tokens": seen.prefilled_tokens, "observer_seconds": observer.charge()}
-    return replace(generation, activations=seen.activations, **cost)
+    return replace(
+        generation,
+        activations=seen.activations,
+        observer_tokens=seen.prefilled_tokens,
+        observer_seconds=observer.charge(),
+    )
 
 
 class ObservedEngine:
     def __init__(self, engine: Engine, observer: TransformersEngine) -> None:
-        self._engine, self._observer = engine, observer
+        self._engine = engine
+        self._observer = observer
 
     async def generate(self, request: Request) -> Generation:
         generation = await self._engine.generate(replace(request, layers=()))

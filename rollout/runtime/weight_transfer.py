@@ -51,7 +51,8 @@ class WeightTransfer:
     """The trainer's end. Its other methods are the client that vLLM's sender drives the workers through."""
 
     def __init__(self, config: Config, pool: WorkerPool) -> None:
-        self._config, self._pool = config, pool
+        self._config = config
+        self._pool = pool
         self._sender: Any = None
 
     def check_gpus(self, plan: Plan) -> None:

@@ -27,7 +27,9 @@ class WeightUpdater:
         self, config: Config, pool: WorkerPool, model_path: str, prepare: Callable[[Plan], None]
     ) -> None:
         """`prepare` has every worker follow a plan."""
-        self._config, self._pool, self._prepare = config, pool, prepare
+        self._config = config
+        self._pool = pool
+        self._prepare = prepare
         self._quantises = config.engine.options.get("quantization")
         self._checker = WeightChecker(model_path, **config.model.loading)
         self._transfer: WeightTransfer | None = None
@@ -37,7 +39,8 @@ class WeightUpdater:
     def update(self, source: WeightSource, plan: Plan, asleep: bool) -> Plan:
         """The plan with the new weights. If this raises, workers go back to those of the old plan."""
         weights = Weights(plan.weights.version + 1, uuid.uuid4().hex)
-        if self._config.engine.weight_transfer and (tensors := self._checker.tensors(source)):
+        tensors = self._checker.tensors(source) if self._config.engine.weight_transfer else None
+        if tensors:
             if asleep:
                 raise RuntimeError("a transfer between GPUs needs the workers awake; call wake() first")
             self._send(tensors, plan, weights.key)
@@ -77,7 +80,8 @@ class WeightUpdater:
         self._pool.call("resuming after the weights", "end_transfer", key)
 
     def _warn_of_rounding(self) -> None:
-        if kind := self._quantises:
+        kind = self._quantises
+        if kind:
             self._quantises = None
             log.warning(
                 "vLLM quantises each update to %s, which rounds away small changes. Watch "

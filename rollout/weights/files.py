@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
@@ -82,10 +82,11 @@ def is_quantised(shape: Any) -> bool:
 
 def _check_holds(checkpoint: str, changed: Shapes) -> None:
     held = read_shapes(checkpoint) if changed else {}
-    if lacking := [name for name, shape in changed.items() if held.get(name) != shape]:
-        raise ValueError(
-            f"the adapter changes {lacking[0]}, which {checkpoint} stores quantised or under another name"
-        )
+    for name, shape in changed.items():
+        if held.get(name) != shape:
+            raise ValueError(
+                f"the adapter changes {name}, which {checkpoint} stores quantised or under another name"
+            )
 
 
 def read_shapes(checkpoint: str) -> Shapes:
@@ -106,13 +107,16 @@ def _shards(checkpoint: str) -> list[str]:
         except OSError:
             return None
 
-    if single := find("model.safetensors"):
+    single = find("model.safetensors")
+    if single:
         return [single]
-    if not (index := find(INDEX)):
+    index = find(INDEX)
+    if not index:
         raise ValueError(f"{checkpoint} holds neither model.safetensors nor {INDEX}")
     paths = {name: find(name) for name in json.loads(Path(index).read_bytes())["weight_map"].values()}
-    if lost := [name for name, path in paths.items() if not path]:
-        raise ValueError(f"{checkpoint} lacks {lost[0]}, which its index names")
+    for name, path in paths.items():
+        if not path:
+            raise ValueError(f"{checkpoint} lacks {name}, which its index names")
     return sorted(path for path in paths.values() if path)
 
 
@@ -125,10 +129,12 @@ class Adapter:
             stored = load_file(folder / ADAPTER_WEIGHTS)
         except (SafetensorError, OSError, ValueError) as error:
             raise ValueError(f"cannot read the adapter in {folder}: {error}") from None
-        if (kind := self._settings.get("peft_type")) != "LORA":
+        kind = self._settings.get("peft_type")
+        if kind != "LORA":
             raise ValueError(f"{folder} holds an adapter of type {kind}, not LORA")
         features = [name for name in _UNSUPPORTED if self._settings.get(name)]
-        if (start := str(self._settings.get("init_lora_weights")).lower()).startswith(_CHANGES_THE_BASE):
+        start = str(self._settings.get("init_lora_weights")).lower()
+        if start.startswith(_CHANGES_THE_BASE):
             features.append(f"init_lora_weights={start}, which changes the frozen weights")
         if features:
             raise ValueError(f"the adapter uses {features[0]}; merge it yourself, and pass the whole model")
@@ -143,8 +149,10 @@ class Adapter:
         """By the layer's name, already scaled."""
         for name in [name for name in self.whole if name.endswith(".lora_A.weight")]:
             layer = name.removesuffix(".lora_A.weight")
-            if (other := f"{layer}.lora_B.weight") in self.whole:
-                down, up = self.whole.pop(name).float(), self.whole.pop(other).float()
+            other = f"{layer}.lora_B.weight"
+            if other in self.whole:
+                down = self.whole.pop(name).float()
+                up = self.whole.pop(other).float()
                 if down.ndim != 2 or up.shape[1:] != down.shape[:1] or not len(down):
                     raise ValueError(f"the factors of {layer} are sharded, or not those of a linear layer")
                 self.factors[layer] = Factors(down, up * self._scale(layer, len(down)))
@@ -161,7 +169,8 @@ class Adapter:
 
     def merged(self, name: str, weight: Tensor) -> Tensor:
         weight = self.whole.get(name, weight)
-        if not (factors := self.factors.get(name.removesuffix(".weight"))):
+        factors = self.factors.get(name.removesuffix(".weight"))
+        if not factors:
             return weight
         if weight.element_size() < 2 or not weight.is_floating_point():
             raise ValueError(f"an adapter cannot be merged into {name}, which is quantised")
@@ -174,6 +183,18 @@ class Adapter:
         return alpha / (rank**0.5 if self._settings.get("use_rslora") else rank)
 
 
+def write_adapter(factors: Mapping[str, Factors], folder: Path) -> None:
+    """Save factors that are already scaled, in PEFT's format. PEFT need not be installed."""
+    tensors = {}
+    for layer, (down, up) in factors.items():
+        tensors[f"base_model.model.{layer}.lora_A.weight"] = down.contiguous()
+        tensors[f"base_model.model.{layer}.lora_B.weight"] = up.contiguous()
+    save_file(tensors, folder / ADAPTER_WEIGHTS)
+    rank = max(len(each.down) for each in factors.values())
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(factors)}
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings))
+
+
 class HeldBase:
     """Which checkpoint an engine holds unchanged, so that an adapter is swapped without reading it again."""
 
@@ -184,7 +205,8 @@ class HeldBase:
     def changing(self, files: WeightFiles, adapter: Adapter | None) -> Iterator[bool]:
         """Yields whether the checkpoint must be read. Without an adapter, its files may well be new."""
         plain = files.checkpoint if adapter and not adapter.whole else None
-        if stale := plain is None or plain != self.checkpoint:
+        stale = plain is None or plain != self.checkpoint
+        if stale:
             self.checkpoint = None
         yield stale
         self.checkpoint = plain

@@ -59,10 +59,9 @@ class WeightChecker:
             raise ValueError(
                 "a state dict does not say how to scale LoRA; pass the PEFT model, or its saved folder"
             )
-        if sharded := [
-            name for name, tensor in state.items() if hasattr(tensor, "full_tensor") or tensor.is_meta
-        ]:
-            raise ValueError(f"{sharded[0]} is sharded or offloaded; gather the full state dict first")
+        for name, tensor in state.items():
+            if hasattr(tensor, "full_tensor") or tensor.is_meta:
+                raise ValueError(f"{name} is sharded or offloaded; gather the full state dict first")
         tensors = self._text_part({_unwrapped(name): tensor.detach() for name, tensor in state.items()})
         self._check({name: tuple(tensor.shape) for name, tensor in tensors.items()}, whole=True)
         self._check_ties(tensors)
@@ -72,7 +71,8 @@ class WeightChecker:
 
     def folder(self, source: WeightSource, scratch: Path) -> tuple[Path, bool]:
         """The checked weights as a folder, written in `scratch` if need be, and whether it is an adapter."""
-        if (tensors := self.tensors(source)) is not None:
+        tensors = self.tensors(source)
+        if tensors is not None:
             _save(tensors, scratch)
             return scratch, False
         is_path = isinstance(source, str | PathLike)
@@ -82,8 +82,9 @@ class WeightChecker:
         is_adapter = (folder / ADAPTER_CONFIG).exists()
         adapter = Adapter(folder) if is_adapter else None
         shapes = adapter.shapes() if adapter else read_shapes(str(folder))
-        if adapter and (idle := shapes.keys() & self._tower):
-            raise ValueError(f"the workers run no vision tower; leave {min(idle)} out of target_modules")
+        in_tower = shapes.keys() & self._tower
+        if adapter and in_tower:
+            raise ValueError(f"the workers run no vision tower; leave {min(in_tower)} out of target_modules")
         self._check(self._text_part(shapes), whole=not is_adapter)
         if not adapter and shapes.keys() & self._tied:
             read = ((self._plain.get(name, name), t) for name, t in read_checkpoint(str(folder), {}))

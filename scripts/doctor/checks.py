@@ -140,7 +140,8 @@ def examine(names: list[str], run: Callable[[str, set[str]], Result]) -> Iterato
     """For a check that failed or could not be tried: the failure behind that."""
     for name in names:
         check = CHECKS[name]
-        if cause := next((causes[each] for each in (*check.after, check.needs) if each in causes), None):
+        cause = next((causes[each] for each in (*check.after, check.needs) if each in causes), None)
+        if cause:
             causes[name] = cause
             yield Result(name, [Line("skip", f"{cause} failed")])
             continue
@@ -158,7 +159,8 @@ def examine(names: list[str], run: Callable[[str, set[str]], Result]) -> Iterato
 
 def run_check(job: Job, name: str, failed: set[str]) -> Result:
     """In this process. A failure may leave the workers in any state, so the next check gets new ones."""
-    job.failed, check = set(failed), CHECKS[name]
+    job.failed = set(failed)
+    check = CHECKS[name]
     try:
         if job.spoilt:
             job.stop()

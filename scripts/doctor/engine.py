@@ -19,9 +19,12 @@ class Limits:
     """The mean absolute difference, in nats, over one worker's requests of one kind."""
 
 
-EXACT, HALF, QUANTISED = Limits(5e-3, 2e-3), Limits(0.1, 0.15), Limits(0.4, 0.5)
+EXACT = Limits(5e-3, 2e-3)
+HALF = Limits(0.1, 0.15)
+QUANTISED = Limits(0.4, 0.5)
 
-GPU_TAP_WARNING, GPU_TAP_LIMIT = 0.03, 0.25
+GPU_TAP_WARNING = 0.03
+GPU_TAP_LIMIT = 0.25
 """Shares of the tokens a second that the tap may cost."""
 LOOSE_TAP_LIMIT = 0.75
 """For a CPU, which others share, and for the observer, which is a second model."""
@@ -29,7 +32,12 @@ LOOSE_TAP_LIMIT = 0.75
 
 def limits(job: Job) -> Limits:
     rounded = job.quantised or job.config.engine.options.get("kv_cache_dtype", "auto") != "auto"
-    chosen = QUANTISED if rounded else EXACT if job.dtype == "float32" else HALF
+    if rounded:
+        chosen = QUANTISED
+    elif job.dtype == "float32":
+        chosen = EXACT
+    else:
+        chosen = HALF
     return Limits(chosen.state, chosen.logprob / min(1, job.config.sampling.temperature))
 
 
@@ -37,10 +45,12 @@ def start(job: Job) -> list[Line]:
     job.stop()
     began = time.monotonic()
     info = job.start().workers
-    seconds, described = time.monotonic() - began, ask(job.pool.workers, "describe")
+    seconds = time.monotonic() - began
+    described = ask(job.pool.workers, "describe")
     text = f"{info[0].engine} on {info[0].device} in {seconds:.0f} s"
     facts = {"start_seconds": seconds, "workers": described}
-    if len(kinds := {f"{each.engine} on {each.device}" for each in info}) > 1:
+    kinds = {f"{each.engine} on {each.device}" for each in info}
+    if len(kinds) > 1:
         remedy = "Set engine.type and engine.device, so that the worker that differs says what it lacks."
         return [Line("FAIL", f"the workers run {' and '.join(sorted(kinds))}", remedy, facts)]
     if not described[0]:
@@ -48,7 +58,8 @@ def start(job: Job) -> list[Line]:
     modes = sorted({each["graph_mode"] for each in described})
     prefill, room = (min(each[key] for each in described) for key in ("prefill_tokens", "kv_tokens"))
     text += f"; graph mode {' and '.join(modes)}, {prefill:,} prefill tokens a pass, {room:,} KV tokens"
-    context, slots = job.config.limits.context_tokens, job.collector().config.workers.slots
+    context = job.config.limits.context_tokens
+    slots = job.collector().config.workers.slots
     more = "Raise engine.gpu_memory or workers.tensor_parallel, or lower"
     if room < context:
         remedy = f"{more} limits.context_tokens."
@@ -68,7 +79,8 @@ def requests(job: Job) -> list[Line]:
     answers = _answers(job)
     for worker, (samples, _) in enumerate(answers):
         for sample in samples:
-            if problem := _malformed(sample):
+            problem = _malformed(sample)
+            if problem:
                 return [Line("FAIL", f"worker {worker} answered a {sample.kind} request with {problem}")]
     counts = Counter(sample.kind for sample in answers[0][0])
     hits = min(
@@ -83,7 +95,8 @@ def requests(job: Job) -> list[Line]:
         f"{hits} prefix hits",
         "no preemption can be forced" if preempted is None else f"{preempted} preempted",
     ]
-    text, facts = ", ".join(parts), {"requests": counts, "prefix_hits": hits, "preempted": preempted}
+    text = ", ".join(parts)
+    facts = {"requests": counts, "prefix_hits": hits, "preempted": preempted}
     if not hits:
         remedy = "Every turn will compute its whole conversation again. Turn the engine's prefix cache on."
         return [Line("warn", text, remedy, facts)]
@@ -107,12 +120,14 @@ def tap(job: Job) -> list[Line]:
     text = f"{len(wrong)} of {len(states)} activations are wrong, in {', '.join(facts['wrong'])} requests; "
     text += f"layer {layer} on worker {worst.worker} is "
     text += f"off by {error:.2g} (limit {limit:g})" if np.isfinite(error) else "missing or not finite"
-    text += f", and looks like {worst.gap.mistaken[layer]}" if layer in worst.gap.mistaken else ""
+    if layer in worst.gap.mistaken:
+        text += f", and looks like {worst.gap.mistaken[layer]}"
     return [Line("FAIL", text, facts=facts)]
 
 
 def logprobs(job: Job) -> list[Line]:
-    gaps, limit = mean_gaps(_compared(job)), limits(job).logprob
+    gaps = mean_gaps(_compared(job))
+    limit = limits(job).logprob
     (worker, kind), worst = max(gaps.items(), key=lambda item: item[1])
     facts = {"limit": limit, "gaps": {f"{kind} on {worker}": gap for (worker, kind), gap in gaps.items()}}
     if worst <= limit:
@@ -130,7 +145,8 @@ def mean_gaps(compared: list[Compared]) -> dict[tuple[int, str], float]:
 
 
 def speed(job: Job) -> list[Line]:
-    info, observed = job.collector().workers[0], job.config.engine.activations == "observer"
+    info = job.collector().workers[0]
+    observed = job.config.engine.activations == "observer"
     tokens, seconds = (64, 2.0) if info.device == "cuda" else (8, 0.2)
 
     def rates(*settings: tuple[int, ...]) -> list[float]:
@@ -150,7 +166,8 @@ def speed(job: Job) -> list[Line]:
         job.stop()
     else:
         on, off = rates(job.layers, ())
-    cost, facts = 1 - on / off, {"tokens_a_second_on": on, "tokens_a_second_off": off}
+    cost = 1 - on / off
+    facts = {"tokens_a_second_on": on, "tokens_a_second_off": off}
     name = "observer" if observed else "tap"
     text = f"{on:,.0f} tokens a second with the {name} on, and {off:,.0f} with it off ({-cost:+.1%})"
     strict = info.device == "cuda" and not observed
@@ -173,7 +190,8 @@ def _compared(job: Job) -> list[Compared]:
 
 
 def _malformed(sample: Sample) -> str | None:
-    request, reply = sample.request, sample.generation.token_ids
+    request = sample.request
+    reply = sample.generation.token_ids
     if len(sample.generation.logprobs) != len(reply):
         return f"{len(reply)} tokens and {len(sample.generation.logprobs)} log-probabilities"
     if request.stop_tokens.intersection(reply[:-1]):

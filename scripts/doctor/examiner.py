@@ -35,7 +35,9 @@ _VLLM_ERROR = re.compile(
 
 class Examiner:
     def __init__(self, config: Config, scratch: Path, timeout: float) -> None:
-        self._config, self._scratch, self._timeout = config, scratch, timeout
+        self._config = config
+        self._scratch = scratch
+        self._timeout = timeout
         self._log = scratch / "log"
         self._log.touch()
         self._process: BaseProcess | None = None
@@ -43,12 +45,15 @@ class Examiner:
         """All that the process has started. Once it has died, nothing else tells them from other people's."""
 
     def run(self, name: str, failed: set[str]) -> Result:
-        offset, seconds = self._log.stat().st_size, self._timeout
+        offset = self._log.stat().st_size
+        seconds = self._timeout
         process = self._process or self._start()
         try:
             self._pipe.send((name, failed))
-            while not isinstance(answer := self._receive(seconds), Result):
+            answer = self._receive(seconds)
+            while not isinstance(answer, Result):
                 seconds = answer or self._timeout
+                answer = self._receive(seconds)
         except TimeoutError:
             assert process.pid
             os.kill(process.pid, signal.SIGUSR1)  # it prints where each of its threads is
@@ -68,7 +73,8 @@ class Examiner:
         with self._log.open("rb") as log:
             log.seek(offset)
             output = log.read()
-        if causes := _VLLM_ERROR.findall(output.decode(errors="replace")):
+        causes = _VLLM_ERROR.findall(output.decode(errors="replace"))
+        if causes:
             lines = [replace(line, text=f"{line.text}; vLLM said: {causes[-1]}") for line in answer.lines]
             answer = replace(answer, lines=lines)
         return replace(answer, log=_ends(output))
@@ -120,7 +126,8 @@ class Examiner:
                 process.kill()
         self._process.join(CLOSE_SECONDS)
         self._pipe.close()
-        self._process, self._started = None, set()
+        self._process = None
+        self._started = set()
 
 
 def _serve(config: Config, scratch: Path, log: Path, pipe: Connection) -> None:
@@ -168,6 +175,7 @@ def _ending(code: int | None) -> str:
 def _ends(output: bytes) -> str:
     """Whole lines, since half of a secret could not be recognised. vLLM prints the root cause first."""
     if len(output) > 2 * LOG_BYTES:
-        head, tail = output[:LOG_BYTES].rpartition(b"\n")[0], output[-LOG_BYTES:].partition(b"\n")[2]
+        head = output[:LOG_BYTES].rpartition(b"\n")[0]
+        tail = output[-LOG_BYTES:].partition(b"\n")[2]
         output = head + b"\n[...]\n" + tail
     return output.decode(errors="replace")

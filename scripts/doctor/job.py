@@ -37,7 +37,8 @@ class Job:
         self, config: Config, scratch: Path, allow: Callable[[float], None] = lambda _: None
     ) -> None:
         """`allow` restarts the running check's time limit, with so many seconds or 0 for the usual."""
-        self.scratch, self.allow = scratch, allow
+        self.scratch = scratch
+        self.allow = allow
         # Fine-tuning changes nothing that is checked, and one turn shows that an episode can be run.
         self.config = _with(
             config,
@@ -51,7 +52,8 @@ class Job:
         """Whether the workers must be ended before the next check."""
         self.kept: dict[str, Any] = {}
         """What one check leaves for the next, until the workers stop."""
-        self._connection, self._workers = ExitStack(), ExitStack()
+        self._connection = ExitStack()
+        self._workers = ExitStack()
         self._connected = False
         self._idle: WorkerPool | None = None
         self._collector: Collector | None = None
@@ -82,12 +84,15 @@ class Job:
         """A quantised model counts at 4 bits, the least that it may take. 0 if the model cannot be read."""
         if "model" in self.failed:
             return 0
-        each = 0.5 if self.quantised else 4 if self.policy.dtype == "float32" else 2
+        each = 4 if self.policy.dtype == "float32" else 2
+        if self.quantised:
+            each = 0.5
         return int(self.skeleton.num_parameters() * each)
 
     def served_bytes(self, engine: str, on_gpu: bool) -> int:
         """Left to choose, vLLM runs a float32 checkpoint in 16 bits on a GPU."""
-        size, chooses = self.weight_bytes, engine == "vllm" and on_gpu and self.config.model.dtype == "auto"
+        size = self.weight_bytes
+        chooses = engine == "vllm" and on_gpu and self.config.model.dtype == "auto"
         return min(size, 2 * self.skeleton.num_parameters()) if size and chooses else size
 
     @property

@@ -21,7 +21,8 @@ def model(job: Job) -> list[Line]:
     from ...rollout.agent.loading import load_chat
 
     load_chat(job.config, job.policy.source)
-    kind, count = type(job.skeleton).__name__, job.skeleton.num_parameters()
+    kind = type(job.skeleton).__name__
+    count = job.skeleton.num_parameters()
     text = f"{kind} with {count / 1e6:,.1f}M parameters and {job.policy.depth} layers, in {job.policy.dtype}"
     facts = {"architecture": kind, "parameters": count, "quantised": job.quantised, "tapped": job.layers}
     return [Line("pass", text, facts=facts)]
@@ -31,12 +32,14 @@ def workers(job: Job) -> list[Line]:
     from . import machine
 
     actors = job.idle_workers().workers
-    hosts, packages = _names(actors), ask(actors, "measure", "packages")
+    hosts = _names(actors)
+    packages = ask(actors, "measure", "packages")
     facts = {"packages": dict(zip(hosts, packages, strict=True))}
-    ours = machine.packages()
     for name in ("doomcut", "transformers", "vllm", "torch"):
+        versions = {each.get(name, "none") for each in packages}
         # The driver may do without vLLM and a GPU, but it pickles doomcut's classes for the workers.
-        versions = {each.get(name, "none") for each in packages + [ours] * (name == "doomcut")}
+        if name == "doomcut":
+            versions.add(machine.packages().get(name, "none"))
         if len(versions) > 1:
             text = f"the machines have different versions of {name}: {', '.join(sorted(versions))}"
             status = "FAIL" if name == "doomcut" else "warn"
@@ -56,7 +59,9 @@ def on_each_node(check: Callable[[Job, list[Actor]], Line]) -> Callable[[Job], l
     """`check` is given one node's workers. A node on which it raises does not hide the others."""
 
     def lines(job: Job) -> list[Line]:
-        actors, nodes, found = job.idle_workers().workers, defaultdict(list), []
+        actors = job.idle_workers().workers
+        nodes = defaultdict(list)
+        found = []
         for actor, host in zip(actors, _names(actors), strict=True):
             nodes[host].append(actor)
         for host, own in nodes.items():
@@ -86,14 +91,16 @@ def _choices(job: Job, actors: list[Actor]) -> tuple[str, str]:
 def driver(job: Job, actors: list[Actor]) -> Line:
     if job.config.engine.device in ("cpu", "mps"):
         raise Skip(NO_GPU)
-    workers, seat = job.config.workers, job.idle_workers().seats[0]
+    workers = job.config.workers
+    seat = job.idle_workers().seats[0]
     wanted = job.config.engine.device == "cuda" or workers.gpus or workers.devices or seat.gpus
     [cuda] = ask(actors[:1], "measure", "cuda")
     return replace(judge_driver(cuda, bool(wanted or workers.tensor_parallel > 1)), facts=asdict(cuda))
 
 
 def judge_driver(cuda: "Cuda", wanted: bool) -> Line:
-    ours, theirs = cuda.torch_version, cuda.driver_version
+    ours = cuda.torch_version
+    theirs = cuda.driver_version
     on_cpu = "To run on the CPU, set engine.device=cpu."
     if cuda.usable:
         return Line("pass", f"torch is built for CUDA {ours}, and the driver runs {theirs or 'it'}")
@@ -139,16 +146,19 @@ def gpus(job: Job, actors: list[Actor]) -> Line:
 
 def judge_gpus(job: Job, held: list[list["Gpu"]]) -> Line:
     """`held` are the GPUs of each worker on one node."""
-    workers, share = job.config.workers, job.idle_workers().seats[0].share
+    workers = job.config.workers
+    share = job.idle_workers().seats[0].share
     if not any(held):
         raise Skip(NO_GPU)
     facts = {"workers": [[asdict(gpu) for gpu in own] for own in held]}
-    if (fewest := min(map(len, held))) < workers.tensor_parallel:
+    fewest = min(map(len, held))
+    if fewest < workers.tensor_parallel:
         return Line(
             "FAIL", f"a worker sees {fewest} GPU(s), and needs {workers.tensor_parallel}", facts=facts
         )
     users = Counter(gpu.uuid for own in held for gpu in own)
-    text, most = f"{len(held)} worker(s) on {len(users)} x {held[0][0].name}", max(users.values())
+    text = f"{len(held)} worker(s) on {len(users)} x {held[0][0].name}"
+    most = max(users.values())
     if most * share > 1.001:
         return Line(
             "FAIL", f"{text}: {most} have the same GPU, and each expects {share:.0%} of it", facts=facts
@@ -161,15 +171,16 @@ def judge_gpus(job: Job, held: list[list["Gpu"]]) -> Line:
 
 @on_each_node
 def memory(job: Job, actors: list[Actor]) -> Line:
-    (_, engine), [free] = _choices(job, actors), ask(actors[:1], "measure", "free_memory")
-    return judge_memory(
-        job, engine, free, [gpu for own in ask(actors, "held_gpus") for gpu in own], len(actors)
-    )
+    _, engine = _choices(job, actors)
+    [free] = ask(actors[:1], "measure", "free_memory")
+    held = [gpu for own in ask(actors, "held_gpus") for gpu in own]
+    return judge_memory(job, engine, free, held, count=len(actors))
 
 
 def judge_memory(job: Job, engine: str, free: int, held: list["Gpu"], count: int) -> Line:
     """`held` has a GPU once for each of the `count` workers that uses it."""
-    config, users = job.config, Counter(gpu.uuid for gpu in held)
+    config = job.config
+    users = Counter(gpu.uuid for gpu in held)
     weights = job.served_bytes(engine, bool(held))
     facts = {"free": free, "weights": weights, "gpus": [asdict(gpu) for gpu in held]}
     busy = None
@@ -210,7 +221,8 @@ def tmpdir(job: Job) -> list[Line]:
         facts = {"folder": folder, "free": free}
         if problem:
             return Line("FAIL", f"TMPDIR ({folder}) cannot be written: {problem}", facts=facts)
-        text, wanted = f"TMPDIR ({folder}) has {gib(free)} free", 2 * job.weight_bytes + CACHE_BYTES
+        text = f"TMPDIR ({folder}) has {gib(free)} free"
+        wanted = 2 * job.weight_bytes + CACHE_BYTES
         if free >= wanted:
             return Line("pass", text, facts=facts)
         return Line(

@@ -36,7 +36,8 @@ class Reference:
     """It waits in the host's memory, and is on the device only while it compares."""
 
     def __init__(self, config: Config, path: str, dtype: str) -> None:
-        self._sampling, self._rank = config.sampling, lora_rank(config)
+        self._sampling = config.sampling
+        self._rank = lora_rank(config)
         self._model: Any = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, **config.model.loading)
         self.size: int = self._model.get_memory_footprint()
 
@@ -45,8 +46,10 @@ class Reference:
         gaps = []
         with self._placed(devices), torch.inference_mode(), self._changed(change) as weights:
             for sample in samples:
-                prompt, reply = sample.request.token_ids, sample.generation.token_ids
-                if (key := (len(prompt), *prompt, *reply)) not in passes:
+                prompt = sample.request.token_ids
+                reply = sample.generation.token_ids
+                key = (len(prompt), *prompt, *reply)
+                if key not in passes:
                     passes[key] = self._pass(weights, prompt, reply)
                 gaps.append(_gap(sample, *passes[key]))
         return gaps
@@ -89,7 +92,8 @@ class Reference:
         self, weights: dict[str, Tensor], prompt: list[int], reply: list[int]
     ) -> tuple[list[float], np.ndarray]:
         """The reply's log-probabilities, and the `[layers, 2, width]` states behind its last two tokens."""
-        ids, sampling = torch.tensor([prompt + reply], device=self._model.device), self._sampling
+        ids = torch.tensor([prompt + reply], device=self._model.device)
+        sampling = self._sampling
         options = {"output_hidden_states": True, "logits_to_keep": len(reply) + 1, "use_cache": False}
         output = torch.func.functional_call(self._model, weights, (ids,), options)
         logits = kept = output.logits[0, -len(reply) - 1 : -1].float() / sampling.temperature
@@ -104,11 +108,13 @@ class Reference:
 
 
 def _gap(sample: Sample, logprobs: list[float], states: np.ndarray) -> Gap:
-    layers, activations = sample.request.layers, sample.generation.activations
+    layers = sample.request.layers
+    activations = sample.generation.activations
     differences = np.nan_to_num(np.abs(np.subtract(sample.generation.logprobs, logprobs)), nan=np.inf)
     if activations is None or activations.shape != (len(layers), states.shape[2]):
         return Gap(differences.tolist(), dict.fromkeys(layers, np.inf), {})
-    errors, mistaken = {}, {}
+    errors = {}
+    mistaken = {}
     for layer, activation in zip(layers, activations, strict=True):
         distances = np.linalg.norm(states - activation, axis=2) / np.linalg.norm(states[layer, 1])
         errors[layer] = float(np.nan_to_num(distances[layer, 1], nan=np.inf, posinf=np.inf))

@@ -34,9 +34,13 @@ class Sample:
 class Traffic:
     def __init__(self, engine: Engine, config: Config, words: list[int], layers: tuple[int, ...]) -> None:
         """`words` are the token ids of `TEXT`."""
-        self._engine, self._words, self._layers = engine, words, layers
-        self._context, self._slots = config.limits.context_tokens, config.workers.slots
-        self._free, self._names = asyncio.Semaphore(self._slots), itertools.count()
+        self._engine = engine
+        self._words = words
+        self._layers = layers
+        self._context = config.limits.context_tokens
+        self._slots = config.workers.slots
+        self._free = asyncio.Semaphore(self._slots)
+        self._names = itertools.count()
 
     async def short(self) -> list[Sample]:
         """Always the same prompts, so that a cache that outlives its weights shows."""
@@ -55,7 +59,8 @@ class Traffic:
     async def prefixed(self) -> list[Sample]:
         """A second turn, a sibling, and a repeat that meets a stop token, which a scheduler may run past."""
         first = await self._ask("prefix", self._prompt(200, 160, spare=16), 6)
-        prompt, reply = first.request.token_ids, first.generation.token_ids
+        prompt = first.request.token_ids
+        reply = first.generation.token_ids
         later = await asyncio.gather(
             self._ask("prefix", prompt + reply + self._prompt(201, 4), 4),
             self._ask("prefix", prompt[:-8] + self._prompt(202, 12), 4),
@@ -76,7 +81,8 @@ class Traffic:
 
     async def preempted(self, preempt: Callable[[], Awaitable[object]]) -> list[Sample]:
         """Once the short request has ended, the others are in the middle of their replies."""
-        count, tokens = min(3, self._slots - 1), min(48, self._context // 2)
+        count = min(3, self._slots - 1)
+        tokens = min(48, self._context // 2)
         long = asyncio.gather(
             *(self._ask("preempted", self._prompt(400 + n, 20, tokens), tokens) for n in range(count))
         )
@@ -90,7 +96,8 @@ class Traffic:
 
     async def tokens_a_second(self, tapped: bool, tokens: int, seconds: float) -> float:
         """With every slot busy, and no prompt in the cache."""
-        started, tokens = time.perf_counter(), min(tokens, self._context // 2)
+        started = time.perf_counter()
+        tokens = min(tokens, self._context // 2)
 
         async def slot() -> int:
             generated = 0
@@ -117,7 +124,8 @@ class Traffic:
         layers: tuple[int, ...] | None = None,
         stop: frozenset[int] = frozenset(),
     ) -> Sample:
-        name, layers = f"doctor-{next(self._names)}", self._layers if layers is None else layers
+        name = f"doctor-{next(self._names)}"
+        layers = self._layers if layers is None else layers
         request = Request(name, prompt, tokens, stop, sum(prompt), layers)
         async with self._free:
             try:
@@ -137,7 +145,8 @@ async def preempting(engine: Any) -> AsyncIterator[Callable[[], Awaitable[object
     if isinstance(engine, VllmEngine):
         yield lambda: engine.llm.reset_prefix_cache(reset_running_requests=True)
     elif isinstance(engine, TransformersEngine):
-        run, size = engine.runner.run, (engine.scheduler.rows, engine.scheduler.step_tokens)
+        run = engine.runner.run
+        size = (engine.scheduler.rows, engine.scheduler.step_tokens)
 
         def fail_once(step: object) -> Any:
             engine.runner.run = run
@@ -150,6 +159,6 @@ async def preempting(engine: Any) -> AsyncIterator[Callable[[], Awaitable[object
             yield preempt
         finally:
             engine.runner.run = run
-        engine._resize(*size)  # it would stay at half its slots for thousands of passes
+        engine.resize(*size)  # it would stay at half its slots for thousands of passes
     else:
         yield None

@@ -25,7 +25,8 @@ LEAST_RETURNED = 0.8
 
 
 def episodes(job: Job) -> list[Line]:
-    if error := _play(job):
+    error = _episode_error(job)
+    if error:
         return [Line("FAIL", error)]
     return [Line("pass", f"each worker ran the first turn of an episode of {job.config.env.type}")]
 
@@ -35,16 +36,19 @@ def kill(job: Job) -> list[Line]:
         raise Skip("under runtime=local, the worker is the job's own process")
     pool = job.pool
     victim = pool.workers[-1:]
-    [node], [family] = ask(victim, "measure", "node"), ask(victim, "measure", "family")
+    [node] = ask(victim, "measure", "node")
+    [family] = ask(victim, "measure", "family")
     [before] = ask(victim, "held_gpus")
     with suppress(ActorDied):
         ask(victim, "die")
     # Ray starts the worker again in its place, and it loads nothing until it is asked for an episode.
     if pool.call_each("restarting the worker", "measure", [(*victim, "node")], all_needed=True) != [node]:
         raise Skip("Ray restarted the worker on another node, from which the first cannot be seen")
-    if names := ask(victim, "outliving", family, ORPHAN_SECONDS)[0]:
+    names = ask(victim, "outliving", family, ORPHAN_SECONDS)[0]
+    if names:
         return [Line("FAIL", f"{', '.join(names)} outlived a killed worker by {ORPHAN_SECONDS:g} s")]
-    text, deadline = f"its {len(family)} process(es) ended", time.monotonic() + ORPHAN_SECONDS
+    text = f"its {len(family)} process(es) ended"
+    deadline = time.monotonic() + ORPHAN_SECONDS
     if before:
         while (returned := _returned([before], ask(victim, "held_gpus"))) < _least(job):
             if time.monotonic() > deadline:
@@ -54,7 +58,9 @@ def kill(job: Job) -> list[Line]:
     job.allow(job.config.workers.start_timeout)
     pool.call("reloading the model", "prepare", job.collector()._plan)
     job.allow(0)
-    if error := ("episodes" not in job.failed and _play(job)) or _astray(job, "none"):
+    error = None if "episodes" in job.failed else _episode_error(job)
+    error = error or _logprob_error(job, "none")
+    if error:
         return [Line("FAIL", f"after a worker was killed and restarted, {error}")]
     return [Line("pass", f"a worker was killed: {text}, and it runs episodes again")]
 
@@ -62,7 +68,9 @@ def kill(job: Job) -> list[Line]:
 def sleep(job: Job) -> list[Line]:
     from . import machine
 
-    collector, pool, config = _able(job, "sleep", "wake"), job.pool, job.config
+    collector = _collector_with(job, "sleep", "wake")
+    pool = job.pool
+    config = job.config
     before = ask(pool.workers, "held_gpus")
     collector.sleep()
     if not before[0]:
@@ -74,7 +82,8 @@ def sleep(job: Job) -> list[Line]:
             remedy = "Take enable_sleep_mode out of engine.options, or give the trainer GPUs of its own."
             text = f"a GPU got {gib(max(0, returned))} back, of at least {gib(_least(job))} in use"
             return [Line("FAIL", text, remedy)]
-        size, own = int(0.9 * returned), range(config.workers.tensor_parallel)
+        size = int(0.9 * returned)
+        own = range(config.workers.tensor_parallel)
         if config.workers.devices or config.runtime == "local":
             # This process is where the trainer would be. What torch then caches is for `wake` to free.
             machine.allocate([f"cuda:{index}" for index in config.workers.devices or own], size)
@@ -84,22 +93,29 @@ def sleep(job: Job) -> list[Line]:
                 ask([worker], "empty_cache")
         text = f"slept, a trainer took {gib(size)} of each GPU, and woke"
     collector.wake()
-    if error := _astray(job, "none"):
+    error = _logprob_error(job, "none")
+    if error:
         return [Line("FAIL", f"after waking, {error}")]
     return [Line("pass", text)]
 
 
 def adapter(job: Job) -> list[Line]:
-    from .changes import lora_factors, lora_rank, save_adapter
+    from ...rollout.weights.files import write_adapter
+    from .changes import lora_factors, lora_rank
 
     rank = lora_rank(job.config)
     job.collector(engine={"lora_rank": job.config.engine.lora_rank or rank})  # or vLLM would start twice
-    collector = _able(job, "load_weights")
-    if not (factors := lora_factors(job.skeleton, rank)):
+    collector = _collector_with(job, "load_weights")
+    factors = lora_factors(job.skeleton, rank)
+    if not factors:
         raise Skip("the model's blocks have no linear layers")
-    nothing = {name: (down, 0 * up) for name, (down, up) in factors.items()}
-    with tempfile.TemporaryDirectory(dir=job.scratch) as scratch:
-        changed, back = save_adapter(factors, Path(scratch, "a")), save_adapter(nothing, Path(scratch, "b"))
+    zeros = {name: each._replace(up=0 * each.up) for name, each in factors.items()}
+    with (
+        tempfile.TemporaryDirectory(dir=job.scratch) as changed,
+        tempfile.TemporaryDirectory(dir=job.scratch) as back,
+    ):
+        write_adapter(factors, Path(changed))
+        write_adapter(zeros, Path(back))
         if collector.workers[0].engine == "vllm" and not collector.config.engine.lora_rank:
             job.allow(job.config.workers.start_timeout)  # it may restart for the adapter
         return [_there_and_back(job, f"a LoRA adapter of rank {rank}", "adapter", changed, back)]
@@ -110,13 +126,14 @@ def update(job: Job) -> list[Line]:
 
     from .changes import perturbed
 
-    collector = _able(job, "load_weights")
+    collector = _collector_with(job, "load_weights")
     if job.quantised:
         raise Skip("a quantised model is trained through an adapter")
     model: Any = AutoModelForCausalLM.from_pretrained(collector.model_path, **job.config.model.loading)
     original = model.state_dict()
-    way = f" by {transfer}" if (transfer := job.config.engine.weight_transfer) else ""
-    return [_there_and_back(job, f"a whole model{way}", "perturbed", original | perturbed(model), original)]
+    transfer = job.config.engine.weight_transfer
+    what = f"a whole model by {transfer}" if transfer else "a whole model"
+    return [_there_and_back(job, what, "perturbed", original | perturbed(model), original)]
 
 
 def _there_and_back(job: Job, what: str, change: "Change", changed: Any, original: Any) -> Line:
@@ -131,14 +148,16 @@ def _there_and_back(job: Job, what: str, change: "Change", changed: Any, origina
     ask(job.pool.workers, "short")  # fills the caches that an update must clear
     seconds = send(changed)
     samples = ask(job.pool.workers, "short")
-    from_new, from_old = (_distant(job, samples, each) for each in (change, "none"))
-    if stale := sorted(from_new.keys() - from_old.keys()):
+    from_new, from_old = (_mismatched(job, samples, each) for each in (change, "none"))
+    stale = sorted(from_new.keys() - from_old.keys())
+    if stale:
         return Line("FAIL", f"{what} was accepted, but worker {_listed(stale)} still uses the old weights")
     if from_new:
-        _blame_others(job)
+        _skip_if_wrong_from_the_start(job)
         return Line("FAIL", f"after {what}, {_described(from_new)} with the same change")
     send(original)
-    if error := _astray(job, "none"):
+    error = _logprob_error(job, "none")
+    if error:
         return Line("FAIL", f"after {what} was reverted, {error}")
     if len(from_old) < len(samples):
         remedy = "Run doctor with sampling.temperature=1, sampling.top_p=1 and sampling.top_k=null."
@@ -147,7 +166,7 @@ def _there_and_back(job: Job, what: str, change: "Change", changed: Any, origina
     return Line("pass", text, facts={"update_seconds": seconds})
 
 
-def _able(job: Job, *methods: str) -> Collector:
+def _collector_with(job: Job, *methods: str) -> Collector:
     collector = job.collector()
     for method in methods:
         if not getattr(collector.workers[0].capabilities, method):
@@ -157,34 +176,35 @@ def _able(job: Job, *methods: str) -> Collector:
     return collector
 
 
-def _play(job: Job) -> str | None:
+def _episode_error(job: Job) -> str | None:
     """What went wrong with one episode for each worker."""
     collector = job.collector()
-    played = list(collector.play(draw_episodes(collector.config, range(len(collector.workers)))))
-    return next((f"an episode failed: {episode.error}" for episode in played if episode.error), None)
+    finished = list(collector.play(draw_episodes(collector.config, range(len(collector.workers)))))
+    return next((f"an episode failed: {episode.error}" for episode in finished if episode.error), None)
 
 
-def _astray(job: Job, change: "Change") -> str | None:
-    if distant := _distant(job, ask(job.pool.workers, "short"), change):
-        _blame_others(job)
-        return _described(distant)
+def _logprob_error(job: Job, change: "Change") -> str | None:
+    mismatched = _mismatched(job, ask(job.pool.workers, "short"), change)
+    if mismatched:
+        _skip_if_wrong_from_the_start(job)
+        return _described(mismatched)
     return None
 
 
-def _distant(job: Job, samples: list[Any], change: "Change") -> dict[int, float]:
+def _mismatched(job: Job, samples: list[Any], change: "Change") -> dict[int, float]:
     """The workers whose log-probabilities are not those of transformers with that change."""
     gaps = mean_gaps(job.compare(samples, change))
     return {worker: gap for (worker, _), gap in gaps.items() if gap > limits(job).logprob}
 
 
-def _blame_others(job: Job) -> None:
+def _skip_if_wrong_from_the_start(job: Job) -> None:
     if {"cold-logprobs", "warm-logprobs"} & job.failed:
         job.stop()
         raise Skip("it relies on the log-probabilities, which are wrong from the start")
 
 
-def _described(distant: dict[int, float]) -> str:
-    return f"worker {_listed(list(distant))} is {max(distant.values()):.2g} nats from transformers"
+def _described(mismatched: dict[int, float]) -> str:
+    return f"worker {_listed(list(mismatched))} is {max(mismatched.values()):.2g} nats from transformers"
 
 
 def _listed(workers: list[int]) -> str:

@@ -66,7 +66,7 @@ class ExaminedWorker(RolloutWorker):
         engine: Any = self._engine
         if not engine or self._info.engine == "custom":
             return None
-        model = engine.llm.model_config if self._info.engine == "vllm" else engine.runner._model
+        model = engine.llm.model_config if self._info.engine == "vllm" else engine.runner.model
         return str(model.dtype).removeprefix("torch.")
 
     async def held_gpus(self) -> list["Gpu"]:
@@ -79,7 +79,8 @@ class ExaminedWorker(RolloutWorker):
 
     async def requests(self, layers: tuple[int, ...]) -> tuple[list[Sample], int | None]:
         """Every kind of request, and how many were preempted; None if none could be."""
-        traffic, description = self._traffic(layers), await self.describe()
+        traffic = self._traffic(layers)
+        description = await self.describe()
         samples = await traffic.mixed() + await traffic.prefixed()
         samples += await traffic.chunked(int(description.get("prefill_tokens", 2048)))
         async with preempting(self._engine) as preempt:
@@ -96,13 +97,15 @@ class ExaminedWorker(RolloutWorker):
         from .reference import Reference
 
         reference = self._reference or await asyncio.to_thread(Reference, self._config, self._path, dtype)
-        self._reference, can = reference, self._info.capabilities
+        self._reference = reference
+        can = self._info.capabilities
 
         async def fits() -> bool:
             gpus = await self.held_gpus()
             return all(gpu.free > reference.size / len(gpus) + ROOM_TO_COMPARE for gpu in gpus)
 
-        if sleeps := not await fits() and can.sleep and can.wake:
+        sleeps = not await fits() and can.sleep and can.wake
+        if sleeps:
             await self.sleep()
         try:
             devices = [self._info.device if await fits() else "cpu"]
@@ -129,7 +132,8 @@ class ExaminedWorker(RolloutWorker):
         """Those of its predecessor's processes that are still there after `seconds`. It ends them."""
         from .machine import alive
 
-        deadline, names = time.monotonic() + seconds, []
+        deadline = time.monotonic() + seconds
+        names = []
         while alive(family) and time.monotonic() < deadline:
             await asyncio.sleep(0.2)
         for process in alive(family):

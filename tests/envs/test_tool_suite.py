@@ -105,7 +105,7 @@ def test_each_episode_has_its_own_copy_of_the_task(make):
 
 def test_the_checker_tries_the_reward(make):
     assert check_suite(make()) == []
-    assert "must take two arguments" in check_suite(make(reward="one_argument"))[0].message
+    assert "must take (messages, task)" in check_suite(make(reward="one_argument"))[0].message
     assert "must be a finite number, not None" in check_suite(make(reward="nothing"))[0].message
 
 

@@ -1,9 +1,11 @@
 """WebShop on an invented catalogue. test_webshop_reference.py holds it to the original."""
 
+import gc
 import json
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import gymnasium
 import pytest
@@ -165,8 +167,15 @@ def test_only_playing_needs_the_extra(shop):
 
 
 def test_episodes_share_one_catalogue(shop):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("products.jsonl")
+
     suite = WebShopSuite(data_dir=str(shop))
-    assert suite.make()._catalogue is suite.make()._catalogue
+    envs = [suite.make()]
+    gc.collect()  # other tests' catalogues must not be unmapped between the two counts
+    first = mappings()
+    envs += [suite.make() for _ in range(3)]
+    assert mappings() == first > 0
 
 
 def test_a_run_s_conditions_tell_catalogues_apart(shop, tmp_path):

@@ -44,9 +44,9 @@ def test_sleep_moves_the_weights_to_the_host_and_waking_changes_no_reply(engine)
     async def play():
         before = await ask(engine, "e", range(50), stop=frozenset())
         await engine.sleep()
-        assert engine.runner._model.device.type == "cpu"
+        assert engine.runner.model.device.type == "cpu"
         await engine.wake()
-        assert engine.runner._model.device.type == JOB.engine.device
+        assert engine.runner.model.device.type == JOB.engine.device
         assert (await ask(engine, "e", range(50), stop=frozenset())).token_ids == before.token_ids
 
     asyncio.run(play())

@@ -125,7 +125,7 @@ def short_of_memory(engine, cells):
             torch.empty(2**60, dtype=torch.uint8)
 
     engine.cells = cells
-    engine.runner._model.register_forward_pre_hook(allocate, with_kwargs=True)
+    engine.runner.model.register_forward_pre_hook(allocate, with_kwargs=True)
     return engine
 
 
@@ -265,12 +265,12 @@ def test_a_factory_may_be_in_a_file(tiny_model, tmp_path, monkeypatch):
     ("factory", "message"),
     [
         ("mine.py", "names a file but nothing in it"),
-        ("mine", "neither module:NAME nor file.py:NAME"),
+        ("mine", "must be module:function or file.py:function"),
         ("none.py:make", r"engine\.factory: .*none\.py"),
         ("no_such_package:make", r"engine\.factory: cannot import no_such_package"),
         ("mine.py:mkae", "has no mkae"),
         ("mine.py:make", r"must take \(config, model_path\)"),
-        ("mine.py:SIZE", "not a callable"),
+        ("mine.py:SIZE", "is not a function"),
     ],
 )
 def test_a_bad_factory_is_refused_before_anything_starts(factory, message, tmp_path, monkeypatch):

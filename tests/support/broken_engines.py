@@ -75,7 +75,7 @@ class Broken(TransformersEngine):
         await super().wake()
         if self.has("forgets asleep"):
             with torch.inference_mode():
-                self.runner._model.model.norm.weight.zero_()
+                self.runner.model.model.norm.weight.zero_()
 
     async def load_weights(self, files):
         self.updates += 1

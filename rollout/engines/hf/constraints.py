@@ -39,7 +39,8 @@ def mask(logits: Tensor, matchers: list[Matcher | None]) -> Tensor:
     for row, matcher in enumerate(matchers):
         if matcher:
             matcher.fill_next_token_bitmask(bits, row)
-    logits, on_cpu = logits.float(), logits.device.type == "cpu"
+    logits = logits.float()
+    on_cpu = logits.device.type == "cpu"
     # The other backends compile a kernel, which needs a toolchain on the worker.
     xgrammar.apply_token_bitmask_inplace(
         logits, bits.to(logits.device), backend="cpu" if on_cpu else "torch_native"

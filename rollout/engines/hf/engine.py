@@ -66,7 +66,8 @@ class TransformersEngine:
         context_tokens: int = LimitsConfig().context_tokens,
     ) -> None:
         """Only requests with a grammar need the tokenizer, and only `describe` the `context_tokens`."""
-        self._context_tokens, self._preemptions = context_tokens, 0
+        self._context_tokens = context_tokens
+        self._preemptions = 0
         self._constraints = None
         if tokenizer is not None:
             from .constraints import Constraints
@@ -106,7 +107,8 @@ class TransformersEngine:
 
     def release(self, episode_id: str) -> None:
         self.scheduler.release(episode_id)
-        if future := self._futures.pop(episode_id, None):
+        future = self._futures.pop(episode_id, None)
+        if future:
             future.cancel()
         if self.scheduler.sequences:
             self._kick()
@@ -140,7 +142,8 @@ class TransformersEngine:
 
     def charge(self) -> float:
         """The busy seconds since the last call. A pass serves many episodes, so only the total is exact."""
-        charged, self._charged_seconds = self._charged_seconds, self.busy_seconds
+        charged = self._charged_seconds
+        self._charged_seconds = self.busy_seconds
         return self._charged_seconds - charged
 
     def close(self) -> None:
@@ -188,7 +191,8 @@ class TransformersEngine:
             await asyncio.sleep(0)
 
     def _advance(self, result: Sampled) -> None:
-        sequence, request = result.sequence, result.sequence.request
+        sequence = result.sequence
+        request = result.sequence.request
         if self.scheduler.sequences.get(request.episode_id) is not sequence:
             return  # released during the pass
         sequence.token_ids.append(result.token)
@@ -202,34 +206,42 @@ class TransformersEngine:
                 cut_off = not paused and result.token not in request.stop_tokens
                 # The token before a pause is computed after it, as it would have been without one.
                 prefilled = sequence.prefilled_tokens - bool(request.sampled)
-                future.set_result(
-                    Generation(
-                        reply, sequence.logprobs, cut_off, prefilled, result.activations, paused=paused
-                    )
+                generation = Generation(
+                    token_ids=reply,
+                    logprobs=sequence.logprobs,
+                    cut_off=cut_off,
+                    prefilled_tokens=prefilled,
+                    activations=result.activations,
+                    paused=paused,
                 )
+                future.set_result(generation)
 
     def _shed(self, step: Step, cause: str) -> None:
         """Halve the episodes in the cache, and the tokens in a pass. The others wait their turn."""
-        rows, tokens = self.scheduler.rows, self.scheduler.step_tokens
+        rows = self.scheduler.rows
+        tokens = self.scheduler.step_tokens
         if rows > 1 or tokens > FEWEST_STEP_TOKENS:
-            rows, tokens = max(1, rows // 2), max(min(tokens, FEWEST_STEP_TOKENS), tokens // 2)
+            rows = max(1, rows // 2)
+            tokens = max(min(tokens, FEWEST_STEP_TOKENS), tokens // 2)
             log.warning("Out of memory; going on with %d episodes at once and %d tokens a pass", rows, tokens)
         else:  # the fault is this episode's, and the others need not stay crowded for it
             rows, tokens = self._full_size
             name = step.chunks[0].sequence.request.episode_id
             self.scheduler.release(name)
-            if (future := self._futures.pop(name, None)) and not future.done():
+            future = self._futures.pop(name, None)
+            if future and not future.done():
                 future.set_exception(MemoryError(f"even alone, the episode does not fit: {cause}"))
-        self._resize(rows, tokens)
+        self.resize(rows, tokens)
 
     def _regrow(self) -> None:
         """What took the memory, a few long episodes or another process, may be gone by now."""
         self._passes_at_size += 1
-        rows, tokens = self.scheduler.rows, self.scheduler.step_tokens
+        rows = self.scheduler.rows
+        tokens = self.scheduler.step_tokens
         if self._passes_at_size >= PASSES_TO_REGROW and (rows, tokens) != self._full_size:
-            self._resize(min(2 * rows, self._full_size[0]), min(2 * tokens, self._full_size[1]))
+            self.resize(min(2 * rows, self._full_size[0]), min(2 * tokens, self._full_size[1]))
 
-    def _resize(self, rows: int, tokens: int) -> None:
+    def resize(self, rows: int, tokens: int) -> None:
         self._passes_at_size = 0
         self._preemptions += sum(sequence.row is not None for sequence in self.scheduler.sequences.values())
         self.scheduler.resize(rows, tokens)

@@ -26,7 +26,8 @@ def set_adapter(model: torch.nn.Module, factors: dict[str, Factors], device: tor
     """In place of any that it has."""
     layers = {name: model.get_submodule(name) for name in factors}
     for layer in list(model.modules()):
-        if isinstance(old := getattr(layer, "low_rank", None), LowRank):
+        old = getattr(layer, "low_rank", None)
+        if isinstance(old, LowRank):
             old.hook.remove()
             del layer.low_rank
     for name, layer in layers.items():

@@ -11,7 +11,8 @@ FEWEST_WEIGHTS = 100_000
 class PackedLinear(torch.nn.Module):
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
-        self.bias, self._dtype = linear.bias, linear.weight.dtype
+        self.bias = linear.bias
+        self._dtype = linear.weight.dtype
         self.pack(linear.weight)
 
     def pack(self, weight: Tensor) -> None:

@@ -35,7 +35,7 @@ class ModelRunner:
     """Takes the model over: its attention is replaced, so it is of no use to anyone else afterwards."""
 
     def __init__(self, model: Any, rows: int, sampling: SamplingConfig) -> None:
-        self._model = model.eval()
+        self.model = model.eval()
         self.resize(rows)
         self._sampling = sampling
         self._decoder = model.get_decoder()
@@ -49,7 +49,7 @@ class ModelRunner:
 
     def resize(self, rows: int) -> None:
         self.kv = KVCache(rows)
-        self.band_rows = CPU_BAND_ROWS if self._model.device.type == "cpu" else rows
+        self.band_rows = CPU_BAND_ROWS if self.model.device.type == "cpu" else rows
 
     @torch.inference_mode()
     def load(self, files: WeightFiles) -> None:
@@ -57,29 +57,31 @@ class ModelRunner:
         with self._base.changing(files, adapter) as stale:
             if stale:
                 self._copy(read_checkpoint(files.checkpoint, adapter.whole if adapter else {}))
-        set_adapter(self._model, adapter.factors if adapter else {}, self._device)
+        set_adapter(self.model, adapter.factors if adapter else {}, self._device)
 
     def sleep(self) -> None:
         self.kv.clear()
-        self._model.to("cpu")
+        self.model.to("cpu")
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        self._model.to(self._device)
+        self.model.to(self._device)
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[Sampled]:
         sequences, logits, states = self._forward(step)
         if not sequences:
             return []
-        if any(matchers := [sequence.matcher for sequence in sequences]):
+        matchers = [sequence.matcher for sequence in sequences]
+        if any(matchers):
             from .constraints import mask
 
             logits = mask(logits, matchers)
         tokens, logprobs = sample(logits, [sequence.rng.random() for sequence in sequences], self._sampling)
         results = []
         for index, sequence in enumerate(sequences):
-            request, activations = sequence.request, None
+            request = sequence.request
+            activations = None
             final = tokens[index] in request.stop_tokens or len(sequence.logprobs) + 1 >= request.room
             if final and request.layers:
                 tapped = torch.stack([states[layer][index] for layer in request.layers])
@@ -97,7 +99,7 @@ class ModelRunner:
             # A tied tensor may be stored under any of its names, and the first of them decides.
             for place in self._places.get(name) or lacking.get(first_names.get(name, ""), ()):
                 path, _, attribute = place.rpartition(".")
-                module = self._model.get_submodule(path)
+                module = self.model.get_submodule(path)
                 if isinstance(module, PackedLinear) and attribute == "weight":
                     module.pack(tensor)
                 else:
@@ -110,7 +112,7 @@ class ModelRunner:
         """The sequences that yield a token, their logits, and their hidden states by layer."""
         for copy in step.copies:
             self.kv.copy(*copy)
-        device = self._model.device
+        device = self.model.device
         chunks = sorted(step.chunks, key=lambda chunk: chunk.end - chunk.start > 1)
         packed = PackedBatch(chunks, self.kv, self.band_rows, device)
         token_ids: list[int] = []
@@ -126,7 +128,7 @@ class ModelRunner:
         layers = {layer for sequence in sequences for layer in sequence.request.layers}
         hooks = [self._tap(layer, keep, states) for layer in layers]
         try:
-            output = self._model(
+            output = self.model(
                 input_ids=torch.tensor([token_ids], device=device),
                 position_ids=packed.positions[None],
                 use_cache=False,
@@ -145,21 +147,20 @@ class ModelRunner:
             states[layer] = (output[0] if isinstance(output, tuple) else output)[0, keep]
 
         blocks = self._decoder.layers
-        return (self._decoder.norm if layer == len(blocks) else blocks[layer - 1]).register_forward_hook(
-            record
-        )
+        module = self._decoder.norm if layer == len(blocks) else blocks[layer - 1]
+        return module.register_forward_hook(record)
 
     @torch.inference_mode()
     def _adopt(self) -> None:
         """Switch to our attention and layers, and refuse a model that then computes something else."""
-        config = self._model.config.get_text_config()
+        config = self.model.config.get_text_config()
         for feature in ("attn_logit_softcapping", "attention_chunk_size"):
             if getattr(config, feature, None):
-                raise _unsupported(self._model, f"it uses {feature}")
+                raise _unsupported(self.model, f"it uses {feature}")
         prompt = list(range(3, 15))
-        expected = self._model(torch.tensor([prompt], device=self._model.device)).logits[0, -1].float()
-        self._model.set_attn_implementation(ATTENTION)
-        pack_linears(self._model)
+        expected = self.model(torch.tensor([prompt], device=self.model.device)).logits[0, -1].float()
+        self.model.set_attn_implementation(ATTENTION)
+        pack_linears(self.model)
         scheduler = Scheduler(rows=1, step_tokens=len(prompt) - 1)
         scheduler.add(Request("check", prompt, 1, frozenset(), 0))
         prefill = scheduler.plan()
@@ -167,8 +168,8 @@ class ModelRunner:
         scheduler.computed(prefill)
         actual = self._forward(scheduler.plan())[1][0].float()
         error = float((actual - expected).norm() / expected.norm())
-        if not error < (1e-3 if self._model.dtype == torch.float32 else 0.2):
-            raise _unsupported(self._model, f"its cached and plain passes differ by {error:.2g}")
+        if not error < (1e-3 if self.model.dtype == torch.float32 else 0.2):
+            raise _unsupported(self.model, f"its cached and plain passes differ by {error:.2g}")
 
 
 def _places(model: torch.nn.Module) -> dict[str, list[str]]:

@@ -58,12 +58,14 @@ class Scheduler:
 
     def resize(self, rows: int, step_tokens: int) -> None:
         """Start on an empty cache. Replies in progress wait for a row, and go on from where they were."""
-        self.rows, self.step_tokens = rows, step_tokens
+        self.rows = rows
+        self.step_tokens = step_tokens
         self._free = list(range(rows))
         self._row_of: dict[str, int] = {}
         self._cached: list[list[int]] = [[] for _ in range(rows)]
         for sequence in self.sequences.values():
-            sequence.row, sequence.prefilling = None, True
+            sequence.row = None
+            sequence.prefilling = True
 
     @property
     def rows_in_use(self) -> int:
@@ -86,7 +88,8 @@ class Scheduler:
 
     def plan(self) -> Step:
         """Every decoding sequence, and as many prompt tokens as fit, oldest first."""
-        step, budget = Step(), self.step_tokens
+        step = Step()
+        budget = self.step_tokens
         prompts: list[list[int]] = []
         for sequence in self.sequences.values():
             if sequence.prefilling and not budget:
@@ -94,7 +97,8 @@ class Scheduler:
             row = self._admit(sequence, step, prompts) if sequence.row is None else sequence.row
             if row is None:
                 continue
-            start, end = len(self._cached[row]), len(sequence.token_ids)
+            start = len(self._cached[row])
+            end = len(sequence.token_ids)
             if sequence.prefilling:
                 end = min(end, start + budget)
                 budget -= end - start
@@ -132,7 +136,8 @@ class Scheduler:
 
 def _shared(first: list[int], second: list[int]) -> int:
     """The length of the common prefix, by bisection, since comparing slices runs in C."""
-    low, high = 0, min(len(first), len(second))
+    low = 0
+    high = min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
         if first[low:middle] == second[low:middle]:

@@ -65,7 +65,8 @@ def engine_arguments(
         "additional_config": {"doomcut_layers": list(layers)},  # part of the compile cache's key
         "weight_transfer_config": {"backend": transfer} if transfer else None,
     }
-    if taken := sorted(config.engine.options.keys() & fixed.keys()):
+    taken = sorted(config.engine.options.keys() & fixed.keys())
+    if taken:
         raise ValueError(
             f"engine.options.{taken[0]} cannot be set: doomcut needs it to be {fixed[taken[0]]!r}"
         )

@@ -41,11 +41,14 @@ def check_version(version: str) -> None:
 
 def warn_of_busy_gpus(memories: list[list[int] | None]) -> None:
     """Each rank's bytes asked for and bytes free. vLLM makes do with what it finds, and does not say so."""
-    if short := [(free, asked) for asked, free in filter(None, memories) if free < asked]:
+    short = [(free, asked) for asked, free in filter(None, memories) if free < asked]
+    if short:
+        free, asked = min(short)
         log.warning(
             "The GPU had %.1f GiB free, and engine.gpu_memory asks for %.1f, so vLLM's KV cache is smaller. "
             "See in nvidia-smi what holds the rest; if it is the trainer, lower engine.gpu_memory.",
-            *(size / 2**30 for size in min(short)),
+            free / 2**30,
+            asked / 2**30,
         )
 
 
@@ -64,7 +67,10 @@ class VllmEngine:
         if layers:
             check_version(version)
         set_environment(config)
-        self._config, self._path, self.tapped_layers, self._share = config, model_path, layers, share
+        self._config = config
+        self._path = model_path
+        self.tapped_layers = layers
+        self._share = share
         self._preemptions = Preemptions()
         self._open = False
         self._launch(LoraRoom.of(config.engine.lora_rank))
@@ -93,7 +99,8 @@ class VllmEngine:
         warn_of_busy_gpus(await self.llm.collective_rpc("doomcut_memory"))
         if not self.tapped_layers:
             return
-        if problem := (await self.llm.collective_rpc("doomcut_problem"))[0]:
+        problem = (await self.llm.collective_rpc("doomcut_problem"))[0]
+        if problem:
             raise ValueError(f"cannot tap {self._config.model.name} in vLLM: {problem}; {_ADVICE}")
 
         async def ask(prompt: list[int], tokens: int) -> tuple[list[int], np.ndarray]:
@@ -106,7 +113,8 @@ class VllmEngine:
         context, decoded = await ask(list(range(3, 15)), 3)
         same, other = [(await ask(prompt, 1))[1] for prompt in (context, [*context, context[0]])]
         error, step = (np.linalg.norm(states - decoded, axis=1) for states in (same, other))
-        name, lowest = self._config.model.name, min(self.tapped_layers)
+        name = self._config.model.name
+        lowest = min(self.tapped_layers)
         if not (error < step / 2).all():
             raise ValueError(f"the tap on {name} in vLLM gives wrong states; {_ADVICE}")
         reference = await asyncio.to_thread(reference_states, self._config, self._path, context, lowest)
@@ -128,19 +136,21 @@ class VllmEngine:
 
     def release(self, episode_id: str) -> None:
         """Between turns there is nothing to free: vLLM evicts an idle prefix when it needs the room."""
-        if task := self._running.pop(episode_id, None):
+        task = self._running.pop(episode_id, None)
+        if task:
             task.cancel()  # vLLM aborts a request whose reader is cancelled
-        if reply := self._paused.pop(episode_id, None):
+        reply = self._paused.pop(episode_id, None)
+        if reply:
             self._end(reply)
 
     async def load_weights(self, files: WeightFiles) -> None:
         adapter = Adapter(Path(files.adapter)) if files.adapter else None
         room = self._room.holding(adapter) if adapter else self._room
         if room != self._room:
-            log.warning(
-                "vLLM restarts to make room for the adapter.%s",
-                f" Set engine.lora_rank={room.rank} to start with it." * (room.rank > self._room.rank),
+            advice = (
+                f" Set engine.lora_rank={room.rank} to start with it." if room.rank > self._room.rank else ""
             )
+            log.warning("vLLM restarts to make room for the adapter.%s", advice)
         if room != self._room or self.dead:
             self._launch(room)
             await self.check()
@@ -195,7 +205,8 @@ class VllmEngine:
             **engine_arguments(self._config, self._path, self.tapped_layers, self._share, room)
         )
         usage = UsageContext.LLM_CLASS  # its defaults are for throughput: up to 8 times the prefill budget
-        settings, preemptions = arguments.create_engine_config(usage), self._preemptions
+        settings = arguments.create_engine_config(usage)
+        preemptions = self._preemptions
         self.close()
         self.llm: Any = AsyncLLM.from_vllm_config(
             settings,
@@ -204,8 +215,12 @@ class VllmEngine:
             enable_log_requests=arguments.enable_log_requests,
             disable_log_stats=arguments.disable_log_stats,
         )
-        self._fetcher, self._adapter = Fetcher(self.llm), AdapterSlot(self.llm)
-        self._room, self._base, self._joined, self._open = room, HeldBase(self._path), False, True
+        self._fetcher = Fetcher(self.llm)
+        self._adapter = AdapterSlot(self.llm)
+        self._room = room
+        self._base = HeldBase(self._path)
+        self._joined = False
+        self._open = True
 
     async def _generate(self, request: Request) -> Generation:
         reply = self._paused.pop(request.episode_id) if request.sampled else self._begin(request)
@@ -216,7 +231,8 @@ class VllmEngine:
                 raise RuntimeError(f"vLLM ended a reply early, for the reason {reply.finish_reason!r}")
             if not all(map(math.isfinite, logprobs)):
                 raise FloatingPointError("the model's logits are not finite; try model.dtype=float32")
-            activations, goes_on = None, request.pauses_after(tokens)
+            activations = None
+            goes_on = request.pauses_after(tokens)
             if request.layers:
                 position = len(request.token_ids) + len(tokens) - 2
                 flat = await self._fetcher.take(reply.number, position, last=not goes_on)
@@ -235,7 +251,8 @@ class VllmEngine:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-        sampling, every = self._config.sampling, request.pause_every
+        sampling = self._config.sampling
+        every = request.pause_every
         parameters = SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
@@ -249,10 +266,12 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.DELTA if every else RequestOutputKind.FINAL_ONLY,
         )
-        number, before = self._fetcher.open(), len(request.token_ids) - 2
+        number = self._fetcher.open()
+        before = len(request.token_ids) - 2
         pauses = range(before + every, before + request.max_tokens, every) if every else range(0)
         name = request_name(number, request.layers, pauses)
-        prompt, adapter = tokens_input(request.token_ids), self._adapter.request
+        prompt = tokens_input(request.token_ids)
+        adapter = self._adapter.request
         return _Reply(
             number, bool(request.layers), self.llm.generate(prompt, parameters, name, lora_request=adapter)
         )
@@ -260,7 +279,8 @@ class VllmEngine:
     def _end(self, reply: "_Reply") -> None:
         """vLLM aborts a request whose reader is closed."""
         self._fetcher.close(reply.number, reply.tapped)
-        self._closing.add(task := asyncio.create_task(reply.outputs.aclose()))
+        task = asyncio.create_task(reply.outputs.aclose())
+        self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
 
@@ -287,7 +307,8 @@ class _Reply:
             steps = zip(added.token_ids, added.logprobs or (), strict=True)
             self.logprobs += [step[token].logprob for token, step in steps]
             self.tokens += added.token_ids
-            self.cached_tokens, self.finish_reason = output.num_cached_tokens, added.finish_reason
+            self.cached_tokens = output.num_cached_tokens
+            self.finish_reason = added.finish_reason
         if self.finish_reason:  # read to its end, so that closing it sends no abort
             await anext(self.outputs, None)
         return self.tokens[start : start + count], self.logprobs[start : start + count]

@@ -25,7 +25,8 @@ class WorkerExtension:
         """Called once the runner exists, and before the model is loaded, compiled or captured."""
         end_with(int(os.environ[OWNER]))
         self.doomcut_tap = Tap()
-        if layers := self.vllm_config.additional_config["doomcut_layers"]:
+        layers = self.vllm_config.additional_config["doomcut_layers"]
+        if layers:
             depth = self.vllm_config.model_config.get_total_num_hidden_layers()
             install(self.model_runner, self.doomcut_tap, layers, depth, records=self.rank == 0)
 
@@ -67,7 +68,8 @@ class WorkerExtension:
 
 def end_with(owner_id: int) -> None:
     """If the owner is killed, vLLM's processes would live on, and keep the GPU from its successor."""
-    owner, own = psutil.Process(owner_id), psutil.Process()
+    owner = psutil.Process(owner_id)
+    own = psutil.Process()
     ancestors = own.parents()
     between = ancestors[: ancestors.index(owner)] if owner in ancestors else []
 

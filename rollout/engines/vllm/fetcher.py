@@ -97,14 +97,17 @@ class Fetcher:
 
     async def _send(self) -> None:
         while self._due:
-            wanted, self._wanted, self._due = self._wanted, [], False
+            wanted = self._wanted
+            self._wanted = []
+            self._due = False
             arguments = [[number, position] for number, position, _ in wanted], self._issued, list(self._open)
             try:
                 found = await self._fetch(arguments)
                 failure = RuntimeError("the tap holds no activation for a reply")
             except Exception as error:
                 self.broken = True
-                found, failure = [b""] * len(wanted), RuntimeError(f"the tap does not answer: {error!r}")
+                found = [b""] * len(wanted)
+                failure = RuntimeError(f"the tap does not answer: {error!r}")
             for (_, _, answer), data in zip(wanted, found, strict=True):
                 if answer.done():
                     continue

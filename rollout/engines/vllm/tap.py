@@ -62,7 +62,8 @@ class Tap:
         layers: set[int] = set()
         with self._lock:
             for row, (name, position) in enumerate(zip(names, positions, strict=True)):
-                if trail := self._trail(name):
+                trail = self._trail(name)
+                if trail:
                     trail.steps.append((position, copied, row))
                     if position in trail.pauses:
                         trail.held[position] = trail.steps[-1]
@@ -74,7 +75,8 @@ class Tap:
         """Activations by (request, position). Every other issued request that is not open is forgotten."""
         with self._lock:
             found = [self._find(number, position) for number, position in wanted]
-            self._issued, self._open = issued, set(still_open)
+            self._issued = issued
+            self._open = set(still_open)
             self.trails = {number: trail for number, trail in self.trails.items() if self._is_open(number)}
         return found
 
@@ -93,7 +95,8 @@ class Tap:
         return self.trails.get(number)
 
     def _find(self, number: int, position: int) -> bytes | None:
-        if trail := self.trails.get(number):
+        trail = self.trails.get(number)
+        if trail:
             for held, states, row in [trail.held.pop(position)] if position in trail.held else trail.steps:
                 if held == position:
                     return (
@@ -106,12 +109,14 @@ def install(runner: Any, tap: Tap, layers: list[int], depth: int, records: bool)
     """Every rank computes the same graph, and one of them `records`."""
     from vllm.model_executor.models.interfaces import supports_eagle3
 
-    if lacking := [name for name in _RUNNER_PARTS if not hasattr(runner, name)]:
+    lacking = [name for name in _RUNNER_PARTS if not hasattr(runner, name)]
+    if lacking:
         tap.problem = f"its {type(runner).__name__} has no {lacking[0]}"
         return
     # The last of transformers' hidden states comes after the final norm: it is the model's plain output.
     inner = tuple(sorted(set(layers) - {depth}))
-    load_model, sample_tokens = runner.load_model, runner.sample_tokens
+    load_model = runner.load_model
+    sample_tokens = runner.sample_tokens
 
     def load_with_outputs(*arguments: Any, **options: Any) -> None:
         load_model(*arguments, **options)
@@ -130,4 +135,5 @@ def install(runner: Any, tap: Tap, layers: list[int], depth: int, records: bool)
             tap.record(batch.req_ids, positions.tolist(), batch.logits_indices, states)
         return sample_tokens(*arguments, **options)
 
-    runner.load_model, runner.sample_tokens = load_with_outputs, record_and_sample
+    runner.load_model = load_with_outputs
+    runner.sample_tokens = record_and_sample

@@ -11,12 +11,12 @@ from ..suite import Suite
 
 MOST_ERROR_CHARACTERS = 4000
 NEEDS_MAIN_THREAD = "only works in main thread"
-"""As `signal` says."""
+"""Part of the error that the module `signal` raises on another thread."""
 _OURS = str(Path(__file__).parent.parent)
 
 
 class EnvError(RuntimeError):
-    """In place of what an environment raised. `SystemExit` or `StopIteration` would upset an event loop."""
+    """Stands for what an environment raised: `SystemExit` or `StopIteration` would upset an event loop."""
 
     def __init__(self, message: str, place: str | None = None) -> None:
         super().__init__(message)
@@ -29,24 +29,29 @@ class Interrupted(BaseException):
 
 
 def describe(error: BaseException) -> str:
-    """Its kind and its message, fit to be stored."""
-    kind, message = type(error).__name__, "(its message cannot be read)"
+    """Return the error's type and message, as a text that can be stored."""
+    kind = type(error).__name__
+    message = "(its message cannot be read)"
     with suppress(BaseException):
         message = storable(str(error)[:MOST_ERROR_CHARACTERS])
     return message if isinstance(error, EnvError) else f"{kind}: {message}"
 
 
-class Player:
+class GuardedEnv:
     def __init__(self, suite: Suite) -> None:
-        self._suite, self._env = suite, None
+        self._suite = suite
+        self._env = None
 
     def call(self, method: str, *arguments: Any) -> Answer | None:
         try:
             answer = getattr(self, f"_{method}")(*arguments)
+            if answer is None:
+                return None
             # The rest of its info could be anything, and might not cross to another process.
-            return answer and replace(answer, info={key: answer.info[key] for key in self._suite.info_keys})
+            return replace(answer, info={key: answer.info[key] for key in self._suite.info_keys})
         except BaseException as error:
-            message, frame = describe(error), traceback.extract_tb(error.__traceback__)[-1]
+            message = describe(error)
+            frame = traceback.extract_tb(error.__traceback__)[-1]
             if NEEDS_MAIN_THREAD in message:
                 message += "; set env.isolation=process"
             place = None if frame.filename.startswith(_OURS) else f"{frame.filename}, line {frame.lineno}"

@@ -11,23 +11,29 @@ from typing import NoReturn
 
 import numpy as np
 
-from .player import EnvError, Interrupted, Player, describe
+from .guard import EnvError, GuardedEnv, Interrupted, describe
 from .processes import INTERRUPT
 
 
-def main(line: socket.socket) -> None:
+def main(pipe: socket.socket) -> None:
     """Each request is 0 with a socket for a new process, or the id of one to end."""
     if os.fork():  # Ray kills a worker's children outright, and this one must live to end its own
         os._exit(0)
     children: set[int] = set()
     try:
-        while (request := socket.recv_fds(line, 4, 1))[0]:
-            if pid := int.from_bytes(request[0]):
+        while True:
+            request, files, _, _ = socket.recv_fds(pipe, 4, 1)
+            if not request:
+                break
+            pid = int.from_bytes(request)
+            if pid:
                 answer = _end(pid) if pid in children else -signal.SIGKILL
                 children.discard(pid)
-            elif (answer := _start(line, request[1][0])) > 0:
-                children.add(answer)
-            line.sendall(answer.to_bytes(4, signed=True))
+            else:
+                answer = _start(pipe, files[0])
+                if answer > 0:  # a negative one is an errno
+                    children.add(answer)
+            pipe.sendall(answer.to_bytes(4, signed=True))
     except ConnectionError:
         pass  # the worker was killed in the middle of a request
     finally:
@@ -35,10 +41,11 @@ def main(line: socket.socket) -> None:
             _end(pid)
 
 
-def _start(line: socket.socket, file: int) -> int:
+def _start(pipe: socket.socket, file: int) -> int:
     try:
-        if not (pid := os.fork()):
-            line.close()
+        pid = os.fork()
+        if not pid:
+            pipe.close()
             _serve(Connection(file))
         with suppress(OSError):
             os.setpgid(pid, pid)
@@ -57,8 +64,9 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _serve(line: Connection) -> NoReturn:
-    player, running = None, False
+def _serve(pipe: Connection) -> NoReturn:
+    env = None
+    running = False
 
     def interrupt(*_: object) -> None:
         if running:
@@ -66,34 +74,35 @@ def _serve(line: Connection) -> NoReturn:
 
     try:
         # Whatever the environment starts must neither answer for it, nor hide its death.
-        os.set_inheritable(line.fileno(), False)
-        os.register_at_fork(after_in_child=line.close)
+        os.set_inheritable(pipe.fileno(), False)
+        os.register_at_fork(after_in_child=pipe.close)
         np.random.seed()
         while True:
-            method, arguments, setting = line.recv()
+            method, arguments, setting = pipe.recv()
             try:
                 if setting:  # an episode begins
                     signal.signal(INTERRUPT, interrupt)
-                    player = None
-                    player = _begin(*setting)
+                    env = None
+                    env = _begin(*setting)
                 running = method != "close"
-                answer = player and player.call(method, *arguments), None
+                result = env.call(method, *arguments) if env else None
+                answer = result, None
             except BaseException as error:
                 answer = None, (describe(error), error.place if isinstance(error, EnvError) else None)
             running = False
             if method == "close":
                 signal.alarm(0)  # one that was left set would go off in another episode
-            line.send(answer)
+            pipe.send(answer)
     finally:
         os._exit(1)
 
 
-def _begin(suite: bytes, path: list[str], folder: str, variables: dict[str, str]) -> Player:
-    """As in the worker, whatever the last episode did."""
+def _begin(suite: bytes, path: list[str], folder: str, variables: dict[str, str]) -> GuardedEnv:
+    """Take on the worker's import path, folder and variables, whatever the last episode did to them."""
     sys.path[:] = [*path, *(each for each in sys.path if each not in path)]
     os.chdir(folder)
     os.environ.update(variables.items() - os.environ.items())
-    return Player(pickle.loads(suite))
+    return GuardedEnv(pickle.loads(suite))
 
 
 if __name__ == "__main__":
