@@ -17,7 +17,7 @@ _SHAPING = ("model.", "env.", "engine.", "sampling.", "limits.", "gate.every_tok
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """In words, by key. A file with other comments and the same code has not changed."""
+    """Describe each change, by its key. A file with other comments and the same code has not changed."""
     same = [key for key, code in before.get(CODE, {}).items() if now.get(CODE, {}).get(key) == code]
     return {
         key: f"{key} is {now.get(key)!r}, but was {value!r}"
@@ -29,9 +29,10 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
 def check_changes(
     found: Mapping[str, str], allowed: Sequence[str], refusal: str, remedy: str, subject: str
 ) -> None:
-    """Raise the `refusal` unless all are allowed. The name of a mapping allows each of its keys."""
+    """Raise the `refusal` unless every change is allowed. The name of a mapping allows each of its keys."""
     covered = tuple(f"{name}." for name in allowed)
-    if refused := [key for key in found if not f"{key}.".startswith(covered)]:
+    refused = [key for key in found if not f"{key}.".startswith(covered)]
+    if refused:
         message = f"{refusal}: {'; '.join(found[key] for key in refused)}. Undo the change, or {remedy}"
         if all(key.startswith(_SHAPING) for key in refused):
             names = ",".join([*allowed, *refused])
@@ -42,13 +43,14 @@ def check_changes(
 
 
 def check_names(allowed: Sequence[str], conditions: Iterable[str]) -> None:
-    """A misspelt name would allow nothing, and `seed` or `gate.mode` would mix two collections."""
+    """Check `gate.allow_changes`: a misspelt name would allow nothing, and `seed` would mix two runs."""
     settings = (key for key, _ in config_fields() if BaseModel not in kinds_of(key))
     known = sorted(key for key in {*conditions, *settings} if key.startswith(_SHAPING))
     mappings = tuple(f"{key}." for key in (*known, "model.warm_start") if kinds_of(key) & {dict, BaseModel})
     for name in allowed:
         if name not in known and not name.startswith(mappings):
-            hint = "".join(f" (did you mean {key}?)" for key in difflib.get_close_matches(name, known, 1))
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f" (did you mean {nearest[0]}?)" if nearest else ""
             raise ValueError(
                 f"gate.allow_changes: {name} is not a condition that it can allow{hint}; use a name from "
                 "the message that refused the cascade or the resume"

@@ -59,18 +59,18 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the values by their dotted keys. An empty mapping counts as a value."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.")
-            if isinstance(value, Mapping) and value
-            else {prefix + key: value}
-        )
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
 def _plain(value: Any, key: str = "") -> Any:
-    """A copy, with the functions of an environment of tools by their names."""
+    """Copy a config that was given in Python, with each function replaced by a reference to it."""
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value)
     elif is_dataclass(value) and not isinstance(value, type):
@@ -87,7 +87,7 @@ def _plain(value: Any, key: str = "") -> Any:
 
 
 def _nested(section: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """With a key such as `limits.turns` put into its section. A free-form mapping keeps its own keys."""
+    """Put each key such as `limits.turns` into its section. A free-form mapping keeps its own keys."""
     tree: dict[str, Any] = {}
     for key, value in section.items():
         name, _, rest = str(key).partition(".")
@@ -118,9 +118,11 @@ def _joined(first: dict[str, Any], second: dict[str, Any], prefix: str) -> dict[
 
 def _override(tree: dict[str, Any], override: str) -> None:
     found = _OVERRIDE.fullmatch(override)
-    if not found or not (steps := [re.sub(r"\\(.)", r"\1", step) for step in _STEP.findall(found[1])]):
+    if not found or not _STEP.search(found[1]):
         raise ValueError(f"{override!r} is not of the form key=value")
-    value = read_override(key := ".".join(steps), found[2])
+    steps = [re.sub(r"\\(.)", r"\1", step) for step in _STEP.findall(found[1])]
+    key = ".".join(steps)
+    value = read_override(key, found[2])
     if isinstance(value, dict) and BaseModel in kinds_of(key):
         value = _nested(value, f"{key}.")
     try:
@@ -148,7 +150,8 @@ def _without_blanks(section: dict[str, Any], prefix: str = "") -> dict[str, Any]
     """YAML gives null for a section, a mapping or a list whose lines are all commented out."""
     kept = {}
     for name, value in section.items():
-        kinds = kinds_of(key := prefix + name)
+        key = prefix + name
+        kinds = kinds_of(key)
         if isinstance(value, dict) and BaseModel in kinds:
             kept[name] = _without_blanks(value, f"{key}.")
         elif value is not None or type(None) in kinds or not _may_be_blank(key):
@@ -157,7 +160,7 @@ def _without_blanks(section: dict[str, Any], prefix: str = "") -> dict[str, Any]
 
 
 def _may_be_blank(key: str) -> bool:
-    """Not a list such as `env.tasks`, whose default is no empty one."""
+    """Whether null may stand for the default. For `env.tasks` it may not, since its default is not empty."""
     empty = (name for name, field in config_fields() if field.default in ([], {}))
     return BaseModel in kinds_of(key) or key in empty
 
@@ -179,13 +182,14 @@ def _explain(problem: Any) -> str:
         if member and kinds_of(key):
             return f"unknown key {key} (it is for another env.type than {member})"
         known = [name for name, _ in config_fields() if name != key]
-        nearest = [name for name in known if name.endswith(f".{path[-1]}")] or difflib.get_close_matches(
-            key, known
-        )
+        in_other_sections = [name for name in known if name.endswith(f".{path[-1]}")]
+        nearest = in_other_sections or difflib.get_close_matches(key, known)
         return f"unknown key {key}" + (f" (did you mean {nearest[0]}?)" if nearest else "")
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] == "value_error":
         return f"{key or 'config'}: {problem['ctx']['error']}"
-    unquoted = problem["type"] == "string_type" and isinstance(problem["input"], dict | list)
-    return f"{key}: {problem['msg']}, not {problem['input']!r}" + " (put the text in quotes)" * unquoted
+    message = f"{key}: {problem['msg']}, not {problem['input']!r}"
+    if problem["type"] == "string_type" and isinstance(problem["input"], dict | list):
+        message += " (put the text in quotes)"
+    return message

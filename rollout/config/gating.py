@@ -7,8 +7,17 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from ...calibration.types import Cost, Method, Promise
 from ...probes import ScorerKind
 from ..gating.budget import Guarantee
-from ..types import Baseline, Estimator, Mode, Stopping
+from ..gating.settings import Settings
+from ..gating.types import Baseline, Mode, Stopping
 from .section import Section
+
+_GATE = Settings()
+"""A setting that `Gate` also takes has the same default there and here, except for `training.skip_tasks`."""
+
+_NO_UNTRAINED_JUDGE = (
+    "the untrained judge (`auditor`) has been removed. Leave that setting out, and train a judge with "
+    "`doomcut calibrate RUN --judge MODEL`"
+)
 
 
 class GateConfig(Section):
@@ -18,7 +27,7 @@ class GateConfig(Section):
         "cascade, and otherwise `shadow`. See [gate modes](collector.md#gate-modes).",
     )
     audit_probability: float = Field(
-        default=0.1,
+        default=_GATE.audit_probability,
         ge=0,
         le=1,
         description="The chance that a flagged episode is audited: it runs on, to show what aborts cost. In "
@@ -51,16 +60,11 @@ class GateConfig(Section):
 
 
 class ProbesConfig(Section):
-    scorer: ScorerKind | Literal["auto"] = Field(
-        default="auto",
-        description="The [scorer](scorers.md): `probe` (on a hidden state), `behaviour` (counts and "
-        "log-probabilities), `both`, `combined` (also the text and the task's history), `stack` (the "
-        "paper's) or `auditor` (a judge). `auto` picks among the first three by cross-validation; it means "
-        "`stack` with the method `paper`, and `combined` in training.",
-    )
-    auditor: str | None = Field(
-        default=None,
-        description="The judge, a second model that reads the episode: a Hugging Face id or a folder.",
+    scorer: Literal["auto", ScorerKind] = Field(
+        default=_GATE.scorer,
+        description="The [scorer](scorers.md): `combined` (text, behaviour, the task's history and a probe "
+        "on a hidden state), `behaviour` (the same without hidden states) or `stack` (the paper's; not for "
+        "training). `auto` means `stack` with the method `paper`, and otherwise `combined`.",
     )
     layers: list[PositiveInt] | None = Field(
         default=None,
@@ -68,16 +72,27 @@ class ProbesConfig(Section):
         description="The indices into `hidden_states` to try a probe on; by default four, evenly spaced.",
     )
 
-    @model_validator(mode="after")
-    def _has_its_auditor(self) -> Self:
-        if self.scorer == "auditor" and not self.auditor:
-            raise ValueError("the scorer `auditor` is a judge, and needs a model in probes.auditor")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_removed(cls, settings: object) -> object:
+        if isinstance(settings, dict):
+            scorer = settings.get("scorer")
+            if "auditor" in settings or scorer == "auditor":
+                raise ValueError(_NO_UNTRAINED_JUDGE)
+            if scorer in ("probe", "both"):
+                raise ValueError(
+                    f"the scorer `{scorer}` has been removed. Leave probes.scorer out: the default, "
+                    "`combined`, reads the probe too"
+                )
+        return settings
 
 
 class CalibrationConfig(Section):
     recall: float = Field(
-        default=0.9, gt=0, lt=1, description="The target recall: the share of would-be successes to keep."
+        default=_GATE.recall,
+        gt=0,
+        lt=1,
+        description="The target recall: the share of would-be successes to keep.",
     )
     method: Method = Field(
         default="expected",
@@ -86,13 +101,13 @@ class CalibrationConfig(Section):
         "search.",
     )
     delta: float = Field(
-        default=0.05,
+        default=_GATE.delta,
         gt=0,
         lt=1,
         description="With the method `certified`: the allowed chance of missing the target.",
     )
     cost: Cost = Field(
-        default="generated",
+        default=_GATE.cost,
         description="Which tokens to save: `generated`, or `total`, which counts prefill too.",
     )
     promise: Promise = Field(
@@ -128,14 +143,9 @@ class CalibrationConfig(Section):
 
 class TrainingConfig(Section):
     guarantee: Guarantee = Field(
-        default="anytime",
+        default=_GATE.guarantee,
         description="`anytime` keeps a lower bound on the whole run's recall above the target; `expected` "
         "only steers towards the target.",
-    )
-    estimator: Estimator = Field(
-        default="unbiased",
-        description="How [advantages](advantages.md) treat aborts: `unbiased`, or for comparison the biased "
-        "`drop` (leave them out) or `zero` (a reward of 0).",
     )
     max_staleness: int = Field(
         default=0,
@@ -143,35 +153,47 @@ class TrainingConfig(Section):
         description="How many batches may start running before the previous one has been trained on.",
     )
     window: int = Field(
-        default=2048, ge=32, description="How many of the latest episodes the scorer is fitted on."
+        default=_GATE.window, ge=32, description="How many of the latest episodes the scorer is fitted on."
     )
     refit_every: int = Field(
-        default=512, ge=1, description="Episodes between fits of the scorer; fewer early in a run."
+        default=_GATE.refit_every,
+        ge=1,
+        description="Episodes between fits of the scorer; fewer early in a run.",
     )
     sleep: bool = Field(default=False, description="Free the workers' GPU memory while the trainer works.")
     baseline: Baseline = Field(
-        default="turn",
+        default=_GATE.baseline,
         description="What a reward is compared with: the gate's forecast before each `turn`, or the mean of "
         "the other episodes of its `group`.",
     )
     stopping: Stopping = Field(
-        default="gradual",
+        default=_GATE.stopping,
         description="`gradual` lowers a flagged episode's chance of running on turn by turn. `one_coin` "
         "makes one random draw at the flag, between an abort and an audit, and saves as many tokens as the "
         "recall allows.",
     )
     skip_tasks: bool = Field(default=False, description="Start fewer episodes of tasks that always fail.")
     stop_successes: bool = Field(
-        default=False,
+        default=_GATE.stop_successes,
         description="Also stop episodes, and skip tasks, that are sure to succeed. Such stops count against "
         "the recall.",
     )
     skip_below: float = Field(
-        default=0.2,
+        default=_GATE.skip_below,
         ge=0,
         description="Let the learner skip, at random, an episode's last turns if their advantages are below "
         "this share of the reward gap between success and failure. 0 turns it off.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_removed(cls, settings: object) -> object:
+        if isinstance(settings, dict) and "estimator" in settings:
+            raise ValueError(
+                "the setting `estimator` has been removed, since `drop` and `zero` bias the gradient. Leave "
+                "it out: advantages are always the unbiased ones"
+            )
+        return settings
 
     @model_validator(mode="after")
     def _sleeps_or_runs_ahead(self) -> Self:

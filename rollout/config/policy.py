@@ -14,23 +14,13 @@ from ...envs.cache import digest, sampled_digest
 from .changes import CODE, changes, check_changes, check_names
 from .files import flatten
 from .job import Config
+from .migrations import migrate_conditions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 _NUMERICS = ("quantization", "kv_cache_dtype", "revision", "tokenizer", "tokenizer_revision", "hf_overrides")
 """The `engine.options` that change which model samples."""
-
-LATER_CONDITIONS = dict.fromkeys(
-    (
-        "model.tokenizer",
-        "model.chat_template",
-        "model.renderer",
-        "gate.every_tokens",
-        "limits.generated_tokens",
-    )
-)
-"""What a stored run or cascade does not name of these was unset."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +40,6 @@ class Policy:
 def inspect_policy(config: Config) -> Policy:
     source, identity = locate(config.model.name, "model.name")
     shape = model_shape(source, "model.name", **config.model.loading)
-    if config.probes.auditor:
-        model_shape(locate(config.probes.auditor, "probes.auditor")[0], "probes.auditor")
     depth = shape.num_hidden_layers
     layers = config.probes.layers or [max(1, round(depth * quarter / 4)) for quarter in (1, 2, 3, 4)]
     if max(layers) > depth:
@@ -59,15 +47,27 @@ def inspect_policy(config: Config) -> Policy:
     positions = getattr(shape, "max_position_embeddings", None)
     if positions and config.limits.context_tokens > positions:
         raise ValueError(f"limits.context_tokens: {config.model.name} takes at most {positions} tokens")
+    return Policy(
+        source=source,
+        identity=identity,
+        depth=depth,
+        layers=tuple(sorted(set(layers))),
+        revision=_commit(source, config.model.revision),
+        dtype=_dtype(config, shape),
+    )
+
+
+def _commit(source: str, revision: str | None) -> str | None:
     from transformers.utils.hub import cached_file
 
-    found = Path(str(cached_file(source, "config.json", revision=config.model.revision)))
-    revision = None if Path(source).is_dir() else found.parent.name
-    return Policy(source, identity, depth, tuple(sorted(set(layers))), revision, _dtype(config, shape))
+    if Path(source).is_dir():
+        return None
+    # The hub's cache names each snapshot's folder after its commit.
+    return Path(str(cached_file(source, "config.json", revision=revision))).parent.name
 
 
 def _dtype(config: Config, shape: "PreTrainedConfig") -> str:
-    """What the workers will make of `auto`. A cluster that is joined is taken to have GPUs."""
+    """Predict the type that the workers will run in. A cluster that is joined is taken to have GPUs."""
     import torch
 
     if config.model.dtype != "auto":
@@ -78,60 +78,71 @@ def _dtype(config: Config, shape: "PreTrainedConfig") -> str:
 
 
 def conditions(config: Config, policy: Policy) -> dict[str, Any]:
-    """All that shapes the episodes, and must not change under a cascade. `env.tasks` binds `pool` alone."""
+    """Return all that shapes the episodes, and so must not change under a cascade or a resume.
+
+    `env.tasks` is among them, but binds a cascade only if its promise is `pool`.
+    """
     settings = config.model_dump(mode="json")
-    env, prompt = config.env, config.env.build_prompt()
-    found = flatten(
-        {
-            "model": {"name": policy.identity, "warm_start": json.dumps(settings["model"]["warm_start"])},
-            "env": env.rules() | {"tasks": f"{len(env.task_names())} tasks, digest {env.task_digest()}"},
-            "sampling": settings["sampling"],
-            "limits": {key: value for key, value in settings["limits"].items() if value is not None},
-        }
-    ) | {
+    model = config.model
+    env = config.env
+    prompt = env.build_prompt()
+    sections = {
+        "model": {"name": policy.identity, "warm_start": json.dumps(settings["model"]["warm_start"])},
+        "env": env.rules() | {"tasks": f"{len(env.task_names())} tasks, digest {env.task_digest()}"},
+        "sampling": settings["sampling"],
+        "limits": {key: value for key, value in settings["limits"].items() if value is not None},
+    }
+    options = settings["engine"]["options"]
+    found = flatten(sections) | {
         "env.prompt": f"text with digest {digest([prompt.messages(), prompt.reminder])}",
         "env.action_format": prompt.action_format,
         "model.template_kwargs": settings["model"]["template_kwargs"],
-        "model.tokenizer": config.model.tokenizer and _tokenizer_identity(config.model.tokenizer),
-        "model.chat_template": (text := config.model.chat_template) and f"text with digest {digest(text)}",
+        "model.tokenizer": model.tokenizer,
+        "model.chat_template": model.chat_template,
         "gate.every_tokens": config.gate.every_tokens,
-        "model.renderer": config.model.renderer,
+        "model.renderer": model.renderer,
         "model.revision": policy.revision,
         "model.dtype": policy.dtype,
-        "engine.options": {
-            key: value for key, value in settings["engine"]["options"].items() if key in _NUMERICS
-        },
-        **{f"env.{key}": value for key, value in env.kinds(env.task_names()).items()},
+        "engine.options": {key: value for key, value in options.items() if key in _NUMERICS},
     }
+    if model.tokenizer:
+        found["model.tokenizer"] = _tokenizer_identity(model.tokenizer)
+    if model.chat_template:
+        found["model.chat_template"] = f"text with digest {digest(model.chat_template)}"
+    found |= flatten(env.kinds(env.task_names()), prefix="env.")
     check_names(config.gate.allow_changes, found)
-    return found | ({CODE: code} if (code := _code(env)) else {})
+    code = _code(env)
+    if code:
+        found[CODE] = code
+    return found
 
 
 def _code(env: Suite) -> dict[str, list[str]]:
-    """It stands beside the digests of whole files, which are all that earlier runs and cascades have."""
+    """Return digests of the code in the user's files, by setting, which comments and layout do not change."""
     code = {}
     for key in ("id", "parser", "tools", "reward"):
-        references = named if isinstance(named := getattr(env, key, None) or [], list) else [named]
+        named = getattr(env, key, None) or []
+        references = named if isinstance(named, list) else [named]
         if any(".py:" in reference for reference in references):
             code[f"env.{key}"] = list(map(code_identity, references))
     return code
 
 
 def check_conditions(cascade: Cascade, current: dict[str, Any], allowed: list[str]) -> None:
-    stored = cascade.conditions
-    found = changes(LATER_CONDITIONS | stored if "model.name" in stored else stored, current)
+    found = changes(migrate_conditions(cascade.conditions), current)
     refusal = "the cascade was calibrated under other conditions"
     check_changes(found, allowed, refusal, "calibrate a new cascade with `doomcut run`", "the cascade")
 
 
 def _tokenizer_identity(name: str) -> str:
-    if not (folder := Path(name).expanduser()).is_dir():
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
         return name
     return f"a folder with files {sampled_digest(sorted(folder.glob('tokenizer*.json')))}"
 
 
 def pinned(config: Config, source: str) -> str:
-    """With `model.revision`, the folder of that commit, so that every later reader gets the same files."""
+    """Download the commit in `model.revision`, if any, so that every later reader gets the same files."""
     if not config.model.revision or Path(source).is_dir():
         return source
     from huggingface_hub import snapshot_download
@@ -141,8 +152,9 @@ def pinned(config: Config, source: str) -> str:
 
 
 def locate(name: str, key: str) -> tuple[str, str]:
-    """A model's `source` and `identity`, as in `Policy`. Errors name the setting `key`."""
-    if not (folder := Path(name).expanduser()).is_dir():
+    """Return a model's `source` and `identity`, as `Policy` defines them. Errors name the setting `key`."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
         return name, name
     paths = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
     if not paths:

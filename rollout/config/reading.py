@@ -17,7 +17,7 @@ from .job import Config
 log = logging.getLogger(__name__)
 
 MAX_VALUES = 200_000
-"""With every alias expanded."""
+"""The most keys and values in a config, with every alias expanded."""
 
 _TAG = "tag:yaml.org,2002:"
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -40,7 +40,8 @@ def kinds_of(key: str) -> frozenset[object]:
 @cache
 def _kinds() -> dict[str, frozenset[object]]:
     def within(kind: Any) -> set[object]:
-        if (origin := get_origin(kind)) is None:
+        origin = get_origin(kind)
+        if origin is None:
             return {BaseModel if isinstance(kind, type) and issubclass(kind, BaseModel) else kind}
         inner = () if origin is dict else get_args(kind)
         return {list if origin is tuple else origin}.union(*map(within, inner))
@@ -52,24 +53,29 @@ def _kinds() -> dict[str, frozenset[object]]:
 
 
 def read_yaml(text: str, key: str = "") -> Any:
-    """A whole config, or else the value of the setting `key`."""
+    """Read a whole config, or else the value of the setting `key`."""
     reader = _Reader(text)
-    return None if (node := reader.root()) is None else reader.value(node, key)
+    node = reader.root()
+    return None if node is None else reader.value(node, key)
 
 
 def read_override(key: str, text: str) -> Any:
     """The shell has taken the quotes off, so text is not read as YAML unless it is in quotes again."""
-    setting, typed = re.sub(r"(\.\d+)+$", "", key), text.strip()
-    kinds, listed = kinds_of(setting), setting != key
+    setting = re.sub(r"(\.\d+)+$", "", key)
+    typed = text.strip()
+    kinds = kinds_of(setting)
+    listed = setting != key
     if str not in kinds:
         value = read_yaml(text, key)
-        commented = isinstance(value, str | None) and re.match(r"#|[^'\"|>].*\s#", typed)
+        # Inside a free-form mapping too, a `#` in an argument is text, and does not begin a comment.
+        commented = isinstance(value, str | None) and bool(re.match(r"#|[^'\"|>].*\s#", typed))
         return typed if commented and not kinds else value
     if list in kinds and typed.startswith(("[", "- ")):
         return read_yaml(text, setting)
     with suppress(yaml.YAMLError):
         reader = _Reader(text)
-        if isinstance(node := reader.root(), yaml.ScalarNode) and not reader.after(node).strip():
+        node = reader.root()
+        if isinstance(node, yaml.ScalarNode) and not reader.after(node).strip():
             value = reader.value(node, setting, listed)
             return value if node.style or not isinstance(value, str) else typed
     return typed if typed or type(None) not in kinds else None
@@ -80,7 +86,8 @@ class _Reader(_Loader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._lines, self._flattened = text.splitlines(), set()
+        self._lines = text.splitlines()
+        self._flattened = set()
 
     def root(self) -> yaml.Node | None:
         @cache
@@ -89,7 +96,8 @@ class _Reader(_Loader):
                 return 1 + sum(size(name) + size(value) for name, value in node.value)
             return 1 + sum(map(size, node.value)) if isinstance(node, yaml.SequenceNode) else 1
 
-        if (node := self.get_single_node()) is not None and size(node) > MAX_VALUES:
+        node = self.get_single_node()
+        if node is not None and size(node) > MAX_VALUES:
             raise yaml.YAMLError(
                 f"it has more than {MAX_VALUES:,} keys and values, with its aliases expanded"
             )
@@ -104,12 +112,15 @@ class _Reader(_Loader):
                 self.construct_object(name): self.value(each, f"{key}.{name.value}".removeprefix("."))
                 for name, each in node.value
             }
-        if isinstance(node, yaml.ScalarNode) and not node.style and str in (kinds := kinds_of(key)):
-            if re.match(r" #\S", rest := self.after(node)):
+        kinds = kinds_of(key)
+        if isinstance(node, yaml.ScalarNode) and not node.style and str in kinds:
+            rest = self.after(node)
+            if re.match(r" #\S", rest):
                 log.warning(
                     "%s: %.40r is read as a comment. If it is text, put the value in quotes", key, rest
                 )
-            absent = node.tag == _TAG + "null" and (node.value or kinds & {type(None), list})
+            # The text keeps its spelling, unless it unsets the setting or is a number that the setting takes.
+            absent = node.tag == _TAG + "null" and bool(node.value or kinds & {type(None), list})
             count = int in kinds and node.tag in (_TAG + "int", _TAG + "float")
             if listed or not (absent or count):
                 return node.value

@@ -30,7 +30,7 @@ from ...calibration.files import read_versioned, write_atomically, write_json
 from ..agent.tasks import SERIES
 from ..config.changes import changes, check_changes
 from ..config.files import flatten
-from ..config.policy import LATER_CONDITIONS
+from ..config.migrations import migrate_conditions, migrate_manifest
 from ..types import Episode, Mode
 from .locking import FolderLock
 from .records import from_parquet, to_parquet
@@ -89,7 +89,7 @@ class Manifest(BaseModel, frozen=True):
 
     def changes_since(self, before: "Manifest") -> dict[str, str]:
         """Of what a resume must heed. A setting may be the same while the file that it names has changed."""
-        conditions = changes(LATER_CONDITIONS | before.conditions, self.conditions)
+        conditions = changes(migrate_conditions(before.conditions), self.conditions)
         return changes(before._fixed(), self._fixed()) | conditions
 
     def _fixed(self) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Manifest(BaseModel, frozen=True):
 def read_manifest(folder: Path) -> Manifest:
     if not (folder / "run.json").is_file():
         raise ValueError(f"{folder} is not a doomcut run: it has no run.json")
-    return read_versioned(folder / "run.json", Manifest, "run manifest")
+    return read_versioned(folder / "run.json", Manifest, "run manifest", migrate=migrate_manifest)
 
 
 def read_episodes(folder: str | PathLike[str]) -> Iterator[Episode]:

@@ -10,6 +10,8 @@ from doomcut.rollout import Collector, load_config
 from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.config.files import config_fields, flatten, shipped_configs
 from doomcut.rollout.config.reading import kinds_of
+from doomcut.rollout.gating.settings import Settings
+from doomcut.rollout.storage.runs import read_manifest
 from support import REPOSITORY
 
 
@@ -25,6 +27,25 @@ def test_every_setting_is_documented():
     assert [key for key, field in settings if not field.description] == []
     assert [key for key, _ in settings if f"| `{key}` |" not in page] == []
     assert [name for name in shipped_configs() if not re.search(rf"\| `{name}` \| \w", page)] == []
+
+
+def test_a_setting_that_the_gate_also_takes_has_its_default_and_limits():
+    twins = [(key.rpartition(".")[2], field) for key, field in config_fields()]
+    twins = [(name, field) for name, field in twins if name in Settings.model_fields and name != "mode"]
+    assert len(twins) >= 14
+    for name, field in twins:
+        assert field.metadata == Settings.model_fields[name].metadata, name
+        assert field.default == Settings.model_fields[name].default or name == "skip_tasks"
+
+
+def test_a_stored_config_with_removed_settings_loads():
+    run = REPOSITORY / "tests" / "stored" / "ac65938" / "jobs" / "both"
+    stored = flatten(json.loads((run / "run.json").read_text())["config"])
+    migrated = flatten(load_config(read_manifest(run).config).model_dump(mode="json"))
+    assert stored.keys() - migrated.keys() == {"probes.auditor", "training.estimator"}
+    assert {key: value for key, value in migrated.items() if value != stored[key]} == {
+        "probes.scorer": "auto"
+    }
 
 
 def test_overrides():
@@ -67,6 +88,12 @@ def test_a_long_list_of_tasks_is_read_and_an_oversized_file_is_not(tmp_path):
         ("env.type=chess", "textcraft"),
         ("calibration.test_share=0.7", "leave some episodes to fit on"),
         ("episodes", "not of the form key=value"),
+        ("training.estimator=drop", "training: the setting `estimator` has been removed.*Leave it out"),
+        ("probes.scorer=both", "probes: the scorer `both` has been removed. Leave probes.scorer out"),
+        ("probes.scorer=probe", "the scorer `probe` has been removed"),
+        ("probes.scorer=auditor", "untrained judge .* has been removed.*--judge MODEL"),
+        ("probes.auditor=some/model", "untrained judge .* has been removed"),
+        ("probes.scorer=best", "probes.scorer: Input should be 'auto', .*'combined'"),
         ("env.depths=[1", r"cannot read env.depths=\[1"),
     ],
 )
