@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from doomcut.calibration.audits import AuditTally
-from doomcut.scripts.commands.tables import print_sheet
-from doomcut.scripts.report.findings import Sheet
+from doomcut import Outcome
+from doomcut.rollout.gating.accounts import Accounts
+
+from .sheets import Sheet, print_sheet
 
 
 @dataclass(frozen=True)
@@ -38,47 +39,81 @@ SCENARIOS = (
 )
 
 
-def simulate(scenario: Scenario, runs: int = 1000, seed: int = 0) -> dict[str, Accuracy]:
-    """Each run's estimates against what its aborts really saved and lost. 40% of the episodes succeed."""
-    rng, count = np.random.default_rng(seed), scenario.episodes
-    rows: dict[str, list[tuple[float, ...]]] = {"tokens saved": [], "recall": []}
-    while len(rows["recall"]) < runs:
-        success = rng.random(count) < 0.4
-        flagged = rng.random(count) < np.where(success, 1 - scenario.recall, 0.8)
-        aborted = flagged & (rng.random(count) >= scenario.audit_probability)
-        doomed_turns = rng.integers(15, 20, count) if scenario.runs_to_cap else rng.geometric(0.15, count)
-        after_flag = rng.poisson(40 * np.where(success, rng.integers(1, 5, count), doomed_turns))
-        tally = AuditTally(aborted=int(aborted.sum()))
-        for won, flag, tokens in zip(
-            *(x[~aborted].tolist() for x in (success, flagged, after_flag)), strict=True
-        ):
-            tally.add_finished(won, won, tokens if flag else None)
-        saved, recall = tally.tokens_saved(), tally.recall()
-        if saved and recall:
-            truth = after_flag[aborted].sum()
-            rows["tokens saved"].append((truth, saved.value, saved.low, saved.high))
-            rows["recall"].append(
-                (success[~aborted].sum() / success.sum(), recall.value, recall.low, recall.high)
-            )
+@dataclass(frozen=True)
+class Run:
+    accounts: Accounts
+    tokens_saved: int
+    recall: float
+    """These two are the truth, which the accounts can only estimate."""
 
-    def accuracy(name: str) -> Accuracy:
-        table = np.array(rows[name])
-        truth, value, low, high = (table / (table[:, 0].mean() if name == "tokens saved" else 1)).T
-        error = value - truth
-        return Accuracy(
-            bias=error.mean(),
-            standard_error=error.std() / np.sqrt(runs),
-            coverage=((low <= truth) & (truth <= high)).mean(),
-            width=(high - low).mean() / np.ptp(np.quantile(error, [0.025, 0.975])),
+
+def simulate_run(scenario: Scenario, rng: np.random.Generator) -> Run:
+    """Simulates episodes of which 40% succeed. An episode's second turn stands for all after its flag."""
+    count = scenario.episodes
+    success = rng.random(count) < 0.4
+    flagged = rng.random(count) < np.where(success, 1 - scenario.recall, 0.8)
+    aborted = flagged & (rng.random(count) >= scenario.audit_probability)
+    doomed_turns = rng.integers(15, 20, count) if scenario.runs_to_cap else rng.geometric(0.15, count)
+    after_flag = rng.poisson(40 * np.where(success, rng.integers(1, 5, count), doomed_turns))
+
+    # The other episodes matter only by their number, and adding each of them would take minutes.
+    audited = flagged & ~aborted
+    accounts = Accounts(
+        episodes=int((~audited).sum()),
+        succeeded=int(success[~flagged].sum()),
+        aborted=int(aborted.sum()),
+    )
+    for won, tokens in zip(success[audited].tolist(), after_flag[audited].tolist(), strict=True):
+        outcome = Outcome(
+            task="task",
+            turns=2,
+            reward=float(won),
+            success=won,
+            flag_turn=1,
+            audit_probability=scenario.audit_probability,
         )
+        accounts.add(outcome, tokens=[0, tokens])
+    return Run(
+        accounts=accounts,
+        tokens_saved=after_flag[aborted].sum(),
+        recall=success[~aborted].sum() / success.sum(),
+    )
 
-    return {name: accuracy(name) for name in rows}
+
+def accuracy(truth: np.ndarray, estimates: np.ndarray) -> Accuracy:
+    """Compares `[runs]` true values with `[runs, 3]` estimates and the ends of their intervals."""
+    value, low, high = estimates.T
+    error = value - truth
+    return Accuracy(
+        bias=error.mean(),
+        standard_error=error.std() / np.sqrt(len(truth)),
+        coverage=((low <= truth) & (truth <= high)).mean(),
+        width=(high - low).mean() / np.ptp(np.quantile(error, [0.025, 0.975])),
+    )
+
+
+def simulate(scenario: Scenario, runs: int = 1000, seed: int = 0) -> dict[str, Accuracy]:
+    """Compares each run's estimates with what its aborts really saved and lost."""
+    rng = np.random.default_rng(seed)
+    found: list[Run] = []
+    while len(found) < runs:
+        run = simulate_run(scenario, rng)
+        if run.accounts.recall():  # a run without audits has no estimates
+            found.append(run)
+    saved = np.array([run.tokens_saved for run in found])
+    saved_estimates = np.array([run.accounts.tokens_saved() for run in found])
+    recall = np.array([run.recall for run in found])
+    recall_estimates = np.array([run.accounts.recall() for run in found])
+    return {
+        "tokens saved": accuracy(saved / saved.mean(), saved_estimates / saved.mean()),
+        "recall": accuracy(recall, recall_estimates),
+    }
 
 
 def main() -> None:
     rows = []
     for scenario in SCENARIOS:
-        settings = list(map(str, (scenario.episodes, scenario.audit_probability, scenario.recall)))
+        settings = [str(scenario.episodes), str(scenario.audit_probability), str(scenario.recall)]
         lengths = "capped" if scenario.runs_to_cap else "long tail"
         for name, result in simulate(scenario).items():
             bias = f"{result.bias:+.2%} ± {result.standard_error:.2%}"

@@ -10,9 +10,9 @@ from doomcut.rollout.gating import Gate, Outcome
 from doomcut.rollout.gating.controller import OnlineController
 from doomcut.rollout.gating.outcome import group_credits
 from doomcut.rollout.gating.rule import Rule
-from doomcut.scripts.report.findings import Sheet
 
 from .rl.job import GROUP
+from .sheets import Sheet
 from .sketches import Sketched
 from .variance import gated, run_through
 

@@ -78,10 +78,10 @@ def variance(
     the gradient's variance times the tokens generated, over that of plain RLOO. Lower is better.
     """
     from doomcut.calibration.files import write_atomically
-    from doomcut.scripts.commands.tables import print_sheet
 
     from .clipping import measure_clipping
     from .rl.job import config_of, fit_for, policy_in
+    from .sheets import print_sheet
     from .sketches import stored_collection
     from .variance import GATES, compare, read_settings
 

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from doomcut.rollout.transcripts import read_transcripts
-from doomcut.scripts.commands.tables import print_sheet
-from doomcut.scripts.report.findings import Sheet
+
+from .sheets import Sheet, print_sheet
 
 
 def main(logs: Path, copies: int = 10) -> None:

@@ -44,7 +44,7 @@ def collect_under_fire(job: Path, cascade: Path, out: Path, address: str, due: l
             elif victim == "node":
                 kill_tree(node)
                 node = start_node(address, NODE_CPUS, out.parent)
-            elif running := list(actors("RolloutWorker" if victim == "worker" else "GateActor")):
+            elif running := list(actors("RolloutWorker" if victim == "worker" else "ScorerActor")):
                 rng.choice(running).kill()
             else:
                 continue

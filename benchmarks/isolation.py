@@ -7,8 +7,8 @@ import numpy as np
 
 from doomcut.envs import GymSuite
 from doomcut.rollout.agent.async_env import AsyncEnv
-from doomcut.scripts.commands.tables import print_sheet
-from doomcut.scripts.report.findings import Sheet
+
+from .sheets import Sheet, print_sheet
 
 
 async def episode(suite: GymSuite, steps: int) -> tuple[list[float], float]:

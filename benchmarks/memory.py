@@ -28,7 +28,7 @@ def watch(driver: psutil.Popen, out: Path, episodes: int) -> list[list[float]]:
     while len(rows) < PARTS:
         running = is_collecting(driver, out)
         if (now := summary(out))["episodes/total"]:
-            watched = watched or [[driver], list(actors("RolloutWorker")), list(actors("GateActor"))]
+            watched = watched or [[driver], list(actors("RolloutWorker")), list(actors("ScorerActor"))]
         for index, processes in enumerate(watched if running else []):
             with suppress(psutil.NoSuchProcess):
                 peaks[index] = max([peaks[index], *(process.memory_info().rss for process in processes)])

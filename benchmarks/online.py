@@ -10,8 +10,8 @@ from scipy.special import ndtri
 from doomcut.calibration import Cascade
 from doomcut.calibration.methods.paper import RoundRule
 from doomcut.rollout.gating import Gate
-from doomcut.scripts.commands.tables import print_sheet
-from doomcut.scripts.report.findings import Sheet
+
+from .sheets import Sheet, print_sheet
 
 Change = Literal["none", "drift", "flip"]
 SUCCESS_RATE, SEPARATION, RECALL = 0.3, 1.5, 0.9

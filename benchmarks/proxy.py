@@ -15,10 +15,9 @@ import psutil
 from aiohttp import web
 
 from doomcut.rollout.runtime.process import collect_garbage_seldom
-from doomcut.scripts.commands.tables import print_sheet
-from doomcut.scripts.report.findings import Sheet
 
 from .proxy_load import Agents, Model
+from .sheets import Sheet, print_sheet
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from doomcut.calibration import Cascade
 from doomcut.calibration.methods.expected import ThresholdRule
 from doomcut.calibration.priority import FEATURES, Priority
 from doomcut.probes import BEHAVIOUR_FEATURES, Scorer
-from doomcut.probes.scorer import RoundModels
+from doomcut.probes.scorer import TurnModels
 from doomcut.rollout import Collector, Config, load_config
 from doomcut.rollout.agent.loading import load_chat
 from doomcut.rollout.agent.tasks import draw_episodes
@@ -61,8 +61,8 @@ class SimulatedEngine:
 def simulated_cascade() -> Cascade:
     """The costliest kind, with both a probe and behaviour. It flags about one round in twenty."""
     rng, others = np.random.default_rng(1), [0.0] * (len(FEATURES) - 1)
-    probe = RoundModels(weights=rng.normal(0, WIDTH**-0.5, (7, WIDTH + 1)).tolist(), regularisation=1)
-    head = RoundModels(weights=[[0.0] * len(BEHAVIOUR_FEATURES) + [1.0, 0.0]] * 7, regularisation=1)
+    probe = TurnModels(weights=rng.normal(0, WIDTH**-0.5, (7, WIDTH + 1)).tolist())
+    head = TurnModels(weights=[[0.0] * len(BEHAVIOUR_FEATURES) + [1.0, 0.0]] * 7)
     priority = Priority(features=FEATURES, success_logit=(-1, *others, 0), log_remaining=(0, *others, 0))
     return Cascade(
         method="expected",

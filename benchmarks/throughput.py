@@ -25,11 +25,10 @@ from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.engines.hf.engine import load_model
 from doomcut.rollout.runtime.cluster import connected
 from doomcut.rollout.storage.runs import read_manifest
-from doomcut.scripts.commands.tables import print_sheet
 from doomcut.scripts.console import messages, results, show_logs
-from doomcut.scripts.report.findings import Sheet
 
 from .baselines import LockstepEngine, continuous_engine, generation_config, play_batch
+from .sheets import Sheet, print_sheet
 
 MODES = ("off", "shadow", "abort")
 FIRST_VISIT = 10**7

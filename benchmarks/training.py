@@ -9,13 +9,12 @@ import numpy as np
 import typer
 
 from doomcut.rollout.trainers import TrainingCollector, make_batch
-from doomcut.scripts.commands.tables import print_sheet
-from doomcut.scripts.report.findings import Sheet
 
 from .rl.comparison import report, train_all
 from .rl.job import GROUP, config_of
 from .rl.run import Run
 from .rl.store import Store
+from .sheets import Sheet, print_sheet
 
 ARMS = {
     "no aborts": "gate.mode=off",

@@ -12,9 +12,9 @@ from doomcut.rollout.gating import Gate, Outcome, Session, advantages
 from doomcut.rollout.gating.dataset import describe, opening, outcome_of
 from doomcut.rollout.gating.settings import Settings as GateSettings
 from doomcut.rollout.gating.transcript import Signal
-from doomcut.scripts.report.findings import Sheet
 
 from .rl.job import GROUP
+from .sheets import Sheet
 from .sketches import Sketched
 
 Settings = Mapping[str, Any]

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from doomcut.calibration.files import write_atomically
-from doomcut.scripts.commands.tables import print_sheet
 from doomcut.scripts.report.plots import png
 
+from ..sheets import print_sheet
 from .arms import ABLATIONS, ARMS, CONTROLS, OUR_PPO, OURS, PLAIN, PPO, TUNING_SEED, climb
 from .job import GROUP
 from .results import Trained, plot, profile_sheet, rewards_sheet

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.figure import Figure
 
-from doomcut.scripts.report.findings import Sheet
-
+from ..sheets import Sheet
 from .run import Result, Run
 
 _TOKENS, _SECONDS, _REWARD = range(3)
