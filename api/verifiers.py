@@ -1,4 +1,4 @@
-"""For verifiers' configs: `stops.doomcut.fn = "doomcut.verifiers:stop(recall=0.9, folder='runs/gate')"`.
+"""Serves verifiers' configs, as in `stops.doomcut.fn = "doomcut.verifiers:stop(recall=0.9)"`.
 
 A stop's entry has no room for settings, so they are written into the name that verifiers looks up here.
 """

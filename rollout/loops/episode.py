@@ -1,19 +1,20 @@
-"""A session whose rewards, step by step, add up to the corrected reward.
+"""Wraps a session so that its rewards, step by step, add up to the corrected reward.
 
 Each step pays the change in what the corrected reward would be if the episode ended there. So the sum is
-right wherever a limit of the caller's cuts the episode, and the mean of each step's pay over the audit coin
+right wherever a limit of the caller's cuts the episode, and the mean of each step's pay over the gate's draw
 is that step's true reward, which keeps a discounted return and a reward-to-go unbiased too.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 from ..gating import Decision, Outcome, Session
 from ..gating.adapting import task_name
 from ..gating.session import SessionSource
-from ..gating.transcript import Message, Signal, as_number
+from ..gating.transcript import as_number
+from ..gating.types import Message, Signal
 
 Text = str | Message | Sequence[Message]
 
@@ -35,21 +36,21 @@ class GatedEpisode:
         sample: int | None = None,
     ) -> None:
         self._messages = as_context(prompt)
-        self._gate = checked(gate)
-        self._named = task_name(self._messages) if task is None else task, visit, sample
+        check_gate(gate)
         self.decision: Decision | None = None
-        """The latest."""
-        self._turns, self._earned, self._paid = 0, 0.0, 0.0
+        if task is None:
+            task = task_name(self._messages)
+        # The session begins at the first step, since loops often reset once more than they run.
+        self._start = partial(gate.start, task, visit, sample)
+        self._session: Session | None = None
+        self._turns = 0
+        self._earned = 0.0
+        self._paid = 0.0
 
     @property
     def outcome(self) -> Outcome | None:
         """The episode's `Outcome`, or None until it is over."""
-        return self._session.outcome if "_session" in vars(self) else None
-
-    @cached_property
-    def _session(self) -> Session:
-        """Begun at the first step, since loops often reset once more than they run."""
-        return self._gate.start(*self._named)
+        return self._session.outcome if self._session else None
 
     def step(self, reply: str, answer: Text, reward: Any, done: bool, **signals: Signal) -> tuple[Any, bool]:
         """Take the policy's reply and what the environment returned, and give the trainer's `(reward, done)`.
@@ -61,10 +62,13 @@ class GatedEpisode:
             raise RuntimeError("this episode is over; start another")
         if not isinstance(reply, str):
             raise TypeError(f"the gate reads text, so a reply cannot be {type(reply).__name__}")
-        if not math.isfinite(earned := self._earned + as_number("a step's reward", reward)):
+        earned = self._earned + as_number("a step's reward", reward)
+        if not math.isfinite(earned):
             raise ValueError(f"a step's reward must be finite, not {reward!r}")
         self._messages += [{"role": "assistant", "content": reply}, *as_context(answer)]
-        self._turns, self._earned = self._turns + 1, earned
+        self._turns += 1
+        self._earned = earned
+        self._session = self._session or self._start()
         if done:
             self._session.finish(earned, self._messages, **signals)
         else:
@@ -72,49 +76,54 @@ class GatedEpisode:
             if self.decision.stop:
                 self._session.finish(None)
         so_far = self.outcome or self._session.if_it_ended(earned)
-        total = so_far.corrected_reward if so_far.aborted or so_far.audited else None
-        before, self._paid = self._paid, earned if total is None else total
-        return reward if total is None else total - before, self.outcome is not None
+        corrected = so_far.corrected_reward
+        if so_far.weight == 1 or corrected is None:  # it has run no risk of an abort
+            self._paid = earned
+        else:
+            reward = corrected - self._paid
+            self._paid = corrected
+        return reward, self.outcome is not None
 
     def finish(self) -> Outcome:
         """End an episode that a limit of your trainer has cut. Its reward is what it has earned so far."""
+        self._session = self._session or self._start()
         return self._session.finish(self._earned if self._turns else None, self._messages)
 
     def abandon(self) -> None:
         """End a broken episode with no reward. Like `finish`, it does not change one that is already over."""
-        if self._turns:
+        if self._session:
             self._session.finish(None)
 
     def metrics(self) -> dict[str, float]:
-        """Once it is over: `doomcut/aborted`, `flagged`, `audited` and `success_estimated`, as a dict.
+        """Return `doomcut/aborted`, `flagged`, `audited` and `success_estimated`, once the episode is over.
 
-        Log their means. That of the last is the success rate that there would be without aborts.
+        Log their means. The mean of the last is the success rate that there would be without aborts.
         """
         return outcome_metrics(self.outcome) if self.outcome else {}
 
 
-def checked(gate: SessionSource) -> SessionSource:
+def check_gate(gate: SessionSource) -> None:
     if not isinstance(gate, SessionSource):  # settings would give each environment a gate of its own
         raise TypeError(f"pass one doomcut.Gate or SharedGate for all the environments, not {gate!r:.60}")
     if gate.settings.mode == "abort" and not gate.settings.audit_probability:
         raise ValueError("a corrected reward needs audit_probability above 0, or nothing makes up for aborts")
-    return gate
 
 
 def as_context(text: Text) -> list[Message]:
-    """Messages that the policy did not write. A few-shot example must not count as a turn."""
+    """Return messages that the policy did not write, so that no few-shot example counts as a turn."""
     if isinstance(text, str):
         return [{"role": "user", "content": text}]
     messages = [text] if isinstance(text, Mapping) else text
-    if not isinstance(messages, Sequence) or not all(
-        isinstance(m, Mapping) and "role" in m for m in messages
-    ):
+    if not isinstance(messages, Sequence) or not all(map(_is_message, messages)):
         raise TypeError(f"the gate reads a string or OpenAI-format messages, not {text!r:.60}")
     return [{**each, "role": "user"} if each["role"] == "assistant" else each for each in messages]
 
 
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
 def outcome_metrics(outcome: Outcome) -> dict[str, float]:
-    """The mean of the last is the success rate that there would be without aborts."""
     return {
         "doomcut/aborted": float(outcome.aborted),
         "doomcut/flagged": float(outcome.flag_turn is not None),

@@ -1,4 +1,4 @@
-"""The gate around a Gymnasium environment whose observations and actions are text."""
+"""Puts the gate around a Gymnasium environment whose observations and actions are text."""
 
 from typing import Any, SupportsFloat
 
@@ -6,11 +6,11 @@ import gymnasium
 
 from ..gating import Outcome
 from ..gating.session import SessionSource, warn_once
-from ..gating.transcript import Signal
-from .episode import GatedEpisode, checked
+from ..gating.types import Signal
+from .episode import GatedEpisode, check_gate
 
 KEY = "doomcut"
-"""In `info` and in `options`."""
+"""The wrapper's own key, in `info` and in `options`."""
 
 
 class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
@@ -35,10 +35,11 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
 
     def __init__(self, env: gymnasium.Env[Any, str], gate: SessionSource) -> None:
         super().__init__(env)
-        self.gate = checked(gate)
+        check_gate(gate)
+        self.gate = gate
         self._episode: GatedEpisode | None = None
         self._cut_short = False
-        """Whether its last step went well, and was not the end."""
+        """Whether a reset now would cut an episode short: its last step went well, and was not the end."""
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -52,7 +53,9 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
         own = {}
         if options and KEY in options:
             options = dict(options)
-            if unknown := set(own := options.pop(KEY)) - {"task", "visit", "sample"}:
+            own = options.pop(KEY)
+            unknown = set(own) - {"task", "visit", "sample"}
+            if unknown:
                 raise ValueError(f"options[{KEY!r}] takes task, visit and sample, not {unknown.pop()!r}")
         observation, info = self.env.reset(seed=seed, options=options)
         task = (options or {}).get("task", info.get("task"))
@@ -78,7 +81,9 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
         reward, done = episode.step(action if reply is None else reply, observation, earned, ended, **signals)
         self._cut_short = not done
         own = {"decision": episode.decision, "outcome": episode.outcome, "reward": earned}
-        return observation, reward, terminated, truncated if ended else done, {**info, KEY: own}
+        if not ended:
+            truncated = done
+        return observation, reward, terminated, truncated, {**info, KEY: own}
 
     def finish(self) -> Outcome:
         """Call this if a limit in your own loop ends the episode. Its reward is what it has earned so far."""
@@ -92,7 +97,7 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
         super().close()
 
     def _abandon(self) -> None:
-        """It may have broken, and an error is never a reward of 0."""
+        """End the running episode without a reward. It may have broken, and an error is never a 0."""
         if self._cut_short:
             warn_once(
                 "An episode was reset or closed before its end, so the gate learns nothing from it. If a "
@@ -100,4 +105,5 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
             )
         if self._episode:
             self._episode.abandon()
-        self._episode, self._cut_short = None, False
+        self._episode = None
+        self._cut_short = False

@@ -1,13 +1,4 @@
-"""## Access
-
-By default the proxy listens on loopback, where any program on the machine can use it. Any other `--host`
-needs a token. Set it in `DOOMCUT_TOKEN`, which unlike `--token` does not show in `ps`. Clients send it in
-`X-Doomcut-Token`, beside their own key, and it is not passed on.
-
-The proxy never logs or stores a key or a query string. Of the headers, it keeps only the names of the
-episode, task and group. Transcripts do hold the messages. It speaks plain HTTP, so put TLS in front of it on
-a network that you do not trust.
-"""
+"""Decides who may use the proxy: anyone on this machine, or else those who send its token."""
 
 import hmac
 from ipaddress import ip_address
@@ -17,7 +8,7 @@ from aiohttp import web
 from .errors import RefusalError
 
 TOKEN_HEADER = "X-Doomcut-Token"
-"""Not `Authorization`, which carries the user's own key to the upstream."""
+"""The token cannot travel in `Authorization`, which carries the user's own key to the upstream."""
 
 
 class Access:
@@ -29,7 +20,8 @@ class Access:
                 f"--host {host!r} is not a loopback address, so other machines could use the upstream and "
                 "post rewards. Set a token in DOOMCUT_TOKEN, or pass --token"
             )
-        self.host, self._token = host, (token or "").encode()
+        self.host = host
+        self._token = (token or "").encode()
 
     def check(self, request: web.BaseRequest) -> None:
         given = request.headers.get(TOKEN_HEADER, "").encode(errors="replace")

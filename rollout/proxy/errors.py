@@ -1,4 +1,4 @@
-"""The proxy's own answers, and what it says of its failures.
+"""Defines the errors that the proxy answers with, and what it logs of its failures.
 
 A URL, a header or a library's error may hold the user's key, so no text of theirs is ever logged.
 """
@@ -19,33 +19,34 @@ class RefusalError(Exception):
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
 
     def response(self) -> web.Response:
-        ours = self.status == 502
-        kind = "server_error" if ours else "invalid_request_error"
+        retry = self.status == 502
+        kind = "server_error" if retry else "invalid_request_error"
         error = {"message": str(self), "type": kind, "param": None, "code": self.code}
-        headers = {} if ours else {"X-Should-Retry": "false"}
+        headers = {} if retry else {"X-Should-Retry": "false"}
         return web.json_response({"error": error}, status=self.status, headers=headers)
 
 
-def stopped(reason: str) -> RefusalError:
+def abort_error(reason: str) -> RefusalError:
     """No client retries a 400. Some frameworks pass on only an error's text, so that has the code too."""
     return RefusalError(400, "doomcut_aborted", f"{reason} (doomcut_aborted)")
 
 
 def without_text(error: BaseException) -> str:
-    """Its kind and its place."""
+    """Describe an error by its type and its place alone."""
     frames = traceback.extract_tb(error.__traceback__)[-1:]
     return type(error).__name__ + "".join(f" at {Path(each.filename).name}:{each.lineno}" for each in frames)
 
 
 def server_log() -> logging.Logger:
-    """For aiohttp, which would quote a header that it cannot parse."""
+    """Return a logger for aiohttp, whose own would quote a header that it cannot parse."""
 
     def divert(record: logging.LogRecord) -> bool:
-        if record.exc_info and (error := record.exc_info[1]):
-            warn_once("A request could not be handled: %s", without_text(error))
+        if record.exc_info and record.exc_info[1]:
+            warn_once("A request could not be handled: %s", without_text(record.exc_info[1]))
         return False
 
     logger = logging.Logger("aiohttp", logging.WARNING)

@@ -1,42 +1,55 @@
-"""## The folder
-
-- `transcripts.jsonl` (shadow mode) and `transcripts-abort.jsonl` (`--abort`) have a line for each episode. It
-  is written before the reward or the stop is answered.
-- `gate/` holds the gate, saved every 30 seconds and at SIGINT, SIGTERM or SIGHUP. Pass it to another proxy's
-  `--cascade` to go on with it.
-- `metrics.jsonl` and `wandb/` get a point every 5 seconds, if anything has changed.
-
-`doomcut evaluate` can read the folder while the proxy runs. It refuses logs with aborts, so if the folder has
-both kinds, give it `transcripts.jsonl`.
-
-A restart on the same folder resumes the gate and the W&B run, appends to the transcripts, and still knows the
-outcomes. Episodes that were open are lost. After SIGKILL, the gate and its recall count lack the episodes
-since the last save, but no transcript is lost. A second proxy on the same folder is refused.
-
-If the gate fails, episodes run on, and rewards are still stored. If the disk fails, up to 64 MiB of
-transcripts wait in memory. The gate is refitted in a second process.
-"""
+"""Writes the proxy's folder: its transcripts, and the outcomes that a restarted proxy must still know."""
 
 import asyncio
 import json
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel
 
 from ...calibration.files import read_versioned, write_atomically, write_json
+from ..gating import Outcome
 from ..metrics.journal import Journal
 from ..storage.locking import FolderLock
 from ..transcripts.files import PROXY_LOGS, PROXY_MARK
-from .endings import REMEMBERED, Ending, remember
 from .errors import warn_once
 
-GATE, ENDINGS = "gate", ".endings.jsonl"
-WAIT_SECONDS = 2.0
-"""For the disk, before an agent is answered all the same."""
+GATE = "gate"
+ENDINGS = ".endings.jsonl"
+REMEMBERED_EPISODES = 2**15
+"""The outcomes of this many of the latest episodes can still be asked for."""
+
+
+@dataclass
+class Ending:
+    """What is remembered of an episode once its messages are gone."""
+
+    episode: str
+    examples: int
+    """The number of assistant messages in its first request."""
+    outcome: Outcome | None = None
+    """It is None if the episode was lost."""
+    stop: str = ""
+    """The gate's reason, if it aborted the episode."""
+    collected: bool = True
+    """It is False from an abort until the agent asks for the outcome. The name is not free before that."""
+
+    def line(self) -> bytes:
+        outcome = vars(self.outcome) if self.outcome else None
+        return _line(
+            {"episode": self.episode, "examples": self.examples, "stop": self.stop, "outcome": outcome}
+        )
+
+    @classmethod
+    def read(cls, line: bytes) -> Self:
+        fields = json.loads(line)
+        if fields["outcome"]:
+            fields["outcome"] = Outcome(**fields["outcome"])
+        return cls(**fields)
 
 
 class _Mark(BaseModel):
@@ -44,11 +57,13 @@ class _Mark(BaseModel):
 
 
 class Folder:
-    """Its one writer, as a context manager. A thread does the writing, so a slow disk holds up no request."""
+    """The folder's one writer, as a context manager. A thread writes, so a slow disk holds up no request."""
 
     def __init__(self, path: Path, aborts: bool) -> None:
-        self.path, self.errors, self._aborts = path, 0, aborts
+        self.path = path
+        self.errors = 0
         self.endings: dict[str, Ending] = {}
+        self._aborts = aborts
         self._lock = FolderLock(path, f"another proxy or run is writing to {path}; choose another --out")
         self._writer = ThreadPoolExecutor(1)
 
@@ -65,18 +80,25 @@ class Folder:
     def dropped(self) -> int:
         return self._transcripts.dropped
 
-    def note(self, ending: Ending) -> None:
+    def remember(self, ending: Ending) -> None:
+        self.endings.pop(ending.episode, None)  # a name that is used again moves to the end
+        self.endings[ending.episode] = ending
+        if len(self.endings) > REMEMBERED_EPISODES:
+            del self.endings[next(iter(self.endings))]
+
+    def write_ending(self, ending: Ending) -> None:
         self._writer.submit(self.attempt, self._endings.append, ending.line())
 
-    def write(self, record: dict[str, Any]) -> "asyncio.Future[bool]":
-        """Gives whether the record is in the file."""
-        line = json.dumps(record).encode() + b"\n"
-        return asyncio.wrap_future(self._writer.submit(self.attempt, self._transcripts.append, line))
+    def write_transcript(self, transcript: dict[str, Any]) -> "asyncio.Future[bool]":
+        """The future tells whether the transcript is in the file."""
+        written = self._writer.submit(self.attempt, self._transcripts.append, _line(transcript))
+        return asyncio.wrap_future(written)
 
     def sync(self) -> "asyncio.Future[bool]":
         return asyncio.wrap_future(self._writer.submit(self.attempt, self._sync))
 
     def attempt(self, write: Callable[..., object], *arguments: object) -> bool:
+        """Return whether a write worked. A disk that fails is counted, and stops nothing."""
         try:
             write(*arguments)
         except OSError as error:
@@ -90,21 +112,28 @@ class Folder:
         self._endings.sync()
 
     def _claim(self) -> None:
-        if (mark := self.path / PROXY_MARK).exists():
+        mark = self.path / PROXY_MARK
+        if mark.exists():
             read_versioned(mark, _Mark, "proxy's mark")
         elif any(not each.name.startswith(".") for each in self.path.iterdir()):
             raise ValueError(f"{self.path} is not empty, and is not a proxy's folder; choose another --out")
         else:
             write_json(mark, _Mark().model_dump())
-        shadow = Journal(self.path / PROXY_LOGS[0])
-        self._transcripts = Journal(self.path / PROXY_LOGS[1]) if self._aborts else shadow
-        self._endings = Journal(ledger := self.path / ENDINGS)
+        # Opening a journal mends a last line that a kill cut short, so the shadow one is opened in any mode.
+        self._transcripts = Journal(self.path / PROXY_LOGS[0])
+        if self._aborts:
+            self._transcripts = Journal(self.path / PROXY_LOGS[1])
+        path = self.path / ENDINGS
+        self._endings = Journal(path)
         try:
-            with ledger.open("rb") as file:
-                for line in deque(
-                    file, 2 * REMEMBERED
-                ):  # an episode has one at its start, and one at its end
-                    remember(self.endings, Ending.read(line))
+            with path.open("rb") as file:
+                # An episode has one line from its start, and one from its end.
+                for line in deque(file, maxlen=2 * REMEMBERED_EPISODES):
+                    self.remember(Ending.read(line))
         except (ValueError, TypeError, KeyError):
-            raise ValueError(f"{ledger} is damaged; delete it, which loses no transcript") from None
-        write_atomically(ledger, b"".join(each.line() for each in self.endings.values()))
+            raise ValueError(f"{path} is damaged; delete it, which loses no transcript") from None
+        write_atomically(path, b"".join(ending.line() for ending in self.endings.values()))
+
+
+def _line(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields).encode() + b"\n"

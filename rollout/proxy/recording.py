@@ -1,4 +1,4 @@
-"""A copy of a response as it passes. It is read afterwards, so that no chunk waits for that."""
+"""Keeps a copy of a response as it passes. The copy is read afterwards, so that no chunk waits for that."""
 
 import json
 from collections.abc import Mapping
@@ -13,22 +13,29 @@ from .errors import warn_once
 
 
 def decompressed(body: bytes, encoding: str | None) -> bytes:
-    return HTTPResponse(BytesIO(body), {"Content-Encoding": encoding}).data if encoding else body
+    if not encoding:
+        return body
+    return HTTPResponse(BytesIO(body), {"Content-Encoding": encoding}).data
 
 
 class Recording:
     def __init__(self, dialect: Dialect) -> None:
         self.chunks: list[bytes] = []
-        self.begun = self.ended = False
-        """Whether the upstream has accepted the request, and whether the call is over."""
-        self._dialect, self._reply = dialect, Reply([], whole=False)
+        self.dialect = dialect
+        self.begun = False
+        """Whether the upstream has accepted the request."""
+        self.ended = False
+        self._reply = Reply([], whole=False)
         self._encoding: str | None = None
 
     def begin(self, headers: Mapping[str, str]) -> None:
-        self.begun, self._encoding = True, headers.get("Content-Encoding")
+        self.begun = True
+        self._encoding = headers.get("Content-Encoding")
 
     def end(self) -> None:
-        self._reply, self.ended, self.chunks = self.reply(), True, []
+        self._reply = self.reply()
+        self.ended = True
+        self.chunks = []
         if not self.begun or self._reply.failed:
             return
         if not self._reply.choices:
@@ -40,20 +47,20 @@ class Recording:
             )
 
     def reply(self) -> Reply:
-        """What has passed so far. A client may act on a stream's last event before the stream is closed."""
+        """Read what has passed so far. A client may act on a stream's last event before it is closed."""
         if not self.chunks:
             return self._reply
         try:
             body = decompressed(b"".join(self.chunks), self._encoding)
             if body.lstrip().startswith(b"{"):
-                return self._dialect.reply([json.loads(body)])
-            return self._dialect.reply(_events(body))
-        except Exception:  # whatever an upstream may send, or only a part of it; `end` tells of it
+                return self.dialect.read_reply([json.loads(body)])
+            return self.dialect.read_reply(_events(body))
+        except Exception:  # an upstream may send anything, or only a part of it; `end` warns of that
             return self._reply
 
 
 def _events(stream: bytes) -> list[Any]:
-    """The JSON of each server-sent event. The last may be cut off."""
+    """Return the JSON of each server-sent event. The last may be cut off."""
     lines = [line[5:] for line in stream.splitlines() if line.startswith(b"data:") and b"{" in line]
     with suppress(ValueError):
         return json.loads(b"[%b]" % b",".join(lines))  # several times faster than one by one

@@ -1,11 +1,11 @@
-"""The proxy from its start to its end, and what it does between requests."""
+"""Starts and ends the proxy, and does its work between requests."""
 
 import asyncio
 import logging
 import signal
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +16,14 @@ from yarl import URL
 from ...envs.hosting.host import allow_open_files
 from ..config import WandbConfig
 from ..gating import files
+from ..gating.background import stop_refits
 from ..metrics.tracking import Tracker
 from ..runtime.process import collect_garbage_seldom
 from .access import Access
 from .episodes import Episodes
 from .errors import server_log, warn_once, without_text
 from .folder import GATE, Folder
-from .learning import Fitter, ServedGate
+from .opening import open_gate
 from .server import Proxy
 from .upstream import Upstream
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 30.0
 DRAIN_SECONDS = 5.0
-"""For the calls in flight, after a signal."""
+"""After a signal, the calls in flight get this long to end."""
 
 
 class Options(BaseModel, frozen=True):
@@ -46,18 +47,19 @@ class Options(BaseModel, frozen=True):
 
 class Served(NamedTuple):
     url: str
-    proxy: Proxy
     wandb_location: str | None
 
 
 def serve(upstream: Upstream, access: Access, options: Options) -> None:
-    """Until SIGINT, SIGTERM or SIGHUP."""
+    """Run the proxy until SIGINT, SIGTERM or SIGHUP."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signals.append(signal.SIGHUP)
 
     async def run() -> None:
         signalled = asyncio.Event()
         async with serving(upstream, access, options) as served:
-            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-            for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
+            for number in signals:
                 asyncio.get_running_loop().add_signal_handler(number, signalled.set)
             collect_garbage_seldom()
             log.info("Serving %s/v1 in %s mode, for %s", served.url, options.gate["mode"], upstream.origin)
@@ -66,34 +68,43 @@ def serve(upstream: Upstream, access: Access, options: Options) -> None:
             await signalled.wait()
 
     allow_open_files()  # each call in flight takes two
-    asyncio.run(run())
+    try:
+        asyncio.run(run())
+    finally:
+        stop_refits()  # Python would wait for one that is running
 
 
 @asynccontextmanager
 async def serving(upstream: Upstream, access: Access, options: Options) -> AsyncIterator[Served]:
-    with Folder(options.out, options.gate["mode"] == "abort") as folder, closing(Fitter()) as fitter:
-        gate = ServedGate.resume(options.out / GATE, options.cascade, options.gate)
-        gate.spawn = fitter.submit
+    with Folder(options.out, aborts=options.gate["mode"] == "abort") as folder:
+        gate = open_gate(options.out / GATE, options.cascade, options.gate)
         shown = options.model_copy(update={"gate": gate.settings.model_dump()})
         with Tracker(options.out, shown) as tracker:
             async with upstream.client() as client:
                 proxy = Proxy(upstream, client, access, Episodes(gate, folder))
-                keeper, ended = _Keeper(proxy, gate, folder, tracker), asyncio.Event()
+                upkeep = _Upkeep(proxy, folder, tracker)
+                ended = asyncio.Event()
                 async with _listening(proxy, access.host, options.port) as url:
-                    keeping = asyncio.create_task(keeper.run(options, ended))
+                    ticking = asyncio.create_task(upkeep.run(options, until=ended))
                     try:
-                        yield Served(url, proxy, tracker.location)
+                        yield Served(url, tracker.location)
                     finally:
                         ended.set()
-                await keeping
-                await keeper.tick(lost_after=0, save=True)
+                await ticking
+                await upkeep.tick(lost_after=0, save=True)
 
 
 @asynccontextmanager
 async def _listening(proxy: Proxy, host: str, port: int) -> AsyncIterator[str]:
-    quiet: dict[str, Any] = {"access_log": None, "logger": server_log()}
-    limits: dict[str, Any] = {"max_line_size": 2**16, "max_field_size": 2**16}
-    server = web.Server(proxy.handle, handler_cancellation=True, auto_decompress=False, **quiet, **limits)
+    server = web.Server(
+        proxy.handle,
+        handler_cancellation=True,  # a client that leaves ends its call to the upstream
+        auto_decompress=False,
+        access_log=None,
+        logger=server_log(),
+        max_line_size=2**16,
+        max_field_size=2**16,
+    )
     runner = web.ServerRunner(server, shutdown_timeout=DRAIN_SECONDS)
     await runner.setup()
     try:
@@ -103,33 +114,41 @@ async def _listening(proxy: Proxy, host: str, port: int) -> AsyncIterator[str]:
         await runner.cleanup()
 
 
-class _Keeper:
+class _Upkeep:
     """Lets lost episodes go, logs the metrics and saves the gate. Threads wait for the disk and for W&B."""
 
-    def __init__(self, proxy: Proxy, gate: ServedGate, folder: Folder, tracker: Tracker) -> None:
-        self._proxy, self._gate, self._folder, self._tracker = proxy, gate, folder, tracker
-        self._logged = self._saved = None
+    def __init__(self, proxy: Proxy, folder: Folder, tracker: Tracker) -> None:
+        self._proxy = proxy
+        self._folder = folder
+        self._tracker = tracker
+        # The metrics at the last log and at the last save. While they stay the same, there is nothing new.
+        self._logged = None
+        self._saved = None
 
-    async def run(self, options: Options, ended: asyncio.Event) -> None:
-        due = time.monotonic() + SAVE_SECONDS
+    async def run(self, options: Options, until: asyncio.Event) -> None:
+        save_at = time.monotonic() + SAVE_SECONDS
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(ended.wait(), min(options.wandb.interval, options.lost_after))
+                await asyncio.wait_for(until.wait(), min(options.wandb.interval, options.lost_after))
                 return
-            await self.tick(options.lost_after, save := time.monotonic() >= due)
-            due = time.monotonic() + SAVE_SECONDS if save else due
+            save = time.monotonic() >= save_at
+            await self.tick(lost_after=options.lost_after, save=save)
+            if save:
+                save_at = time.monotonic() + SAVE_SECONDS
 
-    async def tick(self, lost_after: float, save: bool) -> None:
-        attempt = self._folder.attempt
+    async def tick(self, *, lost_after: float, save: bool) -> None:
+        episodes = self._proxy.episodes
         try:
-            self._proxy.episodes.expire(lost_after)
-            await self._proxy.episodes.sync()
+            episodes.expire(lost_after)
+            await episodes.sync()
             metrics = self._proxy.metrics()
             if metrics != self._logged:
                 self._logged = metrics
-                await asyncio.to_thread(attempt, self._tracker.log, metrics)
+                await asyncio.to_thread(self._folder.attempt, self._tracker.log, metrics)
             if save and metrics != self._saved:
-                state = self._gate.snapshot(), self._folder.path / GATE
-                self._saved = metrics if await asyncio.to_thread(attempt, files.save, *state) else None
+                # `Gate.save` would hold the gate's lock, and with it every request, while it writes.
+                state = episodes.gate.snapshot()
+                if await asyncio.to_thread(self._folder.attempt, files.save, state, self._folder.path / GATE):
+                    self._saved = metrics
         except Exception as error:
             warn_once("The gate or the metrics could not be saved: %s", without_text(error))

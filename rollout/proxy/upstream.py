@@ -11,8 +11,11 @@ from yarl import URL
 from .errors import RefusalError, warn_once
 from .recording import Recording
 
-_HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding"}
-_HOP_BY_HOP |= {"upgrade", "expect", "host", "proxy-authenticate", "proxy-authorization"}
+_HOP_BY_HOP = re.compile(
+    "connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|host"
+    "|proxy-connection|proxy-authenticate|proxy-authorization"
+)
+"""These headers describe one connection, and are not passed on."""
 _API = re.compile(
     r"/(v1|chat|completions|responses|conversations|models|embeddings|moderations|audio|images|files|uploads"
     r"|batches|fine_tuning|vector_stores)(?=[/?]|$)"
@@ -30,28 +33,31 @@ class Upstream:
             if url.scheme not in ("http", "https") or not url.host:
                 raise ValueError
             self.origin = str(url.origin())
-            """All of the address that may be shown. A key could be in any other part."""
+            """This is all of the address that may be shown. A key could be in any other part."""
         except ValueError:
             raise ValueError("--upstream must be a URL such as http://127.0.0.1:8000/v1") from None
-        base, self._query = url.raw_path.rstrip("/"), url.raw_query_string
-        self._root, self._api = base.removesuffix("/v1"), base if re.search(r"/v\d", base) else None
+        base = url.raw_path.rstrip("/")
+        self._root = base.removesuffix("/v1")
+        self._api = base if re.search(r"/v\d", base) else None
+        self._query = url.raw_query_string
         login = f"{url.user or ''}:{url.password or ''}"
         self._login = None if login == ":" else f"Basic {b64encode(login.encode()).decode()}"
         self.errors = 0
 
     def target(self, path: str) -> URL:
-        """Both the upstream's address and the client's may end in /v1, or not."""
+        """Return the URL for a client's path. Its base URL and the upstream's may each end in /v1, or not."""
         known = _API.match(path)
         if known and self._api:
             path = self._api + (path[known.end() :] if known[1] == "v1" else path)
         else:
             path = self._root + path
-        query = self._query and ("&" if "?" in path else "?") + self._query
-        return URL(self.origin + path + query, encoded=True)
+        if self._query:
+            path += ("&" if "?" in path else "?") + self._query
+        return URL(self.origin + path, encoded=True)
 
     @staticmethod
     def client() -> aiohttp.ClientSession:
-        """It adds no header, keeps no cookie, and sets no limit on connections or on a reply's time."""
+        """Return a client that adds no header, keeps no cookie, and limits neither connections nor time."""
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
@@ -73,13 +79,17 @@ class Upstream:
         if self._login:
             headers = [each for each in headers if each[0].lower() != "authorization"]
             headers.append(("Authorization", self._login))
-        data = (request.content if body is None else body) if request.body_exists else None
-        target, response = self.target(request.raw_path), None
+        data = None
+        if request.body_exists:
+            data = request.content if body is None else body
+        target = self.target(request.raw_path)
+        response = None
         try:
             async with client.request(
                 request.method, target, headers=headers, data=data, allow_redirects=False
             ) as answer:
-                recording = recording if 200 <= answer.status < 300 else None
+                if not 200 <= answer.status < 300:  # an error is not a turn
+                    recording = None
                 if recording:
                     recording.begin(answer.headers)
                 self.errors += answer.status >= 500
@@ -87,7 +97,7 @@ class Upstream:
                     status=answer.status, reason=answer.reason, headers=_passed(answer.headers)
                 )
                 await response.prepare(request)
-                while chunk := await answer.content.readany():
+                async for chunk in answer.content.iter_any():
                     if recording:
                         recording.chunks.append(chunk)
                     await response.write(chunk)
@@ -100,11 +110,15 @@ class Upstream:
             if response is None:
                 failure = f"The call to {self.origin} failed with {type(error).__name__}."
                 raise RefusalError(502, "doomcut_upstream", failure) from None
-            if request.transport:  # with no last chunk, so that the client sees that the reply is cut off
+            if request.transport:  # closing without a last chunk shows the client that the reply is cut off
                 request.transport.close()
             return response
 
 
 def _passed(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    dropped = _HOP_BY_HOP.union(headers.get("Connection", "").lower().replace(",", " ").split())
-    return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
+    also_dropped = headers.get("Connection", "").lower().replace(",", " ").split()
+    return [
+        (name, value)
+        for name, value in headers.items()
+        if not _HOP_BY_HOP.fullmatch(name.lower()) and name.lower() not in also_dropped
+    ]

@@ -1,6 +1,8 @@
 import itertools
 import subprocess
 import sys
+from dataclasses import replace
+from functools import cache
 
 import gymnasium
 import numpy as np
@@ -10,7 +12,8 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 import doomcut
 from doomcut.envs.spaces import AnyText
-from doomcut.rollout.gating.session import Session, warn_once
+from doomcut.rollout.gating.budget import Allowance
+from doomcut.rollout.gating.session import Session, audit_draw, warn_once
 from support import REPOSITORY
 from support.gates import flags_from
 from support.manual import examples
@@ -75,29 +78,36 @@ def test_an_abort_is_a_truncation_and_rewards_add_up_to_the_corrected_reward():
 
 @pytest.fixture(scope="module")
 def gradual():
-    """The rule of an online gate that has learnt, held fixed. Its chance falls more than once."""
+    """A batch of an online gate that has learnt, with no limit on aborts. Its chance falls more than once."""
     rng, gate = np.random.default_rng(0), doomcut.Gate(recall=0.6, guarantee="expected", success_at=2)
     env = doomcut.GatedEnv(Bits(), gate)
     for path in rng.choice(PATHS, 600, p=PROBABILITIES):
         run(env, path)
-    rule = gate.open_batch(10**6)
-    rule.aborts, rule.ramp, start = 10**6, -3.0, gate.start
-    gate.start = lambda task, *_: start(task, terms=rule.terms_for(task, None))
+    batch = gate.open_batch(10**6)
+    batch.policy = replace(batch.policy, threshold=-3.0)
+    batch.allowance = Allowance(batch.audit_probability, most_aborts=10**6)
+    gate.start = batch.start
     return gate
 
 
-def endings(gate, wrap, monkeypatch):
-    """Each path with each way in which its coin can fall, and the probability of both."""
+@cache
+def samples_by_draw():
+    return sorted((audit_draw(0, "task", 0, sample), sample) for sample in range(2000))
+
+
+def endings(gate, wrap):
+    """Each path with each way in which its draw can fall, and the probability of both."""
     for path, probability in zip(PATHS, PROBABILITIES, strict=True):
-        coin = 0.0
-        while coin < 1:  # it ends the same way up to the chance that it last survived
-            monkeypatch.setattr(Session, "_coin", coin)
-            steps = run(wrap(env := doomcut.GatedEnv(Bits(), gate)), path)
+        lower = 0.0
+        while lower < 1:  # it ends the same way for all draws up to the chance that it last survived
+            sample = next(sample for draw, sample in samples_by_draw() if draw >= lower)
+            env = doomcut.GatedEnv(Bits(), gate)
+            steps = run(wrap(env), path, options={"doomcut": {"task": "task", "visit": 0, "sample": sample}})
             outcome = env.finish()
             assert sum(rewards_of(steps)) == pytest.approx(outcome.corrected_reward)
             upper = outcome.chances[-2] if outcome.aborted else outcome.chances[-1]
-            yield probability * (upper - coin), path, rewards_of(steps)
-            coin = upper
+            yield probability * (upper - lower), path, rewards_of(steps)
+            lower = upper
 
 
 def one_number(rewards):
@@ -112,7 +122,7 @@ def discounted_to_go(rewards):
 @pytest.mark.parametrize(
     "wrap", [lambda env: env, lambda env: TimeLimit(env, 3)], ids=["whole", "cut outside"]
 )
-def test_the_gradient_is_unbiased_under_gradual_stopping(gradual, returns, wrap, monkeypatch):
+def test_the_gradient_is_unbiased_under_gradual_stopping(gradual, returns, wrap):
     def gradient(everything):
         """Of RLOO in groups of two, whose baseline is the other episode's sum."""
         total = np.zeros(4)
@@ -123,7 +133,7 @@ def test_the_gradient_is_unbiased_under_gradual_stopping(gradual, returns, wrap,
     plain = [
         (p, path, rewards_of(run(wrap(Bits()), path))) for p, path in zip(PROBABILITIES, PATHS, strict=True)
     ]
-    gated = list(endings(gradual, wrap, monkeypatch))
+    gated = list(endings(gradual, wrap))
     assert sum(chance for chance, *_ in gated) == pytest.approx(1)
     assert len(gated) > 2 * len(plain)
     assert gradient(gated) == pytest.approx(gradient(plain), abs=1e-12)
@@ -185,8 +195,8 @@ def test_tasks_pairing_and_what_the_gate_is_told(monkeypatch):
     assert outcome().task == outcome().task != outcome(task=7).task == "7"
     assert outcome(task=7, doomcut={"task": "named"}).task == "named"
     assert env.unwrapped.options == {"task": 7}
-    coins = [[outcome(doomcut={"visit": 3, "sample": n}).aborted for n in range(12)] for _ in range(2)]
-    assert coins[0] == coins[1] and len(set(coins[0])) == 2
+    aborts = [[outcome(doomcut={"visit": 3, "sample": n}).aborted for n in range(12)] for _ in range(2)]
+    assert aborts[0] == aborts[1] and len(set(aborts[0])) == 2
 
     told = []
     monkeypatch.setattr(

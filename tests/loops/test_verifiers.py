@@ -210,7 +210,7 @@ def test_errors_are_never_a_reward_and_a_reward_function_that_rejects_an_abort_i
     assert "must accept an unfinished trace" in caplog.text
     [broken] = run(config_of("lookups", stop), lambda _: {"content": "no"}, 1, unfinished="no number")
     assert "doomcut" not in broken.traces[0].rewards
-    assert (gate.metrics()["stop/error"], stops._running) == (1, {})
+    assert (gate.metrics()["stop/error"], gate.metrics()["episodes/lost"]) == (1, 0)
 
 
 def test_an_episode_that_trains_several_traces_is_warned_of(caplog):
@@ -263,7 +263,7 @@ def test_bad_settings_fail_the_episode_by_name(stop, message):
     assert not Path("made").exists()
 
 
-def test_a_changed_verifiers_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(vf.Env, "run_episode", lambda self: None)
-    with pytest.raises(RuntimeError, match=r"Env\.run_episode has changed"):
-        stops._watch_episodes.__wrapped__()
+def test_a_changed_verifiers_is_refused_by_name():
+    program = "import verifiers.v1 as vf; vf.Env.run_episode = lambda self: 0; from doomcut.verifiers import stop"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "RuntimeError: Env.run_episode has changed" in done.stderr

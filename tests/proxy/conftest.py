@@ -24,7 +24,7 @@ def client(model, out):
 @pytest.fixture
 def cascade(tmp_path):
     """It flags every episode after its second turn."""
-    flags_from(2).controller.cascade.save(path := tmp_path / "cascade.json")
+    flags_from(2).cascade.save(path := tmp_path / "cascade.json")
     return path
 
 

@@ -13,6 +13,7 @@ from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 from aiohttp import web
@@ -22,8 +23,8 @@ from doomcut import Gate, read_transcripts
 from doomcut.rollout.proxy.access import Access
 from support import REPOSITORY
 from support.commands import doomcut, invoke
-from support.gates import flags_from
-from support.proxy import Client, completion, proxied, served, user
+from support.gates import flags_from, run, transcript
+from support.proxy import Client, completion, proxied, served, until, user
 from support.tracking import wandb_points
 
 KEY, TOKEN = "sk-the-users-own-key", "the-proxys-token"
@@ -56,6 +57,16 @@ def example(url, groups):
 def assert_absent(folder, said, *secrets):
     written = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
     assert [each for each in secrets if each in said or each.encode() in written] == []
+
+
+def assert_ended(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    until(lambda: not any(map(alive, processes)))
 
 
 @pytest.mark.slow
@@ -110,8 +121,7 @@ def test_no_key_is_shown_or_stored_and_a_kill_loses_no_reward(model, out):
             assert b" 400 " in connection.recv(99)
         outcome, children = client.reward("a", 1).json(), started.children(recursive=True)
         proxy.kill()
-    left = psutil.wait_procs(children, timeout=30)[1]
-    assert [each for each in left if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert_ended(children)
     request, login = model.requests[0][0], b64encode(b"me:url-password").decode()
     assert request.raw_path == f"/url-path/v1/chat/completions?key={KEY}&key=url-query"
     assert request.headers["Authorization"] == f"Basic {login}"
@@ -126,6 +136,38 @@ def test_no_key_is_shown_or_stored_and_a_kill_loses_no_reward(model, out):
         assert client.reward("a", 1).json() == outcome
     said = proxy.said + again.said + failed.text
     assert_absent(out, said, KEY, TOKEN, login, "url-password", "url-path", "url-query")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [False, True], ids=["terminated", "killed"])
+def test_refits_run_in_a_process_that_ends_with_the_proxy(model, out, tmp_path, killed):
+    gate = Gate(refit_every=1)
+    rng = np.random.default_rng(0)
+    while not gate.metrics()["gate/fits"]:
+        run(gate, transcript(rng))
+    gate.save(tmp_path / "gate")
+
+    with (
+        served(model.url, out, "--no-wandb", "--cascade", tmp_path / "gate") as proxy,
+        Client(proxy.url) as client,
+    ):
+
+        def fits_after_an_episode():
+            client.ask("a", user("go"))
+            client.reward("a", 1)
+            return client.metrics()["gate/fits"]
+
+        until(lambda: fits_after_an_episode() > 1)
+        children = psutil.Process(proxy.pid).children(recursive=True)
+        [fitter] = [child for child in children if child.nice() > os.nice(0)]
+        if killed:
+            proxy.kill()
+        else:
+            fitter.suspend()  # so that the proxy ends during a fit that never would
+            fits_after_an_episode()
+            proxy.terminate()
+            assert proxy.wait(timeout=20) == 0
+    assert_ended(children)
 
 
 @pytest.mark.slow

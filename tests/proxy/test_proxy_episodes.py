@@ -2,8 +2,6 @@
 
 import errno
 import json
-import os
-import time
 
 import numpy as np
 import openai
@@ -15,11 +13,10 @@ from doomcut.rollout.metrics.journal import Journal
 from doomcut.rollout.proxy.dialects import dialect_of
 from doomcut.rollout.proxy.episodes import Episodes, Names
 from doomcut.rollout.proxy.folder import Folder
-from doomcut.rollout.proxy.learning import Fitter, ServedGate
 from doomcut.rollout.proxy.recording import Recording
 from support.commands import invoke
 from support.gates import flags_from, run, transcript
-from support.proxy import assistant, proxied, user
+from support.proxy import assistant, proxied, until, user
 
 
 def history(turns):
@@ -33,13 +30,6 @@ def play(client, name, turns=4, repeats=1, **options):
         if code == 400:
             return turn
     return turns
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_stop_is_not_retried_and_reaches_no_model(model, out, aborting):
@@ -63,7 +53,7 @@ def test_a_stop_is_not_retried_and_reaches_no_model(model, out, aborting):
     assert "a gate cut 1 of these episodes short" in invoke("evaluate", out, "--out", out / "e", fails=True)
 
 
-def test_repeats_toss_no_coin_and_the_answers_are_the_library_s(model, tmp_path, cascade):
+def test_repeats_make_no_new_draw_and_the_answers_are_the_library_s(model, tmp_path, cascade):
     gate, names, results = {"mode": "abort", "audit_probability": 0.5}, list("abcdefghijkl"), []
     for repeats in (1, 3):
         with proxied(model.url, tmp_path / str(repeats), cascade=cascade, gate=gate) as client:
@@ -82,13 +72,14 @@ def test_repeats_toss_no_coin_and_the_answers_are_the_library_s(model, tmp_path,
     assert {each.group for each in read_transcripts(tmp_path / "1")} == {"g"}
 
 
-def test_a_group_s_name_that_comes_back_every_epoch_repeats_no_coin(out):
+def test_a_group_s_name_that_comes_back_every_epoch_repeats_no_draw(out):
     tasks, draws = 5000, set()
     with Folder(out, aborts=True) as folder:
         episodes, call = Episodes(flags_from(2), folder), Recording(dialect_of("/chat/completions"))
         for number in range(tasks + 10):
             names = Names(str(number), task := str(number % tasks), group=task)
-            draws.add(episodes.admit(names, history(0), call, retried=False).session.spec)
+            session = episodes.admit(names, history(0), call, retried=False).session
+            draws.add((session.task, session.visit, session.sample))
     assert len(draws) == tasks + 10
 
 
@@ -228,7 +219,7 @@ def test_a_last_line_is_left_out_only_if_it_is_a_proxy_s_and_unfinished(client, 
 
 
 def test_a_snapshot_is_what_save_writes_whatever_happens_next(tmp_path):
-    gate, rng = ServedGate(guarantee="expected"), np.random.default_rng(0)
+    gate, rng = Gate(guarantee="expected"), np.random.default_rng(0)
     for number in range(150):
         run(gate, transcript(rng, str(number % 20)))
     snapshot = gate.snapshot()
@@ -242,7 +233,7 @@ def test_a_snapshot_is_what_save_writes_whatever_happens_next(tmp_path):
 def test_a_snapshot_leaves_the_open_episodes_their_aborts():
     stops = []
     for saves in (False, True):
-        gate, rng = ServedGate(guarantee="expected"), np.random.default_rng(0)
+        gate, rng = Gate(guarantee="expected"), np.random.default_rng(0)
         for number in range(200):
             run(gate, transcript(rng, str(number)))
         sessions = [gate.start(f"new {number}") for number in range(12)]
@@ -251,14 +242,3 @@ def test_a_snapshot_leaves_the_open_episodes_their_aborts():
         stops.append([each.check(transcript(rng)["messages"]).stop for each in sessions])
     assert stops[0] == stops[1]
     assert any(stops[0])
-
-
-@pytest.mark.slow
-def test_fits_run_elsewhere_outlast_their_process_and_do_not_delay_the_end():
-    fitter = Fitter()
-    assert fitter.submit(os._exit, 1).exception()
-    assert fitter.submit(os.getpid).result() != os.getpid()
-    endless = fitter.submit(time.sleep, 1000)
-    until(endless.running)
-    fitter.close()
-    assert endless.done()

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import threading
+import time
 from contextlib import asynccontextmanager, contextmanager
 
 import httpx
@@ -95,11 +96,10 @@ class Client(httpx.Client):
 
 @contextmanager
 def proxied(upstream, out, token=None, **options):
-    """In this process. The client has the `proxy` too."""
+    """In this process."""
     options = Options(out=out, wandb=WandbConfig(mode="disabled", interval=0.05), **options)
     running = serving(Upstream(upstream), Access(token=token), options)
     with in_thread(running) as served, Client(served.url) as client:
-        client.proxy = served.proxy
         yield client
 
 
@@ -121,6 +121,13 @@ def served(upstream, out, *flags, **options):
             run.terminate()
             run.said += run.stdout.read()
     assert "Traceback" not in run.said
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def user(text):

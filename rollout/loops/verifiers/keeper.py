@@ -1,46 +1,50 @@
-"""One process's gate, with its saved copy and its metrics."""
+"""Keeps one process's gate: resumes it, saves it, and logs its metrics."""
 
 import atexit
 import itertools
 import logging
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from ...gating import Session, files
 from ...gating.adapting import as_gate
+from ...gating.background import refit_in_background
 from ...metrics.tracking import Tracker
-from ...types import last_line
-from ..episode import checked
+from ..episode import check_gate
 from .options import ONE_NUMBER, Options
 
 log = logging.getLogger(__name__)
 
 
 class Keeper:
-    """Refits and W&B have threads of their own, so that they hold up no rollout."""
+    """A thread logs to W&B, and another process refits, so that no rollout waits for either."""
 
     def __init__(self, options: Options) -> None:
-        self._options, self._closing = options, threading.Event()
-        self.folder, self._lock = _claim(options.folder) if options.folder else (None, None)
-        path = self.folder if self.folder and (self.folder / files.STATE).exists() else options.path
-        self.gate = as_gate({**options.gate, **ONE_NUMBER, "path": path}, ThreadPoolExecutor(1).submit)
-        checked(self.gate)
+        self.folder: Path | None = None
+        self._options = options
+        self._lock: FileLock | None = None
+        self._closing = threading.Event()
         self._tracking: threading.Thread | None = None
-        self._due = time.monotonic() + options.save_seconds
+        self._save_at = time.monotonic() + options.save_seconds
+        source = options.path
+        if options.folder:
+            self.folder, self._lock = _claim_folder(options.folder)
+            if (self.folder / files.STATE).exists():
+                source = self.folder
+        self.gate = as_gate({**options.gate, **ONE_NUMBER, "path": source}, spawn=refit_in_background)
+        check_gate(self.gate)
 
     def start(self, task: str) -> Session:
-        """A process that only evaluates never comes here, and so starts no W&B run."""
+        """Begin an episode. A process that only evaluates never comes here, and so starts no W&B run."""
         if self.folder and not self._tracking:
-            logged = self.gate.metrics()["episodes/total"]
-            self._tracking = threading.Thread(target=self._track, args=(self.folder, logged), daemon=True)
+            episodes = self.gate.accounts.episodes
+            self._tracking = threading.Thread(target=self._track, args=(self.folder, episodes), daemon=True)
             self._tracking.start()
             atexit.register(self.close)
-        # A save ends the gate's batch, and nothing is aborted until the next session opens another.
-        if time.monotonic() >= self._due:
+        if time.monotonic() >= self._save_at:
             self._save()
         return self.gate.start(task)
 
@@ -57,35 +61,35 @@ class Keeper:
             if self.folder:
                 self.gate.save(self.folder)
         except OSError as error:
-            log.warning("The gate goes on, but cannot be saved in %s: %s", self.folder, last_line(error))
-        self._due = time.monotonic() + self._options.save_seconds
+            log.warning("The gate goes on, but cannot be saved in %s: %s", self.folder, error)
+        self._save_at = time.monotonic() + self._options.save_seconds
 
-    def _track(self, folder: Path, logged: object) -> None:
+    def _track(self, folder: Path, logged_episodes: float | None) -> None:
         with Tracker(folder, self._options) as tracker:
-            # Again, since exit handlers run last to first, and W&B's own would end its run too early.
+            # Exit handlers run last to first, and W&B's own, which is there by now, would end its run early.
             atexit.register(self.close)
-            last = False
-            while not last:
-                last, metrics = self._closing.wait(self._options.wandb.interval), self.gate.metrics()
-                if metrics["episodes/total"] != logged:
-                    logged = metrics["episodes/total"]
-                    try:  # the payoff's variances are those of an advantage for each turn
-                        tracker.log(
-                            {key: each for key, each in metrics.items() if not key.startswith("payoff/")}
-                        )
-                    except OSError as error:
-                        log.warning(
-                            "The gate's metrics cannot be written in %s: %s", folder, last_line(error)
-                        )
+            closing = False
+            while not closing:
+                closing = self._closing.wait(self._options.wandb.interval)
+                metrics = self.gate.metrics()
+                if metrics["episodes/total"] == logged_episodes:
+                    continue
+                logged_episodes = metrics["episodes/total"]
+                try:  # the figures under payoff/ assume an advantage for each turn
+                    tracker.log({key: each for key, each in metrics.items() if not key.startswith("payoff/")})
+                except OSError as error:
+                    log.warning("The gate's metrics cannot be written in %s: %s", folder, error)
 
 
-def _claim(folder: Path) -> tuple[Path, FileLock]:
-    """The first of `worker-0`, `worker-1`, ... that no living process holds."""
+def _claim_folder(parent: Path) -> tuple[Path, FileLock]:
+    """Lock the first of `worker-0`, `worker-1`, ... that no living process holds."""
     numbers = itertools.count()
     while True:
-        (own := folder.resolve() / f"worker-{next(numbers)}").mkdir(parents=True, exist_ok=True)
+        folder = parent.resolve() / f"worker-{next(numbers)}"
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / "lock", thread_local=False)
         try:
-            (lock := FileLock(own / "lock", thread_local=False)).acquire(blocking=False)
+            lock.acquire(blocking=False)
         except Timeout:
             continue
-        return own, lock
+        return folder, lock

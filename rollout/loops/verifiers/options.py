@@ -1,4 +1,4 @@
-"""The stop's settings, read from a text such as `stop(recall=0.9, folder='runs/gate')`."""
+"""Reads the stop's settings from a text such as `stop(recall=0.9, folder='runs/gate')`."""
 
 import ast
 from pathlib import Path
@@ -10,7 +10,7 @@ from ...config import WandbConfig
 from ...gating.settings import Settings
 
 ONE_NUMBER = {"baseline": "group", "skip_tasks": False, "skip_below": 0}
-"""The other values need an advantage for each turn, or an episode of no turns."""
+"""Any other values need an advantage for each turn, or an episode of no turns. verifiers has neither."""
 
 
 class Options(BaseModel, extra="forbid"):
@@ -31,13 +31,14 @@ class Options(BaseModel, extra="forbid"):
         for name, value in ONE_NUMBER.items():
             if self.gate.get(name, value) != value:
                 raise ValueError(f"verifiers gives the trainer one number, so {name} can only be {value!r}")
-        if not self.folder and (given := self.model_fields_set & {"wandb", "save_seconds"}):
-            raise ValueError(f"{given.pop()} needs a folder too")
+        for name in ("wandb", "save_seconds"):
+            if name in self.model_fields_set and not self.folder:
+                raise ValueError(f"{name} needs a folder too")
         return self
 
 
 def read_options(text: str) -> Options:
-    """Nothing in the text is run."""
+    """Parse the text as a call whose arguments are literals. Nothing in it is run."""
     try:
         call = ast.parse(text.strip(), mode="eval").body
         if isinstance(call, ast.Name):
@@ -50,13 +51,17 @@ def read_options(text: str) -> Options:
         raise ValueError(
             f"write doomcut's stop as stop(recall=0.9, folder='runs/gate'), not {text}"
         ) from None
-    # verifiers splits the import path at its last colon, so a dict cannot be written there.
-    wandb = {
-        name.removeprefix("wandb_"): given.pop(name) for name in list(given) if name.startswith("wandb_")
-    }
-    gate = {name: given.pop(name) for name in list(given) if name in Settings.model_fields}
+    # The arguments are flat, since verifiers splits the text at its last colon, and a dict would hold one.
+    fields: dict[str, Any] = {"gate": {}}
+    for name, value in given.items():
+        if name in Settings.model_fields:
+            fields["gate"][name] = value
+        elif name.startswith("wandb_"):
+            fields.setdefault("wandb", {})[name.removeprefix("wandb_")] = value
+        else:
+            fields[name] = value
     try:
-        return Options.model_validate({"gate": gate, **given, **({"wandb": wandb} if wandb else {})})
+        return Options.model_validate(fields)
     except ValidationError as error:
         causes = ("_".join(map(str, each["loc"])) + f": {each['msg']}" for each in error.errors())
         raise ValueError(f"in doomcut's {text}: {'; '.join(each.lstrip(': ') for each in causes)}") from None

@@ -1,4 +1,4 @@
-"""The stop condition, and the hook that tells the gate how each episode ended.
+"""Defines the stop condition, and the hook that tells the gate how each episode ended.
 
 verifiers' config can plug in nothing that runs after every reward is in: judges follow the task's rewards,
 and an `Env` may add more in `run` or in `finalize`. So loading a stop wraps `Env.run_episode`.
@@ -7,7 +7,6 @@ and an `Env` may add more in `run` or in `finalize`. So loading a stop wraps `En
 # verifiers lives in a venv of its own.
 # pyright: reportMissingImports=false
 
-import inspect
 import time
 from collections.abc import Callable
 from functools import cache, wraps
@@ -16,18 +15,20 @@ from typing import Any
 import verifiers.v1 as vf
 
 from ...gating.session import warn_once
+from ...overrides import check_override
 from .keeper import Keeper
 from .options import read_options
 from .traces import GatedTrace
 
 _running: dict[str, GatedTrace | None] = {}
-"""By their ids, the traces of the episodes in progress. None until a stop first sees one."""
+"""The traces of the episodes in progress, by id. Each is None until a stop first sees it."""
 
 
 @cache
 def stop_named(text: str) -> Callable[..., bool]:
     """verifiers looks its stops up for every rollout, and those of the same text share a gate."""
-    options, loaded = read_options(text), time.time()
+    options = read_options(text)
+    loaded_at = time.time()
     _watch_episodes()
     keeper = Keeper(options)
 
@@ -38,14 +39,15 @@ def stop_named(text: str) -> Callable[..., bool]:
             warn_once("Rollouts of verifiers' eval client are not gated; to gate them, set gate_eval=True")
             return False
         if trace.id not in _running:  # nothing would correct its reward
-            if trace.timing.start > loaded:  # else it is the rollout that loaded this stop
+            if trace.timing.start > loaded_at:  # else it is the rollout that loaded this stop
                 warn_once(
                     "A rollout runs ungated: it has no Env, or its episode began before the gate loaded"
                 )
             return False
-        if (gated := _running[trace.id]) is None:
-            corrects = keeper.gate.settings.mode == "abort"
-            gated = _running[trace.id] = GatedTrace(keeper.start(trace.task.key), corrects)
+        gated = _running[trace.id]
+        if gated is None:
+            gated = GatedTrace(keeper.start(trace.task.key), corrects=keeper.gate.settings.mode == "abort")
+            _running[trace.id] = gated
         return gated.check(request, trace)
 
     vars(stop)["keeper"] = keeper
@@ -54,39 +56,36 @@ def stop_named(text: str) -> Callable[..., bool]:
 
 @cache
 def _watch_episodes() -> None:
-    run_episode = getattr(vf.Env, "run_episode", None)
-    if (
-        not inspect.iscoroutinefunction(run_episode)
-        or "on_trace" not in inspect.signature(run_episode).parameters
-    ):
-        raise RuntimeError("verifiers' Env.run_episode has changed; doomcut's stop needs verifiers 0.4")
-
-    @wraps(run_episode)
     async def watched(*args: Any, on_trace: Callable[[vf.Trace], None] | None = None, **kwargs: Any) -> Any:
-        own: list[str] = []
+        trace_ids: list[str] = []
 
-        def minted(trace: vf.Trace) -> None:
-            own.append(trace.id)
+        def watch_trace(trace: vf.Trace) -> None:
+            trace_ids.append(trace.id)
             _running[trace.id] = None
             if on_trace:
                 on_trace(trace)
 
         try:
-            episode = await run_episode(*args, on_trace=minted, **kwargs)
+            episode = await run_episode(*args, on_trace=watch_trace, **kwargs)
             _settle(episode)
             return episode
         finally:  # the sessions of cancelled and of retried rollouts count as lost
-            for each in own:
-                del _running[each]
+            for trace_id in trace_ids:
+                del _running[trace_id]
 
-    vf.Env.run_episode = watched
+    check_override(watched, vf.Env, name="run_episode", tested="verifiers 0.4")
+    run_episode = vf.Env.run_episode
+    vf.Env.run_episode = wraps(run_episode)(watched)
 
 
 def _settle(episode: vf.Episode) -> None:
     trained = [trace for trace in episode.traces if trace.agent.trainable]
     for trace in trained:
         gated = _running.get(trace.id)
-        if gated and gated.settle(trace, episode.ok).aborted and len(trained) > 1:
+        if gated is None:
+            continue
+        outcome = gated.settle(trace, ok=episode.ok)
+        if outcome.aborted and len(trained) > 1:
             warn_once(
                 "A trace was aborted in an episode that trains several. If the others' rewards depend on it, "
                 "as in self-play, their gradient is biased"

@@ -1,4 +1,4 @@
-"""One trace of verifiers, as the gate's session sees it."""
+"""Reads one of verifiers' traces into a session of the gate, and corrects its reward."""
 
 # verifiers lives in a venv of its own.
 # pyright: reportMissingImports=false
@@ -10,7 +10,7 @@ import verifiers.v1 as vf
 
 from ...gating import Outcome, Session
 from ...gating.session import warn_once
-from ...gating.transcript import Message
+from ...gating.types import Message
 from ..episode import as_context, outcome_metrics
 
 CORRECTION = "doomcut"
@@ -20,17 +20,21 @@ CORRECTION = "doomcut"
 class GatedTrace:
     """Every sampled message is a turn, in the order of sampling, on whichever branch it lies."""
 
-    def __init__(self, session: Session, corrects: bool) -> None:
-        self._session, self._corrects = session, corrects
+    def __init__(self, session: Session, *, corrects: bool) -> None:
+        self._session = session
+        self._corrects = corrects
         self._messages: list[Message] = []
-        self._nodes, self._stopped = 0, False
+        self._nodes_read = 0
+        self._stopped = False
         self._logprobs: list[float] | None = None
 
     def check(self, request: vf.Request, trace: vf.Trace) -> bool:
-        """Whether to refuse this call of the model."""
+        """Return whether to refuse this call of the model."""
         if not trace.num_turns:
-            self._messages = as_context(list(map(_as_dict, request.messages)))
-        elif (answers := _answers(request.messages)) is not None and self._read_replies(trace):
+            self._messages = as_context([_as_dict(message) for message in request.messages])
+            return self._stopped
+        answers = _answers(request.messages)
+        if answers is not None and self._read_replies(trace):
             self._messages += map(_as_dict, answers)
             decision = self._session.check(self._messages, logprobs=self._logprobs)
             self._stopped = decision.stop
@@ -38,8 +42,8 @@ class GatedTrace:
                 trace.info[CORRECTION] = decision.reason
         return self._stopped
 
-    def settle(self, trace: vf.Trace, ok: bool) -> Outcome:
-        """Once all its rewards are in. A trace that erred, or was not scored in full, has none."""
+    def settle(self, trace: vf.Trace, *, ok: bool) -> Outcome:
+        """Finish the session, once all rewards are in. A trace that erred or lacks a score has no reward."""
         self._read_replies(trace)
         scored = ok and None not in trace.rewards.values()
         reward = trace.reward if scored and math.isfinite(trace.reward) else None
@@ -49,38 +53,44 @@ class GatedTrace:
                 "An aborted trace ended in an error, and a trainer that drops it is biased; reward functions "
                 "must accept an unfinished trace"
             )
-        if (corrected := outcome.corrected_reward) is None:
+        corrected = outcome.corrected_reward
+        if corrected is None:
             return outcome
         trace.record_metrics(outcome_metrics(outcome))
         if self._corrects:
-            if not math.isfinite(trace.reward):  # of an aborted trace, so it does not count
+            if not math.isfinite(trace.reward):  # only an aborted trace, whose reward does not count
                 trace.rewards = dict.fromkeys(trace.rewards)
             trace.record_reward(CORRECTION, corrected - trace.reward if outcome.weight != 1 else 0.0)
         return outcome
 
     def _read_replies(self, trace: vf.Trace) -> bool:
-        new = [index for index in range(self._nodes, len(trace.nodes)) if trace.nodes[index].sampled]
-        self._nodes, usages = len(trace.nodes), {call.node: call.usage for call in trace.calls}
+        """Add the messages that were sampled since the last call. Returns whether there were any."""
+        new = [index for index in range(self._nodes_read, len(trace.nodes)) if trace.nodes[index].sampled]
+        self._nodes_read = len(trace.nodes)
+        usages = {call.node: call.usage for call in trace.calls}
         for index in new:
-            node, usage = trace.nodes[index], usages.get(index)
-            counted = {"usage": {"completion_tokens": usage.completion_tokens}} if usage else {}
-            self._messages.append(_as_dict(node.message) | counted)
+            node = trace.nodes[index]
+            message = _as_dict(node.message)
+            if usages.get(index):
+                message["usage"] = {"completion_tokens": usages[index].completion_tokens}
+            self._messages.append(message)
             self._logprobs = node.logprobs or None
         return bool(new)
 
 
 def _answers(messages: list[Any]) -> list[Any] | None:
-    """What follows the last reply, or None if that is not whole yet.
+    """Return what follows the last reply, or None if that is not whole yet.
 
     verifiers also asks a stop about each tool call before it runs, with an empty result, and about each of
     the results of parallel calls in turn.
     """
     last = max((index for index, each in enumerate(messages) if each.role == "assistant"), default=-1)
-    answers, calls = messages[last + 1 :], messages[last].tool_calls or [] if last >= 0 else []
+    answers = messages[last + 1 :]
+    calls = messages[last].tool_calls if last >= 0 else None
     results = [each for each in answers if each.role == "tool"]
     if answers and answers[-1].role == "tool":
         proposed = len(results) == 1 and results[0].content == ""
-        if proposed or len(results) < len(calls):
+        if proposed or len(results) < len(calls or ()):
             return None
     return answers
 
