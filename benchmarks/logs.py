@@ -1,6 +1,5 @@
 """Every set of logs in a folder: the default beside each simple rule, the paper's rule and the oracle."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +8,9 @@ import pandas as pd
 from doomcut.calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
 from doomcut.calibration.files import write_atomically
 from doomcut.calibration.types import Promise
-from doomcut.rollout.gating.settings import Settings
 from doomcut.rollout.transcripts.files import log_files
-from doomcut.scripts.commands.log_trials import Job, evaluate_logs
-from doomcut.scripts.commands.logs import read_logs
+from doomcut.scripts.commands.evaluating import evaluate_source
+from doomcut.scripts.commands.sources import Job, read_logs, source_of_logs
 from doomcut.scripts.commands.training_judge import Recipe
 from doomcut.scripts.console import results
 
@@ -30,10 +28,11 @@ def compare_sets(
     found: dict[Promise, dict[str, Evaluation]] = {promise: {} for promise in promises}
     for file in files:
         results.print(f"\n{file.name}", style="bold")
-        logs, job = read_logs(file).rewarded(), Job(Settings(seed=seed))
+        logs = read_logs(file)
         name = file.name.partition(".json")[0]
         for promise in promises:
-            found[promise][name] = evaluate_logs(logs, replace(job, promise=promise), splits, judge=judge)
+            source = source_of_logs(logs, Job(promise=promise, seed=seed))
+            found[promise][name] = evaluate_source(source, splits, judge=judge)
     rows = pd.concat(
         each.summary().assign(promise=promise, set=name)
         for promise, sets in found.items()

@@ -11,7 +11,8 @@ from .table import ScoreTable
 
 def cap_counts(table: ScoreTable) -> dict[str, np.ndarray]:
     """Give the `[episodes, turns]` counts that the token cap and the turn cap read."""
-    return {"token_cap": table.tokens.cumsum(axis=1), "turn_cap": round_numbers(table)}
+    turns = np.broadcast_to(table.turn_numbers, table.tokens.shape)
+    return {"token_cap": table.tokens.cumsum(axis=1), "turn_cap": turns}
 
 
 def calibrate_limit(counts: np.ndarray, table: ScoreTable, split: Split, recall: float) -> int | None:
@@ -28,7 +29,3 @@ def calibrate_limit(counts: np.ndarray, table: ScoreTable, split: Split, recall:
 
 def reaches_limit(counts: np.ndarray, limit: int | None) -> np.ndarray:
     return counts >= (math.inf if limit is None else limit)
-
-
-def round_numbers(table: ScoreTable) -> np.ndarray:
-    return np.broadcast_to(table.turn_numbers, table.tokens.shape)

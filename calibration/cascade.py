@@ -80,6 +80,11 @@ class Cascade(BaseModel, frozen=True):
         """Whether the thresholds are on the raw score, which then serves as the priority."""
         return not isinstance(self.rule, ThresholdRule)
 
+    @property
+    def errors_by_status(self) -> bool:
+        """Whether it was calibrated before the collector began to look for errors in an answer's text."""
+        return self.format_version <= 3
+
     def flags(self, priorities: ArrayLike, turns: ArrayLike) -> np.ndarray:
         """Say, element by element, whether each priority flags its episode after that turn.
 

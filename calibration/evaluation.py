@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,9 @@ TARGETS = (0.90, 0.92, 0.95, 0.97)
 CURVE = (0.50, 0.70, 0.75, 0.80, 0.85, 0.88, *TARGETS, 0.98, 0.99)
 """The further targets trace each rule's curve, on which rules are compared at equal recall. A count moves in
 whole steps, so only a low target finds its step below 0.90."""
+
+NO_SCORER = ""
+"""The scorer's name in the results of the simple rules and the oracle."""
 
 RULES = {
     "expected": "doomcut, default",
@@ -40,7 +43,6 @@ class Result(BaseModel):
     """One scorer, rule and target. Each list has a value for each split whose test part held a success."""
 
     scorer: str
-    """Empty for a rule that reads no score."""
     rule: str
     target: float
     recall: list[float] = []
@@ -102,7 +104,11 @@ class Evaluation(BaseModel, frozen=True):
     """The published method as its authors run it, with its own scorer and splits. It needs activations."""
 
     def result(self, scorer: str, rule: str, target: float) -> Result:
-        return next(r for r in self.results if (r.scorer, r.rule, r.target) == (scorer, rule, target))
+        return next(each for each in self.curve(scorer, rule) if each.target == target)
+
+    def curve(self, scorer: str, rule: str) -> list[Result]:
+        """List a rule's results at every target."""
+        return [each for each in self.results + self.published if each.scorer == scorer and each.rule == rule]
 
     def interval(self, values: Sequence[float] | np.ndarray) -> tuple[float, float]:
         """Give a 95% interval for the mean of a figure over the splits.
@@ -120,36 +126,38 @@ class Evaluation(BaseModel, frozen=True):
 
     def saved_at(self, scorer: str, rule: str, recall: float) -> float:
         """Read the saving off the rule's mean curve, so that it gains nothing by missing its targets."""
-        curve = [r for r in self.results + self.published if r.scorer == scorer and r.rule == rule]
-        points = [(float(np.mean(each.recall)), float(np.mean(each.saved))) for each in curve]
+        points = [
+            (float(np.mean(each.recall)), float(np.mean(each.saved))) for each in self.curve(scorer, rule)
+        ]
         points.append((1.0, 0.0))
         steps = sorted({kept for kept, _ in points})
         saved = [max(saving for kept, saving in points if kept >= least) for least in steps]
         return float(np.interp(recall, steps, saved))
 
+    def figures(self, result: Result) -> dict[str, Any]:
+        """Give a result's means and standard deviations over the splits, as a row of `summary`."""
+        low, high = self.interval(result.saved)
+        least = -1.0 if any(result.overhead) else 0.0  # Only a judge can cost more than it saves.
+        return {
+            "scorer": result.scorer,
+            "rule": result.rule,
+            "target": result.target,
+            "recall": np.mean(result.recall),
+            "recall_sd": np.std(result.recall),
+            "under_target": np.mean(np.array(result.recall) < result.target),
+            "saved": np.mean(result.saved),
+            "saved_sd": np.std(result.saved),
+            "overhead": np.mean(result.overhead or 0),
+            "saved_at_target": self.saved_at(result.scorer, result.rule, result.target),
+            "saved_low": max(least, low),
+            "saved_high": min(1.0, high),
+            "saved_as_published": np.mean(result.saved_as_published or math.nan),
+            "limit": result.limit,
+        }
+
     def summary(self) -> pd.DataFrame:
-        """Give a row for each scorer, rule and target, with means and standard deviations over the splits."""
-        rows = []
-        for result in self.results + self.published:
-            low, high = self.interval(result.saved)
-            least = -1.0 if any(result.overhead) else 0.0  # Only a judge can cost more than it saves.
-            row = {
-                "scorer": result.scorer,
-                "rule": result.rule,
-                "target": result.target,
-                "recall": np.mean(result.recall),
-                "recall_sd": np.std(result.recall),
-                "under_target": np.mean(np.array(result.recall) < result.target),
-                "saved": np.mean(result.saved),
-                "saved_sd": np.std(result.saved),
-                "overhead": np.mean(result.overhead or 0),
-                "saved_at_target": self.saved_at(result.scorer, result.rule, result.target),
-                "saved_low": max(least, low),
-                "saved_high": min(1.0, high),
-                "saved_as_published": np.mean(result.saved_as_published or math.nan),
-                "limit": result.limit,
-            }
-            rows.append(row)
+        """Give the `figures` of each scorer, rule and target."""
+        rows = [self.figures(result) for result in self.results + self.published]
         return pd.DataFrame(rows).astype({"limit": "Int64"})
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -75,7 +75,7 @@ class ScoreTable:
         if not np.isfinite(self.scores[needed]).all():
             raise ValueError("every turn but an episode's last needs a finite score")
 
-    def peaks(self, values: np.ndarray) -> np.ndarray:
+    def highest_by_success(self, values: np.ndarray) -> np.ndarray:
         """Give each success's highest value at a decision. A threshold below it loses that success."""
         values = values.astype(float)
         return np.fmax.reduce(values, axis=1, where=self.decisions, initial=-sys.float_info.max)[self.success]

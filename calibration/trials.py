@@ -9,16 +9,13 @@ import numpy as np
 from .baselines import calibrate_limit, cap_counts, reaches_limit
 from .calibrate import Calibration
 from .diagnostics import AUC_TURNS, difficulty_bands, ordered_pairs
-from .evaluation import CURVE, TARGETS, Auc, Band, Evaluation, Result
+from .evaluation import CURVE, NO_SCORER, TARGETS, Auc, Band, Evaluation, Result
 from .methods.paper import uniform_rule
 from .published import published_share
 from .replay import avoided_rounds, overhead_share, share_of
 from .splits import Split, split_episodes, split_samples
 from .table import ScoreTable
 from .types import Cost, Promise, check_settings
-
-NO_SCORER = ""
-"""The scorer's name in the results of the simple rules and the oracle."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from doomcut.rollout.gating.predictor import scorer_of
 from doomcut.rollout.storage.labelled import read_labelled
 from doomcut.rollout.storage.runs import RunStore, read_manifest
 from doomcut.rollout.trainers import OnlineGate
-from doomcut.scripts.report.page import read_subject
+from doomcut.scripts.commands.evaluating import read_subject
 from support.gates import run, transcript
 
 STORED = Path(__file__).with_name("stored")
@@ -43,7 +43,7 @@ def totals(folder):
 
 def readings(stored):
     run, table = stored / "run", read_scores(stored / "scores.csv")
-    data, cascade = read_labelled(run), Cascade.load(run / "cascade.json")
+    data, cascade = read_labelled(run).data, Cascade.load(run / "cascade.json")
     scorer, rounds = scorer_of(cascade), data.rounds
     scores = scorer.score(rounds.round, rounds.behaviour, rounds.activations[scorer.layer])
     replays = {path.stem: Cascade.load(path).replay(table) for path in stored.glob("cascades/*.json")}

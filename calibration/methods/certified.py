@@ -34,7 +34,7 @@ def certified_threshold(
     values: np.ndarray, table: ScoreTable, recall: float, sample_size: int, delta: float
 ) -> float:
     """Find the lowest threshold on `[episodes, turns]` values that passes, or infinity if none does."""
-    highest = table.peaks(values)
+    highest = table.highest_by_success(values)
     sample = _samples(table, sample_size)
     successes = np.bincount(sample)
     candidates = np.unique(highest)

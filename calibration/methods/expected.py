@@ -40,4 +40,4 @@ def risk_threshold(values: np.ndarray, table: ScoreTable, recall: float, sample_
     allowed = math.floor((1 - recall) * table.success.sum() - recall * sample_size + _ROUNDING)
     if allowed < 0:
         return math.inf
-    return float(np.sort(table.peaks(values))[-1 - allowed])
+    return float(np.sort(table.highest_by_success(values))[-1 - allowed])

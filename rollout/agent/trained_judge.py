@@ -104,7 +104,7 @@ class TrainedJudge:
         )
         ends = []
         for start, end in pairwise([*replies, len(messages)]):
-            reply = read_reply(messages[start])[1].reply
+            reply = read_reply(messages[start]).text
             answer = " ".join(text_of(each.get("content")) for each in messages[start + 1 : end])
             turn = agent + self._encode(reply, room, keep_end=True)
             turn += result + self._encode(answer, room) + question

@@ -8,7 +8,7 @@ priority exceeds the threshold, so `calibration` can choose the threshold from t
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.special import xlogy
@@ -99,14 +99,19 @@ def fit_on_split(
     data: Dataset, split: Split, settings: Settings, *, method: Method, promise: Promise
 ) -> FittedScorer:
     """Fit the scorer that the settings and the method ask for."""
-    kind = settings.scorer
-    if kind == "auto":
-        kind = "stack" if method == "paper" and data.rows.activations else "combined"
+    kind = scorer_kind(data, settings.scorer, method)
     # The published method cross-fits its scorer over the calibration part too, and so promises nothing.
     fit = ~split.test if method == "paper" and kind == "stack" else split.fit
     return fit_scorer(
         data, fit, kind=kind, same_tasks=promise == "pool", cost=settings.cost, seed=settings.seed
     )
+
+
+def scorer_kind(data: Dataset, scorer: ScorerKind | Literal["auto"], method: Method) -> ScorerKind:
+    """Resolve `auto` to the method's own scorer."""
+    if scorer != "auto":
+        return scorer
+    return "stack" if method == "paper" and data.rows.activations else "combined"
 
 
 def fit_scorer(
@@ -284,7 +289,7 @@ def _with_best_ranking(data: Dataset, fit: np.ndarray, fitted: FittedScorer, cos
 def _tokens_saved(table: ScoreTable, weights: np.ndarray, cost: Cost) -> np.ndarray:
     """Return the tokens that the table's priorities save on each episode, as a mean over the `RECALLS`."""
     assert table.priorities is not None
-    highest = table.peaks(table.priorities)
+    highest = table.highest_by_success(table.priorities)
     order = highest.argsort()
     kept = weights[table.success][order].cumsum()
     thresholds = highest[order][np.searchsorted(kept, np.multiply(RECALLS, kept[-1]))]

@@ -79,7 +79,7 @@ def refit(window: Sequence[Example], settings: Settings) -> Refit:
     if gradual:
         best = _best_threshold(forecaster, table, priorities, data.weights, settings)
         forecaster = forecaster.model_copy(update={"best_threshold": best})
-    highest = table.peaks(priorities).tolist()
+    highest = table.highest_by_success(priorities).tolist()
     layers = [len(example.checkpoints[0].activations) for example in window if example.checkpoints]
     return Refit(
         forecaster=forecaster,

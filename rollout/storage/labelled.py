@@ -1,19 +1,18 @@
-"""A stored collection without aborts, as the arrays that probes and calibration take."""
+"""Reads a stored collection without aborts, as the examples that scorers are fitted and calibrated on."""
 
 import logging
 import math
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ...calibration import Cascade, ScoreTable
 from ...calibration.types import Promise
 from ..agent.tasks import SERIES
-from ..gating.dataset import Dataset, Example, dataset_of, example_of
-from ..gating.files import frozen
-from ..gating.logs import follow
+from ..gating.dataset import Dataset, dataset_of
+from ..gating.examples import Example
 from ..types import Episode
 from .relabelling import check_relabelling, follows_reward, relabelled
 from .runs import LABELLED, Manifest, read_episodes, read_manifest
@@ -22,52 +21,25 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Labelled(Dataset):
+class Labelled:
     manifest: Manifest
     visits: int
-    errors: np.ndarray
-    """`[episodes, rounds]`: the replies so far that were rejected, malformed or cut off."""
-    turns: np.ndarray
-    """`[episodes, rounds]`: the turns completed so far."""
-    repeats: np.ndarray
-    """`[episodes, rounds]`: the actions so far that had been tried before."""
+    """The number of visits that it drew from the start of its seed's series."""
     episodes: list[Episode]
-    """Without their activations."""
-    auditor_tokens: np.ndarray | None = None
-    """`[episodes, rounds]`: what the judge's readings cost, in the policy's tokens."""
+    """Those that ran to their end, in the order of their visits."""
+    examples: list[Example]
+    data: Dataset
 
-    def counters(self) -> dict[str, np.ndarray]:
-        """A run knows its errors, and its retries, which are no turns."""
-        own = {"turn_cap": self.turns, "repeated_action": self.repeats, "error_count": self.errors}
-        return super().counters() | own
-
-    @property
-    def mark_too_high(self) -> bool:
-        """Whether nothing succeeds, and a lower `env.success_reward` would tell some episodes from others."""
-        return not self.table.success.any() and self._mark_matters
-
-    @property
-    def _mark_matters(self) -> bool:
-        by_reward = all(follows_reward(episode, self.manifest.success_at) for episode in self.episodes)
-        return by_reward and self.rewards.min() < self.rewards.max()
-
-    def about_the_mark(self) -> str:
-        """For a collection that lacks successes or failures. Empty where no other mark would give more."""
-        success = self.table.success
-        rewards = self.rewards if success.all() else self.rewards[~success]
-        if not self._mark_matters or rewards.min() == rewards.max():
-            return ""
-        low, median, high = np.quantile(rewards, [0, 0.5, 1])
-        count = (
-            "All" if success.all() else "None of the" if not success.any() else f"{success.sum():,} of the"
-        )
-        return (
-            f"{count} {len(success):,} episodes reached env.success_reward, which is "
-            f"{self.manifest.success_at:g}. {'The other' if success.any() != success.all() else 'Their'} "
-            f"rewards go from {low:g} to {high:g}, with a median of {median:g}. If a success needs "
-            f"{'more' if success.all() else 'less'}, no new collection is needed: give that reward to "
-            "`calibrate` or `evaluate` as --success-at, or to `run --resume` as env.success_reward"
-        )
+    def conditions(self, promise: Promise) -> dict[str, Any]:
+        """Give the conditions under which a cascade that is made from these episodes holds."""
+        conditions = dict(self.manifest.conditions)
+        if "model.dtype" not in conditions:
+            log.warning(
+                "This run does not record its dtype, revision or depths, so its cascade cannot check them"
+            )
+        if promise == "new_tasks":
+            del conditions["env.tasks"]
+        return conditions
 
     def check_promise(self, promise: Promise) -> None:
         if promise == "pool" and self.manifest.config["calibration"]["promise"] != "pool":
@@ -76,9 +48,33 @@ class Labelled(Dataset):
                 "collect with calibration.promise=pool"
             )
 
+    def reward_hint(self) -> str:
+        """Say how another `env.success_reward` would give more successes or failures, if one would."""
+        success_at = self.manifest.success_at
+        if not all(follows_reward(episode, success_at) for episode in self.episodes):
+            return ""
+        rewards = np.array([episode.reward for episode in self.episodes])
+        success = np.array([episode.success for episode in self.episodes])
+        count = "All"
+        needs = "more"
+        if not success.all():
+            count = f"{success.sum():,} of the" if success.any() else "None of the"
+            needs = "less"
+            rewards = rewards[~success]
+        whose = "Their" if len(rewards) == len(success) else "The other"
+        low, median, high = np.quantile(rewards, [0, 0.5, 1])
+        if low == high:
+            return ""
+        return (
+            f"{count} {len(success):,} episodes reached env.success_reward, which is {success_at:g}. {whose} "
+            f"rewards go from {low:g} to {high:g}, with a median of {median:g}. If a success needs {needs}, "
+            "no new collection is needed: give that reward to `calibrate` or `evaluate` as --success-at, or "
+            "to `run --resume` as env.success_reward"
+        )
+
 
 def read_labelled(folder: Path, success_at: float | None = None) -> Labelled:
-    """With `success_at`, as if it had been collected with that `env.success_reward`."""
+    """With `success_at`, the episodes are read as if that had been their `env.success_reward`."""
     if read_manifest(folder).phase == "gated":
         folder = folder / LABELLED
     manifest = read_manifest(folder)
@@ -105,45 +101,38 @@ def read_labelled(folder: Path, success_at: float | None = None) -> Labelled:
         config = manifest.config | {"env": manifest.config["env"] | {"success_reward": success_at}}
         conditions = manifest.conditions | {"env.success_reward": success_at}
         manifest = manifest.model_copy(update={"config": config, "conditions": conditions})
-    data = _arrays(manifest, max(e.spec.visit + 1 for e in stored if e.spec.visit < SERIES), episodes)
+    visits = max(episode.spec.visit + 1 for episode in stored if episode.spec.visit < SERIES)
+    examples = [episode.example() for episode in episodes]
+    data = dataset_of(examples)
     _warn_of_faults(episodes, data)
-    return data
+    return Labelled(manifest=manifest, visits=visits, episodes=episodes, examples=examples, data=data)
 
 
-def _warn_of_faults(episodes: list[Episode], data: Labelled) -> None:
+def _warn_of_faults(episodes: list[Episode], data: Dataset) -> None:
     """`dataset_of` leaves out a turn that lacks a signal, or else a signal that many turns lack."""
-    faults = [
-        f"episode {episode.spec.episode_id}, turn {index + 1}"
-        for episode in episodes
-        for index, turn in enumerate(episode.steps[:-1])
-        if not math.isfinite(sum(turn.logprobs))
-        or (episode.activations is not None and not np.isfinite(episode.activations[index]).all())
-    ]
+    faults = []
+    for episode in episodes:
+        for index, turn in enumerate(episode.steps[:-1]):
+            finite_states = episode.activations is None or np.isfinite(episode.activations[index]).all()
+            if not (finite_states and math.isfinite(sum(turn.logprobs))):
+                faults.append(f"episode {episode.spec.episode_id}, turn {index + 1}")
     if not faults:
         return
-    layers = sorted({*episodes[0].layers} - {*data.rounds.activations})
-    unread = [f"layer {n}" for n in layers] + ["the log-probabilities"] * (
-        "logprob" not in data.rounds.features
-    )
-    log.warning(
-        "A log-probability or an activation is not finite in %s%s. %d of %d turns go unscored%s",
-        "; ".join(faults[:3]),
-        f"; and {len(faults) - 3:,} more" * (len(faults) > 3),
-        data.table.decisions.sum() - len(data.rounds.round),
-        data.table.decisions.sum(),
-        f", and no scorer reads {' or '.join(unread)}, where that is common" * bool(unread),
-    )
-
-
-def examples_in(folder: Path, data: Labelled) -> list[Example]:
-    """The episodes of `read_labelled(folder)`, read again with their activations."""
-    folder = folder / LABELLED if read_manifest(folder).phase == "gated" else folder
-    stored = {episode.spec.episode_id: episode.activations for episode in read_episodes(folder)}
-    return [example_of(replace(each, activations=stored[each.spec.episode_id])) for each in data.episodes]
+    message = f"A log-probability or an activation is not finite in {'; '.join(faults[:3])}"
+    if len(faults) > 3:
+        message += f"; and {len(faults) - 3:,} more"
+    decisions = data.table.decisions.sum()
+    message += f". {decisions - len(data.rows)} of {decisions} turns go unscored"
+    unread = [f"layer {layer}" for layer in sorted(episodes[0].layers) if layer not in data.rows.activations]
+    if "logprob" not in data.rows.signals:
+        unread.append("the log-probabilities")
+    if unread:
+        message += f", and no scorer reads {' or '.join(unread)}, where that is common"
+    log.warning("%s", message)
 
 
 def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
-    """The scores that this cascade's scorer gave, in a collection that it had no part in and left whole."""
+    """Read the scores that a cascade gave to a collection that it had no part in, and left whole."""
     manifest = read_manifest(folder)
     if manifest.mode != "shadow" or manifest.cascade != cascade.digest:
         raise ValueError(f"{folder} must come from `collect gate.mode=shadow --cascade` with this cascade")
@@ -151,31 +140,13 @@ def read_shadowed(folder: Path, cascade: Cascade) -> ScoreTable:
         raise ValueError(
             f"{folder} repeats the episodes that the cascade learnt from; collect with another seed"
         )
-    data = read_labelled(folder)
-    data.check_promise(cascade.promise)
-    if cascade.scorer and cascade.scorer.get("combined"):  # its priorities are not stored
-        return follow(examples_in(folder, data), frozen(cascade).preview()).table
-    scores = data.table.scores.copy()
-    for row, episode in enumerate(data.episodes):
-        scores[row, : len(episode.scores)] = episode.scores
-    return replace(data.table, scores=scores)
-
-
-def _arrays(manifest: Manifest, visits: int, episodes: list[Episode]) -> Labelled:
-    data = dataset_of(list(map(example_of, episodes)))
-    errors, repeats, ends = (np.zeros_like(data.table.tokens) for _ in range(3))
-    for row, episode in enumerate(episodes):
-        actions = [turn.action for turn in episode.steps]
-        repeats[row, : episode.calls] = [action in actions[:index] for index, action in enumerate(actions)]
-        errors[row, : episode.calls] = [turn.erred for turn in episode.steps]
-        going_on = [turn.paused or later.retry for turn, later in pairwise(episode.steps)]
-        ends[row, : episode.calls] = np.logical_not([*going_on, False])
-    return Labelled(
-        **vars(data),
-        manifest=manifest,
-        visits=visits,
-        errors=errors.cumsum(axis=1),
-        turns=ends.cumsum(axis=1),
-        repeats=repeats.cumsum(axis=1),
-        episodes=[replace(episode, activations=None) for episode in episodes],
-    )
+    run = read_labelled(folder)
+    run.check_promise(cascade.promise)
+    table = run.data.table
+    # A scorer's own priorities are not stored. A bound needs only to know where they passed the threshold.
+    priorities = np.full(table.scores.shape, -np.inf)
+    for row, episode in enumerate(run.episodes):
+        table.scores[row, : len(episode.scores)] = episode.scores
+        if episode.flag_round:
+            priorities[row, episode.flag_round - 1] = np.inf
+    return replace(table, priorities=priorities)

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..console import results, say
 from .options import (
-    FIELDS,
+    JOB,
     Auditor,
     Cost,
     Delta,
@@ -27,15 +27,18 @@ from .options import (
     RewardsBy,
     Scorer,
     Seed,
-    Source,
+    SourcePath,
     SuccessAt,
     Task,
     Unit,
 )
 
+if TYPE_CHECKING:
+    from ...calibration import Cascade
+
 
 def calibrate(
-    source: Source,
+    source: SourcePath,
     out: Annotated[Path, typer.Option(help="The cascade file to write, such as `cascade.json`.")],
     recall: Recall = None,
     method: Method = None,
@@ -69,53 +72,49 @@ def calibrate(
     defaults below.
     """
     options = Options(**locals())
-    from ... import calibration
+    from ...calibration import Cascade
+    from .comparison import calibrate_source
     from .tables import print_cascade, print_comparison
 
     if out.exists():
         try:
-            calibration.Cascade.load(out)
+            Cascade.load(out)
         except (ValueError, OSError):
             raise ValueError(f"{out} exists and is not a cascade; choose another --out") from None
-    if options.kind == "run":
-        from .comparison import compare
-
-        data, config = options.run()
-        print_comparison(comparison := compare(data, config, options.judge(config, out.parent)))
-        cascade = comparison.cascade
-    elif options.kind == "logs":
-        from .log_trials import calibrate_on
-        from .logs import read_logs
-
-        job, logs = options.job(), read_logs(source, **options.among(*FIELDS)).rewarded()
-        cascade = calibrate_on(logs, job, options.judge(folder=out.parent))
-        say(
-            "Half of the episodes were used to learn to predict failure, and half to set the threshold. None "
-            "was held out, so use `doomcut evaluate` to see what it will save."
-        )
+    if options.kind == "table":
+        cascade = _calibrate_table(options)
     else:
-        given = options.among("recall", "method", "promise", "seed", "delta", "cost")
-        table = calibration.read_scores(source)
-        cascade = calibration.calibrate(table, **given)
-        result = cascade.replay(table)
-        saved = result.saved_total_fraction if cascade.cost == "total" else result.saved_fraction
-        say(
-            f"On the {result.episodes} episodes that it was made from ({result.successes} successes), it "
-            f"keeps {result.recall:.1%} of the successes, and {saved:.1%} of the "
-            f"{'tokens, prompts included,' if cascade.cost == 'total' else 'generated tokens'} are saved. "
-            "None was held out, so use `doomcut evaluate` for a fair figure."
-        )
+        comparison = calibrate_source(options.read(), options.judge(folder=out.parent))
+        print_comparison(comparison)
+        cascade = comparison.cascade
     verb = "Replaced" if out.exists() else "Wrote"
     cascade.save(out)
-    if judge and cascade.scorer:
-        results.print(f"The cascade needs its judge: {cascade.scorer['auditor']}", soft_wrap=True)
+    if cascade.scorer and cascade.scorer.get("judge"):
+        results.print(f"The cascade needs its judge: {cascade.scorer['judge']}", soft_wrap=True)
     if cascade.note:
         results.print(cascade.note, style="yellow", soft_wrap=True)
     print_cascade(cascade, out, verb)
 
 
+def _calibrate_table(options: Options) -> "Cascade":
+    from ... import calibration
+
+    table = calibration.read_scores(options.path)
+    cascade = calibration.calibrate(table, **options.among(JOB))
+    result = cascade.replay(table)
+    saved = f"{result.saved_fraction:.1%} of the generated tokens"
+    if cascade.cost == "total":
+        saved = f"{result.saved_total_fraction:.1%} of the tokens, prompts included,"
+    say(
+        f"On the {result.episodes} episodes that it was made from ({result.successes} successes), it keeps "
+        f"{result.recall:.1%} of the successes, and {saved} are saved. None was held out, so use "
+        "`doomcut evaluate` for a fair figure."
+    )
+    return cascade
+
+
 def evaluate(
-    source: Source,
+    source: SourcePath,
     out: Annotated[Path, typer.Option(help="The folder for `report.html`, the plots and the CSV files.")],
     splits: Annotated[
         int, typer.Option(min=1, help="How many random splits of the episodes to average over.")
@@ -156,47 +155,31 @@ def evaluate(
     the turns of the longest may be at most 30 million.
     """
     options = Options(**locals())
-    from ...calibration import read_scores, trials
-    from ...calibration.evaluation import TARGETS
-    from ...calibration.types import check_settings
-    from ..report import findings
-    from ..report.page import read_subject, write_report
+    from ...calibration import read_scores
+    from ...calibration.evaluation import NO_SCORER, TARGETS
+    from ..report import files, findings
+    from ..report.page import write_report
     from . import evaluating
     from .tables import print_advice, print_sheet
 
-    evaluating.check_folder(out)
-    if options.kind == "run":
-        from ..report.stories import tell_episode
-        from .verdicts import held_out_of_run, write_stories
-
-        data, config = options.run()
-        found = evaluating.evaluate_run(data, config, splits, options.judge(config))
-        published = evaluating.as_published(source, data, splits, config.seed)
-        evaluating.write_evaluation(found := found.model_copy(update={"published": published}), out)
-        verdicts, recall = held_out_of_run(source, data, config), config.calibration.recall
-        write_stories(
-            verdicts, data.table.success, lambda row, its: tell_episode(data.episodes[row], its), recall, out
-        )
-    elif options.kind == "logs":
-        from .log_trials import evaluate_logs, write_episodes
-        from .logs import read_logs
-
-        job, logs = options.job(), read_logs(source, **options.among(*FIELDS)).rewarded()
-        found = evaluate_logs(logs, job, splits, judge=options.judge(), **options.among("test_share"))
-        evaluating.write_evaluation(found, out)
-        write_episodes(logs, job, out)
+    files.check_folder(out)
+    if options.kind == "table":
+        job = options.job()
+        found = evaluating.evaluate_table(read_scores(source), job, splits)
+        files.write_evaluation(found, out)
     else:
-        check_settings(0.9, **(chosen := options.among("method")))
-        given = options.among("test_share", "promise", "seed", "delta", "cost")
-        found = trials.evaluate(read_scores(source), splits, track=evaluating.show_progress, **given)
-        evaluating.write_evaluation(found := found.model_copy(update=chosen), out)
-    subject = replace(read_subject(out), name=source.resolve().name)
+        episodes = options.read()
+        found = evaluating.evaluate_source(episodes, splits, judge=options.judge())
+        found = found.model_copy(update={"published": evaluating.as_published(episodes, splits)})
+        files.write_evaluation(found, out)
+        verdicts = evaluating.held_out_verdicts(episodes, [record.name for record in episodes.records])
+        files.write_episodes(episodes.records, verdicts, episodes.job.recall, out)
+    subject = replace(evaluating.read_subject(out), name=source.resolve().name)
     write_report(None, out / "report.html", [subject])
     if found.notes:
         results.print()
     say(findings.basis(found))
-    title = f"Every rule, at a recall target of {TARGETS[0]:.2f}"
-    print_sheet(findings.results_sheet(found, [found.default_scorer, "judge", ""], title))
+    print_sheet(findings.results_sheet(found, [found.default_scorer, "judge", NO_SCORER]))
     if found.published:
         print_sheet(findings.counts_sheet(found, TARGETS[:1]))
     print_sheet(findings.difficulty_sheet(found, [found.method, "token_cap", "turn_cap"]))
@@ -214,13 +197,14 @@ def report(
     calls and their cost. A run without aborts that has no evaluation yet is evaluated first. The report is
     one file with no scripts. It quotes your episodes, so share it as you would them.
     """
-    from ..report.page import check_report, read_subject, write_report
+    from ..report.files import EVALUATION
+    from ..report.page import check_report, write_report
     from ..report.scorecard import scorecard
-    from .evaluating import FILE
+    from .evaluating import read_subject
     from .tables import print_scorecard
 
     check_report(out)
-    collections = [folder for folder in runs if not (folder / FILE).exists()]
+    collections = [folder for folder in runs if not (folder / EVALUATION).exists()]
     card = scorecard(collections) if collections else None
     subjects = [read_subject(folder) for folder in runs]
     write_report(card, out, subjects)
@@ -264,7 +248,8 @@ def certify(
     found = frozen.certify(table, delta)
     if found.left_out:
         results.print(f"Left out: {found.left_out:,} episodes of tasks that it was fitted or calibrated on.")
-    if unscored := np.isnan(table.scores[table.decisions]).sum():
+    unscored = np.isnan(table.scores[table.decisions]).sum()
+    if unscored:
         results.print(f"Turns without a score: {unscored:,}. The bound is for a scorer that fails as often.")
     say(f"The cascade keeps {found.kept:,} of {found.successes:,} successes, and would abort the rest.")
     say(
@@ -276,11 +261,10 @@ def certify(
             f"The usual Clopper-Pearson bound is {found.clopper_pearson:.4f}, but it holds only if a task's "
             f"{found.sample_size} episodes are independent."
         )
-    shown = found.lower_bound >= frozen.recall
-    results.print(
-        f"The recall target of {frozen.recall:g} is {'' if shown else 'not '}certified.", style="bold"
-    )
-    raise typer.Exit(int(not shown))
+    if found.lower_bound < frozen.recall:
+        results.print(f"The recall target of {frozen.recall:g} is not certified.", style="bold")
+        raise typer.Exit(1)
+    results.print(f"The recall target of {frozen.recall:g} is certified.", style="bold")
 
 
 def plan(
@@ -316,7 +300,7 @@ def plan(
     }
     rows = []
     for method, label in methods.items():
-        need = tasks_needed(recall, success_rate, rollouts, method, delta)
+        need = tasks_needed(recall, success_rate, rollouts=rollouts, method=method, delta=delta)
         cells = (f"{tasks:,} ({tasks * rollouts:,} episodes)" for tasks in (need.to_abort, need.to_use_most))
         rows.append([label, *cells])
     note = (

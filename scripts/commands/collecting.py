@@ -9,7 +9,7 @@ from contextlib import closing
 from ...calibration.files import write_json
 from ...rollout import Collector, Episode, StopReason, read_episodes
 from ...rollout.agent.tasks import draw_episodes
-from ...rollout.metrics.meter import Metrics
+from ...rollout.gating.types import Metrics
 from ...rollout.metrics.tracking import Tracker
 from ...rollout.runtime.process import collect_garbage_seldom
 from ...rollout.storage.runs import RunStore
@@ -27,10 +27,12 @@ def collect_into(
     extra: Metrics | None = None,
 ) -> Metrics:
     """Run the visits that the store lacks, and keep its summary current."""
-    config, summary_path = collector.config, store.folder / "summary.json"
+    config = collector.config
+    summary_path = store.folder / "summary.json"
     collector.reset_metrics()
     collect_garbage_seldom()
-    first, later = visits.start, set()  # the first visit that is not stored, and those after it that are
+    first = visits.start  # The first visit that is not stored.
+    later = set()  # The visits after it that are.
     for episode in read_episodes(store.folder):
         collector.meter.add(episode)
         later.add(episode.spec.visit)
@@ -82,7 +84,7 @@ def _recount(collector: Collector, store: RunStore) -> None:
 
 
 def _to_keep(episodes: Iterable[Episode], any_sound: bool) -> Iterator[Episode]:
-    """Not the cancelled ones, nor the errors on which a collection stops: a resume runs them again."""
+    """Leave out cancelled episodes, and the errors on which a collection stops. A resume runs them."""
     errors: list[Episode] = []
     warned = False
     for episode in episodes:
@@ -92,8 +94,10 @@ def _to_keep(episodes: Iterable[Episode], any_sound: bool) -> Iterator[Episode]:
             errors.append(episode)
             warned = True
         elif episode.stop_reason != StopReason.CANCELLED:
-            yield from (*errors, episode)
-            errors, any_sound = [], True
+            yield from errors
+            yield episode
+            errors = []
+            any_sound = True
     if errors and not any_sound:
         raise RuntimeError(f"every episode failed; the last: {errors[-1].error}")
     yield from errors

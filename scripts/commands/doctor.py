@@ -42,7 +42,8 @@ def doctor(
     if out.exists() and not (out.is_file() and b'"checks"' in out.read_bytes()):
         raise ValueError(f"{out} exists, and was not written by doctor; choose another --out")
     out.parent.mkdir(parents=True, exist_ok=True)
-    done, scrubber = [], Scrubber(settings)
+    done = []
+    scrubber = Scrubber(settings)
     write_report(out, settings, done, finished=False)
     with tempfile.TemporaryDirectory(prefix="doomcut-doctor-", ignore_cleanup_errors=True) as scratch:
         examiner = Examiner(settings, Path(scratch), timeout)
@@ -50,10 +51,12 @@ def doctor(
             checks = examine(names, examiner.run)
             for name in names:
                 with messages.status(name):
-                    done.append(result := next(checks))
+                    result = next(checks)
+                done.append(result)
                 for line in result.lines:
                     text = f"{line.status}  {name:<14} {line.text}"
-                    text += f"\n{'':<21}{line.remedy}" if line.remedy else ""
+                    if line.remedy:
+                        text += f"\n{'':<21}{line.remedy}"
                     results.print(scrubber.text(text), style=_STYLES[line.status], soft_wrap=True)
                 write_report(out, settings, done, finished=len(done) == len(names))
         finally:

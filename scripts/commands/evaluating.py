@@ -1,133 +1,185 @@
-"""## Output files
+"""Evaluates a source over many splits, and gives each episode the verdict of a gate that never saw it."""
 
-- `results.csv`: a row for each scorer, rule and target. The scorer `default` is the one that doomcut would
-  use.
-    - `recall` and `saved` are means, with `recall_sd`, `saved_sd`, and the interval `saved_low` to
-      `saved_high`.
-    - `under_target` is the share of splits that missed the target.
-    - `limit` is a simple rule's limit, set on all episodes.
-    - `overhead` is a judge model's compute, already deducted from `saved`.
-    - `saved_as_published` is the saving as Ruan et al. count it.
-- `auc.csv`: how well each scorer tells failures from successes after each of the first ten turns, across
-  tasks (`pooled`) and `within_task`, with the share of episodes still running (`alive`).
-- `difficulty.csv`: recall at a target of 0.90, by task difficulty and by episode length.
-- `episodes.csv`, for logs: the turn after which each episode would be aborted, at a target of 0.90. A name
-  that a spreadsheet would run as a formula gets a leading `'`.
-- `saving.png`, `auc.png`, `report.html`, and `episodes.json` with the report's excerpts.
-- `evaluation.json`: every split's figures. `doomcut.calibration.evaluation.Evaluation.load` reads it, and
-  `doomcut.calibration.trials.evaluate(table)` returns the same for a table of scores.
-"""
-
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 from rich.progress import track
 
+from ...calibration import ScoreTable
 from ...calibration.evaluation import Evaluation, Result
-from ...calibration.files import write_atomically
+from ...calibration.files import read_versioned
 from ...calibration.published import evaluate_published
-from ...calibration.splits import Split
+from ...calibration.splits import Split, rotation
 from ...calibration.trials import Scored, evaluate
+from ...probes import ScorerKind
+from ...rollout.gating.dataset import Dataset, dataset_of
+from ...rollout.gating.fitting import FittedScorer, fit_cascade, fit_on_split, fit_scorer, replay
+from ...rollout.gating.policy import Policy
 from ..console import messages
+from ..report.advice import Advice, advise
+from ..report.files import EVALUATION, FOLDER, STORIES
+from ..report.page import Subject
+from ..report.stories import Record, Stories, Verdict
+from .sources import Job, Source, read_run
+from .training_judge import Recipe, with_judge
 
-if TYPE_CHECKING:
-    from ...rollout import Config
-    from ...rollout.storage.labelled import Labelled
-    from .training_judge import Recipe
-
-FOLDER = "evaluation"
-"""Where `doomcut run` keeps its own."""
-FILE, STORIES = "evaluation.json", "episodes.json"
+log = logging.getLogger(__name__)
 
 
-def evaluate_run(
-    data: "Labelled", config: "Config", splits: int, judge: "Recipe | None" = None
-) -> Evaluation:
-    """The scorer `default` is whichever one the config would use in each split."""
-    from ...rollout.gating.fitting import fit_scoring
-    from .comparison import judge_split, prepared, samples_of, score_split
+def evaluate_source(source: Source, splits: int, judge: Recipe | None = None) -> Evaluation:
+    """Fit every scorer afresh in each split. The job's own scorer is named `default`."""
+    job = source.job
+    if source.reward_hint and not source.data.table.success.any():
+        raise ValueError(source.reward_hint)
+    chosen, *others = source.scorers()
 
-    if data.mark_too_high:
-        raise ValueError(data.about_the_mark())
-    data, settings = prepared(data, config), config.calibration
+    def fit(data: Dataset, split: Split, scorer: ScorerKind) -> FittedScorer:
+        return fit_on_split(data, split, job.settings(scorer), method=job.method, promise=job.promise)
 
     def score(split: Split) -> Scored:
-        scoring, overheads = score_split(data, split, config), {}
-        tables = {"default": scoring.tables[scoring.chosen], **scoring.tables}
-        if data.auditor_tokens is not None:
-            overheads = {name: data.auditor_tokens for name in tables if tables[name] is tables["auditor"]}
+        default = fit(source.data, split, chosen)
+        scored = Scored(
+            tables={"default": default.table},
+            ranked={f"layer {layer}": table for layer, table in default.probe_tables.items()},
+        )
+        for scorer in others:
+            scored.tables[scorer] = fit(source.data, split, scorer).table
         if judge:
-            judged = judge_split(data, split, judge, config.seed)
-            tables["judge"] = fit_scoring(judged, split.fit, "auditor", config.seed).tables["auditor"]
-            overheads["judge"] = np.asarray(judged.auditor_tokens)
-        return Scored(tables, {f"layer {layer}": table for layer, table in scoring.layers.items()}, overheads)
+            judged = with_judge(source, split.fit, judge)
+            scored.tables["judge"] = fit(judged.data, split, chosen).table
+            scored.overheads["judge"] = judged.cost
+        return scored
 
+    found = evaluate_table(
+        source.data.table, job, splits, score=score, counters=source.data.counters(), samples=source.samples
+    )
+    unit = "characters" if source.data.characters else "tokens"
+    return found.model_copy(update={"unit": unit, "notes": source.notes})
+
+
+def evaluate_table(
+    table: ScoreTable,
+    job: Job,
+    splits: int,
+    score: Callable[[Split], Scored] | None = None,
+    counters: dict[str, np.ndarray] | None = None,
+    samples: np.ndarray | None = None,
+) -> Evaluation:
+    """Run the trials for a job. A user's table of scores needs none of the last three arguments."""
     found = evaluate(
-        data.table,
+        table,
         splits,
-        settings.promise,
-        cost=settings.cost,
-        delta=settings.delta,
-        test_share=settings.test_share,
-        calibrate_share=settings.calibrate_share,
-        seed=config.seed,
+        job.promise,
+        cost=job.cost,
+        delta=job.delta,
+        test_share=0.25 if job.test_share is None else job.test_share,
+        calibrate_share=job.calibrate_share,
+        seed=job.seed,
         score=score,
-        counters=data.counters(),
-        track=show_progress,
-        samples=samples_of(data, config),
+        counters=counters,
+        track=_show_progress,
+        samples=samples,
     )
-    return found.model_copy(
-        update={"method": settings.method, "audit_probability": config.gate.audit_probability}
-    )
+    return found.model_copy(update={"method": job.method, "audit_probability": job.audit_probability})
 
 
-def as_published(folder: Path, data: "Labelled", splits: int, seed: int) -> list[Result]:
-    """The published method whole: its scorer, at the best probe's layer, with last rounds scored too."""
-    from ...probes.fitting import fit_all, fit_stack
-    from ...rollout.gating.dataset import dataset_of
-    from ...rollout.storage.labelled import examples_in
-
-    if not data.rounds.activations:
-        return []
-    by_layer = fit_all(data.rounds, seed)[1]
-    examples = examples_in(folder, data)
-    # An empty turn at the end makes a decision of the last real one.
-    longer = dataset_of([e._replace(tokens=[*e.tokens, 0], prefilled=[*e.prefilled, 0]) for e in examples])
-    stack = fit_stack(longer.rounds, min(by_layer, key=lambda layer: by_layer[layer].loss), seed)
-    scores = longer.scored(stack.out_of_fold).scores[:, :-1]
-    return evaluate_published(replace(data.table, scores=scores), splits, seed)
-
-
-def show_progress(splits: range) -> Iterable[int]:
+def _show_progress(splits: range) -> Iterable[int]:
     return track(splits, "Evaluating", console=messages, disable=not messages.is_terminal)
 
 
-def check_folder(out: Path) -> None:
-    if out.exists() and not (out / FILE).exists() and (out.is_file() or any(out.iterdir())):
-        raise ValueError(f"{out} is not empty, and holds no evaluation to replace; choose another --out")
+def as_published(source: Source, splits: int) -> list[Result]:
+    """Evaluate the published method whole, with its own scorer, which needs activations."""
+    if not source.data.rows.activations:
+        return []
+    # It scores last turns too. An empty turn at the end makes a decision of the last real one.
+    examples = [record.example for record in source.records]
+    longer = dataset_of([replace(e, tokens=[*e.tokens, 0], prefilled=[*e.prefilled, 0]) for e in examples])
+    if not longer.rows.activations:
+        return []
+    stack = fit_scorer(longer, np.ones(len(examples), dtype=bool), kind="stack", seed=source.job.seed)
+    table = replace(source.data.table, scores=stack.table.scores[:, :-1])
+    return evaluate_published(table, splits, seed=source.job.seed)
 
 
-def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Path]:
-    """Returns the plots, by name."""
-    from ..report.plots import draw_plots  # matplotlib is slow to import
+def held_out_verdicts(source: Source, names: list[str]) -> list[Verdict]:
+    """Judge each named episode by a cascade that was made from others. An unknown name gets no scores."""
+    job = source.job
+    wanted = set(names)
+    verdicts = {}
+    for split in rotation(source.samples, job.seed):
+        rows = [row for row in split.test.nonzero()[0] if source.records[row].name in wanted]
+        if not rows:
+            continue
+        settings = job.settings(job.scorer)
+        cascade, fitted = fit_cascade(source.data, split, settings, method=job.method, promise=job.promise)
+        flags = cascade.flags_in(fitted.table)
+        policy = Policy.of(cascade)
+        for row in rows:
+            record = source.records[row]
+            verdicts[record.name] = _verdict(record, fitted.table.scores[row], flags[row], policy)
+    return [verdicts.get(name, Verdict()) for name in names]
 
-    out.mkdir(parents=True, exist_ok=True)
-    evaluation.save(out / FILE)
-    for name in (STORIES, "episodes.csv"):  # of an earlier evaluation
-        (out / name).unlink(missing_ok=True)
-    bands = [{"band": band.name, "successes": band.successes, **band.recall} for band in evaluation.bands]
-    tables = {
-        "results": evaluation.summary(),
-        "auc": pd.DataFrame(auc.model_dump() for auc in evaluation.aucs),
-        "difficulty": pd.DataFrame(bands),
-    }
-    for name, table in tables.items():
-        write_atomically(out / f"{name}.csv", table.to_csv(index=False, float_format="%.4f").encode())
-    plots = draw_plots(evaluation)
-    for name, image in plots.items():
-        write_atomically(out / f"{name}.png", image)
-    return {name: out / f"{name}.png" for name in plots}
+
+def verdicts_under(policy: Policy | None, records: list[Record]) -> list[Verdict]:
+    if policy is None or not records:
+        return [Verdict()] * len(records)
+    table, flags, _ = replay([record.example for record in records], policy)
+    return [_verdict(record, table.scores[row], flags[row], policy) for row, record in enumerate(records)]
+
+
+def _verdict(record: Record, scores: np.ndarray, flags: np.ndarray, policy: Policy) -> Verdict:
+    example = record.example
+    decisions = len(example.tokens) - 1
+    verdict = Verdict(scores=scores[:decisions].tolist())
+    if not flags[:decisions].any():
+        return verdict
+    index = int(flags.argmax())
+    cause = policy.forecaster.cause(example.checkpoints[index], policy.past(example.outcome.task))
+    return replace(verdict, flag_turn=index + 1, cause=cause)
+
+
+def read_subject(folder: Path) -> Subject:
+    """Read an evaluation's folder or a run, for a report. A run that has no evaluation is evaluated now."""
+    if (folder / EVALUATION).exists():
+        evaluation = Evaluation.load(folder / EVALUATION)
+        stories = None
+        if (folder / STORIES).exists():
+            stories = read_versioned(folder / STORIES, Stories, "file of episodes")
+        return Subject(folder.resolve().name, advise(evaluation), evaluation=evaluation, stories=stories)
+
+    # The light install lacks what reads a run.
+    from ...rollout import load_config
+    from ...rollout.storage.runs import read_manifest
+
+    settings = read_manifest(folder).config
+    if (folder / FOLDER / EVALUATION).exists():
+        # Format version 1 does not record the job that the advice is for.
+        job = {
+            "method": settings["calibration"]["method"],
+            "audit_probability": settings["gate"]["audit_probability"],
+        }
+        return run_subject(folder, Evaluation.load(folder / FOLDER / EVALUATION).model_copy(update=job))
+    try:
+        config = load_config(settings)
+        source = read_run(folder, config)
+        log.info("Evaluating %s over %d splits", folder, config.calibration.splits)
+        evaluation = evaluate_source(source, config.calibration.splits)
+    except ValueError as error:
+        return run_subject(folder, error)
+    return run_subject(folder, evaluation)
+
+
+def run_subject(folder: Path, evaluation: Evaluation | ValueError) -> Subject:
+    """Describe a run for a report, given its evaluation or the reason why it has none."""
+    from ..report.spending import read_spending
+
+    name = folder.resolve().name
+    spending, stories = read_spending(folder)
+    if isinstance(evaluation, Evaluation):
+        return Subject(name, advise(evaluation), evaluation=evaluation, spending=spending, stories=stories)
+    reason = f"It could not be evaluated: {str(evaluation).removesuffix('.')}."
+    advice = Advice(None, "This run cannot say whether aborts would pay.", [reason])
+    return Subject(name, advice, spending=spending, stories=stories)

@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 if TYPE_CHECKING:
-    from ...rollout import Config
-    from ...rollout.storage.labelled import Labelled
-    from .log_trials import Job
+    from .sources import Job, Source
     from .training_judge import Recipe
 
-Source = Annotated[
+SourcePath = Annotated[
     Path,
     typer.Argument(
         help="Logs (a file or a folder of transcripts with rewards), the folder of a run collected without "
@@ -48,18 +46,13 @@ Scorer = Annotated[
     str | None,
     _option(
         None,
-        "The model that predicts failure. `auto` (the default) chooses. `combined` reads text and behaviour, "
-        "and `behaviour` only counts, such as lengths and errors. A run also allows `probe` (a hidden state "
-        "of the policy), `both` (probe and behaviour), `stack` (that of Ruan et al.) and `auditor` (a "
-        "judge).",
+        "The model that predicts failure. `combined` reads text, behaviour and, in a run, a hidden state of "
+        "the policy. `behaviour` leaves out the hidden state. `stack` is that of Ruan et al., and needs a "
+        "run. `auto` (the default) is `combined`, or `stack` with `--method paper` on a run.",
     ),
 ]
-Auditor = Annotated[
-    str | None,
-    _option(
-        "Judge", "For a run: a second model that reads each episode, without training. Prefer `--judge`."
-    ),
-]
+Auditor = Annotated[str | None, typer.Option(hidden=True)]
+"""This flag was removed. It is still parsed, so that its error can name what replaces it."""
 Cost = Annotated[
     str | None,
     _option(
@@ -123,75 +116,67 @@ PolicyBillions = Annotated[
 ]
 
 Kind = Literal["run", "table", "logs"]
-FIELDS = ("task", "reward", "messages", "unit", "group", "rewards", "rewards_by", "success_at")
+FIELDS = ("task", "reward", "messages", "unit", "group", "rewards", "rewards_by")
+JOB = ("recall", "method", "promise", "delta", "cost", "scorer", "seed", "success_at", "test_share")
 _JUDGE = ("judge_layers", "judge_tokens", "policy_billions")
-_APPLIES: dict[str, tuple[Kind, ...]] = {
-    "auditor": ("run",),
-    **dict.fromkeys(FIELDS, ("logs",)),
-    **dict.fromkeys(("scorer", "success_at", "judge", *_JUDGE), ("run", "logs")),
-}
+_NEED_EPISODES = ("scorer", "success_at", "judge", *_JUDGE)
 IF_LOGS = ". If it holds transcripts, name their field with --messages"
-_NAMES = {"run": "a run", "table": "a table of scores", "logs": "logs"}
+_NAMES = {"run": "a run", "table": f"a table of scores{IF_LOGS}", "logs": "logs"}
 
 
 class Options:
-    """Those that were given, checked against the kind of the source."""
+    """The options that were given, checked against the kind of the source."""
 
     def __init__(self, source: Path, **options: Any) -> None:
-        self.source, self._given = (
-            source,
-            {name: value for name, value in options.items() if value is not None},
-        )
-        self.kind = _kind(source, "messages" in self._given)
+        self.path = source
+        self._given = {name: value for name, value in options.items() if value is not None}
+        if "auditor" in self._given:
+            raise ValueError("--auditor was removed. Use --judge MODEL, which fine-tunes the model first")
+        self.kind = _kind(source, has_messages="messages" in self._given)
+        read_as = f"{source} is read as {_NAMES[self.kind]}"
         for name in self._given:
-            flag, kinds = "--" + name.replace("_", "-"), _APPLIES.get(name, (self.kind,))
-            if self.kind not in kinds:
-                fits = " or to ".join(_NAMES[kind] for kind in kinds)
-                taken_for = _NAMES[self.kind] + IF_LOGS * (self.kind == "table")
-                raise ValueError(f"{flag} applies to {fits}, and {source} is read as {taken_for}")
+            flag = "--" + name.replace("_", "-")
+            if name in FIELDS and self.kind != "logs":
+                raise ValueError(f"{flag} applies to logs, and {read_as}")
+            if name in _NEED_EPISODES and self.kind == "table":
+                raise ValueError(f"{flag} applies to a run or to logs, and {read_as}")
             if name in _JUDGE and "judge" not in self._given:
                 raise ValueError(f"{flag} needs --judge")
-        if not abs(self._given.get("success_at", 1)) < float("inf"):
-            raise ValueError("--success-at must be a finite number")
-
-    def among(self, *names: str) -> dict[str, Any]:
-        return {name: self._given[name] for name in names if name in self._given}
-
-    def job(self) -> "Job":
-        from ...calibration.types import check_settings
-        from ...rollout.gating.settings import Settings
-        from .log_trials import Job
-
-        check_settings(self._given.get("recall", 0.9), **self.among("method", "delta", "promise", "cost"))
-        if self._given.get("scorer", "auto") not in ("auto", "combined", "behaviour"):
+        if self.kind == "logs" and self._given.get("scorer") == "stack":
             raise ValueError(
                 "for logs, which have no activations, --scorer must be auto, combined or behaviour"
             )
-        settings = Settings(**self.among("recall", "delta", "cost", "seed", "scorer", "success_at"))
-        return Job(settings, **self.among("method", "promise"))
 
-    def run(self) -> tuple["Labelled", "Config"]:
-        """With its own settings, but for those given."""
-        from ...rollout import load_config
-        from ...rollout.storage.labelled import read_labelled
+    def among(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: self._given[name] for name in names if name in self._given}
 
-        data = read_labelled(self.source, **self.among("success_at"))
-        settings = data.manifest.config | self.among("seed")
-        settings["probes"] = settings["probes"] | self.among("scorer", "auditor")
-        terms = self.among("recall", "method", "promise", "delta", "cost", "test_share")
-        return data, load_config(settings | {"calibration": settings["calibration"] | terms})
+    def job(self) -> "Job":
+        """Give the job for logs or a table, which have no settings of their own."""
+        from .sources import Job
 
-    def judge(self, config: "Config | None" = None, folder: Path | None = None) -> "Recipe | None":
+        return Job(**self.among(JOB))
+
+    def read(self) -> "Source":
+        """Read the finished episodes of a run or of logs."""
+        from .sources import read_logs, read_run, source_of_logs
+
+        if self.kind == "run":
+            return read_run(self.path, **self.among(JOB))
+        job = self.job()
+        return source_of_logs(read_logs(self.path, job.success_at, **self.among(FIELDS)), job)
+
+    def judge(self, folder: Path | None = None) -> "Recipe | None":
         from .training_judge import Recipe
 
-        if (model := (given := self._given).get("judge")) is None:
+        if "judge" not in self._given:
             return None
-        size = given.get("policy_billions", 7) * 1e9
-        if config and "policy_billions" not in given:
-            from .training_judge import parameters
-
-            size = parameters(config.model.name, "model.name")
-        return Recipe(model, given.get("judge_layers"), given.get("judge_tokens", 2048), size, folder)
+        return Recipe(
+            model=self._given["judge"],
+            layers=self._given.get("judge_layers"),
+            tokens=self._given.get("judge_tokens", 2048),
+            policy_billions=self._given.get("policy_billions"),
+            folder=folder,
+        )
 
 
 def _kind(source: Path, has_messages: bool) -> Kind:

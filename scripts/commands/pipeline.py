@@ -1,27 +1,31 @@
 """What `doomcut collect` and `doomcut run` do."""
 
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...calibration import Cascade
 from ...rollout import Collector, Config
-from ...rollout.metrics.meter import Metrics
+from ...rollout.gating.types import Metrics, Mode
 from ...rollout.metrics.tracking import Tracker
-from ...rollout.storage.labelled import Labelled, read_labelled
 from ...rollout.storage.runs import LABELLED, Manifest, RunStore
-from ...rollout.types import Mode
 from ..report.advice import Advice
-from ..report.page import read_subject, undecided, write_report
+from ..report.files import FOLDER, write_evaluation
+from ..report.page import write_report
 from ..report.scorecard import scorecard
-from . import evaluating
 from .collecting import collect_into
-from .comparison import Comparison, compare, prepared
+from .comparison import Comparison, calibrate_source
+from .evaluating import evaluate_source, run_subject
+from .sources import Source, read_run
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What the command prints when it ends."""
+
     mode: Mode
     summary: Metrics
     wandb_location: str | None
@@ -32,7 +36,8 @@ class Outcome:
 def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool = False) -> Outcome:
     collector = Collector(config, cascade)
     used = collector.cascade
-    manifest = _manifest(collector, collector.config, "collect", collector.mode, used and used.digest)
+    digest = used.digest if used else None
+    manifest = _manifest(collector, collector.config, phase="collect", mode=collector.mode, cascade=digest)
     if used and used.note:
         log.warning("%s", used.note)
     if used and used.source.get("seed") == config.seed:
@@ -53,47 +58,62 @@ def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool
 def run(config: Config, out: Path, resume: bool = False) -> Outcome:
     """Collect without aborts, fit, calibrate, and collect again under the cascade."""
     mode = config.gate.mode or "abort"
-    collector = Collector(
-        config.model_copy(update={"gate": config.gate.model_copy(update={"mode": "shadow"})})
-    )
+    shadow = config.gate.model_copy(update={"mode": "shadow"})
+    collector = Collector(config.model_copy(update={"gate": shadow}))
+    manifest = _manifest(collector, config, phase="gated", mode=mode)
+    labelled_manifest = _manifest(collector, collector.config, phase=LABELLED, mode="shadow")
     with (
-        RunStore(out, _manifest(collector, config, "gated", mode), resume) as store,
-        RunStore(
-            out / LABELLED, _manifest(collector, collector.config, LABELLED, "shadow"), resume
-        ) as labelled_store,
+        RunStore(out, manifest, resume) as store,
+        RunStore(out / LABELLED, labelled_manifest, resume) as labelled_store,
         _started(collector),
         Tracker(out, config) as tracker,
     ):
         labelled = store.manifest.labelled_visits
         collect_into(labelled_store, collector, labelled, tracker, prefix=f"{LABELLED}/")
-        if (data := read_labelled(labelled_store.folder)).mark_too_high:
+        source = read_run(labelled_store.folder, config)
+        if source.reward_hint and not source.data.table.success.any():
             raise ValueError(
-                "no cascade can be made, so the collection with aborts was not begun. "
-                f"{data.about_the_mark()}"
+                f"no cascade can be made, so the collection with aborts was not begun. {source.reward_hint}"
             )
-        log.info("Fitting the models that predict failure, and calibrating their thresholds")
-        comparison = compare(data := prepared(data, config), config)
-        comparison.cascade.save(out / "cascade.json")
+        cascade, comparison, heldout = _cascade_for(source, out)
         tracker.log_cascade(out / "cascade.json")
-        if comparison.cascade.note:
-            log.warning("%s", comparison.cascade.note)
-        collector.set_gate(comparison.cascade, mode)
+        if cascade.note:
+            log.warning("%s", cascade.note)
+        collector.set_gate(cascade, mode)
         visits = range(labelled.stop, labelled.stop + config.episodes)
-        summary = collect_into(store, collector, visits, tracker, extra=comparison.metrics())
-        collector.close()  # the report needs no GPU
-        return Outcome(mode, summary, tracker.location, comparison, _report(data, config, out, tracker))
+        summary = collect_into(store, collector, visits, tracker, extra=heldout)
+        collector.close()  # The report needs no GPU.
+        advice = _report(source, config.calibration.splits, out, tracker)
+        return Outcome(mode, summary, tracker.location, comparison=comparison, advice=advice)
 
 
-def _report(data: Labelled, config: Config, out: Path, tracker: Tracker) -> Advice:
-    log.info("Evaluating over %d splits, for the report", config.calibration.splits)
+def _cascade_for(source: Source, out: Path) -> tuple[Cascade, Comparison | None, Metrics]:
+    """Calibrate and save the run's cascade. Return it with its comparison and its held-out figures."""
+    log.info("Fitting the models that predict failure, and calibrating their thresholds")
+    comparison = calibrate_source(source)
+    has_begun = any(out.glob("episodes/*.parquet")) and (out / "cascade.json").exists()
+    if not has_begun:
+        comparison.cascade.save(out / "cascade.json")
+    cascade = Cascade.load(out / "cascade.json")
+    if cascade.digest == comparison.cascade.digest:
+        return cascade, comparison, comparison.metrics()
+    # Another version of doomcut began this collection, and all its episodes must meet the same cascade.
+    log.info("Going on under the stored cascade, which differs from the one that would be made now")
+    summary = json.loads((out / "summary.json").read_bytes()) if (out / "summary.json").exists() else {}
+    heldout = {key: value for key, value in summary.items() if key.startswith(("calibration/", "heldout/"))}
+    return cascade, None, heldout
+
+
+def _report(source: Source, splits: int, out: Path, tracker: Tracker) -> Advice:
+    log.info("Evaluating over %d splits, for the report", splits)
     plots = {}
     try:
-        evaluation = evaluating.evaluate_run(data, config, config.calibration.splits)
+        evaluation = evaluate_source(source, splits)
     except ValueError as error:
-        subject = undecided(out, error)
+        subject = run_subject(out, error)
     else:
-        plots = evaluating.write_evaluation(evaluation, out / evaluating.FOLDER)
-        subject = read_subject(out)
+        plots = write_evaluation(evaluation, out / FOLDER)
+        subject = run_subject(out, evaluation)
     write_report(scorecard([out]), out / "report.html", [subject])
     tracker.log_report(out / "report.html", plots)
     return subject.advice

@@ -6,7 +6,7 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ...rollout.metrics.meter import Metrics
+from ...rollout.gating.types import Metrics
 from ..console import messages
 
 _TITLES = {
@@ -18,7 +18,9 @@ _TITLES = {
 
 class CollectionProgress:
     def __init__(self, phase: str, total: int, metrics: Callable[[], Metrics]) -> None:
-        self._title, self._total, self._metrics = _TITLES[phase], total, metrics
+        self._title = _TITLES[phase]
+        self._total = total
+        self._metrics = metrics
         self._bar = Progress(
             TextColumn(self._title),
             BarColumn(bar_width=None),
@@ -46,16 +48,18 @@ class CollectionProgress:
             self._show()
 
     def _show(self) -> None:
-        self._shown, metrics = time.monotonic(), self._metrics()
+        self._shown = time.monotonic()
+        metrics = self._metrics()
         parts = [f"{metrics['episodes/succeeded']} succeeded"]
-        if aborted := metrics["episodes/aborted"]:
-            parts.append(f"{aborted} aborted")
-        if saved := metrics["saved/fraction_estimated"]:
-            parts.append(f"~{saved:.0%} saved")
-        if errors := metrics["stop/error"]:
-            parts.append(f"{errors} errors")
+        optional = {
+            "episodes/aborted": "{} aborted",
+            "saved/fraction_estimated": "~{:.0%} saved",
+            "stop/error": "{} errors",
+        }
+        parts += [form.format(metrics[key]) for key, form in optional.items() if metrics[key]]
         parts.append(f"{metrics['throughput/tokens_per_second'] or 0:,.0f} tokens/s")
-        done, text = metrics["episodes/total"], ", ".join(parts)
+        done = metrics["episodes/total"]
+        text = ", ".join(parts)
         self._bar.update(self._task, completed=done, description=text)
         if not messages.is_terminal:
             messages.print(f"{self._title}: {done}/{self._total} episodes, {text}", soft_wrap=True)

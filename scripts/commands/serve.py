@@ -105,11 +105,12 @@ def serve(
 
     settings: dict[str, Any] = {}
     for each in gate or ():
-        name, equals, settings[name] = each.partition("=")
+        name, equals, value = each.partition("=")
         if not equals:
             raise ValueError(f"--gate takes key=value, not {each!r}")
         if name in ("mode", "skip_tasks"):
             raise ValueError(f"--gate cannot set {name}: --abort sets the mode, and the proxy skips no task")
+        settings[name] = value
     named = {"recall": recall, "success_at": success_at, "guarantee": guarantee, "seed": seed}
     named |= {"audit_probability": audit_probability, "mode": "abort" if abort else "shadow"}
     settings |= {name: value for name, value in named.items() if value is not None}
@@ -117,7 +118,6 @@ def serve(
     options = running.Options(
         out=out, port=port, cascade=cascade, gate=settings, lost_after=lost_after, wandb=tracking
     )
-    ends = Upstream(upstream), Access(host, token)
     del sys.argv[1:]  # W&B would store them, with the token and the upstream's credentials
     sys.setswitchinterval(SWITCH_SECONDS)
-    running.serve(*ends, options)
+    running.serve(Upstream(upstream), Access(host, token), options)

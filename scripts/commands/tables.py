@@ -6,13 +6,13 @@ from rich import box
 from rich.table import Table
 
 from ...calibration import Cascade
-from ...rollout.metrics.meter import Metrics
-from ...rollout.types import Mode, StopReason
+from ...rollout.gating.types import Metrics, Mode
+from ...rollout.types import StopReason
 from ..console import results, say
 from ..report.advice import Advice
 from ..report.findings import Sheet
 from ..report.scorecard import FOOTNOTE, TERMS, Scorecard
-from ..report.words import RECALL, SIMPLE_RULE, aim, scorer_label, scorer_terms
+from ..report.words import RECALL, SIMPLE_RULE, aim, scorer_terms
 from .comparison import Comparison
 
 _COLLECTIONS = {
@@ -23,44 +23,49 @@ _COLLECTIONS = {
 
 
 def print_comparison(comparison: Comparison) -> None:
-    cascade, chosen = comparison.cascade, comparison.rows[comparison.chosen].heldout
+    cascade = comparison.cascade
+    chosen = comparison.rows[comparison.chosen].heldout
     if not chosen.episodes:
-        results.print("\nNo episodes were held out, so there is nothing to replay.")
+        say(
+            "The episodes were used to learn to predict failure, and to set the threshold. None was held "
+            "out, so use `doomcut evaluate` to see what it will save."
+        )
         return
     results.print(
         f"\nWhat each rule does to held-out episodes, at a recall target of {cascade.recall:g}", style="bold"
     )
-    header = "Rule", "Recall", "95% interval", "Tokens saved", "With prompts", ""
-    table = Table(*header, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)  # fits 80 columns
+    header = ["Rule", "Recall", "95% interval", "Tokens saved", "With prompts", ""]
+    table = Table(*header, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)  # It fits 80 columns.
     for column in table.columns[1:5]:
         column.justify = "right"
     for name, row in comparison.rows.items():
-        result, used = row.heldout, name == comparison.chosen
+        result = row.heldout
+        low, high = result.recall_interval
+        used = name == comparison.chosen
         if name == "token_cap":
             table.add_section()
         table.add_row(
             row.label,
             f"{result.recall:.3f}" if result.successes else "unknown",
-            "{:.2f} to {:.2f}".format(*result.recall_interval),
+            f"{low:.2f} to {high:.2f}",
             f"{result.saved_fraction:.1%}",
             f"{result.saved_total_fraction:.1%}",
             "<- used" if used else "",
             style="bold" if used else None,
         )
     results.print(table)
-    unseen = " that no scorer was fitted on" if comparison.new_tasks else ""
+    unseen = " that no scorer was fitted on" if cascade.promise == "new_tasks" else ""
     say(
         f"{RECALL}. The last two columns are the share of generated tokens that aborts avoid, and the share "
         "with prompt tokens counted too. The upper rows are scorers, the models that predict failure. "
         f"{SIMPLE_RULE}, as in the lower rows. All were tested on {chosen.episodes} episodes "
         f"({chosen.successes} successes) of {comparison.heldout_tasks} tasks{unseen}."
     )
-    terms = scorer_terms(comparison.rows)
+    _print_terms(scorer_terms(comparison.rows))
     if comparison.layer is not None:
-        terms[scorer_label("probe")] += f" Layer {comparison.layer} did best."
-    _print_terms(terms)
-    if auditor := comparison.rows.get("auditor"):
-        say(f"The judge itself adds an estimated {auditor.overhead:.1%} of the policy's compute.")
+        say(f"Layer {comparison.layer} did best among the hidden states.")
+    if comparison.overhead:
+        say(f"The judge itself adds an estimated {comparison.overhead:.1%} of the policy's compute.")
 
 
 def print_cascade(cascade: Cascade, path: Path, verb: str = "Wrote") -> None:
@@ -68,42 +73,56 @@ def print_cascade(cascade: Cascade, path: Path, verb: str = "Wrote") -> None:
     say(f"This file is a cascade: a calibrated rule for when to abort an episode. {aim(cascade)}")
 
 
-def print_collection(metrics: Metrics, mode: Mode) -> None:
-    def estimate(key: str, form: str, unit: str = "") -> str:
-        if metrics[key] is None:
-            return "unknown: no audit, or no success, to estimate it from"
-        value, low, high = (format(metrics[key + end], form) for end in ("", "_low", "_high"))
-        return f"{value}{unit} ({low} to {high})"
-
+def _collection_rows(metrics: Metrics) -> dict[str, str]:
     stops = {reason.replace("_", " "): metrics[f"stop/{reason}"] for reason in StopReason}
     ended = ", ".join(f"{count} {reason}" for reason, count in stops.items() if count)
-    if late := (metrics["episodes/succeeded"] or 0) - (stops["succeeded"] or 0):
+    late = (metrics["episodes/succeeded"] or 0) - (stops["succeeded"] or 0)
+    if late:
         ended += f". {late} more had enough reward to succeed when they were cut short"
     rows = {"Episodes": f"{metrics['episodes/total']}: {ended}"}
     rows["Tokens"] = f"{metrics['tokens/generated']:,} generated, {metrics['tokens/prefilled']:,} of prompts"
-    if calls := metrics["calls/total"]:
+    calls = metrics["calls/total"]
+    if calls:
         wasted = f"{calls - (metrics['calls/productive'] or 0):,} of {calls:,} model calls wasted"
         tax = "" if metrics["tax/execution"] is None else f"{metrics['tax/execution']:.1%}: "
         rows["Execution tax"] = f"{tax}{wasted}, with {metrics['tax/tokens_fraction']:.1%} of the tokens"
-    if tokens := metrics["cost/tokens_per_success"]:
-        money, seconds = metrics["cost/money_per_success"], metrics["cost/gpu_seconds_per_success"]
-        cost = f"{tokens:,.0f} generated tokens, {seconds:,.2f} s of device time"
-        rows["Cost per success"] = cost if money is None else f"{cost}, {money:.3g} in money"
-    busy = metrics["slots/busy_fraction"]
-    rows["Time"] = f"{metrics['time/wall_seconds']:,.0f} s" + (
-        f", with episode slots {busy:.1%} busy" if busy else ""
-    )
-    if unanswered := metrics["gate/unanswered"]:
-        rows["Scorer"] = f"gave no score at {unanswered} of {metrics['gate/decisions']} checks"
-    if observed := metrics["observer/tokens"]:
+    if metrics["cost/tokens_per_success"]:
+        cost = f"{metrics['cost/tokens_per_success']:,.0f} generated tokens"
+        cost += f", {metrics['cost/gpu_seconds_per_success']:,.2f} s of device time"
+        if metrics["cost/money_per_success"] is not None:
+            cost += f", {metrics['cost/money_per_success']:.3g} in money"
+        rows["Cost per success"] = cost
+    rows["Time"] = f"{metrics['time/wall_seconds']:,.0f} s"
+    if metrics["slots/busy_fraction"]:
+        rows["Time"] += f", with episode slots {metrics['slots/busy_fraction']:.1%} busy"
+    if metrics["gate/unanswered"]:
+        rows["Scorer"] = (
+            f"gave no score at {metrics['gate/unanswered']} of {metrics['gate/decisions']} checks"
+        )
+    if metrics["observer/tokens"]:
         seconds = metrics["observer/gpu_seconds"]
-        rows["Observer or judge model"] = f"{observed:,} tokens, {seconds:,.0f} s of device time"
-    audited, succeeded = metrics["episodes/audited"], metrics["audits/succeeded"]
+        rows["Observer or judge model"] = (
+            f"{metrics['observer/tokens']:,} tokens, {seconds:,.0f} s of device time"
+        )
+    return rows
+
+
+def _gate_rows(metrics: Metrics, mode: Mode) -> dict[str, str]:
+    def estimate(key: str, form: str, unit: str = "") -> str:
+        if metrics[key] is None:
+            return "unknown: no audit, or no success, to estimate it from"
+        return (
+            f"{metrics[key]:{form}}{unit} ({metrics[key + '_low']:{form}} to {metrics[key + '_high']:{form}})"
+        )
+
+    audited = metrics["episodes/audited"]
+    succeeded = metrics["audits/succeeded"]
+    rows = {}
     if mode == "abort":
         rows["Audits"] = f"{audited} flagged episodes ran on; {succeeded} succeeded"
         rows["Recall, estimated"] = estimate("recall/estimated", ".2f")
         rows["Tokens saved, estimated"] = estimate("saved/fraction_estimated", ".1%")
-        if observed:
+        if metrics["observer/tokens"]:
             rows["Less that model's cost"] = estimate("saved/net_fraction_estimated", ".1%")
         rows["Device time saved, estimated"] = estimate("saved/gpu_seconds_estimated", ",.0f", " s")
         if metrics["saved/money_estimated"] is not None:
@@ -112,6 +131,11 @@ def print_collection(metrics: Metrics, mode: Mode) -> None:
         share = (metrics["audits/tokens_after_flag"] or 0) / (metrics["tokens/generated"] or 1)
         lost = f"{succeeded} of {metrics['episodes/succeeded']} successes"
         rows["Flagged"] = f"{audited}; aborts would save {share:.1%} of the tokens and lose {lost}"
+    return rows
+
+
+def print_collection(metrics: Metrics, mode: Mode) -> None:
+    rows = _collection_rows(metrics) | _gate_rows(metrics, mode)
     table = Table(box=None, show_header=False, padding=(0, 1))
     for label, text in rows.items():
         table.add_row(label, text)
@@ -142,7 +166,8 @@ def print_sheet(sheet: Sheet) -> None:
         show_lines="\n" in sheet.rows[-1][-1],
     )
     for column in table.columns[1:]:
-        column.justify, column.overflow = "right", "fold"
+        column.justify = "right"
+        column.overflow = "fold"
     for row in sheet.rows:
         table.add_row(*row)
     results.print(f"\n{sheet.title}", style="bold")

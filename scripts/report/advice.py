@@ -1,30 +1,16 @@
-"""## The recommendation
+"""Recommends, from an evaluation, to turn aborts on, to set a simple limit, or to leave aborts off.
 
-Each rule is judged by its gain in successes per token, `recall / (1 - saved)`. For doomcut, that allows for
-audits: flagged episodes (those that look doomed) that are drawn at random to run on. Their share is the run's
-`gate.audit_probability`, or else 0.1.
-
-A target qualifies if its mean gain, less one standard deviation, exceeds 1.05. Since lost successes bias
-training, the choice is the highest target with at least 80% of the best improvement.
-
-- **Turn aborts on:** doomcut qualifies, and no simple rule does as well.
-- **Set a cap or a limit:** a simple rule qualifies, and doomcut does not, or leads it by under 2 points in
-  tokens saved minus successes lost.
-- **Leave aborts off:** neither qualifies. If under a quarter of the episodes have a second turn, it suggests
-  `gate.every_tokens`, which also checks inside a long reply.
-
-For a run or a table, it also gives the job size that repays the N episodes collected to calibrate:
-`N / (recall + saved - 1)`. If you train on those anyway, a shorter job gains too.
+Each rule is judged by its gain in successes per token, `recall / (1 - saved)`.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from ...calibration.calibrate import MORE_DECISIONS
-from ...calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
+from ...calibration.evaluation import LABELS, NO_SCORER, SIMPLE_STOPS, TARGETS, Evaluation
 from ...calibration.methods.expected import successes_required
 from .findings import Sheet, band_label
 from .words import RECALL, SIMPLE_RULE, counted
@@ -66,128 +52,166 @@ class Advice:
     """The saving at each target, beside the best simple rule's."""
 
 
-def advise(evaluation: Evaluation, audit_probability: float | None = None) -> Advice:
-    """For the default scorer and the job's method. Audits return their share of the successes and tokens."""
-    if not (going_on := evaluation.aucs[0].alive if evaluation.aucs else 0):
+@dataclass(frozen=True, eq=False)
+class _Outlook:
+    """What a job should see under one rule and target. Each array has a value for each split."""
+
+    target: float
+    rule: str
+    recall: np.ndarray
+    saved: np.ndarray
+
+    @property
+    def gain(self) -> np.ndarray:
+        """The successes per token, against a job without aborts."""
+        return self.recall / (1 - self.saved).clip(1e-9)
+
+    @property
+    def net(self) -> float:
+        """The share of the tokens that are saved, less the share of the successes that are lost."""
+        return float(np.mean(self.recall + self.saved - 1))
+
+
+def advise(evaluation: Evaluation) -> Advice:
+    """Advise on the default scorer, with the method and the audit probability of the evaluation's job."""
+    going_on = evaluation.aucs[0].alive if evaluation.aucs else 0
+    if not going_on:
         reason = (
             f"Every episode ends after one reply, so more of them would change nothing. {MORE_DECISIONS}."
         )
         return Advice(None, "Leave aborts off: the gate had no chance to act.", [reason])
-    chances = audit_probability, evaluation.audit_probability, AUDITS
-    audit_probability = next(each for each in chances if each is not None)
-    rows = evaluation.summary().set_index(["scorer", "rule", "target"])
-    stops = [rule for rule in SIMPLE_STOPS if ("", rule, TARGETS[0]) in rows.index]
-    best = {at: max(stops, key=lambda rule: rows.at[("", rule, at), "saved"]) for at in TARGETS}
-    gate = {
-        at: _live(evaluation, evaluation.default_scorer, evaluation.method, at, audit_probability)
-        for at in TARGETS
-    }
-    simple = {at: _live(evaluation, "", best[at], at, 0) for at in TARGETS}
-    advised, capped = _target(gate), _target(simple)
-    target = advised or capped or TARGETS[0]
+    audits = AUDITS if evaluation.audit_probability is None else evaluation.audit_probability
+    gates = {target: _with_gate(evaluation, target, audits) for target in TARGETS}
+    limits = {target: _with_best_limit(evaluation, target) for target in TARGETS}
+    gate = _choose(gates.values())
+    limit = _choose(limits.values())
+    target = (gate or limit or gates[TARGETS[0]]).target
 
-    recall, saved, gain = gate[target]
-    method = "At" if evaluation.method == "expected" else f"With the method `{evaluation.method}`, at"
-    audits = (
-        f" That allows for audits: {audit_probability:.0%} of the flagged episodes (those that look doomed) "
-        "are drawn at random and run on, to measure what aborts cost."
-    )
-    reasons = [
-        f"{method} a recall target of {target:.2f}, a job with doomcut should keep {recall.mean():.1%} of "
-        f"its successes (± {recall.std():.1%}) and save {saved.mean():.1%} of its {counted(evaluation)} (± "
-        f"{saved.std():.1%}), for {gain.mean():.2f} times the successes per "
-        f"{evaluation.unit.removesuffix('s')}.{audits if audit_probability else ''}",
-        _against(evaluation, rows, best[capped or target], capped or target),
-        *_better_method(evaluation, rows, target),
-        *_cautions(evaluation),
-    ]
-    sheet = _sheet(evaluation, rows, best)
-    if capped and (not advised or _net(gate[advised]) - _net(simple[capped]) < LEAST_LEAD):
-        (recall, saved, _), (setting, condition) = simple[capped], _SETTINGS[rule := best[capped]]
-        if (limit := evaluation.result("", rule, capped).limit) is not None:  # format version 1 has none
-            setting = setting.format(limit=limit, unit=" characters" * (evaluation.unit == "characters"))
-            how = [
-                f"Start no new turn once an episode has {condition}. That keeps {recall.mean():.1%} of the "
-                f"successes, and saves {saved.mean():.1%} of the {evaluation.unit}.{_CAVEATS.get(rule, '')}",
-                "In training, such a rule biases the gradient against the successes that it cuts, and goes "
-                "stale as the policy changes. doomcut corrects both, but saves less while it does.",
-            ]
-            if advised:
-                lead = f"{100 * LEAST_LEAD:g} points"
-                how.insert(1, f"In savings minus lost successes, doomcut does not beat this by {lead}.")
-            return Advice(None, f"Set {setting}: you do not need doomcut for this job.", how + reasons, sheet)
-    if not advised and going_on < FEW_GO_ON:
+    reasons = [_expectation(evaluation, gates[target], audits), _against(evaluation, limit or limits[target])]
+    reasons += _better_method(evaluation, target)
+    reasons += _cautions(evaluation)
+    sheet = _sheet(evaluation, limits)
+    if limit and (not gate or gate.net - limit.net < LEAST_LEAD):
+        count = evaluation.result(NO_SCORER, limit.rule, limit.target).limit
+        if count is not None:  # Format version 1 stores no limits.
+            headline, how = _set_a_limit(evaluation, limit, count, gate_pays=gate is not None)
+            return Advice(None, headline, how + reasons, sheet)
+    if not gate and going_on < FEW_GO_ON:
         reason = f"Only {going_on:.1%} of the episodes go on after their first reply. {MORE_DECISIONS}."
         return Advice(None, "Leave aborts off: the gate had little chance to act.", [reason, *reasons], sheet)
-    if not advised:
+    if not gate:
         return Advice(None, "Leave aborts off: these episodes show no clear gain.", reasons, sheet)
-    headline = f"Turn aborts on, at a recall target of {advised:.2f}"
-    if not evaluation.notes:  # a user's logs are paid for already
-        episodes = round(evaluation.episodes / (recall + saved - 1).mean())
+    headline = f"Turn aborts on, at a recall target of {target:.2f}"
+    if not evaluation.notes:  # Only logs have notes, and those are paid for already.
+        episodes = round(evaluation.episodes / gate.net)
         headline += f", for a job of over {episodes:,} episodes"
         reasons.append(
             f"Calibration took {evaluation.episodes:,} episodes without aborts. If you have no other use for "
             f"them, it takes about {episodes:,} episodes with aborts to repay them, and a shorter job is "
             "cheaper without doomcut."
         )
-    return Advice(advised, f"{headline}.", reasons, sheet)
+    return Advice(target, f"{headline}.", reasons, sheet)
 
 
-Live = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""For each split: the recall, the saving, and the successes for each token against a run without aborts."""
-
-
-def _live(evaluation: Evaluation, scorer: str, rule: str, target: float, audits: float) -> Live:
-    result = evaluation.result(scorer, rule, target)
+def _with_gate(evaluation: Evaluation, target: float, audits: float) -> _Outlook:
+    """Audits give back their share of the lost successes and of the saved tokens, but not the overhead."""
+    result = evaluation.result(evaluation.default_scorer, evaluation.method, target)
     recall = 1 - (1 - audits) * (1 - np.array(result.recall))
     saved = (1 - audits) * np.array(result.saved) - audits * np.array(result.overhead)
-    return recall, saved, recall / (1 - saved).clip(1e-9)
+    return _Outlook(target, result.rule, recall=recall, saved=saved)
 
 
-def _target(live: dict[float, Live]) -> float | None:
-    gains = {at: gain.mean() - 1 for at, (*_, gain) in live.items() if gain.mean() - gain.std() > WORTHWHILE}
-    return max((at for at in gains if gains[at] >= ENOUGH_OF_THE_BEST * max(gains.values())), default=None)
+def _with_best_limit(evaluation: Evaluation, target: float) -> _Outlook:
+    results = [each for each in evaluation.results if each.rule in SIMPLE_STOPS and each.target == target]
+    best = max(results, key=lambda each: float(np.mean(each.saved)))
+    return _Outlook(target, best.rule, recall=np.array(best.recall), saved=np.array(best.saved))
 
 
-def _net(live: Live) -> float:
-    return float(np.mean(live[0] + live[1] - 1))
+def _choose(outlooks: Iterable[_Outlook]) -> _Outlook | None:
+    """Take the highest target that clearly pays, and that has enough of the best gain."""
+    paying = [each for each in outlooks if each.gain.mean() - each.gain.std() > WORTHWHILE]
+    if not paying:
+        return None
+    best = max(each.gain.mean() - 1 for each in paying)
+    enough = [each for each in paying if each.gain.mean() - 1 >= ENOUGH_OF_THE_BEST * best]
+    return max(enough, key=lambda each: each.target)
 
 
-def _against(evaluation: Evaluation, rows: pd.DataFrame, rule: str, target: float) -> str:
-    """At the recall that the rule really has, since no one can set a limit between two whole numbers."""
-    theirs, scorer = rows.loc["", rule, target], evaluation.default_scorer
-    ours = evaluation.saved_at(scorer, evaluation.method, theirs["recall"])
-    verdict = "is ahead of" if ours > theirs["saved"] else "is behind"
-    if abs(ours - theirs["saved"]) <= rows.at[(scorer, evaluation.method, target), "saved_sd"]:
+def _expectation(evaluation: Evaluation, gate: _Outlook, audits: float) -> str:
+    text = "At" if evaluation.method == "expected" else f"With the method `{evaluation.method}`, at"
+    text += (
+        f" a recall target of {gate.target:.2f}, a job with doomcut should keep {gate.recall.mean():.1%} of "
+        f"its successes (± {gate.recall.std():.1%}) and save {gate.saved.mean():.1%} of its "
+        f"{counted(evaluation)} (± {gate.saved.std():.1%}), for {gate.gain.mean():.2f} times the successes "
+        f"per {evaluation.unit.removesuffix('s')}."
+    )
+    if audits:
+        text += (
+            f" That allows for audits: {audits:.0%} of the flagged episodes (those that look doomed) are "
+            "drawn at random and run on, to measure what aborts cost."
+        )
+    return text
+
+
+def _set_a_limit(
+    evaluation: Evaluation, limit: _Outlook, count: int, gate_pays: bool
+) -> tuple[str, list[str]]:
+    setting, condition = _SETTINGS[limit.rule]
+    setting = setting.format(limit=count, unit=" characters" if evaluation.unit == "characters" else "")
+    how = [
+        f"Start no new turn once an episode has {condition}. That keeps {limit.recall.mean():.1%} of the "
+        f"successes, and saves {limit.saved.mean():.1%} of the {evaluation.unit}."
+        + _CAVEATS.get(limit.rule, "")
+    ]
+    if gate_pays:
+        how.append(
+            f"In savings minus lost successes, doomcut does not beat this by {100 * LEAST_LEAD:g} points."
+        )
+    how.append(
+        "In training, such a rule biases the gradient against the successes that it cuts, and goes stale as "
+        "the policy changes. doomcut corrects both, but saves less while it does."
+    )
+    return f"Set {setting}: you do not need doomcut for this job.", how
+
+
+def _against(evaluation: Evaluation, limit: _Outlook) -> str:
+    """Compare at the recall that the simple rule really has, since a limit is a whole number."""
+    recall = float(limit.recall.mean())
+    theirs = limit.saved.mean()
+    ours = evaluation.saved_at(evaluation.default_scorer, evaluation.method, recall)
+    noise = np.std(evaluation.result(evaluation.default_scorer, evaluation.method, limit.target).saved)
+    verdict = "is ahead of" if ours > theirs else "is behind"
+    if abs(ours - theirs) <= noise:
         verdict = "is within noise of"
     return (
-        f"At an equal recall of {theirs['recall']:.3f} and without audits, doomcut {verdict} the best "
-        f"simple rule ({LABELS[rule]}): it saves {ours:.1%} against {theirs['saved']:.1%}."
+        f"At an equal recall of {recall:.3f} and without audits, doomcut {verdict} the best simple rule "
+        f"({LABELS[limit.rule]}): it saves {ours:.1%} against {theirs:.1%}."
     )
 
 
-def _better_method(evaluation: Evaluation, rows: pd.DataFrame, target: float) -> list[str]:
+def _better_method(evaluation: Evaluation, target: float) -> list[str]:
     """Where evidence builds up slowly, a threshold for each turn can wait for it, and ours cannot."""
-    ours, theirs = ((evaluation.default_scorer, rule, target) for rule in (evaluation.method, "paper"))
-    if theirs not in rows.index:
-        return []
-    saved, spread = rows.loc[[ours, theirs], ["saved_at_target", "saved_sd"]].to_numpy().T
-    if saved[1] - saved[0] <= max(LEAST_LEAD, *spread):
+    ours = evaluation.figures(evaluation.result(evaluation.default_scorer, evaluation.method, target))
+    theirs = evaluation.figures(evaluation.result(evaluation.default_scorer, "paper", target))
+    lead = theirs["saved_at_target"] - ours["saved_at_target"]
+    if lead <= max(LEAST_LEAD, ours["saved_sd"], theirs["saved_sd"]):
         return []
     return [
-        f"On these episodes the method of Ruan et al. saves more at a recall of {target:.2f}: {saved[1]:.1%} "
-        f"against {saved[0]:.1%}. Try --method paper, which is for a fixed policy and has no guarantee."
+        f"On these episodes the method of Ruan et al. saves more at a recall of {target:.2f}: "
+        f"{theirs['saved_at_target']:.1%} against {ours['saved_at_target']:.1%}. Try --method paper, which "
+        "is for a fixed policy and has no guarantee."
     ]
 
 
 def _cautions(evaluation: Evaluation) -> list[str]:
-    bands = [(band.recall[evaluation.method], band) for band in evaluation.bands if band.successes >= 10]
-    cautions = [
-        f"doomcut's losses are uneven: at a target of {TARGETS[0]:.2f}, recall on "
-        f"{band_label(evaluation, band.name)} is only {kept:.2f}."
-        for kept, band in bands
-        if kept is not None and kept < TARGETS[0] - 0.1
-    ]
+    cautions = []
+    for band in evaluation.bands:
+        kept = band.recall[evaluation.method]
+        if band.successes >= 10 and kept is not None and kept < TARGETS[0] - 0.1:
+            cautions.append(
+                f"doomcut's losses are uneven: at a target of {TARGETS[0]:.2f}, recall on "
+                f"{band_label(evaluation, band.name)} is only {kept:.2f}."
+            )
     needed = math.ceil(successes_required(TARGETS[0], evaluation.sample_size) / evaluation.shares[1])
     if evaluation.successes < needed:
         cautions.append(
@@ -210,26 +234,27 @@ def _cautions(evaluation: Evaluation) -> list[str]:
     return cautions
 
 
-def _sheet(evaluation: Evaluation, rows: pd.DataFrame, best: dict[float, str]) -> Sheet:
-    def saving(row: pd.Series) -> list[str]:
-        interval = " ({saved_low:.0%}-{saved_high:.0%})" if evaluation.splits > 1 else ""
-        return [("{saved:.1%}" + interval).format(**row), f"{row['recall']:.3f}"]
-
-    cells = []
-    for target, rule in best.items():
-        limit = evaluation.result("", rule, target).limit
-        ours, theirs = (
-            rows.loc[evaluation.default_scorer, evaluation.method, target],
-            rows.loc["", rule, target],
-        )
-        name = LABELS[rule] + ("" if limit is None else f" {limit:,}")
-        cells.append([f"{target:.2f}", *saving(ours), name, *saving(theirs)])
+def _sheet(evaluation: Evaluation, limits: dict[float, _Outlook]) -> Sheet:
+    saving = "{saved:.1%}"
+    interval = ""
+    if evaluation.splits > 1:
+        saving += " ({saved_low:.0%}-{saved_high:.0%})"
+        interval = ", with a 95% interval"
+    rows = []
+    for target, limit in limits.items():
+        ours = evaluation.figures(evaluation.result(evaluation.default_scorer, evaluation.method, target))
+        theirs = evaluation.figures(evaluation.result(NO_SCORER, limit.rule, target))
+        name = LABELS[limit.rule]
+        if theirs["limit"] is not None:
+            name += f" {theirs['limit']:,}"
+        row = [f"{target:.2f}", saving.format_map(ours), f"{ours['recall']:.3f}"]
+        row += [name, saving.format_map(theirs), f"{theirs['recall']:.3f}"]
+        rows.append(row)
     header = ["Target", "doomcut saves", "Recall", "Best simple rule", "It saves", "Recall"]
     note = (
         f"{RECALL}, and the target is the recall that you ask for. Savings are the share of "
-        f"{counted(evaluation)} that aborts avoid on held-out episodes"
-        f"{', with a 95% interval' if evaluation.splits > 1 else ''}. {SIMPLE_RULE}."
+        f"{counted(evaluation)} that aborts avoid on held-out episodes{interval}. {SIMPLE_RULE}."
     )
-    if evaluation.unit == "characters" and "token_cap" in best.values():
+    if evaluation.unit == "characters" and any(limit.rule == "token_cap" for limit in limits.values()):
         note += " Here the token cap counts characters."
-    return Sheet("What aborts would save", header, cells, note)
+    return Sheet("What aborts would save", header, rows, note)

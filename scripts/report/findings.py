@@ -1,17 +1,17 @@
-"""An evaluation's tables, as the text that both the terminal and the report show."""
+"""Makes an evaluation's tables, as the text that both the terminal and the report show."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...calibration.evaluation import LABELS, TARGETS, Evaluation
+from ...calibration.evaluation import LABELS, NO_SCORER, TARGETS, Evaluation
 from ...calibration.published import SCORER
 from .words import RECALL, counted, rule_terms, scorer_label, scorer_terms
-
-_COUNTED_AT = (0.90, 0.95)
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table of text."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -19,12 +19,6 @@ class Sheet:
     """How to read it."""
     terms: dict[str, str] = field(default_factory=dict)
     """What its labels mean."""
-
-    def markdown(self) -> str:
-        """For cells of our own making: nothing is escaped."""
-        rows = [self.header, ["---", *["--:"] * (len(self.header) - 1)], *self.rows]
-        table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-        return f"## {self.title}\n\n{table}\n{self.note}\n"
 
 
 def basis(evaluation: Evaluation) -> str:
@@ -44,19 +38,28 @@ def basis(evaluation: Evaluation) -> str:
 
 
 def results_sheet(
-    evaluation: Evaluation, scorers: list[str], title: str, targets: Sequence[float] = TARGETS[:1]
+    evaluation: Evaluation,
+    scorers: list[str],
+    title: str = f"Every rule, at a recall target of {TARGETS[0]:.2f}",
+    targets: Sequence[float] = TARGETS[:1],
 ) -> Sheet:
-    """The empty name stands for the rules that read no score. Several targets get a column."""
-    summary, rows = evaluation.summary().set_index(["scorer", "rule", "target"]), []
+    """Tabulate every rule under these scorers, which may include `NO_SCORER`."""
     shown = dict.fromkeys((each.scorer, each.rule) for each in evaluation.results if each.scorer in scorers)
-    named = [scorer for scorer, _ in shown if scorer not in ("", evaluation.default_scorer)]
-    forms = "{saved:.1%} ± {saved_sd:.1%}", "{recall:.3f} ± {recall_sd:.3f}", "{saved_at_target:.1%}"
-    several = len(targets) > 1
+    named = [scorer for scorer, _ in shown if scorer not in (NO_SCORER, evaluation.default_scorer)]
+    columns = {
+        "Target": "{target:.2f}",
+        "Saved": "{saved:.1%} ± {saved_sd:.1%}",
+        "Recall": "{recall:.3f} ± {recall_sd:.3f}",
+        "Saved at target": "{saved_at_target:.1%}",
+    }
+    if len(targets) == 1:
+        del columns["Target"]
+    rows = []
     for scorer, rule in shown:
         label = f"{scorer_label(scorer)}: {LABELS[rule]}" if scorer in named else LABELS[rule]
         for target in targets:
-            cells = (form.format(**summary.loc[scorer, rule, target]) for form in forms)
-            rows.append([label, *[f"{target:.2f}"] * several, *cells])
+            figures = evaluation.figures(evaluation.result(scorer, rule, target))
+            rows.append([label] + [form.format_map(figures) for form in columns.values()])
     note = (
         f"{RECALL}. Saved is the share of {counted(evaluation)} that aborts avoid on held-out episodes. "
         "± is the standard deviation over the splits. Rules overshoot the target by different amounts, so "
@@ -64,34 +67,37 @@ def results_sheet(
     )
     if any(any(result.overhead) for result in evaluation.results if result.scorer in scorers):
         note += " The judge's savings are net of its compute, estimated from its tokens and its size."
-    header = ["Rule", *["Target"] * several, "Saved", "Recall", "Saved at target"]
-    return Sheet(
-        title, header, rows, note, scorer_terms(named) | rule_terms(evaluation, (r for _, r in shown))
-    )
+    terms = scorer_terms(named) | rule_terms(evaluation, [rule for _, rule in shown])
+    return Sheet(title, ["Rule", *columns], rows, note, terms)
 
 
-def counts_sheet(evaluation: Evaluation, targets: Sequence[float] = _COUNTED_AT) -> Sheet:
-    """Our count beside the published one."""
-    summary, rows = evaluation.summary().set_index(["scorer", "rule", "target"]), []
-    both = [each for each in (*evaluation.results, *evaluation.published) if each.saved_as_published]
-    forms = "{saved:.1%}", "{saved_as_published:.1%}", "{recall:.3f}"
-    for scorer, rule in dict.fromkeys((result.scorer, result.rule) for result in both):
-        if scorer in (evaluation.default_scorer, "", SCORER):
+def counts_sheet(evaluation: Evaluation, targets: Sequence[float] = (0.90, 0.95)) -> Sheet:
+    """Set our count of the saving beside the published one."""
+    columns = {
+        "Target": "{target:.2f}",
+        "Saved, ours": "{saved:.1%}",
+        "Saved, theirs": "{saved_as_published:.1%}",
+        "Recall": "{recall:.3f}",
+    }
+    counted_twice = [each for each in evaluation.results + evaluation.published if each.saved_as_published]
+    rows = []
+    for scorer, rule in dict.fromkeys((each.scorer, each.rule) for each in counted_twice):
+        if scorer in (evaluation.default_scorer, NO_SCORER, SCORER):
             label = f"{LABELS[rule]}, as published" if scorer == SCORER else LABELS[rule]
-            for at in targets:
-                rows.append([label, f"{at:.2f}", *(f.format(**summary.loc[scorer, rule, at]) for f in forms)])
+            for target in targets:
+                figures = evaluation.figures(evaluation.result(scorer, rule, target))
+                rows.append([label] + [form.format_map(figures) for form in columns.values()])
     note = (
         "Use this table only to compare with the paper of Ruan et al. Both savings are of the same aborts. "
         "Theirs also counts the environment's answers, and counts as saved the turn that was just scored."
     )
     if evaluation.published:
         note += ' Rows marked "as published" also use their scorer, their splits and their search.'
-    header = ["Rule", "Target", "Saved, ours", "Saved, theirs", "Recall"]
-    return Sheet("The saving as Ruan et al. count it", header, rows, note)
+    return Sheet("The saving as Ruan et al. count it", ["Rule", *columns], rows, note)
 
 
 def auc_sheet(evaluation: Evaluation) -> Sheet:
-    """A row for each scorer and turn, since columns for ten turns would not fit."""
+    """Give a row to each scorer and turn, since columns for ten turns would not fit."""
     rows = [
         [
             scorer_label(auc.scorer),
@@ -111,28 +117,19 @@ def auc_sheet(evaluation: Evaluation) -> Sheet:
     )
 
 
-def difficulty_sheet(evaluation: Evaluation, rules: list[str] | None = None) -> Sheet:
-    rules = rules or list(evaluation.bands[0].recall)
-    rows = [
-        [
-            band_label(evaluation, band.name),
-            f"{band.successes:,}",
-            *(_number(band.recall[rule]) for rule in rules),
-        ]
-        for band in evaluation.bands
-    ]
+def difficulty_sheet(evaluation: Evaluation, rules: list[str]) -> Sheet:
+    rows = []
+    for band in evaluation.bands:
+        recalls = [_number(band.recall[rule]) for rule in rules]
+        rows.append([band_label(evaluation, band.name), f"{band.successes:,}", *recalls])
     note = (
         "The target covers all successes together, so a rule can meet it and still lose many of one kind. "
         "Each cell is the share of that kind that the rule kept."
     )
     if any("tasks" in band.name for band in evaluation.bands):
         note += " Each success is in two rows: by how often its task's other episodes succeed, and by length."
-    return Sheet(
-        f"Recall by kind of success, at a target of {TARGETS[0]:.2f}",
-        ["Kind", "Successes", *(LABELS[rule].replace(", ", ",\n") for rule in rules)],
-        rows,
-        note,
-    )
+    header = ["Kind", "Successes"] + [LABELS[rule].replace(", ", ",\n") for rule in rules]
+    return Sheet(f"Recall by kind of success, at a target of {TARGETS[0]:.2f}", header, rows, note)
 
 
 def band_label(evaluation: Evaluation, name: str) -> str:

@@ -1,10 +1,11 @@
-"""An evaluation's plots, as PNG. Each panel is narrow enough to be read on a phone."""
+"""Draws an evaluation's plots, as PNG. Each panel is narrow enough to be read on a phone."""
 
 import io
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, MultipleLocator, PercentFormatter
 from matplotlib.transforms import offset_copy
 
-from ...calibration.evaluation import LABELS, TARGETS, Evaluation
+from ...calibration.evaluation import LABELS, NO_SCORER, SIMPLE_STOPS, TARGETS, Evaluation
 from .words import counted, rule_terms, scorer_label, scorer_terms
 
 _RULE_STYLES = {
@@ -24,38 +25,25 @@ _RULE_STYLES = {
     "repeated_action": ("#cc79a7", "v--"),
     "error_count": ("#009e73", "D--"),
 }
-_SCORER_COLOURS = {
-    "probe": "#e69f00",
-    "behaviour": "#009e73",
-    "both": "#0072b2",
-    "combined": "#000000",
-    "stack": "#d55e00",
-    "auditor": "#cc79a7",
-    "judge": "#882255",
-}
+_SCORER_COLOURS = ("#0072b2", "#009e73", "#e69f00", "#d55e00", "#cc79a7", "#000000", "#882255", "#56b4e9")
 
 
 @dataclass(frozen=True)
 class Panel:
     title: str
     draw: Callable[[Any], None]
-    """On the axes that it is given."""
+    """It draws on the axes that it is given."""
     caption: str
     terms: dict[str, str]
     """What its legend means."""
 
 
 def draw_plots(evaluation: Evaluation) -> dict[str, bytes]:
-    """For the files, which have their panels side by side."""
-    return {"saving": png(saving_plot(evaluation)), "auc": png(auc_plot(evaluation))}
-
-
-def saving_plot(evaluation: Evaluation) -> Figure:
-    return figure_of(saving_panels(evaluation))
-
-
-def auc_plot(evaluation: Evaluation) -> Figure:
-    return figure_of(auc_panels(evaluation))
+    """Draw the plots for the files, which have their panels side by side."""
+    return {
+        "saving": png(figure_of(saving_panels(evaluation))),
+        "auc": png(figure_of(auc_panels(evaluation))),
+    }
 
 
 def png(figure: Figure, dpi: int = 130) -> bytes:
@@ -69,10 +57,10 @@ def png(figure: Figure, dpi: int = 130) -> bytes:
 
 def figure_of(panels: Sequence[Panel]) -> Figure:
     """Each legend is under its panel, where it hides no line."""
-    figure, longest = Figure(layout="constrained"), 0
-    for panel, axes in zip(
-        panels, figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], strict=True
-    ):
+    figure = Figure(layout="constrained")
+    [row] = figure.subplots(1, len(panels), sharey=True, squeeze=False)
+    longest = 0
+    for panel, axes in zip(panels, row, strict=True):
         panel.draw(axes)
         axes.set_title(panel.title)
         below = offset_copy(axes.transAxes, figure, y=-32, units="points")
@@ -98,10 +86,9 @@ def saving_panels(evaluation: Evaluation) -> list[Panel]:
         "default."
     )
     terms = rule_terms(evaluation, [*_rules(evaluation), "oracle"])
-    panels = [
-        Panel("Saving against recall, by rule", partial(draw_rules, evaluation=evaluation), caption, terms)
-    ]
-    if len(scorers := _distinct([each.scorer for each in evaluation.results if each.scorer])) > 1:
+    panels = [Panel("Saving against recall, by rule", partial(draw_rules, evaluation), caption, terms)]
+    scorers = list(dict.fromkeys(each.scorer for each in evaluation.results if each.scorer != NO_SCORER))
+    if len(scorers) > 1:
         caption = (
             "A scorer is the model that predicts failure. This is doomcut's default rule with each scorer in "
             "turn, on the same axes as above. Where the lines coincide, the choice makes no difference."
@@ -112,7 +99,7 @@ def saving_panels(evaluation: Evaluation) -> list[Panel]:
 
 
 def auc_panels(evaluation: Evaluation) -> list[Panel]:
-    scorers = _distinct([auc.scorer for auc in evaluation.aucs])
+    scorers = list(dict.fromkeys(auc.scorer for auc in evaluation.aucs))
     across = (
         "A scorer is the model that predicts failure. Its AUC is the chance that it rates a failure as more "
         "doomed than a success, among the held-out episodes that go on after that turn. 1 is perfect, and "
@@ -132,36 +119,35 @@ def auc_panels(evaluation: Evaluation) -> list[Panel]:
     ]
 
 
-def _distinct(scorers: list[str]) -> list[str]:
-    """In a run, the default scorer is one of the others."""
-    return [name for name in dict.fromkeys(scorers) if name != "default" or "behaviour" not in scorers]
-
-
 def _rules(evaluation: Evaluation) -> list[str]:
     return [rule for rule in _RULE_STYLES if any(each.rule == rule for each in evaluation.results)]
 
 
-def draw_rules(axes: Any, evaluation: Evaluation) -> None:
-    rows = evaluation.summary()
-    rows = rows[rows["scorer"].isin([evaluation.default_scorer, ""])]
+def _curve(evaluation: Evaluation, scorer: str, rule: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give the mean recall, the mean saving and its standard deviation, at each target."""
+    results = evaluation.curve(scorer, rule)
+    saved = np.array([each.saved for each in results])
+    return np.mean([each.recall for each in results], axis=1), saved.mean(axis=1), saved.std(axis=1)
+
+
+def draw_rules(evaluation: Evaluation, axes: Any) -> None:
     for rule in _rules(evaluation):
-        (colour, style), curve = _RULE_STYLES[rule], rows[rows["rule"] == rule]
-        [line] = axes.plot(curve["recall"], curve["saved"], style, color=colour, label=LABELS[rule], ms=4)
+        colour, style = _RULE_STYLES[rule]
+        scorer = NO_SCORER if rule in SIMPLE_STOPS else evaluation.default_scorer
+        recall, saved, spread = _curve(evaluation, scorer, rule)
+        [line] = axes.plot(recall, saved, style, color=colour, label=LABELS[rule], ms=4)
         if rule == "expected":
             line.set_zorder(3)
-            low, high = curve["saved"] - curve["saved_sd"], curve["saved"] + curve["saved_sd"]
-            axes.fill_between(curve["recall"], low, high, color=colour, alpha=0.12, linewidth=0)
-    oracle = np.mean(evaluation.result("", "oracle", TARGETS[0]).saved)
+            axes.fill_between(recall, saved - spread, saved + spread, color=colour, alpha=0.12, linewidth=0)
+    oracle = np.mean(evaluation.result(NO_SCORER, "oracle", TARGETS[0]).saved)
     axes.axhline(oracle, color="black", linestyle=":", linewidth=1, label=LABELS["oracle"])
     _saving_axes(evaluation, axes)
 
 
 def _draw_scorers(evaluation: Evaluation, scorers: list[str], axes: Any) -> None:
-    rows = evaluation.summary()
-    for name in scorers:
-        curve = rows[(rows["scorer"] == name) & (rows["rule"] == "expected")]
-        colour = _SCORER_COLOURS.get(name, "#0072b2")
-        axes.plot(curve["recall"], curve["saved"], "o-", color=colour, label=scorer_label(name), ms=4)
+    for name, colour in zip(scorers, cycle(_SCORER_COLOURS)):
+        recall, saved, _ = _curve(evaluation, name, "expected")
+        axes.plot(recall, saved, "o-", color=colour, label=scorer_label(name), ms=4)
     _saving_axes(evaluation, axes)
 
 
@@ -171,7 +157,7 @@ def _saving_axes(evaluation: Evaluation, axes: Any) -> None:
         xlabel="Recall on held-out episodes",
         ylabel=textwrap.fill(f"{counted(evaluation).capitalize()} saved", 28),
         xlim=(0.79, 1.005),
-        ylim=(min(0, *saved), min(1, 1.1 * max(0.05, *saved))),
+        ylim=(min(0, min(saved)), min(1, 1.1 * max(0.05, max(saved)))),
     )
     axes.xaxis.set_major_locator(MultipleLocator(0.05))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
@@ -183,12 +169,12 @@ def _draw_aucs(evaluation: Evaluation, scorers: list[str], field: str, axes: Any
     alive = {auc.round: auc.alive for auc in evaluation.aucs}
     axes.bar(list(alive), list(alive.values()), color="0.88", label="share still running")
     axes.axhline(0.5, color="0.5", linewidth=1)
-    for name in scorers:
+    for name, colour in zip(scorers, cycle(_SCORER_COLOURS)):
         values = np.array([getattr(auc, field) for auc in evaluation.aucs if auc.scorer == name], float)
+        style = "o-"
         if name in layers:
-            style, colour = ".:", str(0.7 - 0.7 * layers.index(name) / len(layers))
-        else:
-            style, colour = "o-", _SCORER_COLOURS.get(name, "#0072b2")
+            style = ".:"
+            colour = str(0.7 - 0.7 * layers.index(name) / len(layers))  # Deeper layers are a darker grey.
         axes.plot(list(alive), values, style, color=colour, label=scorer_label(name), ms=4)
     if all(getattr(auc, field) is None for auc in evaluation.aucs):
         note = "No failure and success to compare"

@@ -1,12 +1,9 @@
-"""Runs side by side: what they achieved, what they wasted, and what they cost."""
+"""Sets runs side by side: what they achieved, what they wasted, and what they cost."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from ...rollout.config.files import flatten
-from ...rollout.storage.runs import read_manifest
 
 UNKNOWN = "n/a"
 
@@ -79,26 +76,34 @@ class Scorecard:
 def scorecard(folders: list[Path]) -> Scorecard:
     settings = [_settings(folder) for folder in folders]
     summaries = [_summary(folder) for folder in folders]
-    keys = dict.fromkeys([*_ALWAYS_SHOWN, *(key for each in settings for key in each)])
-    shown = ((key, [_text(each.get(key, UNKNOWN)) for each in settings]) for key in keys)
-    differing = [(key, row) for key, row in shown if key in _ALWAYS_SHOWN or len(set(row)) > 1]
-    sections = {"Run": [(_ALWAYS_SHOWN[key], row) for key, row in differing if key in _ALWAYS_SHOWN]}
-    if others := [(key, row) for key, row in differing if key not in _ALWAYS_SHOWN]:
-        sections["Settings that differ"] = others
+    sections = {"Run": []}
+    for key, label in _ALWAYS_SHOWN.items():
+        sections["Run"].append((label, [_text(each, key) for each in settings]))
+    for key in dict.fromkeys(key for each in settings for key in each if key not in _ALWAYS_SHOWN):
+        row = [_text(each, key) for each in settings]
+        if len(set(row)) > 1:
+            sections.setdefault("Settings that differ", []).append((key, row))
     for title, measures in MEASURES.items():
         sections[title] = [
             (label, [UNKNOWN if each.get(key) is None else format(each[key], form) for each in summaries])
             for label, key, form in measures
         ]
     names = [folder.resolve().name for folder in folders]
-    return Scorecard(names if len(set(names)) == len(names) else list(map(str, folders)), sections)
+    if len(set(names)) < len(names):
+        names = [str(folder) for folder in folders]
+    return Scorecard(names, sections)
 
 
-def _text(value: Any) -> str:
+def _text(settings: dict[str, Any], key: str) -> str:
+    value = settings.get(key, UNKNOWN)
     return "not set" if value is None else str(value)
 
 
 def _settings(folder: Path) -> dict[str, Any]:
+    # The light install lacks what reads a run, and its reports need this module's types.
+    from ...rollout.config.files import flatten
+    from ...rollout.storage.runs import read_manifest
+
     manifest = read_manifest(folder)
     return {"mode": _MODES[manifest.mode]} | flatten(manifest.config | {"wandb": None})
 

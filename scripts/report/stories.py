@@ -1,28 +1,48 @@
-"""One episode, told turn by turn: its scores, where it went wrong, and why it was stopped."""
+"""Tells one episode turn by turn: its scores, where it went wrong, and why it was stopped."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
-from ...rollout.gating.dataset import Example, example_of, messages_of
-from ...rollout.gating.transcript import Message, prompt_of, read_reply, text_of
+from ...rollout.gating.examples import Example
+from ...rollout.gating.transcript import prompt_of, read_reply, text_of
+from ...rollout.gating.types import Message
 from ...rollout.types import Episode
 
 SAMPLES = 3
-"""Of the stopped failures, in a report. It has every success that was lost."""
+"""A report shows this many stopped failures, and every success that was lost."""
 EXCERPT = 400
-"""Characters of a message, in a report."""
+"""A report shows this many characters of a message."""
 LEAST_RISE = 0.05
 
 
-class Verdicts(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Record:
+    """An episode from any source, with what people need to find it and to read it."""
+
+    name: str
+    """Its number in the logs, or its id in a run."""
+    example: Example
+    messages: Sequence[Message]
+    origin: str = ""
+    """For logs, this is its file and line."""
+    stand_ins: dict[int, str] = field(default_factory=dict)
+    """The text to show for each reply, by its index, in which the collector found no action."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a gate made of an episode."""
+
     scores: Sequence[float] = ()
     flag_turn: int | None = None
     cause: str = ""
+    live: bool = False
+    """Whether the episode got this verdict while it ran, and not in a replay."""
 
 
 class Step(BaseModel, frozen=True):
@@ -33,7 +53,7 @@ class Step(BaseModel, frozen=True):
 
 class Story(BaseModel, frozen=True):
     name: str
-    """By which `doomcut show` finds it."""
+    """`doomcut show` finds the episode by this name."""
     title: str
     success: bool | None
     prompt: str
@@ -44,7 +64,7 @@ class Story(BaseModel, frozen=True):
 
 
 class Stories(BaseModel, frozen=True):
-    """Those of a report."""
+    """The episodes that a report shows."""
 
     format_version: int = 1
     stopped: list[Story] = []
@@ -52,52 +72,55 @@ class Stories(BaseModel, frozen=True):
     note: str = ""
 
 
-def tell(
-    name: str,
-    source: str,
-    messages: Sequence[Message],
-    example: Example,
-    verdicts: Verdicts,
-    live: bool = False,
-    most: int | None = EXCERPT,
-) -> Story:
-    """With `live`, the verdicts are those that the episode got, and not a replay's."""
-    outcome, scores = example.outcome, [each if math.isfinite(each) else None for each in verdicts.scores]
-    starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    steps = [
-        Step(
-            reply=_shorten(read_reply(messages[start])[1].reply, most),
-            answer=_shorten(
-                "\n".join(text_of(each.get("content")) for each in messages[start + 1 : end]), most
-            ),
-            score=scores[index] if index < len(scores) else None,
-        )
-        for index, (start, end) in enumerate(pairwise([*starts, len(messages)]))
-    ]
-    wrong_turn, wrong = _wrong_turn(scores[: verdicts.flag_turn])
-    if outcome.success and not verdicts.flag_turn:
-        wrong_turn, wrong = None, ""
-    return Story(
-        name=name,
-        title=f"Episode {name}, task {_shorten(outcome.task, 80)}: {ending(example)}"
-        + (source and f" ({source})"),
-        success=outcome.success,
-        prompt=_shorten(prompt_of(messages[: min(starts, default=len(messages))]), most and 3 * most),
-        steps=steps,
-        flag_turn=verdicts.flag_turn,
-        wrong_turn=wrong_turn,
-        explanation=list(filter(None, [wrong, _why(example, verdicts, live) if any(scores) else ""])),
+def record_of(episode: Episode, example: Example | None = None) -> Record:
+    return Record(
+        name=episode.spec.episode_id,
+        example=example or episode.example(),
+        messages=episode.gate_messages(),
+        stand_ins={
+            index: f"({turn.status})" for index, turn in enumerate(episode.steps) if turn.action is None
+        },
     )
 
 
-def tell_episode(episode: Episode, verdicts: Verdicts | None = None, most: int | None = EXCERPT) -> Story:
-    """Of our collector. Without `verdicts`, by those that it got."""
-    messages = messages_of(episode.first_observation, episode.steps)
-    for index, turn in enumerate(episode.steps):
-        if turn.action is None:
-            messages[1 + 2 * index] = {"role": "assistant", "content": f"({turn.status})"}
-    own = verdicts or Verdicts(episode.scores, episode.flag_round)
-    return tell(episode.spec.episode_id, "", messages, example_of(episode), own, verdicts is None, most)
+def live_verdict(episode: Episode) -> Verdict:
+    return Verdict(scores=episode.scores, flag_turn=episode.flag_round, live=True)
+
+
+def tell(record: Record, verdict: Verdict, most: int | None = EXCERPT) -> Story:
+    """Each message is shortened to `most` characters."""
+    outcome = record.example.outcome
+    messages = record.messages
+    scores = [score if math.isfinite(score) else None for score in verdict.scores]
+    starts = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    steps = []
+    for index, (start, end) in enumerate(pairwise([*starts, len(messages)])):
+        reply = record.stand_ins.get(index) or read_reply(messages[start]).text
+        answer = "\n".join(text_of(each.get("content")) for each in messages[start + 1 : end])
+        score = scores[index] if index < len(scores) else None
+        steps.append(Step(reply=_shorten(reply, most), answer=_shorten(answer, most), score=score))
+
+    wrong_turn = None
+    explanation = []
+    if any(score is not None for score in scores):
+        if verdict.flag_turn or not outcome.success:
+            wrong_turn, sentence = _wrong_turn(scores[: verdict.flag_turn])
+            explanation.append(sentence)
+        explanation.append(_why(record.example, verdict))
+    title = f"Episode {record.name}, task {_shorten(outcome.task, 80)}: {ending(record.example)}"
+    if record.origin:
+        title += f" ({record.origin})"
+    prompt = prompt_of(messages[: min(starts, default=len(messages))])
+    return Story(
+        name=record.name,
+        title=title,
+        success=outcome.success,
+        prompt=_shorten(prompt, None if most is None else 3 * most),
+        steps=steps,
+        flag_turn=verdict.flag_turn,
+        wrong_turn=wrong_turn,
+        explanation=explanation,
+    )
 
 
 def ending(example: Example) -> str:
@@ -108,39 +131,36 @@ def ending(example: Example) -> str:
 
 
 def _wrong_turn(scores: list[float | None]) -> tuple[int | None, str]:
-    """The turn of the largest rise in the score. The first counts as a rise from an even chance."""
-    if not (known := [(turn, score) for turn, score in enumerate(scores, 1) if score is not None]):
-        return None, ""
-    rises = np.diff([0.5, *(score for _, score in known)])
-    if rises[index := int(rises.argmax())] < LEAST_RISE:
+    """Find the turn of the largest rise in the score. The first counts as a rise from an even chance."""
+    turns = [turn for turn, score in enumerate(scores, 1) if score is not None]
+    known = [score for score in scores if score is not None]
+    rises = np.diff(known, prepend=0.5)
+    if rises.max(initial=0) < LEAST_RISE:
         return None, "No one turn made it look worse."
-    turn, score = known[index]
-    if not index:
-        return turn, f"It looked wrong from turn {turn}, with a failure score of {score:.2f}."
-    return (
-        turn,
-        f"It went wrong at turn {turn}: its failure score rose from {known[index - 1][1]:.2f} to "
-        f"{score:.2f}.",
-    )
+    index = int(rises.argmax())
+    turn = turns[index]
+    if index == 0:
+        return turn, f"It looked wrong from turn {turn}, with a failure score of {known[0]:.2f}."
+    rise = f"from {known[index - 1]:.2f} to {known[index]:.2f}"
+    return turn, f"It went wrong at turn {turn}: its failure score rose {rise}."
 
 
-def _why(example: Example, verdicts: Verdicts, live: bool) -> str:
-    if not (turn := verdicts.flag_turn):
+def _why(example: Example, verdict: Verdict) -> str:
+    turn = verdict.flag_turn
+    if not turn:
         return "It never passed the gate's threshold, and so ran to its end."
-    checkpoint, outcome = example.checkpoints[turn - 1], example.outcome
+    checkpoint = example.checkpoints[turn - 1]
+    outcome = example.outcome
     unit = "characters" if checkpoint.characters else "tokens"
-    action = (
-        "The gate would stop it"
-        if not live
-        else "The gate stopped it"
-        if outcome.aborted
-        else "The gate flagged it"
-    )
-    why = f"{action} after turn {turn}, at a failure score of {verdicts.scores[turn - 1]:.2f}"
-    why += f": {verdicts.cause}." if verdicts.cause else ", which passed its threshold."
-    if text := checkpoint.text:
-        counts = _count(text.errors, "error"), _count(text.repeats, "repeated action")
-        why += f" So far: {checkpoint.tokens:,} {unit}, {', '.join(counts)}."
+    action = "would stop"
+    if verdict.live:
+        action = "stopped" if outcome.aborted else "flagged"
+    why = f"The gate {action} it after turn {turn}, at a failure score of {verdict.scores[turn - 1]:.2f}"
+    why += f": {verdict.cause}." if verdict.cause else ", which passed its threshold."
+    if checkpoint.text:
+        errors = _count(checkpoint.text.errors, "error")
+        repeats = _count(checkpoint.text.repeats, "repeated action")
+        why += f" So far: {checkpoint.tokens:,} {unit}, {errors}, {repeats}."
     if outcome.aborted:
         return why
     spared = sum(example.tokens[turn:])
@@ -149,7 +169,7 @@ def _why(example: Example, verdicts: Verdicts, live: bool) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _shorten(text: str, most: int | None) -> str:

@@ -12,22 +12,20 @@ PROMISES = {"new_tasks": "tasks that it has not seen", "pool": "a job that repea
 _SCORERS = {
     "default": ("doomcut's scorer", "The one that doomcut would use, fitted afresh in each split."),
     "scores": ("your scores", "The column `score` of your table."),
-    "probe": ("hidden-state probe", "Reads one of the policy's hidden states (--scorer probe)."),
-    "behaviour": (
-        "behaviour counts",
-        "Reads log-probabilities, lengths, errors and repeated actions (--scorer behaviour).",
-    ),
-    "both": ("probe and behaviour", "Reads the probe's score and the behaviour counts (--scorer both)."),
     "combined": (
-        "text and behaviour",
-        "Reads the wording, the behaviour counts and the task's history (--scorer combined).",
+        "all signals",
+        "Reads the wording, the behaviour, the task's history and any hidden state (--scorer combined).",
     ),
+    "behaviour": ("without hidden states", "Reads none of the policy's hidden states (--scorer behaviour)."),
     "stack": (
         "probe of Ruan et al.",
         "Reads a probe's score and four counts, as published (--scorer stack).",
     ),
-    "auditor": ("judge model", "A second language model that reads the episode (--auditor)."),
-    "judge": ("fine-tuned judge", "A second language model, trained on your episodes (--judge)."),
+    "judge": ("fine-tuned judge", "Also reads a second language model, trained on your episodes (--judge)."),
+    # Only stored evaluations have these.
+    "probe": ("hidden-state probe", "Reads one of the policy's hidden states."),
+    "both": ("probe and behaviour", "Reads a probe's score and the behaviour counts."),
+    "auditor": ("judge model", "A second language model that reads the episode, without training."),
 }
 
 
@@ -45,8 +43,8 @@ def scorer_terms(names: Iterable[str]) -> dict[str, str]:
     return terms
 
 
-def rule_terms(evaluation: Evaluation, rules: Iterable[str]) -> dict[str, str]:
-    """The simple rules share one entry."""
+def rule_terms(evaluation: Evaluation, rules: list[str]) -> dict[str, str]:
+    """Explain each rule's label. The simple rules share one entry."""
     meanings = {
         "expected": "Meets the target on average (--method expected).",
         "certified": f"Meets the target with probability {1 - evaluation.delta:g} (--method certified).",
@@ -55,15 +53,20 @@ def rule_terms(evaluation: Evaluation, rules: Iterable[str]) -> dict[str, str]:
         "uniform": "Their method, with the same recall asked of every turn.",
         "oracle": "Knows the outcome, and stops every failure after its first turn, but no success.",
     }
-    rules = list(rules)
     simple = ", ".join(LABELS[rule] for rule in rules if rule in SIMPLE_STOPS)
-    stops = "Simple rules, which stop an episode once that count reaches a limit."
-    return dict((LABELS[rule], meanings[rule]) if rule in meanings else (simple, stops) for rule in rules)
+    terms = {}
+    for rule in rules:
+        if rule in SIMPLE_STOPS:
+            terms[simple] = "Simple rules, which stop an episode once that count reaches a limit."
+        else:
+            terms[LABELS[rule]] = meanings[rule]
+    return terms
 
 
 def counted(evaluation: Evaluation) -> str:
-    """What a saving is a share of."""
-    return f"{'generated' if evaluation.cost == 'generated' else 'generated and prompt'} {evaluation.unit}"
+    """Name what a saving is a share of."""
+    which = "generated" if evaluation.cost == "generated" else "generated and prompt"
+    return f"{which} {evaluation.unit}"
 
 
 def aim(cascade: Cascade) -> str:

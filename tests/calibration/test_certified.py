@@ -32,7 +32,7 @@ def test_the_threshold_is_the_last_to_pass_on_a_walk_from_the_safe_end(rollouts)
     table = simulated_table(np.random.default_rng(1), 300, rollouts)
     scores, task, last = table.scores.round(2), table.task[table.success], None
     for threshold in np.arange(100, 0, -1) / 100:
-        lost = np.bincount(task, table.peaks(scores) > threshold)
+        lost = np.bincount(task, table.highest_by_success(scores) > threshold)
         if not passes(np.bincount(task), lost, 0.9, rollouts, 0.05):
             break
         last = threshold
@@ -119,3 +119,15 @@ def test_round_by_round_equals_the_replay(method):
         live = [watch.should_abort(table.scores[row, at], table.tokens[row, at]) for at in range(rounds - 1)]
         assert live == flags[row, : rounds - 1].tolist()
     assert not any(cascade.watch().should_abort(score, 10) for score in (math.nan, math.inf))
+
+
+@pytest.mark.parametrize("method", ["expected", "paper"])
+def test_one_turn_is_flagged_as_it_is_in_a_table(method):
+    table = simulated_table(np.random.default_rng(7), 600)
+    cascade = calibrate(table, 0.8, method)
+    assert (cascade.by_score, cascade.priority is None) == (method == "paper",) * 2
+    priorities = cascade.priorities(table.scores, table.tokens)
+    one_by_one = [[cascade.flags(value, turn) for turn, value in enumerate(row, 1)] for row in priorities]
+    assert np.array_equal(one_by_one, cascade.flags_in(table))
+    assert np.any(one_by_one)
+    assert not cascade.flags(math.nan, 1)

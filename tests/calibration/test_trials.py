@@ -70,7 +70,7 @@ def test_a_score_that_only_knows_the_task_is_caught(table):
 
 def test_advice(table, evaluation):
     assert advise(evaluation).target in (0.9, 0.92, 0.95, 0.97)
-    assert advise(evaluation, audit_probability=1).target is None
+    assert advise(evaluation.model_copy(update={"audit_probability": 1})).target is None
     rng = np.random.default_rng(2)
     blind = replace(table, success=rng.random(len(table)) < 0.5, scores=rng.random(table.scores.shape))
     assert advise(evaluate(blind, splits=3)).target is None
@@ -113,7 +113,8 @@ def test_counting_prefill_moves_the_aborts_to_where_it_is(method, tmp_path):
         calibrate(both, 0.9, method, cost=cost).replay(both) for cost in ("generated", "total")
     )
     assert total.saved_total_fraction >= generated.saved_total_fraction > generated.saved_fraction
-    assert total.saved_fraction != generated.saved_fraction or method == "paper"
+    if method == "expected":  # The published method has too few thresholds to choose from.
+        assert total.saved_fraction != generated.saved_fraction
     with pytest.raises(ValueError, match="needs a column `prefilled`"):
         calibrate(table, cost="total")
 

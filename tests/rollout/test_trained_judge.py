@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 
 from doomcut import Gate
-from doomcut.rollout import Turn, TurnStatus, load_config
+from doomcut.probes.features import OWN_SIGNAL
+from doomcut.rollout import load_config
 from doomcut.rollout.agent import trained_judge
-from doomcut.rollout.agent.judge import Judge
+from doomcut.rollout.agent.judge import Judge, check_trained
 from doomcut.rollout.agent.trained_judge import TrainedJudge
-from doomcut.rollout.gating.dataset import messages_of
+from doomcut.scripts.commands.sources import Job, read_logs, source_of_logs
+from doomcut.scripts.commands.training_judge import Recipe, with_judge
 from support.commands import invoke
 from support.gates import turn
 from support.manual import examples
@@ -47,7 +49,7 @@ def cascade(source, tiny_model):
 
 @pytest.fixture(scope="module")
 def folder(cascade):
-    return json.loads(cascade.read_text())["scorer"]["auditor"]
+    return json.loads(cascade.read_text())["scorer"]["judge"]
 
 
 def test_it_learns_and_gates_a_loop(cascade, folder):
@@ -60,16 +62,20 @@ def test_it_learns_and_gates_a_loop(cascade, folder):
 
 
 def test_one_pass_a_kv_cache_and_the_collector_s_engine_agree(folder, tiny_model):
-    steps = [Turn(0, [0.0], 0, "go", answer, TurnStatus.OK, 0) for answer in ("aaaaaa", "zzzzzz", "azaz")]
-    judge, prefixes = TrainedJudge.load(folder), [steps[:end] for end in (1, 2, 3)]
-    whole, tokens = judge.read(judge.render(messages_of("Start.", steps)), 3)
+    messages = [{"role": "user", "content": "Start."}]
+    prefixes = []
+    for answer in ("aaaaaa", "zzzzzz", "azaz"):
+        messages = messages + turn("go", answer)
+        prefixes.append(messages)
+    judge = TrainedJudge.load(folder)
+    whole, tokens = judge.read(judge.render(messages), 3)
     following = judge.follow()
-    assert [following(messages_of("Start.", each)) for each in prefixes] == pytest.approx(whole, abs=0.05)
+    assert [following(each) for each in prefixes] == pytest.approx(whole, abs=0.05)
     assert following.tokens == tokens.sum()
 
     async def served():
         live = Judge(folder, load_config({"model": {"name": tiny_model}}))
-        readings = [(await live.read("episode", messages_of("Start.", each))).logit for each in prefixes]
+        readings = [(await live.read("episode", each)).logit for each in prefixes]
         live.engine.close()
         return readings
 
@@ -85,10 +91,30 @@ def test_once_it_is_full_its_last_answer_stands_and_costs_nothing(folder):
     assert set(logits[tokens == 0]) == {logits[tokens > 0][-1]}
 
 
-def test_it_trains_on_the_fit_part_alone_and_its_cost_is_taken_off(source, tiny_model, tmp_path, monkeypatch):
-    sizes, train = [], TrainedJudge.train
+def test_a_model_that_was_not_fine_tuned_is_refused(folder, tiny_model):
+    check_trained(folder)
+    with pytest.raises(ValueError, match="doomcut calibrate RUN --judge MODEL"):
+        check_trained(tiny_model)
+
+
+def test_no_judge_reads_an_episode_that_it_was_trained_on(source, tiny_model, monkeypatch):
+    def train(judge, logs, failed, seed):
+        judge.trained_on = {id(each) for each in logs}
+        sizes.append(len(logs))
+
+    def read(judge, rendered, turns):
+        return np.full(turns, 1 if id(rendered) not in judge.trained_on else -1), np.ones(turns)
+
+    sizes = []
+    monkeypatch.setattr(TrainedJudge, "train", train)
+    monkeypatch.setattr(TrainedJudge, "read", read)
+    judged = with_judge(source_of_logs(read_logs(source), Job()), np.arange(120) < 50, Recipe(tiny_model))
+    assert sizes == [25, 25, 50]
+    assert set(judged.data.rows.signals[OWN_SIGNAL + "judge"]) == {1}
+
+
+def test_its_cost_is_taken_off(source, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(trained_judge, "MOST_PASSES", 1)
-    monkeypatch.setattr(TrainedJudge, "train", lambda *given: sizes.append(len(given[1])) or train(*given))
     judge = "--judge", tiny_model, "--policy-billions", 0.01
     assert "fine-tuned judge" in invoke("evaluate", source, *judge, "--splits", 1, "--out", tmp_path)
     rows = (
@@ -96,7 +122,6 @@ def test_it_trains_on_the_fit_part_alone_and_its_cost_is_taken_off(source, tiny_
         .query("target == 0.9 and rule == 'expected'")
         .set_index("scorer")
     )
-    assert sizes == [45]
     assert rows.overhead["judge"] > 0 == rows.overhead["default"]
     assert rows.saved["judge"] == pytest.approx(rows.saved["default"] - rows.overhead["judge"], abs=1e-3)
 

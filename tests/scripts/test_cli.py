@@ -52,7 +52,14 @@ def labelled(job):
 def cascade(labelled):
     path = labelled.with_name("cascade.json")
     shown = invoke("calibrate", labelled, "--recall", "0.85", "--out", path)
-    for words in ("Layer 2", "behaviour", "turn cap of", "error limit of", "95% interval", "<- used"):
+    for words in (
+        "all signals",
+        "without hidden states",
+        "turn cap of",
+        "error limit of",
+        "95% interval",
+        "<- used",
+    ):
         assert words in shown
     assert "held-out tasks" not in shown.lower()  # its promise is `pool`
     return path
@@ -76,7 +83,7 @@ def test_evaluate_a_run(labelled, tmp_path):
     shown = invoke("evaluate", labelled, "--splits", 2, "--cost", "total", "--out", tmp_path)
     assert "repeat limit" in shown and "generated and prompt tokens" in " ".join(shown.split())
     scorers = set(pd.read_csv(tmp_path / "results.csv").scorer.dropna())
-    assert scorers == {"default", "probe", "behaviour", "both", "published"}
+    assert scorers == {"default", "behaviour", "published"}
     assert "layer 2" in set(pd.read_csv(tmp_path / "auc.csv").scorer)
 
 
@@ -121,7 +128,7 @@ def test_an_interrupted_run_is_read_up_to_its_first_gap(labelled, tmp_path):
     copy = shutil.copytree(labelled, tmp_path / "copy", ignore=shutil.ignore_patterns("wandb"))
     for part in copy.glob("episodes/*.parquet"):
         pq.write_table(pq.read_table(part).filter(pc.field("visit") != 250), part)
-    assert len(read_labelled(copy).table) == 250
+    assert len(read_labelled(copy).episodes) == 250
 
 
 @pytest.mark.slow
@@ -146,9 +153,9 @@ def test_prepare_webshop_and_run_on_it_with_constrained_actions(tiny_model, tmp_
     shown = invoke("prepare", "webshop", write_shop(tmp_path / "files"))
     assert "15 products, 17 synthetic and 1 human goals" in shown
     assert "Execution tax" in invoke(*command, "limits.reply_tokens=400", "limits.turns=2")
-    labelled = read_labelled(out)
+    labelled = read_labelled(out).data
     assert len(set(labelled.table.unit)) == 14
-    assert "B0KETTLE" in labelled.rounds.task
+    assert "B0KETTLE" in labelled.table.unit
     assert not json.loads((out / "summary.json").read_text())["turns/malformed"]
 
 

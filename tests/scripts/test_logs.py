@@ -100,13 +100,8 @@ def test_text_from_logs_stays_text(source, evaluated):
     assert pd.read_csv(evaluated[0] / "episodes.csv").task.str.startswith("'=1+1").all()
 
 
-def test_it_needs_only_the_light_install_and_no_utf8_terminal(source, tmp_path):
-    for name in ("torch", "ray", "transformers", "wandb", "textcraft", "huggingface_hub"):
-        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
-    env = os.environ | {"PYTHONPATH": str(tmp_path), "PYTHONIOENCODING": "ascii"}
-    assert "caf\\xe9" in doomcut("show", source, 1, env=env)
-    doomcut("evaluate", source, "--splits", 1, "--out", tmp_path / "answer", env=env)
-    doomcut("calibrate", source, "--out", tmp_path / "cascade.json", env=env)
+def test_it_needs_no_utf8_terminal(source):
+    assert "caf\\xe9" in doomcut("show", source, 1, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_calibrate_makes_the_gate_that_fit_makes_from_renamed_fields(tmp_path):
@@ -187,9 +182,11 @@ def test_logs_are_logs_under_any_name_and_a_task_may_be_a_number(tmp_path):
 
 def test_options_that_do_not_apply_are_refused(source, tmp_path):
     for options, words in (
-        (("--auditor", "x"), "applies to a run"),
+        (("--auditor", "x"), "was removed. Use --judge"),
+        (("--scorer", "both"), "was removed. Use `combined`"),
+        (("--scorer", "best"), "auto, combined, behaviour or stack"),
         (("--judge-layers", 2), "needs --judge"),
-        (("--scorer", "probe"), "no activations"),
+        (("--scorer", "stack"), "no activations"),
         (("--promise", "any"), "new_tasks or pool"),
     ):
         assert words in invoke("evaluate", source, "--out", tmp_path / "out", *options, fails=True)

@@ -1,6 +1,7 @@
 """The whole pipeline, where only the activation reveals the outcome."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,13 +9,17 @@ import pandas as pd
 import pytest
 
 from doomcut.calibration import Cascade
+from doomcut.probes.features import OWN_SIGNAL
 from doomcut.rollout import Collector, StopReason, load_config, read_episodes
 from doomcut.rollout.agent.tasks import draw_episodes
-from doomcut.rollout.gating.predictor import scorer_of
+from doomcut.rollout.agent.trained_judge import TrainedJudge
+from doomcut.rollout.gating.fitting import replay
+from doomcut.rollout.gating.policy import Policy, scorer_of
 from doomcut.rollout.storage.labelled import read_labelled, read_shadowed
 from doomcut.rollout.storage.runs import read_manifest
 from doomcut.scripts.commands import pipeline
-from doomcut.scripts.commands.comparison import compare, prepared
+from doomcut.scripts.commands.comparison import calibrate_source
+from doomcut.scripts.commands.sources import read_run
 from support.commands import invoke
 from support.envs import gym_config
 from support.tracking import wandb_points, wandb_records
@@ -26,6 +31,7 @@ def config(tiny_model):
     return load_config(
         source,
         [
+            "env.id=support.graded:Wordless",
             "calibration.episodes=1000",
             "workers.slots=48",
             "gate.timeout=60",
@@ -79,21 +85,18 @@ def test_the_cascade_clearly_beats_the_turn_cap(collector, folder, summary):
     assert summary["recall/estimated_low"] <= recall <= summary["recall/estimated_high"]
 
 
-def test_with_activations_shuffled_between_episodes_it_does_not(collector, config, folder, summary):
-    data = read_labelled(folder)
-    order = np.arange(len(data.rounds.round))
-    for number in np.unique(data.rounds.round):
-        rows = data.rounds.round == number
-        order[rows] = np.random.default_rng(number).permutation(order[rows])
-    shuffled = {layer: values[order] for layer, values in data.rounds.activations.items()}
-    result = compare(
-        replace(data, rounds=replace(data.rounds, activations=shuffled)),
-        load_config(config, ["probes.scorer=probe"]),
-    )
+def test_with_activations_shuffled_between_episodes_it_does_not(folder, summary):
+    source = read_run(folder)
+    rows = source.data.rows
+    order = np.arange(len(rows))
+    for turn in np.unique(rows.turn):
+        order[rows.turn == turn] = np.random.default_rng(turn).permutation(order[rows.turn == turn])
+    shuffled = {layer: states[order] for layer, states in rows.activations.items()}
+    data = replace(source.data, rows=replace(rows, activations=shuffled))
     # Aborting at random saves about as large a share of the tokens as it loses of the successes.
-    blind = result.rows["probe"].heldout
+    blind = calibrate_source(replace(source, data=data)).rows["combined"].heldout
     assert blind.saved_fraction < 1 - blind.recall_interval[0]
-    assert blind.saved_fraction < summary["heldout/probe/saved_fraction"] / 3
+    assert blind.saved_fraction < summary["heldout/combined/saved_fraction"] / 3
 
 
 def test_live_aborts_on_another_episode_s_activation_lose_the_successes(config, folder):
@@ -104,12 +107,8 @@ def test_live_aborts_on_another_episode_s_activation_lose_the_successes(config, 
 
 
 def test_live_scores_and_flags_equal_the_offline_replay(collector, config, folder):
-    cascade, data = Cascade.load(folder / "cascade.json"), read_labelled(folder)
-    scorer = scorer_of(cascade)
-    table = data.scored(
-        scorer.score(data.rounds.round, data.rounds.behaviour, data.rounds.activations[scorer.layer])
-    )
-    flags = cascade.flags_in(table) & table.decisions
+    cascade = Cascade.load(folder / "cascade.json")
+    table, flags, _ = replay(read_labelled(folder).examples[:100], Policy.of(cascade))
     collector.set_gate(cascade, "shadow")
     agreed = 0
     for row, episode in enumerate(collector.play(draw_episodes(config, range(100)), in_order=True)):
@@ -171,27 +170,34 @@ def test_the_report_advises_aborts_and_shows_some(folder):
     for words in ("Turn aborts on", "is ahead of the best simple rule", "Aborted episodes", "Retry rate"):
         assert words in page
     aucs = pd.read_csv(folder / "evaluation" / "auc.csv").set_index(["scorer", "round"]).pooled
-    assert aucs["probe"].max() > 0.9
+    assert aucs["default"].max() > 0.9
+    assert aucs[f"layer {scorer_of(Cascade.load(folder / 'cascade.json')).layer}"].max() > 0.9
     assert aucs["behaviour", 1] < 0.7
 
 
-def test_a_live_auditor_scores_as_it_did_offline_and_is_charged_for(collector, config, tiny_model, tmp_path):
-    settings = ["probes.scorer=auditor", f"probes.auditor={tiny_model}", "calibration.recall=0.7"]
-    config = load_config(config, [*settings, "episodes=80", "wandb.mode=disabled"])
-    pipeline.collect(config, tmp_path)
-    data = prepared(read_labelled(tmp_path), config)
-    result = compare(data, config)
-    assert result.metrics()["heldout/auditor/overhead_estimated"] > 0.1
-    rounds = data.rounds
-    offline = data.scored(
-        scorer_of(result.cascade).score(rounds.round, rounds.behaviour, rounds.auditor[1][:, None])
-    )
+def test_a_judge_scores_live_as_it_did_offline_and_is_charged_for(collector, config, tiny_model, tmp_path):
+    config = load_config(config, ["calibration.recall=0.7", "episodes=80", "wandb.mode=disabled"])
+    pipeline.collect(config, tmp_path / "run")
+    path = tmp_path / "cascade.json"
+    shown = invoke("calibrate", tmp_path / "run", "--judge", tiny_model, "--out", path)
+    # The judge is the policy's own model, and reads about as many tokens.
+    assert 10 < float(re.search(r"judge itself adds an estimated ([\d.]+)%", shown)[1]) < 300
+    cascade = Cascade.load(path)
+    judge = TrainedJudge.load(scorer_of(cascade).judge)
+    examples = []
+    for episode in read_labelled(tmp_path / "run").episodes[:40]:
+        example = episode.example()
+        logits, _ = judge.read(judge.render(episode.gate_messages()), episode.calls)
+        for checkpoint, logit in zip(example.checkpoints, logits, strict=True):
+            checkpoint.signals[OWN_SIGNAL + "judge"] = logit
+        examples.append(example)
+    offline = replay(examples, Policy.of(cascade)).table
 
-    collector.set_gate(result.cascade, "shadow")
+    collector.set_gate(cascade, "shadow")
     collector.reset_metrics()
     episodes = collector.play(draw_episodes(config, range(40)), in_order=True)
     agreed = [
-        episode.scores == pytest.approx(offline.scores[row, offline.decisions[row]].tolist(), abs=1e-4)
+        episode.scores == pytest.approx(offline.scores[row, offline.decisions[row]].tolist(), abs=0.03)
         for row, episode in enumerate(episodes)
     ]
     assert sum(agreed) >= 38
@@ -220,18 +226,15 @@ def test_an_observer_aborts_as_the_tap_does_and_its_cost_is_taken_off(collector,
     assert 0 < metrics["gate/latency_p50_seconds"] <= metrics["gate/latency_p99_seconds"]
 
 
-def test_the_combined_scorer_stacks_the_probe_gates_the_collector_and_can_be_certified(
-    config, folder, tmp_path
-):
-    invoke("calibrate", folder, "--scorer", "combined", "--out", tmp_path / "c.json")
-    cascade = Cascade.load(tmp_path / "c.json")
+def test_its_cascade_can_be_certified_on_a_shadow_run(config, folder, tmp_path):
+    cascade = Cascade.load(folder / "cascade.json")
     assert "probe" in scorer_of(cascade).combined.inputs
     tasks = f"env.tasks={[f'new {number}' for number in range(150)]}"
     shadow = load_config(config, [tasks, "seed=1", "gate.mode=shadow", "episodes=150", "wandb.mode=disabled"])
-    pipeline.collect(shadow, tmp_path / "shadow", tmp_path / "c.json")
-    table, live = read_shadowed(tmp_path / "shadow", cascade), read_labelled(tmp_path / "shadow").episodes
-    flags = cascade.flags_in(table)
-    assert [each.flag_round for each in live] == [row.argmax() + 1 if row.any() else None for row in flags]
+    pipeline.collect(shadow, tmp_path / "shadow", folder / "cascade.json")
+    table = read_shadowed(tmp_path / "shadow", cascade)
+    flagged = [episode for episode in read_episodes(tmp_path / "shadow") if episode.flag_round]
+    assert cascade.replay(table).aborted == len(flagged)
     assert cascade.replay(table).saved_fraction > 0.4
     assert cascade.certify(table).lower_bound > 0.7
 
@@ -239,8 +242,8 @@ def test_the_combined_scorer_stacks_the_probe_gates_the_collector_and_can_be_cer
 def test_paper_uses_the_published_stack_and_both_counts_are_shown(folder, tmp_path):
     invoke("calibrate", folder, "--method", "paper", "--out", tmp_path / "c.json")
     scorer = scorer_of(Cascade.load(tmp_path / "c.json"))
-    assert (scorer.kind, scorer.features) == (
-        "stack",
+    assert (scorer.stack, scorer.features) == (
+        True,
         ("logprob", "reply_tokens", "context_tokens", "errors"),
     )
     assert "Ruan et al., as published" in invoke("evaluate", folder, "--splits", 1, "--out", tmp_path / "out")

@@ -1,7 +1,6 @@
 """The report: its labels, its explanations, and tables that add up and fit."""
 
 import re
-from dataclasses import replace
 from html import unescape
 from typing import get_args
 
@@ -12,11 +11,14 @@ from benchmarks.invented_scores import simulated_table
 from doomcut.calibration.evaluation import LABELS
 from doomcut.calibration.trials import Scored, evaluate
 from doomcut.calibration.types import Method, Promise
-from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn
-from doomcut.rollout.types import Mode, TurnStatus
-from doomcut.scripts.report import Subject, plots, spending, write_report
+from doomcut.rollout import EpisodeSpec, StopReason, Turn
+from doomcut.rollout.gating.types import Mode
+from doomcut.rollout.types import TurnStatus
+from doomcut.scripts.report import plots, spending
 from doomcut.scripts.report.advice import Advice, advise
+from doomcut.scripts.report.page import Subject, write_report
 from doomcut.scripts.report.scorecard import Scorecard
+from support.episodes import make_episode
 
 SPEC, TURN = EpisodeSpec("task", 0), Turn(0, [-0.1] * 4, 5, "go", "Gone.", TurnStatus.OK, 0.0)
 SCORERS = ("default", "probe", "behaviour", "both", "combined", "stack", "auditor", "judge")
@@ -121,16 +123,16 @@ def test_options_in_prose_become_code_and_nothing_else_is_markup(tmp_path):
 
 def test_where_the_tokens_went_counts_each_episode_and_each_token_once(monkeypatch, tmp_path):
     turns = [TURN] * 3
-    won = Episode(SPEC, StopReason.SUCCEEDED, 1.0, True, steps=turns)
-    lost = Episode(SPEC, StopReason.TURN_LIMIT, 0.0, False, steps=turns)
     episodes = [
-        *(replace(each, flag_round=flag) for each in (won, lost) for flag in (None, 0, 1)),
-        Episode(SPEC, StopReason.ABORTED, steps=turns[:1], flag_round=1),
-        Episode(SPEC, StopReason.ABORTED, flag_round=0),
-        Episode(SPEC, StopReason.ERROR),
+        make_episode(SPEC, StopReason.ABORTED, steps=turns[:1], flag_turn=1),
+        make_episode(SPEC, StopReason.ABORTED, flag_turn=0),
+        make_episode(SPEC, StopReason.ERROR),
     ]
+    for flag in (None, 0, 1):
+        episodes.append(make_episode(SPEC, StopReason.SUCCEEDED, 1.0, True, steps=turns, flag_turn=flag))
+        episodes.append(make_episode(SPEC, StopReason.TURN_LIMIT, 0.0, False, steps=turns, flag_turn=flag))
     monkeypatch.setattr(spending, "read_episodes", lambda _: episodes)
-    *rows, whole = spending.read_spending(tmp_path).sheet.rows
+    *rows, whole = spending.read_spending(tmp_path)[0].rows
     assert {row[0]: int(row[1]) for row in rows} == {
         "Succeeded": 1,
         "Failed": 1,

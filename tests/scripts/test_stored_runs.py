@@ -74,7 +74,7 @@ def test_rewards_that_never_reach_the_mark_stop_a_run_and_are_relabelled(job, ou
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(runs, "write_atomically", interrupt)
         pipeline.run(config, out, resume=True)
-    assert read_labelled(out).table.success.sum() == wins
+    assert read_labelled(out).data.table.success.sum() == wins
     assert pipeline.run(config, out, resume=True).summary["episodes/aborted"] > 5
     after = rows(out / "labelled")
     assert after.seconds.equals(before.seconds)  # none was played again
@@ -124,7 +124,7 @@ def test_a_finished_run_grows(job, out, monkeypatch):
         patch.setattr(Path, "rename", lambda old, new: rename(old, new).name == "episodes" and interrupt())
         resume(100)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pipeline, "compare", interrupt)
+        patch.setattr(pipeline, "calibrate_source", interrupt)
         resume(100)
     assert resume(150).summary["episodes/aborted"] > 5
     resume(150, "episodes=40")
@@ -139,9 +139,43 @@ def test_a_finished_run_grows(job, out, monkeypatch):
     assert summary(folders[1]) == first and Cascade.load(folders[1] / "cascade.json").rule is None
     fresh = [spec.task for spec in draw_episodes(load_config(job), range(190))]
     assert [*stored[0].task, *stored[3].task] == fresh
-    assert len(read_labelled(out).table) == outcome.comparison.cascade.source["visits"] + 152 == 160
+    assert len(read_labelled(out).data.table) == outcome.comparison.cascade.source["visits"] + 152 == 160
     assert "160 episodes" in (out / "report.html").read_text()
     assert "Episodes" in invoke("report", *folders[1:], "--out", out / "all.html")
+
+
+def test_a_resumed_run_keeps_its_stored_cascade(job, out):
+    pipeline.run(load_config(job), out)
+    heldout = summary(out)["heldout/saved_fraction"]
+    Cascade.load(out / "cascade.json").model_copy(update={"rule": None}).save(out / "cascade.json")
+    aborted = summary(out)["episodes/aborted"]
+    outcome = pipeline.run(load_config(job, ["episodes=60"]), out, resume=True)
+    assert Cascade.load(out / "cascade.json").rule is None
+    assert (outcome.summary["episodes/total"], outcome.summary["episodes/aborted"]) == (60, aborted)
+    assert outcome.summary["heldout/saved_fraction"] == heldout > 0
+
+
+def test_the_simple_rules_count_a_run_as_they_count_its_logs(job, out, tmp_path):
+    invoke("collect", job, "env.id=support.graded:Erring", "episodes=200", "--out", out)
+    with (tmp_path / "logs.jsonl").open("w") as file:
+        for episode in read_labelled(out).episodes:
+            messages = episode.gate_messages()
+            for reply, turn in zip(messages[1::2], episode.steps, strict=True):
+                reply["usage"] = {"completion_tokens": turn.tokens}
+            print(
+                json.dumps({"task": episode.spec.task, "reward": episode.reward, "messages": messages}),
+                file=file,
+            )
+
+    def simple_rules(source, *options):
+        invoke("evaluate", source, *options, "--splits", 2, "--out", tmp_path / "answer")
+        results = pd.read_csv(tmp_path / "answer" / "results.csv").query("scorer.isna()")
+        return results.set_index(["rule", "target"])[["recall", "saved", "limit"]]
+
+    of_run = simple_rules(out)
+    test_share = load_config(job).calibration.test_share
+    pd.testing.assert_frame_equal(of_run, simple_rules(tmp_path / "logs.jsonl", "--test-share", test_share))
+    assert of_run.saved["error_count", 0.9] > 0.2
 
 
 def test_a_single_turn_task_is_told_what_would_let_the_gate_act(job, out, tmp_path):
@@ -164,16 +198,16 @@ def test_a_turn_with_a_bad_number_goes_unscored(job, out, tmp_path, caplog):
     assert "Tokens saved" in invoke("run", job, f"engine.options={faults}", "--out", out)
     assert "not finite in episode 00000003-000, turn 1; episode 00000040-000, turn 1. 2 of " in caplog.text
     assert summary(out)["heldout/saved_fraction"] > 0.3
-    assert np.argwhere(read_labelled(out).table.unscored).tolist() == [[3, 0], [40, 0]]
-    for option in (("--method", "paper"), ("--method", "certified"), ("--scorer", "combined")):
+    assert np.argwhere(read_labelled(out).data.table.unscored).tolist() == [[3, 0], [40, 0]]
+    for option in (("--method", "paper"), ("--method", "certified"), ("--scorer", "behaviour")):
         invoke("calibrate", out, *option, "--recall", 0.7, "--out", tmp_path / "c.json")
         assert Cascade.load(tmp_path / "c.json").rule is not None
     invoke("evaluate", out, "--splits", 1, "--out", tmp_path / "answer")
     results = pd.read_csv(tmp_path / "answer" / "results.csv")
     assert results[["recall", "saved"]].notna().all(axis=None)
-    assert pd.read_csv(tmp_path / "answer" / "auc.csv").query("scorer == 'probe'").pooled[:2].min() > 0.9
+    assert pd.read_csv(tmp_path / "answer" / "auc.csv").query("scorer == 'layer 1'").pooled[:2].min() > 0.9
     for visit in (3, 40):
-        shown = invoke("show", out / "labelled", visit, "--scorer", "both")
+        shown = invoke("show", out / "labelled", visit)
         assert "Turn 1\n" in shown and "Turn 2, failure score" in shown
     episodes = list(read_episodes(out / "labelled"))
     assert Gate.fit(episodes, recall=0.8).replay(episodes).saved_fraction > 0.3
@@ -182,7 +216,7 @@ def test_a_turn_with_a_bad_number_goes_unscored(job, out, tmp_path, caplog):
 def test_a_signal_that_is_often_bad_is_not_read(job, out, caplog):
     faults = {f"{visit:08d}-000": "activation" for visit in range(20)}
     invoke("collect", job, f"engine.options={faults}", "--out", out)
-    assert not read_labelled(out).rounds.activations
+    assert not read_labelled(out).data.rows.activations
     assert "and 17 more. 0 of " in caplog.text and "no scorer reads layer 1, where" in caplog.text
 
 

@@ -63,3 +63,20 @@ def graded_config(model, **kwargs):
         wandb={"mode": "disabled"},
     )
     return config | {"env": config["env"] | {"id": "support.graded:Graded"}}
+
+
+class Wordless(Cue):
+    """Its cue has no words for a scorer to read, so only a hidden state reveals the outcome."""
+
+    def reset(self, *, seed=None, options=None):
+        cue, info = super().reset(seed=seed)
+        self.cue = "." + cue.replace("w", "_").replace("l", " ") + "."
+        return self.cue, info
+
+
+class Erring(Cue):
+    """A doomed episode is answered as a failing tool would answer, though each action is accepted."""
+
+    def step(self, action):
+        cue, *rest = super().step(action)
+        return cue if self.wins else "Error: 404", *rest
