@@ -55,7 +55,7 @@ class Prompt:
         return messages
 
     def in_format(self, action_format: ActionFormat | None) -> "Prompt":
-        """With its examples written in another format; None keeps its own."""
+        """Return the prompt with its examples written in another format. None keeps its own."""
         if action_format is None or action_format == self.action_format:
             return self
         examples = tuple(
@@ -70,7 +70,7 @@ class _JsonReply(BaseModel):
 
 
 def after_thinking(reply: str) -> str | None:
-    """None if it never stopped thinking."""
+    """Return what follows the thinking block, or None if the reply never stopped thinking."""
     # Some chat templates open the thinking block in the prompt, so only its end is certain to be here.
     answer = reply.rpartition("</think>")[2]
     return None if answer.lstrip().startswith("<think>") else answer
@@ -101,7 +101,7 @@ def parse_action(reply: str, action_format: ActionFormat, one_line: bool = True)
 
 
 def write_reply(action: str, action_format: ActionFormat) -> str:
-    """For examples and demonstrations."""
+    """Write a reply that holds the action, for examples and demonstrations."""
     thought = f"I should {action}."
     if action_format == "json":
         return json.dumps({"thought": thought, "action": action}, ensure_ascii=False)

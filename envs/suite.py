@@ -72,11 +72,11 @@ class Suite(BaseModel):
         return task
 
     def task_units(self) -> np.ndarray:
-        """For each task of the pool, a number that those of one unit share."""
+        """Return a number for each task of the pool, which the tasks of one unit share."""
         return np.arange(len(self.task_names()))
 
     def task_digest(self) -> str:
-        """Of the pool, whatever its order."""
+        """Return a digest of the pool that does not depend on its order."""
         return digest(sorted(self.task_names()))
 
     def check_tasks(self, names: Sequence[str]) -> None:

@@ -57,7 +57,7 @@ def _start(pipe: socket.socket, file: int) -> int:
 
 
 def _end(pid: int) -> int:
-    """Its id cannot have been reused, since nothing else waits for it."""
+    """Kill a child and return its exit code. Its id cannot have been reused: only this waits for it."""
     for kill in (os.killpg, os.kill):
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)

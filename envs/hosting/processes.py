@@ -78,7 +78,7 @@ _idle: deque[tuple[int, Connection]] = deque()
 
 
 class ProcessEnv:
-    """Its process goes back to the pool only after an episode in which nothing went wrong."""
+    """An environment in a process, which is reused only after an episode in which nothing went wrong."""
 
     def __init__(self, suite: Suite) -> None:
         self._suite = suite

@@ -141,7 +141,7 @@ class TextCraftEnv(gymnasium.Env[str, str]):
 
 @cache
 def _commands_around(goal: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those of the goal's tree, and the others that use the same ingredients."""
+    """Return the commands that lead to the goal, and the others that use the same ingredients."""
     book = recipe_book()
     tree = list(book.tree(goal))
     needed = {recipe.command for recipe in tree}

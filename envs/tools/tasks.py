@@ -13,14 +13,14 @@ Message = dict[str, Any]
 
 
 def read_tasks(path: Path) -> dict[str, Row]:
-    """By name, in the file's order. The rows are shared, so copy one before changing it."""
+    """Return the rows by name, in the file's order. They are shared, so copy one before changing it."""
     if not path.is_file():
         raise ValueError(f"there is no file of tasks at {path}")
     return _read(path, path.stat().st_mtime_ns)
 
 
 def prompt_of(row: Row) -> list[dict[str, Any]]:
-    """As messages. Parquet gives each message every key that any has, so the empty ones are dropped."""
+    """Return the prompt as messages. Null keys are dropped, since Parquet adds them to each message."""
     prompt = row.get("prompt")
     if isinstance(prompt, str) and prompt.strip():
         return [{"role": "user", "content": prompt}]

@@ -88,7 +88,7 @@ def prepare(source: Location = None, out: Location = None, full: bool = False) -
 
 
 def open_catalogue(data_dir: Location = None) -> Catalogue:
-    """From a prepared folder, or from the original files, which are then prepared once, into the cache."""
+    """Open a prepared folder, or the original files, which are then prepared once, into the cache."""
     return _open(_resolved(data_dir))
 
 

@@ -35,7 +35,7 @@ class Product:
 
     @property
     def price(self) -> float:
-        """Within a range, a uniform draw that the ASIN fixes."""
+        """The price is a uniform draw from the range, which the ASIN fixes."""
         return random.Random(self.asin).uniform(self.prices[0], self.prices[-1])
 
     @property
@@ -45,7 +45,7 @@ class Product:
 
 
 def read_product(item: dict[str, Any], notes: dict[str, Any], human: list[Any], nouns: list[str]) -> Product:
-    """From its entries in items_shuffle, items_ins_v2 and items_human_ins."""
+    """Make a product from its entries in items_shuffle, items_ins_v2 and items_human_ins."""
     bullets = item["small_description"] or []
     amounts = [float(amount.replace(",", "")) for amount in _AMOUNT.findall(item.get("pricing") or "")]
     return Product(

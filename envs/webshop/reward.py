@@ -24,7 +24,7 @@ _ALIKE = 85
 
 
 def reward(goal: Goal, bought: Product, chosen: Iterable[str]) -> float:
-    """From 0 to 1. `chosen` are the values of the options that were clicked."""
+    """Grade a purchase from 0 to 1. `chosen` are the values of the options that were clicked."""
     texts = [text.lower() for text in (bought.title, " ".join(bought.bullets), bought.description)]
     hits = sum(
         _has_match(wanted, bought.attributes) or any(wanted in text for text in texts)
@@ -46,7 +46,7 @@ def _has_match(wanted: str, offered: list[str]) -> bool:
 
 
 def _simplified(option: Option) -> str:
-    """Its first colour word. As in the original, a pair must equal one where a string need only hold it."""
+    """Reduce an option to its first colour word. As in the original, a pair must equal the word."""
     return next((colour for colour in _COLOURS if colour in option), str(option))
 
 

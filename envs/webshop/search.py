@@ -47,7 +47,7 @@ class IndexBuilder:
         self._lengths.append(counts.total())
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """For each term, the documents that hold it, and its BM25 weight in each before the term's rarity."""
+        """Return each term's documents, and its BM25 weight in each, before the term's rarity is applied."""
         lengths = np.asarray(self._lengths)
         parts = tuple(map(np.asarray, (self._counts, self._terms, self._ends)))
         postings = csr_array(parts, shape=(len(lengths), len(self._numbers))).tocsc()

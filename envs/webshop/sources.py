@@ -49,7 +49,7 @@ class Sources:
         return [path for path in vars(self).values() if path]
 
     def products(self) -> Iterator[Product]:
-        """In file order. The files that are looked up by ASIN are held as JSON text, which is compact."""
+        """Yield the products in file order. What is looked up by ASIN is held as JSON, which is compact."""
         notes, human, nouns = (
             {asin: json.dumps(value) for asin, value in _stream(path, ijson.kvitems, "")} if path else {}
             for path in (self.notes, self.human, self.nouns)

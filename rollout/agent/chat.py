@@ -84,7 +84,7 @@ class Chat:
         return self.closing(reply, self._wrap(self._before_next, observation, self._after_next))
 
     def closing(self, reply: list[int], ids: list[int]) -> list[int]:
-        """Of the ids that a template puts after a reply, those that this one did not sample itself."""
+        """Return the `ids` that a template puts after a reply, less those that the reply sampled itself."""
         if self.end_of_turn in ids and (
             reply[-1] == self.end_of_turn or (self._final and reply[-1] in self.enders)
         ):
@@ -97,7 +97,7 @@ class Chat:
         return self._tokenizer.decode(words, skip_special_tokens=False)
 
     def said(self, reply: list[int]) -> str | None:
-        """Its text, less any reasoning that only the template marks. None if it never got past that."""
+        """Return a reply's text without the reasoning that the template marks, or None if that is all."""
         text = self.read(reply)
         if self._final:
             return text.rpartition(self._final)[2] if self._final in text else None
@@ -124,7 +124,7 @@ class Chat:
         return [*self.encode(text), self._eos if self.end_of_turn is None else self.end_of_turn]
 
     def defused(self, text: str) -> str:
-        """With a zero-width space in the name of each control token, which is then encoded as text."""
+        """Put a zero-width space into the name of each control token, so that it is encoded as text."""
         return self._special.sub(lambda name: f"{name[0][0]}\u200b{name[0][1:]}", text)
 
     def _wrap(self, before: str, observation: str, after: str) -> list[int]:

@@ -23,7 +23,7 @@ class Handled(NamedTuple):
 
 
 class Dialogue:
-    """For an environment whose actions and observations are text."""
+    """Passes one episode's replies to an environment whose actions and observations are text."""
 
     def __init__(self, suite: Suite, chat: Chat, env: AsyncEnv, constrained: bool = False) -> None:
         self.suite = suite
@@ -33,7 +33,7 @@ class Dialogue:
 
     @property
     def messages(self) -> list[Message] | None:
-        """For the episode's record, where they cannot be read off its steps."""
+        """The messages for the episode's record, or None if they can be read off its steps."""
         return None
 
     def begin(self, first: Answer) -> list[int]:

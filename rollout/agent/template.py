@@ -20,7 +20,7 @@ class Template:
             self._has_system = False
 
     def __call__(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        """Up to the opening of the next reply. With no system role, the first user message takes its text."""
+        """Render up to the next reply. Without a system role, the first user message takes that text."""
         if messages[0]["role"] == "system" and not self._has_system:
             system, first, *rest = messages
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]

@@ -24,7 +24,7 @@ def find_device(device: str, given_gpu: bool = False) -> str:
 
 
 def gpu_identity() -> str | None:
-    """Of this process's current GPU. Its number would depend on CUDA_VISIBLE_DEVICES."""
+    """Return the UUID of the current GPU. Its number would depend on CUDA_VISIBLE_DEVICES."""
     return str(torch.cuda.get_device_properties().uuid) if torch.cuda.is_available() else None
 
 

@@ -70,7 +70,7 @@ def _is_episode(value: Any, messages: str | None) -> bool:
 
 
 def find(record: Record, named: str | None) -> Found | None:
-    """None for a record that has no messages."""
+    """Find a record's messages and recognise its format. Return None if it has no messages."""
     if _INSPECT_TASK in record.fields:
         return _inspect(record, named or "messages")
     steps = record.get("steps")

@@ -43,7 +43,7 @@ class WeightFiles:
 
 
 class Factors(NamedTuple):
-    """In float32. A layer's weight is to change by `up @ down`."""
+    """LoRA's two matrices for one layer, in float32. The layer's weight changes by `up @ down`."""
 
     down: Tensor
     up: Tensor
@@ -62,7 +62,7 @@ def read_weights(files: WeightFiles) -> Iterator[tuple[str, Tensor]]:
 
 
 def read_checkpoint(checkpoint: str, replaced: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Its tensors, or those that have `replaced` them. What is wrong is raised before the first."""
+    """Yield a checkpoint's tensors, with some `replaced`. Any error is raised before the first one."""
     paths = _shards(checkpoint)
     _check_holds(checkpoint, {name: tuple(tensor.shape) for name, tensor in replaced.items()})
 
@@ -163,7 +163,7 @@ class Adapter:
         return max((len(factors.down) for factors in self.factors.values()), default=0)
 
     def shapes(self) -> Shapes:
-        """Of the weights that it changes."""
+        """Return the shapes of the weights that the adapter changes."""
         products = {f"{name}.weight": (len(up), down.shape[1]) for name, (down, up) in self.factors.items()}
         return {name: tuple(tensor.shape) for name, tensor in self.whole.items()} | products
 

@@ -158,7 +158,7 @@ def examine(names: list[str], run: Callable[[str, set[str]], Result]) -> Iterato
 
 
 def run_check(job: Job, name: str, failed: set[str]) -> Result:
-    """In this process. A failure may leave the workers in any state, so the next check gets new ones."""
+    """Run a check here. A failure may leave the workers in any state, so the next check gets new ones."""
     job.failed = set(failed)
     check = CHECKS[name]
     try:

@@ -137,7 +137,7 @@ def logprobs(job: Job) -> list[Line]:
 
 
 def mean_gaps(compared: list[Compared]) -> dict[tuple[int, str], float]:
-    """By worker and kind of request."""
+    """Return the mean difference of log-probabilities, by worker and kind of request."""
     gaps = defaultdict(list)
     for each in compared:
         gaps[each.worker, each.sample.kind] += each.gap.logprobs

@@ -173,7 +173,7 @@ def _ending(code: int | None) -> str:
 
 
 def _ends(output: bytes) -> str:
-    """Whole lines, since half of a secret could not be recognised. vLLM prints the root cause first."""
+    """Keep a log's first and last lines. They stay whole, since half a secret could not be recognised."""
     if len(output) > 2 * LOG_BYTES:
         head = output[:LOG_BYTES].rpartition(b"\n")[0]
         tail = output[-LOG_BYTES:].partition(b"\n")[2]

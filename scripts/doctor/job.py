@@ -100,7 +100,7 @@ class Job:
         return () if self.config.gate.mode == "off" else self.policy.layers
 
     def idle_workers(self) -> WorkerPool:
-        """Placed as the job's are, but without a model. If they cannot be placed, this process stands in."""
+        """Place workers as the job would, without a model. If that has failed, this process stands in."""
         if not self._idle:
             self.stop()
             config = self.config
@@ -128,7 +128,7 @@ class Job:
 
     @property
     def pool(self) -> WorkerPool:
-        """The collector's."""
+        """The workers of the running collector."""
         return self.collector()._running()
 
     def compare(self, samples: list[list[Sample]], change: "Change" = "none") -> list[Compared]:
@@ -145,7 +145,7 @@ class Job:
 
     @property
     def dtype(self) -> str:
-        """That of the running engines. A custom one is taken to follow `model.dtype`."""
+        """The type that the engines run in. A custom engine is taken to follow `model.dtype`."""
         plain = self.config.model.dtype == "auto" and self.collector().workers[0].device != "cuda"
         return ask(self.pool.workers[:1], "dtype")[0] or ("float32" if plain else self.policy.dtype)
 

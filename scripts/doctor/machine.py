@@ -41,7 +41,7 @@ class Cuda:
 
 
 def node() -> tuple[str, str]:
-    """Its host's name, and Ray's id for it, since rented machines often have the same name."""
+    """Return the host's name, and Ray's id for it, since rented machines often share a name."""
     ray = sys.modules.get("ray")
     return (
         socket.gethostname(),
@@ -78,7 +78,7 @@ def gpus(count: int) -> list[Gpu]:
 
 
 def matmul_error(device: str, dtype: str) -> float:
-    """Relative to the same product in float64 on the CPU."""
+    """Return the error of a matrix product, relative to the same product in float64 on the CPU."""
     left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).to(
         getattr(torch, dtype)
     )

@@ -49,7 +49,7 @@ def workers(job: Job) -> list[Line]:
 
 
 def _names(actors: list[Actor]) -> list[str]:
-    """Of each one's node."""
+    """Return the name of each actor's node."""
     nodes = ask(actors, "measure", "node")
     namesakes = Counter(host for host, _ in set(nodes))
     return [host if namesakes[host] == 1 else f"{host}/{node[:6]}" for host, node in nodes]

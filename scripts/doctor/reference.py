@@ -22,7 +22,7 @@ Change = Literal["none", "perturbed", "adapter"]
 
 @dataclass(frozen=True)
 class Gap:
-    """Between one sample and the plain pass."""
+    """How far one sample is from the plain pass."""
 
     logprobs: list[float]
     """Absolute differences, one for each token."""

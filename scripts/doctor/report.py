@@ -52,7 +52,7 @@ class Scrubber:
         return text
 
     def tree(self, value: Any) -> Any:
-        """Fit for JSON too, which has no infinity."""
+        """Scrub nested values, and write infinities as text, since JSON has none."""
         if isinstance(value, Mapping):
             return {
                 key: HIDDEN if isinstance(each, str) and _SECRET_NAME.search(str(key)) else self.tree(each)

@@ -43,11 +43,11 @@ class Traffic:
         self._names = itertools.count()
 
     async def short(self) -> list[Sample]:
-        """Always the same prompts, so that a cache that outlives its weights shows."""
+        """Send the same prompts each time, so that a cache that outlives its weights shows."""
         return await asyncio.gather(*(self._ask("short", self._prompt(seed, 40), 6) for seed in range(4)))
 
     async def mixed(self) -> list[Sample]:
-        """Of many lengths, at once. Every fourth is not tapped, and another fourth asks for one layer."""
+        """Send many lengths at once. One in four asks for no hidden state, and one for a single layer."""
         layers = [self._layers, self._layers, self._layers[-1:], ()]
         return await asyncio.gather(
             *(
@@ -95,7 +95,7 @@ class Traffic:
         return (await asyncio.gather(long, interrupt()))[0]
 
     async def tokens_a_second(self, tapped: bool, tokens: int, seconds: float) -> float:
-        """With every slot busy, and no prompt in the cache."""
+        """Measure the throughput with every slot busy, and no prompt in the cache."""
         started = time.perf_counter()
         tokens = min(tokens, self._context // 2)
 

@@ -29,7 +29,7 @@ ROOM_TO_COMPARE = 6 * 2**30
 
 
 class ExaminedWorker(RolloutWorker):
-    """Its own methods import torch late, since the worker sets CUDA_VISIBLE_DEVICES first."""
+    """A worker that doctor can question. It imports torch late, after CUDA_VISIBLE_DEVICES is set."""
 
     scratch_name: str
     """A folder in each node's TMPDIR. With the compile caches there, doctor's first start is a cold one."""
@@ -62,7 +62,7 @@ class ExaminedWorker(RolloutWorker):
         return device, engine_type(self._config, device, find_spec("vllm") is not None)
 
     async def dtype(self) -> str | None:
-        """That which a built-in engine has chosen."""
+        """Return the type that a built-in engine has chosen."""
         engine: Any = self._engine
         if not engine or self._info.engine == "custom":
             return None
@@ -70,7 +70,7 @@ class ExaminedWorker(RolloutWorker):
         return str(model.dtype).removeprefix("torch.")
 
     async def held_gpus(self) -> list["Gpu"]:
-        """Those that its engine runs on."""
+        """Return the GPUs that the engine runs on."""
         on_gpu = (await self.choices())[0] == "cuda"
         return await self.measure("gpus", self._config.workers.tensor_parallel) if on_gpu else []
 
@@ -93,7 +93,7 @@ class ExaminedWorker(RolloutWorker):
         return await self._traffic(layers).tokens_a_second(bool(layers), tokens, seconds)
 
     async def compare(self, samples: list[Sample], change: "Change", dtype: str) -> list["Gap"]:
-        """With transformers on its own device, for which the engine sleeps if it must and can."""
+        """Compare samples with transformers on this device. The engine sleeps meanwhile if need be."""
         from .reference import Reference
 
         reference = self._reference or await asyncio.to_thread(Reference, self._config, self._path, dtype)
@@ -125,11 +125,11 @@ class ExaminedWorker(RolloutWorker):
             torch.cuda.empty_cache()
 
     async def die(self) -> None:
-        """As when the kernel runs out of memory: with no chance to clean up."""
+        """End this process with no chance to clean up, as when the kernel runs out of memory."""
         os.kill(os.getpid(), signal.SIGKILL)
 
     async def outliving(self, family: list["Process"], seconds: float) -> list[str]:
-        """Those of its predecessor's processes that are still there after `seconds`. It ends them."""
+        """Name and kill the processes of a killed worker that are still there after `seconds`."""
         from .machine import alive
 
         deadline = time.monotonic() + seconds

@@ -34,15 +34,9 @@ class Subject:
             await asyncio.sleep(0.5)
             engine = self.engine
             if self.config.engine.type == "transformers":
-                return engine.scheduler.rows_in_use + len(engine.scheduler.sequences) + len(engine._futures)
+                return engine.requests_held
             in_tap = (await engine.llm.collective_rpc("doomcut_held"))[0]
-            return (
-                in_tap
-                + engine.llm.get_num_unfinished_requests()
-                + len(engine._running)
-                + len(engine._paused)
-                + len(engine._fetcher._open)
-            )
+            return in_tap + engine.llm.get_num_unfinished_requests() + engine.requests_held
 
         return self.run(count())
 
@@ -276,8 +270,8 @@ def test_an_observer_gives_what_the_tap_gives_and_reads_each_token_once(subject,
     prompt, last = turns[-1]
     assert sum(generation.observer_tokens for _, generation in turns) == len(prompt) + len(last.token_ids) - 1
     assert sum(generation.observer_seconds for _, generation in turns) == pytest.approx(observer.busy_seconds)
-    assert len(observer.runner.kv._layers) == max(layers)
-    assert observer.scheduler.rows_in_use == 0
+    assert len(observer.runner.model.get_decoder().layers) == max(layers)
+    assert observer.requests_held == 0
 
 
 def test_an_observer_reads_each_piece_of_a_reply(subject, tiny_model):

@@ -48,7 +48,7 @@ def test_tap_and_logprobs_match_a_plain_pass_under_churn(family, changes, step_t
     assert len(turns) > 45
     assert {generation.cut_off for _, generation in turns} == {True, False}
     assert_matches_plain_pass(tiny_llama(family, **changes).to(device), turns, (1, 2, 3))
-    assert engine.scheduler.rows_in_use == 0
+    assert engine.requests_held == 0
     assert not engine.scheduler.sequences
 
 
@@ -101,7 +101,7 @@ def test_a_short_request_does_not_wait_for_a_long_one_and_release_ends_that():
         engine.release("long")
         with pytest.raises(asyncio.CancelledError):
             await long
-        assert engine.scheduler.rows_in_use == 0
+        assert engine.requests_held == 0
 
     asyncio.run(play())
 

@@ -28,7 +28,7 @@ def avoid_cudnn(device: torch.device) -> None:
 
 
 class KVCache:
-    """For each layer, `[2, rows, kv_heads, capacity, head_size]`. It grows with the longest episode."""
+    """Holds `[2, rows, kv_heads, capacity, head_size]` for each layer, and grows with the longest episode."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows

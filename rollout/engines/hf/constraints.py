@@ -25,7 +25,7 @@ class Constraints:
         self._compiler = xgrammar.GrammarCompiler(plain, max_threads=1, cache_limit_bytes=CACHE_BYTES)
 
     def matcher(self, grammar: str, stop_tokens: frozenset[int]) -> "Matcher":
-        """Slow for a grammar that has not been seen, and safe to call from any thread."""
+        """Make a matcher. It is slow for a new grammar, and safe to call from any thread."""
         compiled = self._compiler.compile_grammar(grammar)
         return xgrammar.GrammarMatcher(compiled, override_stop_tokens=list(stop_tokens))
 

@@ -31,7 +31,7 @@ PASSES_TO_REGROW = 10_000
 
 
 def out_of_memory(error: Exception) -> bool:
-    """Only on CUDA does torch have a type for it."""
+    """Whether an allocation failed. torch has an exception type for that only on CUDA."""
     worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or worded
 
@@ -135,6 +135,11 @@ class TransformersEngine:
         """A pass's fixed cost is shared by the tokens that a full pass generates. Idle time is in neither."""
         fixed, generated, prefilled = np.linalg.lstsq(self._moments[:, :3], self._moments[:, 3], 1e-12)[0]
         return [max(0.0, float(generated + fixed / self.scheduler.rows)), max(0.0, float(prefilled))]
+
+    @property
+    def requests_held(self) -> int:
+        """How many episodes the engine keeps anything for. It is 0 once every episode has been released."""
+        return len(self._futures.keys() | self.scheduler.sequences.keys() | self.scheduler.row_of.keys())
 
     @property
     def passes(self) -> int:

@@ -23,7 +23,7 @@ class LowRank(torch.nn.Module):
 
 
 def set_adapter(model: torch.nn.Module, factors: dict[str, Factors], device: torch.device) -> None:
-    """In place of any that it has."""
+    """Give the model this adapter, in place of any that it has."""
     layers = {name: model.get_submodule(name) for name in factors}
     for layer in list(model.modules()):
         old = getattr(layer, "low_rank", None)

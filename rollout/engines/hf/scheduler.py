@@ -61,15 +61,11 @@ class Scheduler:
         self.rows = rows
         self.step_tokens = step_tokens
         self._free = list(range(rows))
-        self._row_of: dict[str, int] = {}
+        self.row_of: dict[str, int] = {}
         self._cached: list[list[int]] = [[] for _ in range(rows)]
         for sequence in self.sequences.values():
             sequence.row = None
             sequence.prefilling = True
-
-    @property
-    def rows_in_use(self) -> int:
-        return len(self._row_of)
 
     def add(self, request: Request, matcher: Any = None) -> None:
         rng = np.random.default_rng(request.seed)
@@ -78,8 +74,8 @@ class Scheduler:
 
     def release(self, episode_id: str) -> None:
         self.sequences.pop(episode_id, None)
-        if episode_id in self._row_of:
-            heapq.heappush(self._free, self._row_of.pop(episode_id))
+        if episode_id in self.row_of:
+            heapq.heappush(self._free, self.row_of.pop(episode_id))
 
     def forget(self) -> None:
         """Trust nothing in the cache."""
@@ -117,14 +113,14 @@ class Scheduler:
         episode_id = sequence.request.episode_id
         # The last token is always computed, since its logits are needed.
         wanted = sequence.token_ids[:-1]
-        row = self._row_of.get(episode_id)
+        row = self.row_of.get(episode_id)
         if row is None:
             if not self._free:
                 return None
             shared, source = max((_shared(wanted, held), index) for index, held in enumerate(self._cached))
             if any(_shared(wanted, prompt) >= shared + WORTH_WAITING for prompt in prompts):
                 return None
-            row = self._row_of[episode_id] = heapq.heappop(self._free)
+            row = self.row_of[episode_id] = heapq.heappop(self._free)
             if _shared(wanted, self._cached[row]) < shared:
                 step.copies.append((source, row, shared))
         else:

@@ -82,6 +82,11 @@ class VllmEngine:
     def dead(self) -> bool:
         return not self._open or self.llm.errored or self._fetcher.broken
 
+    @property
+    def requests_held(self) -> int:
+        """How many requests this process keeps anything for. It is 0 once every episode has been released."""
+        return max(len(self._running.keys() | self._paused.keys()), len(self._fetcher.unclosed))
+
     async def describe(self) -> Description:
         config = self.llm.vllm_config
         return {
@@ -164,7 +169,7 @@ class VllmEngine:
             await self.resume()
 
     async def begin_transfer(self) -> bool:
-        """Whole weights are about to come from another GPU. Whether it has yet to join their group."""
+        """Pause for weights from another GPU. Return whether the engine has yet to join their group."""
         await self.pause()
         self._base.checkpoint = None
         await self._adapter.set(None)

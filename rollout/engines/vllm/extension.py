@@ -40,7 +40,7 @@ class WorkerExtension:
         return len(self.doomcut_tap.trails)
 
     def doomcut_graph_mode(self: Any) -> str:
-        """Only the worker knows it, since an attention backend may lower the mode that was asked for."""
+        """Return the graph mode in use. An attention backend may have lowered the one that was asked for."""
         compilation = self.vllm_config.compilation_config
         if compilation.cudagraph_mode:
             return compilation.cudagraph_mode.name.lower()

@@ -50,13 +50,13 @@ class Fetcher:
         self.broken = False
         """Whether the tap has stopped answering, for good."""
         self._issued = 0
-        self._open: set[int] = set()
+        self.unclosed: set[int] = set()
         self._wanted: list[tuple[int, int, asyncio.Future[np.ndarray]]] = []
         self._due = False
         self._sender: asyncio.Task[None] | None = None
 
     def open(self) -> int:
-        self._open.add(self._issued)
+        self.unclosed.add(self._issued)
         self._issued += 1
         return self._issued - 1
 
@@ -64,14 +64,14 @@ class Fetcher:
         answer = asyncio.get_running_loop().create_future()
         self._wanted.append((number, position, answer))
         if last:
-            self._open.discard(number)
+            self.unclosed.discard(number)
         self._call()
         return await answer
 
     def close(self, number: int, tapped: bool) -> None:
         """The next call tells the tap to forget the request."""
-        if number in self._open:
-            self._open.remove(number)
+        if number in self.unclosed:
+            self.unclosed.remove(number)
             if tapped:
                 self._call()
 
@@ -100,7 +100,11 @@ class Fetcher:
             wanted = self._wanted
             self._wanted = []
             self._due = False
-            arguments = [[number, position] for number, position, _ in wanted], self._issued, list(self._open)
+            arguments = (
+                [[number, position] for number, position, _ in wanted],
+                self._issued,
+                list(self.unclosed),
+            )
             try:
                 found = await self._fetch(arguments)
                 failure = RuntimeError("the tap holds no activation for a reply")

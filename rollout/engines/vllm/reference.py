@@ -25,7 +25,7 @@ _OTHER_MODEL = frozenset({"load_format", "hf_overrides", "revision", "hf_config_
 def reference_states(
     config: Config, model_path: str, prompt: list[int], layer: int
 ) -> dict[int, np.ndarray] | None:
-    """At the prompt's last token, for `layer` and its neighbours. None where that is not cheap."""
+    """Return the last token's states at `layer` and its neighbours, or None if that is not cheap."""
     if _OTHER_MODEL & config.engine.options.keys():
         return None
     verbosity = transformers_logging.get_verbosity()
