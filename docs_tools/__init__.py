@@ -5,6 +5,7 @@ page is written by hand and is left alone.
 
     <!-- generated: api doomcut.Gate start save -->      an object, and the members to show after it
     <!-- generated: api-without-constructor NAME -->     the same, for a class that users never construct
+    <!-- generated: api-without-attributes NAME -->      the same, for a class whose fields are internal
     <!-- generated: settings -->                         or: configs, commands, metrics, versions
 """
 

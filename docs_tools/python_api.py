@@ -18,7 +18,7 @@ WIDTH = 80
 _STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 
 
-def describe(path: str, *members: str, show_constructor: bool = True) -> str:
+def describe(path: str, *members: str, show_constructor: bool = True, show_attributes: bool = True) -> str:
     """Return a section with the signature and docstring of `path`, and a subsection for each member."""
     try:
         thing = _package()[path.removeprefix("doomcut.")]
@@ -33,7 +33,7 @@ def describe(path: str, *members: str, show_constructor: bool = True) -> str:
         if "__init__" in thing.members:
             blocks.append(_docstring(thing.members["__init__"]))
         fields = "\n".join(_fields(thing, shown_apart=members))
-        if fields:
+        if fields and show_attributes:
             blocks.append(f"Attributes:\n\n{fields}")
     for member in members:
         blocks.append(f"### `{name}.{member}`")

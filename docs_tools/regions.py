@@ -14,6 +14,7 @@ REGION = re.compile(rf"^{START}([^\n]*) -->\n.*?^{END}$", re.MULTILINE | re.DOTA
 WRITERS: dict[str, Callable[..., str]] = {
     "api": describe,
     "api-without-constructor": partial(describe, show_constructor=False),
+    "api-without-attributes": partial(describe, show_attributes=False),
     "commands": tables.commands,
     "configs": tables.configs,
     "metrics": tables.metrics,

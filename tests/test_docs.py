@@ -4,8 +4,10 @@ tests/manual follows the README and the tutorials.
 """
 
 import json
+import os
 import random
 import re
+import sys
 
 import numpy as np
 import pandas as pd
@@ -22,7 +24,7 @@ from doomcut.scripts.commands import pipeline
 from support import REPOSITORY
 from support.commands import invoke
 from support.gates import transcript
-from support.manual import blocks, examples
+from support.manual import Reader, blocks, examples
 from support.models import tiny_llama
 from support.shop import write_shop
 
@@ -114,6 +116,16 @@ def test_the_frozen_gate_example(tmp_path, monkeypatch, capsys):
     assert recall > 0.8
     assert saved > 0.3
     assert (tmp_path / "gate" / "gate.json").exists()
+
+
+def test_the_example_of_a_batch_across_processes(tmp_path):
+    [script] = [block for block in blocks("docs/own-loop.md") if block.title == "batches.py"]
+    reader = Reader(tmp_path, dict(os.environ))
+    reader.follow(script)
+    reader.run(sys.executable, script.title)
+    saved, recall = map(float, reader.output.split())
+    assert saved > 0.15
+    assert recall > 0.85
 
 
 def test_the_environment_examples(tmp_path, monkeypatch, capsys):
