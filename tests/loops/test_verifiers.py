@@ -264,6 +264,7 @@ def test_bad_settings_fail_the_episode_by_name(stop, message):
 
 
 def test_a_changed_verifiers_is_refused_by_name():
-    program = "import verifiers.v1 as vf; vf.Env.run_episode = lambda self: 0; from doomcut.verifiers import stop"
+    program = "import verifiers.v1 as vf; vf.Env.run_episode = lambda self: None\n"
+    program += "from doomcut.verifiers import stop"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "RuntimeError: Env.run_episode has changed" in done.stderr
