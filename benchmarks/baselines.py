@@ -14,7 +14,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from doomcut.rollout import Config, Episode, EpisodeSpec
 from doomcut.rollout.agent.chat import Chat
-from doomcut.rollout.agent.episode import play_episode
+from doomcut.rollout.agent.episode import run_episode
 from doomcut.rollout.engines import Engine, Generation, Request
 
 PAGE_TOKENS = 32
@@ -105,8 +105,6 @@ def continuous_engine(model: Any, config: Config, chat: Chat) -> Iterator[Contin
 
 def play_batch(specs: list[EpisodeSpec], config: Config, chat: Chat, engine: Engine) -> list[Episode]:
     async def play() -> list[Episode]:
-        return await asyncio.gather(
-            *(play_episode(s, config.env, chat, engine, config.limits) for s in specs)
-        )
+        return await asyncio.gather(*(run_episode(s, config.env, chat, engine, config.limits) for s in specs))
 
     return asyncio.run(play())

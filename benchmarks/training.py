@@ -88,5 +88,5 @@ def step_time(policy: Policy, overrides: Overrides = None, steps: int = 20, warm
 
 
 def _passes(collector: TrainingCollector) -> float:
-    worker = getattr(cast(Any, collector._running().workers[0]), "target", None)
+    worker = getattr(cast(Any, collector.pool.workers[0]), "target", None)
     return getattr(worker and worker._engine, "passes", np.nan)

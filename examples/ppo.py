@@ -14,7 +14,10 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from doomcut.rollout import Config, load_config
 from doomcut.rollout.trainers import Batch, TrainingCollector, gae, learner_weights, make_batch, micro_batches
 
-TASKS, GROUP, EPOCHS, CLIP = 32, 2, 2, 0.2
+TASKS = 32
+GROUP = 2
+EPOCHS = 2
+CLIP = 0.2
 TOKENS = 50
 """A constant stands in for the count of tokens, which depends on the aborts."""
 
@@ -31,7 +34,8 @@ class PPO:
 
     def read(self, ids: np.ndarray, mask: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """For each token in the mask: its log-probability, and the value head's output before it."""
-        tokens, chosen = (torch.tensor(each, device=self.policy.device) for each in (ids, mask))
+        tokens = torch.tensor(ids, device=self.policy.device)
+        chosen = torch.tensor(mask, device=self.policy.device)
         states = self.policy.get_decoder()(tokens[:, :-1], use_cache=False).last_hidden_state[chosen[:, 1:]]
         logits = self.policy.lm_head(states)
         logprobs = -torch.nn.functional.cross_entropy(logits, tokens[chosen], reduction="none")
@@ -40,30 +44,40 @@ class PPO:
     def learn(self, batch: Batch, planned: int, collector: TrainingCollector | None = None) -> int:
         """`planned` is a step's usual count of episodes. Returns the tokens that an epoch reads."""
         # 2. Let the critic add to the gate's forecast. Take corrected advantages, and do not whiten them.
-        forecasts, (own, heads) = batch.token_forecasts, np.zeros((2, *batch.token_ids.shape))
+        forecasts = batch.token_forecasts
+        own_logprobs = np.zeros(batch.token_ids.shape)
+        corrections = np.zeros(batch.token_ids.shape)
         with torch.no_grad():
             for part in micro_batches(batch.loss_mask):
                 rows, columns = batch.loss_mask[part].nonzero()
-                read = self.read(batch.token_ids[part], batch.loss_mask[part])
-                own[part[0][rows], columns], heads[part[0][rows], columns] = (each.cpu() for each in read)
+                places = (part[0][rows], columns)
+                logprobs, values = self.read(batch.token_ids[part], batch.loss_mask[part])
+                own_logprobs[places] = logprobs.cpu()
+                corrections[places] = values.cpu()
         if collector:
-            collector.compare_logprobs(batch, own)  # it warns if the workers run another policy
-        advantages, targets = gae(batch, forecasts + heads, lam=0.95)
+            collector.compare_logprobs(batch, own_logprobs)  # it warns if the workers run another policy
+        advantages, targets = gae(batch, forecasts + corrections, lam=0.95)
 
         # 3. Leave out the last turns of an episode where they have almost no advantage.
         kept = learner_weights(batch, advantages)
-        arrays = advantages * kept, targets - forecasts, batch.token_weights * kept, batch.logprobs
+        advantages = advantages * kept
+        targets = targets - forecasts
+        weights = batch.token_weights * kept
         parts = micro_batches(kept)
 
         # 4. Weight every other term by `token_weights`, and divide by a constant.
         for _ in range(EPOCHS):
             self.optimizer.zero_grad()
             for part in parts:
-                logprobs, values = self.read(batch.token_ids[part], mask := kept[part] > 0)
-                credit, target, weight, sampled = (values.new_tensor(each[part][mask]) for each in arrays)
-                ratio = (logprobs - sampled).exp()
-                gain = torch.min(ratio * credit, ratio.clamp(1 - CLIP, 1 + CLIP) * credit)
-                ((weight * (values - target) ** 2 / 2 - gain).sum() / (planned * TOKENS)).backward()
+                mask = kept[part] > 0
+                logprobs, values = self.read(batch.token_ids[part], mask)
+                advantage = values.new_tensor(advantages[part][mask])
+                target = values.new_tensor(targets[part][mask])
+                weight = values.new_tensor(weights[part][mask])
+                ratio = (logprobs - values.new_tensor(batch.logprobs[part][mask])).exp()
+                gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
+                value_loss = weight * (values - target) ** 2 / 2
+                ((value_loss - gain).sum() / (planned * TOKENS)).backward()
             self.optimizer.step()
         return sum(kept[part].size for part in parts)
 
@@ -80,7 +94,8 @@ def train(config: Config, steps: int) -> None:
             # 5. Send the weights. With a checkpoint, also call `collector.save`.
             collector.update_weights(ppo.policy)
             metrics = collector.metrics()
-            reward, saved = metrics["reward/mean_estimated"], metrics["total/saved_fraction_estimated"]
+            reward = metrics["reward/mean_estimated"]
+            saved = metrics["total/saved_fraction_estimated"] or 0  # None until the first audit
             gap = metrics["sampler/logprob_gap"]
             print(f"step {step}: reward {reward:.3f}, tokens saved so far {saved:.1%}, gap {gap:.4f}")
 

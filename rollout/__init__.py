@@ -1,4 +1,4 @@
-"""The gate, and the collector that is its first caller. Importing this loads neither Ray nor torch."""
+"""The gate, the collector and the trainer plugins. Importing this loads neither Ray nor torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ _LATE = {
     "load_config": "config.files",
     "read_episodes": "storage.runs",
 }
-"""A loop that needs only the gate does not pay for these."""
+"""The names that are imported on first use, by module, so that a loop with only a gate does not load them."""
 
 __all__ = [
     "Collector",

@@ -1,28 +1,4 @@
-"""The collector runs episodes on its own *workers*, each of which holds a copy of the model and has *slots*
-for several episodes at once. It is what `doomcut collect` and `doomcut run` use. Given a *cascade* (a
-calibrated scorer and threshold, saved in a file), its gate *flags* episodes that look doomed and *aborts*
-them, except for *audits*: flagged episodes chosen at random to run on, to learn what aborts cost.
-
-## What you can rely on
-
-- Every episode that starts ends in exactly one [record](records.md), with a stop reason. An error is never a
-  reward of 0.
-- The stored token ids are the ones that were sampled. Each prompt extends the last one, and no reply is
-  decoded and encoded again.
-- The same seed gives the same episodes, up to rounding that depends on the batch. The environment, sampling
-  and audits have separate random streams. So `collect --cascade` with the seed used for calibration repeats
-  those episodes; set another `seed` for fresh ones.
-- An episode that has just ended is never aborted. If the scorer is dead or late, or a score is NaN, the
-  episode runs on and `gate/unanswered` counts it.
-
-## Gate modes
-
-| `gate.mode` | Without a cascade | With a cascade |
-|---|---|---|
-| `off` | Runs episodes. | Ignores the cascade. |
-| `shadow` | Stores hidden states, to calibrate on. The default. | Scores and flags, but aborts nothing. |
-| `abort` | An error. | Aborts flagged episodes, except audits. The default. |
-"""
+"""The collector: it runs episodes on workers of its own, and aborts those that a cascade flags."""
 
 import itertools
 import logging
@@ -41,13 +17,14 @@ from .config.files import ConfigSource, load_config
 from .config.policy import check_conditions, conditions, inspect_policy
 from .engines.custom import check_factory
 from .gating import Gate
-from .gating.predictor import scorer_of
-from .metrics.meter import Meter, Metrics
+from .gating.policy import scorer_of
+from .gating.types import Metrics, Mode, SessionSetup
+from .metrics.meter import Meter
 from .runtime.dispatcher import Dispatcher
 from .runtime.plan import GatePlan, Plan
 from .runtime.worker import WorkerInfo
 from .runtime.worker_pool import WorkerPool
-from .types import Episode, EpisodeSpec, Group, Mode, Terms
+from .types import Episode, EpisodeSpec, Group
 
 if TYPE_CHECKING:
     from .runtime.weight_updater import WeightUpdater
@@ -57,10 +34,13 @@ log = logging.getLogger(__name__)
 
 CascadeSource = Cascade | str | PathLike[str] | None
 
+_LAST_FORMAT_WITH_ERRORS_BY_STATUS = 3
+
 
 def release_gpu_cache() -> None:
-    """torch keeps the memory that a trainer in this process has freed, and no worker could have it."""
-    if torch := sys.modules.get("torch"):
+    """Hand back the GPU memory that a trainer in this process has freed, which torch keeps from workers."""
+    torch = sys.modules.get("torch")
+    if torch:
         torch.cuda.empty_cache()  # it does nothing until CUDA is in use
 
 
@@ -73,7 +53,8 @@ class Collector:
     """
 
     def __init__(self, config: ConfigSource, cascade: CascadeSource = None, *, first_visit: int = 0) -> None:
-        self.config = config = load_config(config)
+        config = load_config(config)
+        self.config = config
         if config.runtime == "local":  # engines in one process would only compete for its threads
             slots = config.workers.count * config.workers.slots
             self.config = load_config(
@@ -94,7 +75,7 @@ class Collector:
         self.asleep = False
         self._cleanup = ExitStack()
         self._pool: WorkerPool | None = None
-        self._plan = Plan(self.model_path, ())
+        self.plan = Plan(self.model_path, ())
         self._gate_started = False
         self._dispatcher: Dispatcher | None = None
         self._updater: WeightUpdater | None = None
@@ -109,14 +90,20 @@ class Collector:
         self.close()
 
     @property
+    def pool(self) -> WorkerPool:
+        if self._pool is None:
+            raise RuntimeError("the collector is not running; use it in a `with` block")
+        return self._pool
+
+    @property
     def workers(self) -> list[WorkerInfo]:
-        """Where each worker runs, and on what."""
-        return list(self._running().info)
+        """For each worker, its Ray `node`, its `engine`, `device` and `gpus`, and their `capabilities`."""
+        return list(self.pool.info)
 
     @property
     def policy_version(self) -> int:
         """How many times the weights have been updated."""
-        return self._plan.weights.version
+        return self.plan.weights.version
 
     @property
     def guarantee_expired(self) -> bool:
@@ -136,9 +123,9 @@ class Collector:
             path = Path(self.model_path)
             tapped = () if self.mode == "off" else sorted({*self.policy.layers, *self._layers()})
             model = pool.deliver(path) if path.is_dir() else self.model_path
-            self._plan = Plan(model, tuple(tapped), rules=self.config.env.rules())
+            self.plan = Plan(model, tuple(tapped), rules=self.config.env.rules())
             release_gpu_cache()
-            pool.start(self._plan)
+            pool.start(self.plan)
             self._log_caches(pool)
             self._pool = pool
             self.reset_metrics()
@@ -149,23 +136,33 @@ class Collector:
     def close(self) -> None:
         """Cancel running episodes, end the workers, and shut Ray down if this collector started it."""
         with self._cleanup:
-            self._stop_playing()
-            self._pool, self._updater, self._gate_started, self.asleep = None, None, False, False
+            self._cancel_episodes()
+            self._pool = None
+            self._updater = None
+            self._gate_started = False
+            self.asleep = False
 
     def set_gate(self, cascade: CascadeSource, mode: Mode | None = None) -> None:
         """Cancel running episodes, and use another cascade, or none. `mode` overrides `gate.mode`."""
         if cascade is not None and not isinstance(cascade, Cascade):
             cascade = Cascade.load(cascade)
-        mode = mode or self.config.gate.mode or ("abort" if cascade else "shadow")
+        default_mode = "abort" if cascade else "shadow"
+        mode = mode or self.config.gate.mode or default_mode
         if mode not in get_args(Mode):
             raise ValueError(f"the mode must be off, shadow or abort, not {mode!r}")
         if cascade:
-            scorer_of(cascade)
+            judge = scorer_of(cascade).judge
+            if judge:
+                from .agent.judge import check_trained
+
+                check_trained(judge)
             check_conditions(cascade, self.conditions, self.config.gate.allow_changes)
         elif mode == "abort":
             raise ValueError("gate.mode=abort needs a cascade; make one with `doomcut calibrate`")
-        self._stop_playing()
-        self.cascade, self.mode, self._gate_started = cascade, mode, False
+        self._cancel_episodes()
+        self.cascade = cascade
+        self.mode = mode
+        self._gate_started = False
 
     def groups(self, tasks: Iterable[str], size: int = 8) -> Generator[Group, None, None]:
         """Yield a `Group` of `size` episodes for each task name.
@@ -183,28 +180,32 @@ class Collector:
         def specs() -> Iterator[EpisodeSpec]:
             for task in tasks:
                 self._check_tasks([task])
-                visit, self.next_visit = self.next_visit, self.next_visit + 1
-                yield from (EpisodeSpec(task, visit, sample, self.config.seed) for sample in range(size))
+                yield from self._new_group(task, size, "collect")
 
         def gathered() -> Generator[Group, None, None]:
             with closing(self.play(specs(), in_order=True)) as episodes:
                 while members := tuple(itertools.islice(episodes, size)):
-                    yield Group(members[0].spec.visit, members[0].spec.task, members)
+                    yield Group(id=members[0].spec.visit, task=members[0].spec.task, episodes=members)
 
+        # This method is no generator itself, so that a mistake in the tasks is reported at the call.
         return gathered()
 
     def play(self, specs: Iterable[EpisodeSpec], in_order: bool = False) -> Generator[Episode, None, None]:
         """Run exactly these episodes. Unless `in_order`, they come as they finish, short ones first."""
-        pool = self._running()
+        pool = self.pool
         if self.asleep:
             raise RuntimeError("the collector is asleep; call wake() first")
-        self._stop_playing()
+        self._cancel_episodes()
         if not self._gate_started:
-            self._start_gate(pool)
-        specs = (self._check_promise(spec.task) or spec for spec in specs)
-        self._dispatcher = dispatcher = Dispatcher(
-            pool.workers, self.config.workers, self._plan, specs, self.meter
-        )
+            self._start_gate()
+
+        def checked() -> Iterator[EpisodeSpec]:
+            for spec in specs:
+                self._check_promise(spec.task)
+                yield spec
+
+        dispatcher = Dispatcher(pool.workers, self.config.workers, self.plan, checked(), self.meter)
+        self._dispatcher = dispatcher
         try:
             yield from dispatcher.episodes(in_order)
         finally:
@@ -218,15 +219,16 @@ class Collector:
         """
         from .runtime.weight_updater import WeightUpdater
 
-        pool, dispatcher = self._running("load_weights"), self._dispatcher
+        self._require("load_weights")
+        dispatcher = self._dispatcher
         if not self._updater:
-            self._updater = WeightUpdater(self.config, pool, self.model_path, self._prepare)
+            self._updater = WeightUpdater(self.config, self.pool, self.model_path, self._prepare)
             self._cleanup.callback(self._updater.close)
         with dispatcher.paused() if dispatcher else nullcontext():
             started = time.monotonic()
-            self._plan = self._updater.update(weights, self._plan, self.asleep)
+            self.plan = self._updater.update(weights, self.plan, self.asleep)
             if dispatcher:
-                dispatcher.plan = self._plan
+                dispatcher.plan = self.plan
         self._update_seconds = time.monotonic() - started
         log.info("Weights updated to version %d in %.1f s", self.policy_version, self._update_seconds)
         if self.guarantee_expired and self.policy_version == 1:
@@ -238,22 +240,22 @@ class Collector:
 
     def sleep(self) -> None:
         """Cancel running episodes, move the weights to the host and free the KV cache, until `wake`."""
-        pool = self._running("sleep", "wake")
-        self._stop_playing()
+        self._require("sleep", "wake")
+        self._cancel_episodes()
         if not self.asleep:
-            pool.call("going to sleep", "sleep")
+            self.pool.call("going to sleep", "sleep")
             self.asleep = True
 
     def wake(self) -> None:
         """Empty this process's CUDA cache, take the GPUs again, and load any weights sent meanwhile."""
         if self.asleep:
             release_gpu_cache()
-            self._running().call("waking", "wake")
+            self.pool.call("waking", "wake")
             self.asleep = False
-            self._prepare(self._plan)
+            self._prepare(self.plan)
 
     def metrics(self) -> Metrics:
-        """The [metrics](metrics.md) since the start or `reset_metrics`, ready for `wandb.log`."""
+        """Return the [metrics](metrics.md) since the start or `reset_metrics`, ready for `wandb.log`."""
         return {
             **self.meter.snapshot(),
             "gate/guarantee_expired": int(self.guarantee_expired),
@@ -265,23 +267,27 @@ class Collector:
         """Start the totals again from 0."""
         self.meter = Meter(self.config, self._pool.devices if self._pool else 0)
 
-    def _running(self, *needs: str) -> WorkerPool:
-        if not self._pool:
-            raise RuntimeError("the collector is not running; use it in a `with` block")
-        for need in needs:
-            if not all(getattr(info.capabilities, need) for info in self._pool.info):
-                raise RuntimeError(f"the engine made by {self.config.engine.factory} has no method {need}")
-        return self._pool
+    def _new_group(self, task: str, size: int, phase: str) -> list[EpisodeSpec]:
+        visit = self.next_visit
+        self.next_visit += 1
+        return [
+            EpisodeSpec(task, visit, sample, seed=self.config.seed, phase=phase) for sample in range(size)
+        ]
+
+    def _require(self, *methods: str) -> None:
+        for method in methods:
+            if not all(getattr(info.capabilities, method) for info in self.pool.info):
+                raise RuntimeError(f"the engine made by {self.config.engine.factory} has no method {method}")
 
     def _prepare(self, plan: Plan) -> None:
-        """An adapter may restart vLLM, which sizes its cache by what is free: those on one GPU take turns."""
-        pool = self._running()
+        """Have the workers load a plan's weights."""
+        pool = self.pool
+        # An adapter may restart vLLM, which sizes its cache by what is free, so those on one GPU take turns.
         restarts = plan.weights.is_adapter and pool.info[0].engine == "vllm"
         if restarts:
             release_gpu_cache()
-        calls = [(worker, plan) for worker in pool.workers]
-        for turn in [[call] for call in calls] if restarts and pool.seats[0].share < 1 else [calls]:
-            pool.call_each("loading the weights", "prepare", turn)
+        for workers in pool.waves(one_at_a_time=restarts and pool.seats[0].share < 1):
+            pool.call_each("loading the weights", "prepare", [(worker, plan) for worker in workers])
 
     def _log_caches(self, pool: WorkerPool) -> None:
         if pool.info[0].engine == "vllm":
@@ -300,7 +306,7 @@ class Collector:
             self._check_promise(task)
 
     def _check_promise(self, task: str) -> None:
-        """A cascade's promise covers its pool, or else tasks of the kinds that it was calibrated on."""
+        """Refuse a task outside a cascade's promise: its pool, or else the kinds of task that it has seen."""
         if not self.cascade or self.mode == "off":
             return
         calibrated = self.cascade.conditions
@@ -321,13 +327,13 @@ class Collector:
     def _task_pool(self) -> frozenset[str]:
         return frozenset(self.config.env.task_names())
 
-    def _stop_playing(self) -> None:
+    def _cancel_episodes(self) -> None:
         if self._dispatcher:
             self._dispatcher.stop()
             self._dispatcher = None
 
     def _layers(self) -> tuple[int, ...]:
-        """Those that the gate reads, or that a labelled collection records."""
+        """Return the layers that the cascade reads, or else those that a labelled collection records."""
         if self.mode == "off":
             return ()
         if self.cascade is None:
@@ -335,35 +341,40 @@ class Collector:
         layer = scorer_of(self.cascade).layer
         return () if layer is None else (layer,)
 
-    def _start_gate(self, pool: WorkerPool) -> None:
-        layers, plan = self._layers(), GatePlan(terms=Terms(keep=self._layers()), layers=self._layers())
-        tapped = pool.info[0].capabilities.tapped_layers if self.config.engine.activations == "tap" else None
-        if tapped is not None and (untapped := set(layers) - set(tapped)):
-            raise ValueError(
-                f"the engine was started without a tap on layer {min(untapped)}, so it cannot give that "
-                "hidden state; start the collector with this cascade, or with that layer in probes.layers, "
-                "and not with gate.mode=off"
-            )
-        if self.cascade and self.mode != "off":
-            gate = Gate.load(
-                self.cascade, mode=self.mode, audit_probability=self.config.gate.audit_probability
-            )
-            actors = pool.start_gates(self.config.gate.replicas, gate.controller)
-            terms, scorer = gate.open_batch(0).terms, scorer_of(self.cascade)
-            if scorer.combined and self.mode == "shadow":  # `certify` works out its priorities again
-                terms = replace(terms, keep=layers)
-            plan = GatePlan(actors, terms, layers, scorer.auditor)
-        else:
-            pool.start_gates(0, None)
-        self._follow(pool, plan)
-
-    def _follow(self, pool: WorkerPool, gate: GatePlan) -> None:
-        every = None if self.mode == "off" else self.config.gate.every_tokens
-        if every and not all(info.capabilities.pauses for info in pool.info):
+    def _start_gate(self) -> None:
+        """Start the scorers, and tell the workers how to gate their episodes."""
+        pool = self.pool
+        every_tokens = None if self.mode == "off" else self.config.gate.every_tokens
+        if every_tokens and not all(info.capabilities.pauses for info in pool.info):
             raise ValueError(
                 "gate.every_tokens needs an engine that pauses inside a reply, and the one made by "
                 f"{self.config.engine.factory} does not set `pauses = True`"
             )
-        self._plan = replace(self._plan, gate=replace(gate, every_tokens=every))
-        pool.call("starting the gate", "prepare", self._plan)
+        tapped = pool.info[0].capabilities.tapped_layers
+        if self.config.engine.activations == "tap" and tapped is not None:
+            untapped = set(self._layers()) - set(tapped)
+            if untapped:
+                raise ValueError(
+                    f"the engine was started without a tap on layer {min(untapped)}, so it cannot give that "
+                    "hidden state; start the collector with this cascade, or with that layer in "
+                    "probes.layers, and not with gate.mode=off"
+                )
+        self.plan = replace(self.plan, gate=replace(self._gate_plan(), every_tokens=every_tokens))
+        pool.call("starting the gate", "prepare", self.plan)
         self._gate_started = True
+
+    def _gate_plan(self) -> GatePlan:
+        layers = self._layers()
+        if self.cascade is None or self.mode == "off":
+            self.pool.start_scorers(0)
+            return GatePlan(layers=layers, setup=SessionSetup(keep_layers=layers))
+        gate = Gate.load(self.cascade, mode=self.mode, audit_probability=self.config.gate.audit_probability)
+        # A frozen gate has one batch for ever, with no abort budget to divide and one setup for all tasks.
+        batch = gate.open_batch(0)
+        return GatePlan(
+            scorers=self.pool.start_scorers(self.config.gate.replicas, batch.part(0, 1)),
+            layers=layers,
+            judge=scorer_of(self.cascade).judge,
+            setup=batch.setup(task="", visit=0),
+            errors_by_status=self.cascade.format_version <= _LAST_FORMAT_WITH_ERRORS_BY_STATUS,
+        )

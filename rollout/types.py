@@ -1,27 +1,19 @@
-"""The vocabulary of a rollout. Read this first."""
+"""The records of the episodes that the collector runs. Read this first."""
 
-import hashlib
-import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, Literal
+from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import numpy as np
 
-Mode = Literal["off", "shadow", "abort"]
-
-Estimator = Literal["unbiased", "drop", "zero"]
-"""What advantages make of an abort. To `drop` the episode or to score it `zero` biases the gradient."""
-
-Baseline = Literal["turn", "group"]
-"""What a reward is compared with: the gate's forecast before each turn, or the mean of the group's others."""
-
-Stopping = Literal["gradual", "one_coin"]
-"""Whether a flagged episode's chance of running on falls turn by turn, or one random draw decides."""
-
-Metrics = dict[str, float | None]
-"""By slash-separated name; None where a figure cannot be given."""
+from .gating.examples import Example
+from .gating.outcome import Outcome, is_success
+from .gating.session import stable_hash
+from .gating.transcript import Transcript
+from .gating.types import Checkpoint, Message, SessionSetup, Signal
 
 VALIDATION = "validation"
 """The phase of a trainer's validation episodes, which are never gated, fitted on or counted."""
@@ -53,6 +45,10 @@ class StopReason(StrEnum):
 
 
 NO_OUTCOME = frozenset({StopReason.ABORTED, StopReason.CANCELLED, StopReason.ERROR})
+"""The reasons after which an episode has no reward."""
+
+TERMINATED = frozenset({StopReason.SUCCEEDED, StopReason.FAILED})
+"""The reasons of an episode that its environment ended, and no limit."""
 
 
 class TurnStatus(StrEnum):
@@ -70,41 +66,6 @@ class TurnStatus(StrEnum):
     """The reply is not over: it paused for the gate after `gate.every_tokens`."""
 
 
-WASTED = frozenset({TurnStatus.MALFORMED, TurnStatus.CUT_OFF})
-"""Calls that gave no action: the execution tax."""
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What an episode must know of the gate's rule that judges it. By default, there is none."""
-
-    rule: int = -1
-    scored: bool = False
-    aborts: bool = False
-    """Whether a verdict could stop it."""
-    layer: int | None = None
-    """The one that the rule reads."""
-    keep: tuple[int, ...] = ()
-    """The layers to record, for fitting."""
-    characters: bool = False
-    """Whether the rule counts characters in place of tokens."""
-    note: str = "The gate is off."
-    """Why it is not scored."""
-    text: bool = True
-    """Whether the rule, or a later fit, reads the words."""
-    period: int = 0
-    """Stands in for the group of an episode that names none. One group may lie across two periods."""
-    gradual: bool = False
-    """Whether a flagged episode's chance of going on may fall further."""
-    prior: tuple[float, float] | None = None
-    """The mean and the variance of its task's reward, if the forecasts are to be its baselines."""
-    settled: bool = False
-    """Whether its task's history alone flags it."""
-    skip_below: float = 0.0
-    within_groups: float = 1.0
-    """Both as in an `Outcome`."""
-
-
 @dataclass(frozen=True)
 class EpisodeSpec:
     """Which episode to run. With the config, it fixes all of the episode's randomness."""
@@ -120,9 +81,9 @@ class EpisodeSpec:
     phase: str = "collect"
     """The part of the job, such as `collect`, `labelled`, `gated` or `validation`."""
     rule: int | None = None
-    """In training: the number of the gate's rule for its batch. Without one, it is not gated."""
-    terms: Terms | None = field(default=None, compare=False)
-    """In training: what the worker needs to know of that rule. For internal use, and not stored."""
+    """In training: the number of the gate's batch that scored it, or None if none did."""
+    # Internal and not stored: what a worker needs to start the episode's session in that batch.
+    setup: SessionSetup | None = field(default=None, compare=False, repr=False)
 
     @property
     def episode_id(self) -> str:
@@ -132,14 +93,10 @@ class EpisodeSpec:
     @property
     def env_seed(self) -> int:
         """The seed for the environment's `reset`, from the seed, the task and the visit."""
-        return _hashed("environment", self.seed, self.task, self.visit) % 2**31
+        return stable_hash("environment", self.seed, self.task, self.visit) % 2**31
 
-    def stream(self, purpose: Literal["sampling", "audit"]) -> np.random.Generator:
-        return np.random.default_rng(_hashed(purpose, self.seed, self.task, self.visit, self.sample))
-
-
-def _hashed(*parts: str | int) -> int:
-    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:16])
+    def sampling_stream(self) -> np.random.Generator:
+        return np.random.default_rng(stable_hash("sampling", self.seed, self.task, self.visit, self.sample))
 
 
 @dataclass(frozen=True)
@@ -173,7 +130,7 @@ class Turn:
     @property
     def wasted(self) -> bool:
         """Whether the reply was malformed or cut off."""
-        return self.status in WASTED
+        return self.status in (TurnStatus.MALFORMED, TurnStatus.CUT_OFF)
 
     @property
     def paused(self) -> bool:
@@ -181,7 +138,37 @@ class Turn:
 
     @property
     def erred(self) -> bool:
-        return self.status not in (TurnStatus.OK, TurnStatus.PAUSED)
+        return self.wasted or self.status == TurnStatus.REJECTED
+
+    def messages(self) -> list[Message]:
+        """Return the reply and its answer, as the gate reads them both live and from a record."""
+        answer: dict[str, Any] = {"role": "user", "content": self.observation}
+        if self.erred:
+            answer["is_error"] = True
+        return [{"role": "assistant", "content": self.action}, answer]
+
+    def signals(self, errors_by_status: bool = False) -> dict[str, Signal]:
+        """Return what the gate is told of this call besides its messages.
+
+        The gate finds errors in an answer's text too, as it does in a log. Cascades up to format 3 were
+        calibrated on the status alone, and `errors_by_status` gives them that.
+        """
+        signals: dict[str, Signal] = {
+            "logprobs": self.logprobs,
+            "context_tokens": self.start + self.tokens,
+            "malformed": self.wasted,
+        }
+        if errors_by_status:
+            signals["error"] = self.erred
+        return signals
+
+
+def gate_messages(first_observation: str, steps: Sequence[Turn]) -> list[Message]:
+    """Return the conversation that the gate and the judge read. It has no system prompt or reasoning."""
+    messages: list[Message] = [{"role": "user", "content": first_observation}]
+    for turn in steps:
+        messages += turn.messages()
+    return messages
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,10 +179,8 @@ class Episode:
     """Which episode this is."""
     stop_reason: StopReason
     """Why it ended."""
-    reward: float | None = None
-    """The total reward; None if the outcome is unknown."""
-    success: bool | None = None
-    """Whether it succeeded; None if the outcome is unknown."""
+    outcome: Outcome
+    """Its reward and what the gate did to it, for `doomcut.advantages`. Its turns are model calls."""
     first_observation: str = ""
     """The text that `reset` returned."""
     token_ids: list[int] = field(default_factory=list)
@@ -208,14 +193,6 @@ class Episode:
     """Hidden states, `[calls, layers, width]`. They are kept where a scorer may be fitted on them."""
     scores: list[float] = field(default_factory=list)
     """The predicted chance of failure after each call that the gate was asked about; NaN if it gave none."""
-    flag_round: int | None = None
-    """The model call, from 1, after which it was first flagged; 0 if its task's history flagged it at the
-    start.
-    """
-    audit_probability: float | None = None
-    """The chance that a flagged episode had of running to its end; 1 in shadow mode."""
-    predicted_reward: float | None = None
-    """The reward that the gate predicted at the flag."""
     gate_seconds: list[float] = field(default_factory=list)
     """How long each score took to arrive."""
     policy_version: int = 0
@@ -238,26 +215,53 @@ class Episode:
     """What a split keeps together: a WebShop product, a task row's `unit`, or else the task."""
     token_seconds: list[float] | None = None
     """The engine's cost of a generated and of a prefilled token, if it measures them."""
-    forecasts: Sequence[float] = ()
-    """In training: the gate's forecast of the reward after 0, 1, 2, ... calls. [Advantages](advantages.md)
-    are computed from this field and the next five.
-    """
-    variances: Sequence[float] = ()
-    """The variance of the reward that was forecast with each of those."""
-    chances: Sequence[float] = ()
-    """The chance that the episode had of still running after 0, 1, 2, ... calls."""
-    skip_below: float = 0.0
-    """The size of advantage below which its last turns may be skipped by the learner."""
-    skip_draw: float = 0.0
-    """The random number that decides which of them are skipped."""
-    within_groups: float = 1.0
-    """The share of the first forecast's error that differs between the episodes of a group."""
-    peak: float | None = None
+    highest_priority: float | None = None
     """The highest priority for an abort that the gate gave it."""
     messages: list[dict[str, Any]] | None = None
     """With `env.type=tools`: the conversation in OpenAI's format, up to its last reply."""
     spinning: bool = False
     """Whether its environment could not be stopped, and is still computing. It is not stored."""
+
+    @classmethod
+    def without_outcome(cls, spec: EpisodeSpec, stop_reason: StopReason, error: str | None = None) -> Self:
+        """Make the record of an episode that was cancelled or failed, and of which nothing else is known."""
+        outcome = Outcome(task=spec.task, turns=0, reward=None, success=None)
+        return cls(spec, stop_reason, outcome, error=error)
+
+    @property
+    def reward(self) -> float | None:
+        """The total reward; None after an abort, a cancellation or an error."""
+        return self.outcome.reward
+
+    @property
+    def success(self) -> bool | None:
+        """Whether it succeeded; None if it has no reward."""
+        return self.outcome.success
+
+    @property
+    def flag_round(self) -> int | None:
+        """The model call, from 1, after which it was first flagged; 0 if it was flagged before the first."""
+        return self.outcome.flag_turn
+
+    @property
+    def audit_probability(self) -> float | None:
+        """The chance that a flagged episode had of running to its end; 1 in shadow mode."""
+        return self.outcome.audit_probability
+
+    @property
+    def predicted_reward(self) -> float | None:
+        """The reward that the gate predicted at the flag."""
+        return self.outcome.predicted_reward
+
+    @property
+    def audited(self) -> bool:
+        """Whether it was flagged, and still ran to its end."""
+        return self.outcome.audited
+
+    @property
+    def audit_weight(self) -> float:
+        """How many episodes its reward stands for: 1, more for an audit, and 0 if it has none."""
+        return self.outcome.weight
 
     @property
     def calls(self) -> int:
@@ -296,15 +300,64 @@ class Episode:
         """The prompt tokens computed for it, leaving out those found in a cache."""
         return sum(turn.prefilled_tokens for turn in self.steps)
 
-    @property
-    def audited(self) -> bool:
-        """Whether it was flagged, and still ran to its end."""
-        return self.flag_round is not None and self.stop_reason not in NO_OUTCOME
+    def with_reward(self, reward: float, success_at: float) -> Self:
+        """Return the episode with another reward, which is a success if it reaches `success_at`.
 
-    @property
-    def audit_weight(self) -> float:
-        """How many episodes its outcome stands for: 1, more for an audit, and 0 if it has none."""
-        return 0.0 if self.stop_reason in NO_OUTCOME else 1 / (self.audit_probability or 1)
+        An episode without a reward stays so. A reward that is not finite makes the episode an error.
+        """
+        if self.reward is None:
+            return self
+        if not math.isfinite(reward):
+            outcome = replace(self.outcome, reward=None, success=None)
+            error = f"its reward is {reward}"
+            return replace(self, outcome=outcome, stop_reason=StopReason.ERROR, error=error)
+        success = is_success(reward, success_at)
+        stop_reason = self.stop_reason
+        if stop_reason in TERMINATED:
+            stop_reason = StopReason.SUCCEEDED if success else StopReason.FAILED
+        outcome = replace(self.outcome, reward=reward, success=success)
+        return replace(self, outcome=outcome, stop_reason=stop_reason)
+
+    def gate_messages(self) -> list[Message]:
+        """Return its actions and observations, as the messages that the gate read."""
+        return gate_messages(self.first_observation, self.steps)
+
+    def example(self, *, checkpoints: bool = True, errors_by_status: bool = False) -> Example:
+        """Return what a gate learns from it.
+
+        Only a fit needs the `checkpoints`, and they take time to make. `errors_by_status` is for a cascade
+        of format 3 or older, which does not look for errors in an observation's text.
+        """
+        return Example(
+            outcome=self.outcome,
+            unit=self.unit or self.spec.task,
+            tokens=[turn.tokens for turn in self.steps],
+            prefilled=[turn.prefilled_tokens for turn in self.steps],
+            checkpoints=self._checkpoints(errors_by_status) if checkpoints else [],
+            scores=[None if math.isnan(score) else score for score in self.scores],
+            group=self.spec.visit,
+            highest_priority=self.highest_priority,
+            completed_turns=self._completed_turns(),
+        )
+
+    def _checkpoints(self, errors_by_status: bool) -> list[Checkpoint]:
+        transcript = Transcript()
+        messages = gate_messages(self.first_observation, [])
+        for index, turn in enumerate(self.steps):
+            messages += turn.messages()
+            signals = turn.signals(errors_by_status)
+            if self.activations is not None:
+                signals["activation"] = dict(zip(self.layers, self.activations[index], strict=True))
+            transcript.read(messages, signals)
+        return transcript.checkpoints
+
+    def _completed_turns(self) -> list[int]:
+        """Count the turns that are over after each call. A pause, or a call that is retried, ends none."""
+        goes_on = [turn.paused or later.retry for turn, later in pairwise(self.steps)]
+        ends = [int(not each) for each in goes_on]
+        if self.steps:
+            ends.append(1)
+        return list(accumulate(ends))
 
 
 @dataclass(frozen=True)
@@ -319,15 +372,6 @@ class Group:
     """In the order of their sample numbers."""
 
 
-def ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
-
-
-def reaches(reward: float, success_at: float) -> bool:
-    """Whether a reward is a success. It forgives rounding, by which ten rewards of 0.1 fall short of 1."""
-    return reward >= success_at - 1e-6 * abs(success_at) - 1e-12
-
-
 def last_line(error: BaseException) -> str:
-    """Ray's errors quote a remote traceback, whose last line is the cause."""
+    """Return an error's cause in one line. Ray's errors quote a remote traceback, which ends with it."""
     return str(error).strip().rpartition("\n")[2] or type(error).__name__

@@ -10,13 +10,16 @@ BACKLOG_BYTES = 64 * 2**20
 
 
 class Journal:
-    """For one thread. A line is written whole or not at all, and waits in memory while the disk fails."""
+    """Appends lines from one thread. Each is written whole or not at all, and waits while the disk fails."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.dropped = path, 0
+        self.path = path
+        self.dropped = 0
         self._backlog = bytearray()
+        # A killed writer may have left a last line without its end. Complete it, or else cut it off.
         with path.open("a+b") as file:
-            if not (size := file.tell()):
+            size = file.tell()
+            if not size:
                 return
             with mmap.mmap(file.fileno(), 0) as mapped:
                 tail = mapped[mapped.rfind(b"\n") + 1 :]
@@ -26,7 +29,7 @@ class Journal:
                 file.truncate(size - len(tail))
 
     def append(self, line: bytes = b"") -> None:
-        """Raises OSError if this line, or an earlier one, is not in the file yet."""
+        """Write a line. Raise OSError if it, or an earlier one, is not in the file yet."""
         self._backlog += line
         try:
             if self._backlog:
@@ -44,7 +47,8 @@ class Journal:
 
     def _write(self) -> None:
         with self.path.open("ab", buffering=0) as file:
-            size, written = file.tell(), 0
+            size = file.tell()
+            written = 0
             try:
                 while written < len(self._backlog):
                     written += file.write(self._backlog[written:])

@@ -29,10 +29,9 @@ KEYS: dict[str, dict[str, str]] = {
     },
     "Savings and recall": {
         "recall/estimated": "The share of would-be successes that were kept. (G)",
-        "recall/estimated_low, recall/estimated_high": "Its interval.",
+        "recall/estimated_low, recall/estimated_high": "Its interval. (G)",
         "saved/tokens_estimated, saved/tokens_estimated_low, saved/tokens_estimated_high": (
-            "Generated tokens that aborts avoided. A `Gate`'s interval is a normal approximation, which is "
-            "too narrow with few audits. (G)"
+            "Generated tokens that aborts avoided. (G)"
         ),
         "saved/fraction_estimated": (
             "Those tokens, as a share of what a run without aborts would generate. (G)"
@@ -107,7 +106,7 @@ KEYS: dict[str, dict[str, str]] = {
             "The share that aborts and skipped turns add to the variance, under the same baseline. (G)"
         ),
         "payoff/tokens_saved_estimated": (
-            "In a trainer: the generated tokens that the last batch's aborts avoided."
+            "In a trainer: what the last batch added to `total/saved_tokens_estimated`."
         ),
         "payoff/gate_seconds": (
             "In a trainer: the gate's time in the trainer's process for the last batch, including any "
@@ -223,7 +222,6 @@ KEYS: dict[str, dict[str, str]] = {
             "The same for each scorer that was tried, and for the simple stops `token_cap`, `turn_cap`, "
             "`repeated_action` and `error_count`."
         ),
-        "heldout/auditor/overhead_estimated": "The judge's compute, as a share of the policy's.",
         "plots/NAME": "The report's plots, as images in the W&B run's summary.",
     },
     "The proxy": {

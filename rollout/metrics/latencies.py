@@ -18,6 +18,7 @@ class Latencies:
     def percentile(self, percent: float) -> float | None:
         left = self._counts.total() * percent / 100
         for bucket in sorted(self._counts):
-            if (left := left - self._counts[bucket]) <= 0:
+            left -= self._counts[bucket]
+            if left <= 0:
                 return _BUCKET**bucket
         return None

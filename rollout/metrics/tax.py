@@ -4,82 +4,102 @@ A call is *productive* if its reply parsed, even where the environment then refu
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 
-from ..types import Episode, Metrics, StopReason, ratio
+from ..gating.accounts import ratio
+from ..gating.types import Metrics
+from ..types import Episode, Turn
 from .latencies import Latencies
 
 STEPS = 10
 """The length of the task for which retries are projected."""
 
 
+@dataclass
+class CallTotals:
+    """What a set of model calls took."""
+
+    calls: int = 0
+    prompt: int = 0
+    """The tokens of their whole prompts, as an API would bill them."""
+    prefilled: int = 0
+    generated: int = 0
+    seconds: float = 0.0
+
+    def add(self, reply: Turn) -> None:
+        self.calls += not reply.paused  # an abort hid whether it would have parsed
+        self.prompt += reply.start
+        self.prefilled += reply.prefilled_tokens
+        self.generated += reply.tokens
+        self.seconds += reply.seconds
+
+    def costs(self) -> dict[str, float]:
+        return {
+            "tokens": self.prompt + self.generated,
+            "computed_tokens": self.prefilled + self.generated,
+            "seconds": self.seconds,
+        }
+
+
 class TaxTally:
     """Running totals over episodes, of constant size."""
 
-    def __init__(self, weighted: bool = False) -> None:
-        """As for `Meter`."""
-        self._weighted = weighted
-        self.spent: defaultdict[str, float] = defaultdict(int)
-        self.wasted: defaultdict[str, float] = defaultdict(int)
-        self._episodes = self._aborted = 0
-        self._outcomes: defaultdict[tuple[bool, bool, bool], float] = defaultdict(int)
-        """Finished episodes, by whether they wasted a call, succeeded and were audited."""
+    def __init__(self) -> None:
+        self.spent = CallTotals()
+        self.wasted = CallTotals()
+        self._episodes = 0
         self._latencies = Latencies()
+        # Both are by whether an episode wasted a call. The gate aborts more of those that did, so each audit
+        # counts with its weight.
+        self._finished: defaultdict[bool, float] = defaultdict(float)
+        self._succeeded: defaultdict[bool, float] = defaultdict(float)
 
     def add(self, episode: Episode) -> None:
         replies = episode.replies
-        wasted = [turn for turn in replies if turn.wasted]
-        for totals, turns in ((self.spent, replies), (self.wasted, wasted)):
-            for turn in turns:
-                totals["calls"] += not turn.paused  # an abort hid whether it would have parsed
-                totals["prompt"] += turn.start
-                totals["prefilled"] += turn.prefilled_tokens
-                totals["generated"] += turn.tokens
-                totals["seconds"] += turn.seconds
-        self._latencies.add(turn.seconds for turn in replies if not turn.paused)
+        for reply in replies:
+            self.spent.add(reply)
+            if reply.wasted:
+                self.wasted.add(reply)
+        self._latencies.add(reply.seconds for reply in replies if not reply.paused)
         self._episodes += 1
-        self._aborted += episode.stop_reason == StopReason.ABORTED and not self._weighted
-        if episode.success is not None:
-            self._outcomes[bool(wasted), episode.success, episode.audited] += (
-                episode.audit_weight if self._weighted else 1
-            )
+        wasted_any = any(reply.wasted for reply in replies)
+        self._finished[wasted_any] += episode.audit_weight
+        if episode.success:
+            self._succeeded[wasted_any] += episode.audit_weight
 
     def metrics(self, success_rate: float | None) -> Metrics:
-        calls, wasted = self.spent["calls"], self.wasted["calls"]
-        tax, rate = ratio(wasted, calls - wasted), ratio(wasted, calls)
-        kept = 0.0 if tax is None else max(0.0, 1 - tax)
-        return {
-            "calls/total": calls,
-            "calls/productive": calls - wasted,
-            "calls/per_episode": ratio(calls, self._episodes),
+        """`success_rate` is the estimate for a run without aborts, or None if the audits allow none."""
+        productive = self.spent.calls - self.wasted.calls
+        tax = ratio(self.wasted.calls, productive)
+        retry_rate = ratio(self.wasted.calls, self.spent.calls)
+        metrics: Metrics = {
+            "calls/total": self.spent.calls,
+            "calls/productive": productive,
+            "calls/per_episode": ratio(self.spent.calls, self._episodes),
             "calls/latency_p50_seconds": self._latencies.percentile(50),
             "tax/execution": tax,
-            "tax/retry_rate": rate,
-            f"tax/retries_in_{STEPS}_steps": None if tax is None else STEPS * tax,  # the tax is r / (1 - r)
-            f"tax/retry_chance_in_{STEPS}_steps": None if rate is None else 1 - (1 - rate) ** STEPS,
-            **self._share("tokens", "prompt", "generated"),
-            **self._share("computed_tokens", "prefilled", "generated"),
-            **self._share("seconds", "seconds"),
-            "tax/cascade_estimated": self._success_gap(),
-            "tax/adjusted_accuracy_estimated": None if success_rate is None else success_rate * kept,
+            "tax/retry_rate": retry_rate,
+            # The tax is r / (1 - r), which is also the expected number of retries for each step.
+            f"tax/retries_in_{STEPS}_steps": None if tax is None else STEPS * tax,
+            f"tax/retry_chance_in_{STEPS}_steps": None
+            if retry_rate is None
+            else 1 - (1 - retry_rate) ** STEPS,
+            "tax/cascade_estimated": None,
+            "tax/adjusted_accuracy_estimated": None,
         }
-
-    def _share(self, name: str, *parts: str) -> Metrics:
-        wasted, spent = (sum(totals[part] for part in parts) for totals in (self.wasted, self.spent))
-        return {f"tax/{name}": wasted, f"tax/{name}_fraction": ratio(wasted, spent)}
+        spent = self.spent.costs()
+        for name, wasted in self.wasted.costs().items():
+            metrics[f"tax/{name}"] = wasted
+            metrics[f"tax/{name}_fraction"] = ratio(wasted, spent[name])
+        if success_rate is not None:
+            reliability = 0.0 if tax is None else max(0.0, 1 - tax)
+            metrics["tax/adjusted_accuracy_estimated"] = success_rate * reliability
+            metrics["tax/cascade_estimated"] = self._success_gap()
+        return metrics
 
     def _success_gap(self) -> float | None:
-        """The gate favours episodes without retries, so each audit stands for its share of the aborts."""
-        audits = sum(count for (_, _, audited), count in self._outcomes.items() if audited)
-        if self._aborted and not audits:
+        without_waste = ratio(self._succeeded[False], self._finished[False])
+        with_waste = ratio(self._succeeded[True], self._finished[True])
+        if without_waste is None or with_waste is None:
             return None
-        rates = []
-        for retried in (False, True):
-            failures, successes = (
-                self._outcomes[retried, success, False]
-                + self._outcomes[retried, success, True] * (1 + self._aborted / max(1, audits))
-                for success in (False, True)
-            )
-            if not failures + successes:
-                return None
-            rates.append(successes / (failures + successes))
-        return rates[0] - rates[1]
+        return without_waste - with_waste

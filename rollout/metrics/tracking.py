@@ -1,13 +1,4 @@
-"""## Weights & Biases
-
-Only the driver logs, and `metrics.jsonl` always has every point. No failure of W&B ends a job. Without a
-login, or if W&B cannot be reached at the start, the run is logged offline; nothing ever prompts. If the
-connection fails later, W&B gets 2 minutes at the end, and keeps the rest for `wandb sync`.
-
-A resumed job continues the W&B run whose id is in `wandb/run-id` in its folder. If W&B cannot be reached
-then, that part is logged offline as a separate run. The cascade and the report are uploaded as artifacts.
-Characters that W&B forbids in a project's name become `-`.
-"""
+"""Logs metrics to `metrics.jsonl` and to Weights & Biases."""
 
 import json
 import logging
@@ -22,7 +13,8 @@ from pydantic import ValidationError
 
 from ...calibration.files import write_atomically
 from ..config import WandbConfig
-from ..types import Metrics, last_line
+from ..gating.types import Metrics
+from ..types import last_line
 from .journal import Journal
 
 if TYPE_CHECKING:
@@ -46,14 +38,17 @@ class Tracked(Protocol):
 
 
 class Tracker:
-    """No setting of W&B, and no failure of it, ends a job."""
+    """Logs every point to the file, and to W&B if it can. No setting or failure of W&B ends a job."""
 
     def __init__(self, folder: Path, config: Tracked) -> None:
-        self._lines, self._warned = folder / "metrics.jsonl", False
+        self._lines = folder / "metrics.jsonl"
+        self._warned = False
         self._journal = Journal(self._lines)
         self._run: Run | None = None
+        if config.wandb.mode == "disabled":
+            return
         try:
-            self._run = None if config.wandb.mode == "disabled" else _start_wandb(folder, config)
+            self._run = _start_wandb(folder, config)
         except Exception as error:  # most often a bad value in one of its environment variables
             log.warning("W&B cannot start, so the metrics go to %s alone: %s", self._lines, _cause(error))
 
@@ -101,14 +96,16 @@ class Tracker:
 
 
 def _start_wandb(folder: Path, config: Tracked) -> "Run":
-    """Online only with a login at hand, so that nothing ever prompts."""
+    """Start or resume the folder's run. It is online only with a login at hand, so nothing ever prompts."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even an offline run would call out
-    if named := os.environ.get("WANDB_PROJECT"):  # W&B checks it even where a setting replaces it
-        os.environ["WANDB_PROJECT"] = _project(named)
+    if os.environ.get("WANDB_PROJECT"):  # W&B checks it even where a setting replaces it
+        os.environ["WANDB_PROJECT"] = _project(os.environ["WANDB_PROJECT"])
     import wandb
 
-    settings, defaults = config.wandb, wandb.setup().settings
-    project, stored = _project(settings.project or defaults.project or "doomcut"), folder / RUN_ID
+    settings = config.wandb
+    defaults = wandb.setup().settings
+    project = _project(settings.project or defaults.project or "doomcut")
+    stored = folder / RUN_ID
     earlier = stored.read_text().strip() if stored.exists() else None
     run_id = defaults.run_id or earlier or secrets.token_hex(6)
 
@@ -144,7 +141,8 @@ def _start_wandb(folder: Path, config: Tracked) -> "Run":
 
 
 def _project(name: str) -> str:
-    if (allowed := re.sub(r"[/\\#?%:]", "-", name)[:128]) != name:
+    allowed = re.sub(r"[/\\#?%:]", "-", name)[:128]
+    if allowed != name:
         log.warning("W&B allows no project named %r, so this run is logged in %r", name, allowed)
     return allowed
 

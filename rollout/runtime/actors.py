@@ -64,10 +64,11 @@ class Actor(ABC):
 
 
 class RayActor(Actor):
-    """It pickles as its name, which is far cheaper to send than a handle."""
+    """An actor in a process of Ray's. It pickles as its name, which is far cheaper to send than a handle."""
 
     def __init__(self, name: str, handle: Any = None) -> None:
-        self.name, self._handle = name, handle
+        self.name = name
+        self._handle = handle
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return RayActor, (self.name,)
@@ -77,8 +78,10 @@ class RayActor(Actor):
 
     @classmethod
     def start(cls, kind: type, options: dict[str, object], *arguments: object) -> "RayActor":
-        """The arguments travel inside the class, which Ray keeps. Large ones would go to the object store,
-        and be gone by the time the actor restarts.
+        """Start `kind(*arguments)` as an actor, which by default restarts whenever it dies.
+
+        The arguments travel inside the class, which Ray keeps. Large ones would otherwise go to the object
+        store, and be gone by the time the actor restarts.
         """
         import ray
 
@@ -94,7 +97,8 @@ class RayActor(Actor):
     def handle(self) -> Any:
         import ray
 
-        self._handle = self._handle or ray.get_actor(self.name)
+        if self._handle is None:
+            self._handle = ray.get_actor(self.name)
         return self._handle
 
     def send(self, method: str, *arguments: object) -> Future[Any]:
@@ -123,14 +127,17 @@ class RayActor(Actor):
     def _explained(self, error: Exception) -> ActorError:
         from ray.exceptions import RayActorError
 
-        return (ActorDied if isinstance(error, RayActorError) else ActorError)(last_line(error))
+        if isinstance(error, RayActorError):
+            return ActorDied(last_line(error))
+        return ActorError(last_line(error))
 
 
 class LoopThread:
     """An event loop on a thread of its own, since the caller's thread may already run one."""
 
     def __init__(self) -> None:
-        self.loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self.loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._main, name="doomcut", daemon=True)
         self._thread.start()
 
@@ -149,8 +156,11 @@ class LoopThread:
 
 
 class LocalActor(Actor):
+    """An actor on a thread of this process, for `runtime=local`."""
+
     def __init__(self, target: object) -> None:
-        self.target, self._thread = target, LoopThread()
+        self.target = target
+        self._thread = LoopThread()
 
     def send(self, method: str, *arguments: object) -> Future[Any]:
         if self._thread.loop.is_closed():

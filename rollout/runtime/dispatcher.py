@@ -29,7 +29,9 @@ from .transport import Link
 log = logging.getLogger(__name__)
 
 LEAD = 16
+"""How many episodes each slot may run ahead of the caller."""
 RECENT_GROUPS = 256
+"""How many groups are remembered, to check that the episodes of each begin alike."""
 
 
 class Dispatcher:
@@ -42,7 +44,10 @@ class Dispatcher:
         meter: Meter,
     ) -> None:
         """Without `specs`, the slots wait for what `add` brings, until `stop`."""
-        self._workers, self._config, self.plan, self._meter = workers, config, plan, meter
+        self.plan = plan
+        self._workers = workers
+        self._config = config
+        self._meter = meter
         self._specs = None if specs is None else enumerate(specs)
         self._added: asyncio.Queue[tuple[int, EpisodeSpec] | None] = asyncio.Queue()
         self._numbers = itertools.count()
@@ -50,25 +55,28 @@ class Dispatcher:
         self._lead = asyncio.Semaphore(LEAD * config.slots * len(workers))
         self._stopping = asyncio.Event()
         self._no_more = asyncio.Event()
-        self._supervisor = Supervisor(workers, config, self._steady_plan, self._stopping, self._fail)
+        self._supervisor = Supervisor(
+            workers, config, plan=self._held_plan, stopping=self._stopping, fail=self._fail
+        )
         self._failure: BaseException | None = None
         self.on_finish: Callable[[Episode], None] | None = None
         """Called on the slots' thread, before the episode is delivered and its slot is filled again."""
-        self._playing = 0
+        self._running = 0
         self._idle = threading.Condition()
         self._pause: Future[None] | None = None
-        self._loop, self._ended = asyncio.new_event_loop(), threading.Event()
+        self._loop = asyncio.new_event_loop()
+        self._ended = threading.Event()
         self._openings: dict[tuple[str, int], int] | None = {}
         """Of the latest groups, a hash of the first observation. None once two have differed."""
         self._thread = threading.Thread(target=self._main, name="doomcut-dispatcher", daemon=True)
         self._thread.start()
 
     def episodes(self, in_order: bool) -> Iterator[Episode]:
-        """As they finish, or in the order in which they were given."""
+        """Yield the episodes as they finish, or in the order in which they were given."""
         held: dict[int, Episode] = {}
         wanted = 0
-        while item := self._delivered.get():
-            held[item[0] if in_order else wanted] = item[1]
+        for number, episode in iter(self._delivered.get, None):
+            held[number if in_order else wanted] = episode
             while wanted in held:
                 yield held.pop(wanted)
                 if self._loop.is_closed():
@@ -83,11 +91,16 @@ class Dispatcher:
         return self._specs is None and not self._stopping.is_set()
 
     def add(self, specs: Sequence[EpisodeSpec], first: Callable[[EpisodeSpec], bool] | None = None) -> None:
-        """Those that are `first` start before the others. That does not change the order of `episodes`."""
+        """Queue episodes. Those that are `first` start before the others, yet are delivered in order."""
         items = [(next(self._numbers), spec) for spec in specs]
         if first:
             items.sort(key=lambda item: not first(item[1]))
-        self._loop.call_soon_threadsafe(lambda: [self._added.put_nowait(item) for item in items])
+
+        def enqueue() -> None:
+            for item in items:
+                self._added.put_nowait(item)
+
+        self._loop.call_soon_threadsafe(enqueue)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -97,7 +110,7 @@ class Dispatcher:
         try:
             with self._idle:
                 self._pause = pause
-                self._idle.wait_for(lambda: not self._playing)
+                self._idle.wait_for(lambda: not self._running)
             yield
         finally:
             self._pause = None
@@ -153,20 +166,23 @@ class Dispatcher:
                     self._lead.release()
                     self._no_more.set()
                     return
+                number, spec = item
                 self._meter.start_episode()
-                episode = await self._supervisor.play(link, item[1])
+                episode = await self._supervisor.run(link, spec)
                 now = time.monotonic()
                 self._meter.add(episode, offered_seconds=now - since)
                 since = now
                 self._compare_opening(episode)
-                if on_finish := self.on_finish:
+                on_finish = self.on_finish  # read once, since the caller's thread may clear it
+                if on_finish:
                     on_finish(episode)
-                self._delivered.put((item[0], episode))
+                self._delivered.put((number, episode))
         except Exception as error:
             self._fail(error)
 
     def _compare_opening(self, episode: Episode) -> None:
-        openings, spec = self._openings, episode.spec
+        openings = self._openings
+        spec = episode.spec
         if openings is None or not episode.first_observation:
             return
         own = hash(episode.first_observation)
@@ -181,24 +197,27 @@ class Dispatcher:
             del openings[next(iter(openings))]
 
     async def _may_start(self, link: Link) -> bool:
-        if revival := self._supervisor.revival(link):
+        revival = self._supervisor.revival(link)
+        if revival:
             await first_of(self._no_more, revival)
-        return await self._lead.acquire() and not self._stopping.is_set()
+        await self._lead.acquire()
+        return not self._stopping.is_set()
 
     @asynccontextmanager
-    async def _steady_plan(self) -> AsyncIterator[Plan]:
-        """Waits for a pause to end, and holds off the next."""
+    async def _held_plan(self) -> AsyncIterator[Plan]:
+        """Give the plan once any pause has ended, and hold off the next pause meanwhile."""
         while True:
             with self._idle:
-                if not (pause := self._pause):
-                    self._playing += 1
+                pause = self._pause
+                if pause is None:
+                    self._running += 1
                     break
             await asyncio.wrap_future(pause)
         try:
             yield self.plan
         finally:
             with self._idle:
-                self._playing -= 1
+                self._running -= 1
                 self._idle.notify()
 
     def _fail(self, error: Exception) -> None:

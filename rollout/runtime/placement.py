@@ -1,21 +1,4 @@
-"""## Sharing GPUs with a trainer
-
-`workers.devices` puts the workers on the driver's own GPUs, without reserving them from Ray. Put the workers
-to sleep while you train:
-
-```python
-with Collector(load_config("job.yaml", ["workers.devices=[0]", "engine.gpu_memory=0.5"])) as collector:
-    for tasks in batches:
-        groups = list(collector.groups(tasks))
-        collector.sleep()
-        train(model, groups)
-        collector.wake()
-        collector.update_weights(model)
-```
-
-A trainer's other ranks must call `torch.cuda.empty_cache()` before `wake`, as the TRL plugin does. Weights
-sent as files during sleep are loaded on waking, but `engine.weight_transfer` needs the workers awake.
-"""
+"""Decides which CPUs and GPUs each worker gets, and refuses at once what the cluster cannot hold."""
 
 import math
 import os
@@ -45,7 +28,7 @@ class Seat:
 
 
 def seat_workers(config: Config, nodes: list[Resources], private: bool) -> list[Seat]:
-    """`nodes` are each machine's totals. Raises ValueError, saying what is missing, if they do not fit."""
+    """Place the workers on `nodes`, each a machine's totals. A ValueError says what is missing."""
     seats = _seats(config, nodes, private)
     if config.engine.weight_transfer == "nccl" and seats[0].share < 1:
         raise ValueError(
@@ -56,7 +39,7 @@ def seat_workers(config: Config, nodes: list[Resources], private: bool) -> list[
 
 
 def check_transfer(config: Config, sender: str | None, receivers: list[str | None]) -> None:
-    """Each names its GPU, if it has one. On the wrong GPUs, a transfer would hang or fail halfway."""
+    """Refuse GPUs on which a transfer would hang or fail halfway. None stands for a process without one."""
     if config.engine.weight_transfer == "ipc" and set(receivers) != {sender}:
         raise ValueError(
             "engine.weight_transfer=ipc needs the workers on the current GPU of the process that sends; "
@@ -77,17 +60,18 @@ def check_transfer(config: Config, sender: str | None, receivers: list[str | Non
 
 def _seats(config: Config, nodes: list[Resources], private: bool) -> list[Seat]:
     workers = config.workers
-    threads = workers.threads or (max(1, int(_total(nodes, "CPU") // workers.count)) if private else 1)
+    default_threads = max(1, int(_total(nodes, "CPU") // workers.count)) if private else 1
+    threads = workers.threads or default_threads
     if workers.devices:
         return _on_devices(config, threads)
-    cpus, gpus = workers.cpus or threads, _gpus_each(config, _total(nodes, "GPU"))
+    cpus = workers.cpus or threads
+    gpus = _gpus_each(config, _total(nodes, "GPU"))
     if private or not config.ray.autoscaling:
         _check_fit(workers.count, {"CPU": cpus, "GPU": gpus}, nodes)
     # Nobody else uses a private cluster, so reserving its CPUs could only make our own workers wait.
-    return [
-        Seat(index, threads, 0 if private else cpus, gpus, min(gpus or 1, 1))
-        for index in range(workers.count)
-    ]
+    reserved = 0 if private else cpus
+    share = min(gpus or 1, 1)
+    return [Seat(index, threads, cpus=reserved, gpus=gpus, share=share) for index in range(workers.count)]
 
 
 def _gpus_each(config: Config, in_cluster: float) -> float:
@@ -105,20 +89,23 @@ def _gpus_each(config: Config, in_cluster: float) -> float:
 
 def _check_fit(count: int, needs: Resources, nodes: list[Resources]) -> None:
     def room(node: Resources, name: str) -> float:
-        have, need = round(node.get(name, 0) * _PRECISION), max(1, int(needs[name] * _PRECISION))
+        have = round(node.get(name, 0) * _PRECISION)
+        need = max(1, int(needs[name] * _PRECISION))
         if name == "GPU" and need < _PRECISION:  # a fraction cannot straddle two GPUs
             return have // _PRECISION * (_PRECISION // need)
         return have // need
 
     names = [name for name in needs if needs[name]]
     for name in names:
-        wanted, total = count * needs[name], _total(nodes, name)
+        wanted = count * needs[name]
+        total = _total(nodes, name)
         if wanted > total + 1e-6:
             raise ValueError(
                 f"{count} worker(s) with {needs[name]:g} {name} each need {wanted:g}, "
                 f"and the Ray cluster has {total:g}: {wanted - total:g} {name} missing"
             )
-    if (fitting := sum(min(room(node, name) for name in names) for node in nodes)) < count:
+    fitting = sum(min(room(node, name) for name in names) for node in nodes)
+    if fitting < count:
         each = " and ".join(f"{needs[name]:g} {name}" for name in names)
         have = "; ".join(", ".join(f"{node.get(name, 0):g} {name}" for name in names) for node in nodes)
         raise ValueError(
@@ -130,7 +117,8 @@ def _on_devices(config: Config, threads: int) -> list[Seat]:
     workers = config.workers
     assert workers.devices is not None
     devices = list(map(str, workers.devices))
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         names = list(filter(None, visible.split(",")))
         if max(workers.devices) >= len(names):
             raise ValueError(
@@ -140,7 +128,10 @@ def _on_devices(config: Config, threads: int) -> list[Seat]:
     size = workers.tensor_parallel
     groups = [tuple(devices[start : start + size]) for start in range(0, len(devices), size)]
     share = 1 / math.ceil(workers.count / len(groups))
-    return [Seat(index, threads, 0, 0, share, groups[index % len(groups)]) for index in range(workers.count)]
+    return [
+        Seat(index, threads, cpus=0, gpus=0, share=share, devices=groups[index % len(groups)])
+        for index in range(workers.count)
+    ]
 
 
 def _total(nodes: list[Resources], name: str) -> float:

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from ..types import Terms
+from ..gating.types import SessionSetup
 from .actors import Actor
 from .folders import Folder
 
 
 @dataclass(frozen=True)
 class Weights:
-    """By default, those of the starting model."""
+    """The weights that a worker is to run. By default, they are those of the starting model."""
 
     version: int = 0
     key: str = ""
@@ -24,14 +24,17 @@ class Weights:
 
 @dataclass(frozen=True)
 class GatePlan:
-    actors: tuple[Actor, ...] = ()
-    """The gate's replicas."""
-    terms: Terms = Terms()
-    """For episodes that bring none of their own."""
+    """How a worker is to gate its episodes. The other fields are those of `Gating`."""
+
+    scorers: tuple[Actor, ...] = ()
+    """The replicas of the scorer, of which each worker asks one."""
     layers: tuple[int, ...] = ()
-    """All that any episode may ask for."""
+    """Every layer that an episode may ask for."""
     judge: str | None = None
+    """The judge's folder."""
+    setup: SessionSetup | None = None
     every_tokens: int | None = None
+    errors_by_status: bool = False
 
 
 @dataclass(frozen=True)

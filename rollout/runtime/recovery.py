@@ -1,21 +1,4 @@
-"""## Faults
-
-- **An environment raises, or exceeds `workers.episode_timeout`.** The episode is run again, up to
-  `workers.retries` times, and then recorded as an `error`. See also [isolation](environments.md#isolation).
-- **A worker or its engine dies.** It restarts with the latest weights. Its episodes start again, on other
-  workers meanwhile, and each uses one retry. Episodes that have seen two workers die take their last attempt
-  one at a time, so that only the one at fault fails.
-- **A worker stops answering.** It is killed and restarted after `workers.episode_timeout` plus
-  `workers.close_timeout` plus 10 seconds.
-- **A node is lost.** Its workers restart where there is room, and the others go on meanwhile. Only
-  `engine.weight_transfer` waits for all of them. Losing Ray's head node ends the run.
-- **A scorer dies.** It restarts, and episodes run without aborts meanwhile.
-- **An engine runs out of memory.** vLLM preempts requests. The transformers engine halves its batch, and
-  tries doubling it every 10,000 passes. Only an episode that does not fit alone fails.
-- **The disk is full.** Finished episodes are written into space reserved for them, and the run stops.
-- **20 episodes in a row, from at least 8 groups, fail on one worker.** The run stops with the last cause. It
-  also stops if a worker cannot reload, or none is left for `workers.start_timeout`.
-"""
+"""Runs failed episodes again, restarts workers that die or hang, and stops a job that cannot go on."""
 
 import asyncio
 import itertools
@@ -55,14 +38,17 @@ async def through_restarts(attempt: Callable[[], Awaitable[T]], back: Callable[[
 async def with_retries(attempt: Callable[[bool], Awaitable[Episode]], retries: int) -> Episode:
     """Run an episode again while it ends in an error. `attempt` is told whether it is the last."""
     attempts = 1
-    while (
-        episode := await attempt(attempts > retries)
-    ).stop_reason == StopReason.ERROR and attempts <= retries:
+    while True:
+        last = attempts > retries
+        episode = await attempt(last)
+        if last or episode.stop_reason != StopReason.ERROR:
+            return replace(episode, attempts=attempts)
         attempts += 1
-    return replace(episode, attempts=attempts)
 
 
 class Supervisor:
+    """Runs each episode on a worker that is up, and brings back the workers that are not."""
+
     def __init__(
         self,
         workers: list[Actor],
@@ -73,39 +59,48 @@ class Supervisor:
     ) -> None:
         """The plan does not change inside `plan()`. `fail` ends the collection, and sets `stopping`."""
         self.links = [Link(worker) for worker in workers]
-        self._config, self._plan, self._stopping, self._fail = config, plan, stopping, fail
+        self._config = config
+        self._plan = plan
+        self._stopping = stopping
+        self._fail = fail
         self._down: dict[Link, asyncio.Task[None]] = {}
         self._turns = itertools.count()
         self._last_attempt = asyncio.Lock()
 
     def start(self) -> None:
-        """On its event loop: take up what an earlier collection, or an update, left undone."""
+        """Take up what an earlier collection, or an update, left undone. Call it on the event loop."""
         for link in self.links:
             if link.worker.absent or link.worker.spinning:
                 self._down[link] = asyncio.create_task(self._revive(link, hangs=False))
 
     def revival(self, link: Link) -> asyncio.Task[None] | None:
-        """While a worker is down, what ends when it is back."""
+        """Return the task that ends when a worker is back, or None if it is up."""
         return self._down.get(link)
 
-    async def play(self, home: Link, spec: EpisodeSpec) -> Episode:
-        link, deaths = home, 0
-        place = (streak := home.worker.streak).start(spec.visit)
+    async def run(self, home: Link, spec: EpisodeSpec) -> Episode:
+        """Run an episode on its slot's own worker, or on another while that one is down."""
+        link = home
+        deaths = 0
+        streak = home.worker.streak
+        place = streak.start(spec.visit)
 
         async def attempt(last: bool) -> Episode:
             nonlocal link, deaths
+            # Episodes that have seen two workers die take their last attempt one at a time, so that only
+            # the one that kills its worker fails.
+            alone = last and deaths > 1
             try:
-                async with self._last_attempt if last and deaths > 1 else nullcontext():
+                async with self._last_attempt if alone else nullcontext():
                     link = await self._working(home)
                     episode = await self._attempt(link, spec)
             except asyncio.CancelledError:
-                return Episode(spec, StopReason.CANCELLED)
+                return Episode.without_outcome(spec, StopReason.CANCELLED)
             deaths += link.worker.absent
             return episode
 
         episode = await with_retries(attempt, self._config.retries)
         if streak.end(place, episode.stop_reason == StopReason.ERROR and link is home):
-            where = f" on worker {self.links.index(home)}" * (len(self.links) > 1)
+            where = f" on worker {self.links.index(home)}" if len(self.links) > 1 else ""
             self._fail(
                 RuntimeError(f"{ERRORS_IN_A_ROW} episodes in a row failed{where}; the last: {episode.error}")
             )
@@ -122,7 +117,8 @@ class Supervisor:
         while not self._stopping.is_set():
             if home not in self._down:
                 return home
-            if others := [link for link in self.links if link not in self._down]:
+            others = [link for link in self.links if link not in self._down]
+            if others:
                 return others[next(self._turns) % len(others)]
             await first_of(self._stopping, *self._down.values())
         raise asyncio.CancelledError
@@ -131,7 +127,7 @@ class Supervisor:
         seconds = self._config.episode_timeout + self._config.close_timeout + GRACE_SECONDS
         try:
             async with self._plan() as plan, asyncio.timeout(seconds):
-                episode = await link.play(spec, plan)
+                episode = await link.run(spec, plan)
             if episode.spinning:
                 self._retire(link)
             return episode
@@ -143,7 +139,7 @@ class Supervisor:
                 log.warning("Worker %d is being restarted: %s", self.links.index(link), cause)
                 link.worker.absent = True
                 self._down[link] = asyncio.create_task(self._revive(link, hangs))
-            return Episode(spec, StopReason.ERROR, error=f"worker: {cause}")
+            return Episode.without_outcome(spec, StopReason.ERROR, error=f"worker: {cause}")
 
     def _retire(self, link: Link) -> None:
         if isinstance(link.worker, LocalActor):
@@ -182,15 +178,23 @@ class Supervisor:
             del self._down[link]
 
     async def _placed(self, link: Link) -> None:
-        seconds, running = self._config.start_timeout, asyncio.ensure_future(link.worker.running())
+        """Wait until the worker's process is up. Give up only when no other worker is left."""
+        seconds = self._config.start_timeout
+        running = asyncio.ensure_future(link.worker.running())
         try:
-            while not (await asyncio.wait([running], timeout=seconds))[0]:
+            while not await ends_within(running, seconds):
                 if len(self._down) == len(self.links):
                     raise TimeoutError(f"the cluster had no room in workers.start_timeout={seconds:g} s")
                 log.warning("The cluster has no room for worker %d; the others go on", self.links.index(link))
             await running
         finally:
             running.cancel()
+
+
+async def ends_within(task: asyncio.Future[None], seconds: float) -> bool:
+    """Wait for a task, without cancelling it if it takes longer."""
+    await asyncio.wait([task], timeout=seconds)
+    return task.done()
 
 
 async def first_of(event: asyncio.Event, *tasks: asyncio.Task[None]) -> None:

@@ -9,7 +9,7 @@ LEAST_GROUPS = 8
 
 @dataclass(eq=False)
 class Place:
-    """An episode's, in the order of starting. The order of finishing misleads: errors come first."""
+    """An episode's place in the order of starting. The order of finishing misleads: errors come first."""
 
     visit: int
     before: "Place | None"
@@ -18,6 +18,8 @@ class Place:
 
 
 class Streak:
+    """Finds long runs of failed episodes on one worker."""
+
     def __init__(self) -> None:
         self._last: Place | None = None
 
@@ -29,11 +31,12 @@ class Streak:
         return place
 
     def end(self, place: Place, failed: bool) -> bool:
-        """Whether it completes a run of errors that is long enough to stop the job."""
+        """Return whether this episode completes a run of errors that is long enough to stop the job."""
         if not failed:
             place.before = place.after = None  # no run crosses it, so what lies behind it can be freed
             return False
-        place.failed, visits = True, [place.visit]
+        place.failed = True
+        visits = [place.visit]
         for way in ("before", "after"):
             other = getattr(place, way)
             while other and other.failed:

@@ -23,7 +23,7 @@ class Orders:
     """Names a series of calls. A worker that does not know it has restarted, and has lost its episodes."""
     opens_line: bool
     specs: dict[int, EpisodeSpec]
-    """By ticket."""
+    """The episodes to start, by the number under which each comes back."""
     plan: Plan
 
 
@@ -32,17 +32,19 @@ class Link:
 
     def __init__(self, worker: Actor) -> None:
         self.worker = worker
-        self._tickets = itertools.count()
+        self._numbers = itertools.count()
         self._unsent: dict[int, EpisodeSpec] = {}
         self._answers: dict[int, asyncio.Future[Episode]] = {}
         self._caller: asyncio.Task[None] | None = None
         self._listening = False
 
-    async def play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
-        """`plan` may change only while nothing is running."""
-        ticket, self._plan = next(self._tickets), plan
-        self._unsent[ticket] = spec
-        answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
+    async def run(self, spec: EpisodeSpec, plan: Plan) -> Episode:
+        """Run one episode on the worker. `plan` may change only while nothing is running."""
+        self._plan = plan
+        number = next(self._numbers)
+        self._unsent[number] = spec
+        answer = asyncio.get_running_loop().create_future()
+        self._answers[number] = answer
         if self._caller is None or self._caller.done():
             self._caller = asyncio.create_task(self._call())
         elif self._listening:
@@ -51,8 +53,8 @@ class Link:
         try:
             return await answer
         finally:
-            del self._answers[ticket]
-            self._unsent.pop(ticket, None)
+            del self._answers[number]
+            self._unsent.pop(number, None)
 
     @property
     def busy(self) -> bool:
@@ -66,16 +68,21 @@ class Link:
     async def _call(self) -> None:
         line = None
         while any(not answer.done() for answer in self._answers.values()):
-            orders = Orders(line or uuid.uuid4().hex, line is None, self._unsent, self._plan)
-            line, self._unsent, self._listening = orders.line, {}, True
+            opens_line = line is None
+            line = line or uuid.uuid4().hex
+            orders = Orders(line, opens_line=opens_line, specs=self._unsent, plan=self._plan)
+            self._unsent = {}
+            self._listening = True
             try:
-                for ticket, episode in (await self.worker.call("exchange", orders)).items():
-                    if (answer := self._answers.get(ticket)) and not answer.done():
+                finished = await self.worker.call("exchange", orders)
+                for number, episode in finished.items():
+                    answer = self._answers.get(number)
+                    if answer and not answer.done():
                         answer.set_result(episode)
             except Exception as error:
                 line = None
-                for ticket, answer in self._answers.items():
-                    if ticket not in self._unsent and not answer.done():
+                for number, answer in self._answers.items():
+                    if number not in self._unsent and not answer.done():
                         answer.set_exception(error)
             self._listening = False
             await asyncio.sleep(0)  # the freed slots ask for their next episodes
@@ -86,43 +93,45 @@ class Tray:
 
     def __init__(self) -> None:
         self._line: str | None = None
-        self._playing: set[asyncio.Task[Episode]] = set()
+        self._running: set[asyncio.Task[Episode]] = set()
         self._finished: dict[int, Episode] = {}
         self._news = asyncio.Event()
 
     def follow(self, orders: Orders) -> None:
         if orders.opens_line:
             self.cancel()  # nobody waits for them any more
-            self._line, self._finished = orders.line, {}
+            self._line = orders.line
+            self._finished = {}
         elif orders.line != self._line:
             raise RuntimeError("it restarted, and lost the episodes in progress")
 
-    def start(self, ticket: int, spec: EpisodeSpec, play: Coroutine[object, object, Episode]) -> None:
-        task = asyncio.create_task(play)
-        self._playing.add(task)
-        task.add_done_callback(partial(self._finish, self._line, ticket, spec))
+    def start(self, number: int, spec: EpisodeSpec, episode: Coroutine[object, object, Episode]) -> None:
+        task = asyncio.create_task(episode)
+        self._running.add(task)
+        task.add_done_callback(partial(self._finish, self._line, number, spec))
 
     async def fetch(self) -> dict[int, Episode]:
         await self._news.wait()
         self._news.clear()
-        finished, self._finished = self._finished, {}
+        finished = self._finished
+        self._finished = {}
         return finished
 
     def hurry(self) -> None:
         self._news.set()
 
     def cancel(self) -> None:
-        while self._playing:
-            self._playing.pop().cancel()
+        while self._running:
+            self._running.pop().cancel()
 
-    def _finish(self, line: str | None, ticket: int, spec: EpisodeSpec, task: asyncio.Task[Episode]) -> None:
-        self._playing.discard(task)
+    def _finish(self, line: str | None, number: int, spec: EpisodeSpec, task: asyncio.Task[Episode]) -> None:
+        self._running.discard(task)
         if task.cancelled():
-            episode = Episode(spec, StopReason.CANCELLED)
-        elif error := task.exception():
-            episode = Episode(spec, StopReason.ERROR, error=f"worker: {error!r}")
+            episode = Episode.without_outcome(spec, StopReason.CANCELLED)
+        elif task.exception():
+            episode = Episode.without_outcome(spec, StopReason.ERROR, error=f"worker: {task.exception()!r}")
         else:
             episode = task.result()
         if line == self._line:
-            self._finished[ticket] = episode
+            self._finished[number] = episode
             self._news.set()

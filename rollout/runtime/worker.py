@@ -11,19 +11,18 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from ...envs.cache import cache_folder
-from ..agent.episode import Gating, play_episode
+from ..agent.episode import Gating, run_episode
 from ..agent.loading import load_chat
 from ..config import Config
 from ..config.policy import pinned
 from ..engines import Capabilities, Engine, ManagedEngine
 from ..engines.base import Description
-from ..gating.settings import Settings
 from ..types import Episode, EpisodeSpec
 from .folders import Folder
 from .placement import Seat
 from .plan import GatePlan, Plan, Weights
 from .process import become_worker, collect_garbage_seldom
-from .shared_gate import SharedGate
+from .shared_gate import ScorerClient
 from .transport import Orders, Tray
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """One entry of `Collector.workers`."""
+    """Where a worker runs, and on what."""
 
     node: str
     """Ray's id of its node, or `local`."""
@@ -46,7 +45,7 @@ class WorkerInfo:
     gpus: tuple[str, ...]
     """The entries of its `CUDA_VISIBLE_DEVICES`."""
     capabilities: Capabilities = Capabilities()
-    """What its [engine](engines.md#capabilities) can do."""
+    """What its engine can do."""
 
 
 class RolloutWorker:
@@ -54,14 +53,15 @@ class RolloutWorker:
         self._own_process = config.runtime == "ray"
         if self._own_process:
             become_worker(seat.devices)
-        self._config, self._seat = config, seat
+        self._config = config
+        self._seat = seat
         self._preparing = asyncio.Lock()
         self._plan: Plan | None = None
         self._engine: Engine | None = None
         self._weights: str | None = Weights().key
         """None while an update is half done."""
-        self._observer: TransformersEngine | None = None
-        """The engine of the observer, or of the judge. A gate needs one of them at most."""
+        self._gate_engines: list[TransformersEngine] = []
+        """The observer and the judge's engine, where the gate needs them."""
         self._gate: GatePlan | None = None
         self._tray = Tray()
 
@@ -78,7 +78,7 @@ class RolloutWorker:
                 if plan.weights.key != self._weights:
                     await self._load(plan.weights)
                 if plan.gate != self._gate:
-                    await self._follow(plan.gate)
+                    await self._load_gate(plan.gate)
                 self._plan = plan
         return self._info
 
@@ -86,8 +86,8 @@ class RolloutWorker:
         """Start these episodes, and return those that have finished as soon as there is one."""
         self._tray.follow(orders)
         await self.prepare(orders.plan)
-        for ticket, spec in orders.specs.items():
-            self._tray.start(ticket, spec, self._play(spec, orders.plan))
+        for number, spec in orders.specs.items():
+            self._tray.start(number, spec, self._run(spec, orders.plan))
         return await self._tray.fetch()
 
     async def hurry(self) -> None:
@@ -99,7 +99,7 @@ class RolloutWorker:
         self._tray.cancel()
 
     async def describe(self) -> Description:
-        """Empty for a custom engine that cannot say."""
+        """Return the engine's description, which is empty for a custom engine that has none."""
         return await self._engines[0].describe() if hasattr(self._engine, "describe") else {}
 
     async def sleep(self) -> None:
@@ -111,16 +111,17 @@ class RolloutWorker:
             await engine.wake()
 
     async def gpus(self, plan: Plan) -> list[str | None]:
-        """Those of its vLLM, which is started if this worker has just restarted."""
+        """Return the GPUs of its vLLM, which is started if this worker has just restarted."""
         if not self._engine:
             await self.prepare(replace(plan, weights=Weights()))
         return await self._vllm.llm.collective_rpc("doomcut_gpu")
 
     async def begin_transfer(self, plan: Plan) -> bool:
-        """Whether it has yet to join the transfer's group, as after a restart."""
+        """Return whether it has yet to join the transfer's group, as after a restart."""
         if not self._engine:
             await self.prepare(replace(plan, weights=Weights()))
-        self._plan = self._weights = None
+        self._plan = None
+        self._weights = None
         return await self._vllm.begin_transfer()
 
     async def transfer(self, method: str, arguments: dict[str, object]) -> None:
@@ -138,24 +139,24 @@ class RolloutWorker:
     @property
     def _engines(self) -> list[ManagedEngine]:
         """The driver has checked their capabilities."""
-        return [cast(ManagedEngine, engine) for engine in (self._engine, self._observer) if engine]
+        return [cast(ManagedEngine, engine) for engine in (self._engine, *self._gate_engines) if engine]
 
     @property
     def _vllm(self) -> "VllmEngine":
         return cast("VllmEngine", self._engine)
 
-    async def _play(self, spec: EpisodeSpec, plan: Plan) -> Episode:
+    async def _run(self, spec: EpisodeSpec, plan: Plan) -> Episode:
         config = self._config
-        episode = await play_episode(
+        episode = await run_episode(
             spec,
-            config.env,
-            self._chat,
-            self._player,
-            config.limits,
-            self._gating,
-            config.workers.episode_timeout,
-            config.sampling.constrain,
-            config.workers.close_timeout,
+            suite=config.env,
+            chat=self._chat,
+            engine=self._episode_engine,
+            limits=config.limits,
+            gating=self._gating,
+            timeout=config.workers.episode_timeout,
+            constrain=config.sampling.constrain,
+            close_timeout=config.workers.close_timeout,
         )
         if episode.error and self._own_process and getattr(self._engine, "dead", False):
             log.error("The engine has died, so its worker restarts: %s", episode.error)
@@ -175,9 +176,11 @@ class RolloutWorker:
         from ..engines.choice import start_engine
         from ..engines.devices import find_device
 
-        config, seat = self._config, self._seat
+        config = self._config
+        seat = self._seat
         # A custom engine may reach its GPU without torch.
-        find_device(config.engine.device, bool(seat.gpus or seat.devices) and config.engine.type != "custom")
+        expects_gpu = bool(seat.gpus or seat.devices) and config.engine.type != "custom"
+        find_device(config.engine.device, expects_gpu)
         await asyncio.to_thread(self._check_environment, plan)
         node = "local"
         if self._own_process:
@@ -195,7 +198,9 @@ class RolloutWorker:
             config = config.model_copy(update={"engine": engine})
         self._engine, kind, device = await start_engine(config, self._path, plan.tapped, seat.share)
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
-        self._info = WorkerInfo(node, kind, device, gpus, Capabilities.of(self._engine))
+        self._info = WorkerInfo(
+            node=node, engine=kind, device=device, gpus=gpus, capabilities=Capabilities.of(self._engine)
+        )
         if self._own_process:
             collect_garbage_seldom()
 
@@ -220,26 +225,33 @@ class RolloutWorker:
             await self._engines[0].load_weights(files)
         self._weights = weights.key
 
-    async def _follow(self, plan: GatePlan) -> None:
+    async def _load_gate(self, plan: GatePlan) -> None:
         from ..engines.observer import ObservedEngine, load_observer
 
         assert self._engine
-        self._gate, self._player, gate = None, self._engine, None
-        if self._observer:
-            self._observer.close()
-            self._observer = None
+        self._gate = None
+        while self._gate_engines:
+            self._gate_engines.pop().close()
+        self._episode_engine = self._engine
         if plan.layers and self._config.engine.activations == "observer":
-            self._observer = await asyncio.to_thread(
-                load_observer, self._config, self._path, max(plan.layers)
-            )
-            self._player = ObservedEngine(self._engine, self._observer)
+            observer = await asyncio.to_thread(load_observer, self._config, self._path, max(plan.layers))
+            self._gate_engines.append(observer)
+            self._episode_engine = ObservedEngine(self._engine, observer)
         judge = None
         if plan.judge:
             from ..agent.judge import Judge
 
             judge = await asyncio.to_thread(Judge, plan.judge, self._config)
-            self._observer = judge.engine
-        if plan.actors:
-            actor = plan.actors[self._seat.index % len(plan.actors)]
-            gate = SharedGate(actor, Settings(seed=self._config.seed), self._config.gate.timeout)
-        self._gating, self._gate = Gating(gate, plan.terms, judge, plan.every_tokens), plan
+            self._gate_engines.append(judge.engine)
+        scorer = None
+        if plan.scorers:
+            actor = plan.scorers[self._seat.index % len(plan.scorers)]
+            scorer = ScorerClient(actor, self._config.gate.timeout)
+        self._gating = Gating(
+            scorer=scorer,
+            setup=plan.setup,
+            judge=judge,
+            every_tokens=plan.every_tokens,
+            errors_by_status=plan.errors_by_status,
+        )
+        self._gate = plan

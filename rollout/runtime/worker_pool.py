@@ -11,14 +11,14 @@ from typing import Any
 
 from ...envs.hosting.processes import end_idle_processes
 from ..config import Config
-from ..gating.controller import Controller
+from ..gating.batches import GateBatch
 from .actors import CLOSE_SECONDS, Actor, ActorError, LocalActor, LoopThread, RayActor
 from .cluster import connected
 from .folders import Folder
 from .placement import Seat, seat_workers
 from .plan import Plan
-from .recovery import through_restarts
-from .shared_gate import GateActor
+from .recovery import ends_within, through_restarts
+from .shared_gate import ScorerActor
 from .worker import RolloutWorker, WorkerInfo
 
 log = logging.getLogger(__name__)
@@ -33,27 +33,33 @@ class _AbsentError(Exception):
 
 class WorkerPool:
     def __init__(self, config: Config, cleanup: ExitStack) -> None:
-        """Everything that it starts is ended by `cleanup`."""
-        self._config, self._local = config, config.runtime == "local"
-        self.gates: list[Actor] = []
+        """Reserve the workers. Everything that the pool starts is ended by `cleanup`."""
+        self._config = config
+        self._local = config.runtime == "local"
+        self.scorers: list[Actor] = []
         self.workers: list[Actor] = []
         self.info: list[WorkerInfo] = []
         self._thread = LoopThread()
         cleanup.callback(self._thread.close)
         if self._local:
-            self.seats = [Seat(0, 0, 0, 0)]
+            self.seats = [Seat(index=0, threads=0, cpus=0, gpus=0)]
             cleanup.callback(self._end)
             self.workers.append(LocalActor(RolloutWorker(config, self.seats[0])))
             return
         private = cleanup.enter_context(connected(config.ray.address))
         import ray
 
-        self.seats = seat_workers(config, [n["Resources"] for n in ray.nodes() if n["Alive"]], private)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self.seats = seat_workers(config, nodes, private)
         strategies = self._reserve(cleanup)
         cleanup.callback(self._end)
         for seat, strategy in zip(self.seats, strategies, strict=True):
-            options = {"num_cpus": seat.cpus, "num_gpus": seat.gpus, "scheduling_strategy": strategy}
-            options["max_concurrency"] = 2 * config.workers.slots + 8
+            options = {
+                "num_cpus": seat.cpus,
+                "num_gpus": seat.gpus,
+                "scheduling_strategy": strategy,
+                "max_concurrency": 2 * config.workers.slots + 8,
+            }
             self.workers.append(RayActor.start(RolloutWorker, options, config, seat))
 
     @property
@@ -66,36 +72,46 @@ class WorkerPool:
     def start(self, plan: Plan) -> None:
         # vLLM sizes its cache by watching a GPU's free memory, so those that share one must take turns.
         shared = self.seats[0].share < 1 and self._config.engine.type != "transformers"
-        for batch in [[worker] for worker in self.workers] if shared else [self.workers]:
-            self.info += self.call_each("starting a worker", "prepare", [(worker, plan) for worker in batch])
+        for workers in self.waves(one_at_a_time=shared):
+            calls = [(worker, plan) for worker in workers]
+            self.info += self.call_each("starting a worker", "prepare", calls)
+
+    def waves(self, one_at_a_time: bool) -> list[list[Actor]]:
+        """Return the workers as groups to call one after another."""
+        if one_at_a_time:
+            return [[worker] for worker in self.workers]
+        return [self.workers]
 
     def deliver(self, path: Path) -> Folder:
-        """The folder goes through the object store only if some worker does not see it."""
+        """Make a folder available. It goes through the object store only if some worker does not see it."""
         folder = Folder.at(path)
         seen = self.call("finding a folder", "sees", folder)
         return folder if sum(seen) == len(self.workers) else folder.packed()
 
-    def start_gates(self, count: int, controller: Controller | None) -> tuple[Actor, ...]:
-        """In place of any that run. Each is on the node of the first worker that it serves."""
-        while self.gates:
-            self.gates.pop().kill()
+    def start_scorers(self, count: int, part: GateBatch | None = None) -> tuple[Actor, ...]:
+        """Start scorers in place of any that run, each on the node of the first worker that it serves.
+
+        Each holds `part` from its start, and again after a restart.
+        """
+        while self.scorers:
+            self.scorers.pop().kill()
         for info in self.info[:count]:
             if self._local:
-                self.gates.append(LocalActor(GateActor(controller)))
+                self.scorers.append(LocalActor(ScorerActor(part)))
             else:
                 options: dict[str, object] = {"scheduling_strategy": _on_node(info.node, soft=True)}
-                self.gates.append(RayActor.start(GateActor, options, controller))
-        self.call_each("starting the gate", "call", [(gate, "metrics", ()) for gate in self.gates])
-        return tuple(self.gates)
+                self.scorers.append(RayActor.start(ScorerActor, options, part))
+        self.call_each("starting the gate", "ready", [(scorer,) for scorer in self.scorers])
+        return tuple(self.scorers)
 
     def call(self, what: str, method: str, *arguments: object) -> list[Any]:
-        """On every worker."""
+        """Call a method of every worker. `what` names the action in an error."""
         return self.call_each(what, method, [(worker, *arguments) for worker in self.workers])
 
     def call_each(
         self, what: str, method: str, calls: Sequence[tuple[Any, ...]], all_needed: bool = False
     ) -> list[Any]:
-        """Each call is an actor and its arguments. An actor that is restarting is waited for.
+        """Make `calls`, each an actor and its arguments. An actor that is restarting is waited for.
 
         Unless `all_needed`, a worker that stays away, as when its node is lost, gives no answer. It catches
         up by the plan if it comes back. The start needs them all, and so does a transfer between GPUs.
@@ -104,7 +120,7 @@ class WorkerPool:
         seconds = self._config.workers.start_timeout
 
         async def answer(actor: Actor, *arguments: object) -> list[Any]:
-            back = actor.running if all_needed or actor in self.gates else partial(self._back, actor)
+            back = actor.running if all_needed or actor in self.scorers else partial(self._back, actor)
             try:
                 answered = await through_restarts(partial(actor.call, method, *arguments), back)
             except _AbsentError:
@@ -125,7 +141,7 @@ class WorkerPool:
     async def _back(self, worker: Actor) -> None:
         running = asyncio.ensure_future(worker.running())
         try:
-            if not worker.absent and not (await asyncio.wait([running], timeout=PATIENCE_SECONDS))[0]:
+            if not worker.absent and not await ends_within(running, PATIENCE_SECONDS):
                 log.warning(
                     "Worker %d is not running; the others go on without it", self.workers.index(worker)
                 )
@@ -137,12 +153,13 @@ class WorkerPool:
             running.cancel()
 
     def _reserve(self, cleanup: ExitStack) -> list[object]:
-        """Each worker's scheduling strategy. A placement group gets all its bundles or none."""
+        """Return each worker's scheduling strategy. A placement group gets all its bundles or none."""
         import ray
         from ray.util.placement_group import placement_group, remove_placement_group
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        count, seat = len(self.seats), self.seats[0]
+        count = len(self.seats)
+        seat = self.seats[0]
         bundle = {name: amount for name, amount in (("CPU", seat.cpus), ("GPU", seat.gpus)) if amount}
         if not bundle:
             return [_on_node(ray.get_runtime_context().get_node_id(), soft=False)] * count
@@ -165,7 +182,7 @@ class WorkerPool:
     def _end(self) -> None:
         # vLLM has processes of its own.
         wait([worker.send("close") for worker in self.workers[: len(self.info)]], CLOSE_SECONDS)
-        for actor in self.workers + self.gates:
+        for actor in self.workers + self.scorers:
             actor.kill()
         if self._local:
             end_idle_processes()

@@ -9,11 +9,12 @@ from filelock import FileLock, Timeout
 class FolderLock:
     def __init__(self, folder: Path, refusal: str) -> None:
         """`refusal` is what a second writer is told."""
-        self._folder, self._refusal = folder, refusal
+        self._folder = folder
+        self._refusal = refusal
         self._lock = FileLock(folder / ".lock", blocking=False)
 
     def acquire(self, claim: Callable[[], None]) -> None:
-        """`claim` checks and prepares the folder under the lock, which is let go again if it raises."""
+        """Take the lock, and call `claim` to check and prepare the folder. If that raises, let go again."""
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()

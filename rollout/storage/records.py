@@ -1,13 +1,4 @@
-"""## Parquet columns
-
-`pandas.read_parquet("DIR/episodes")` gives a row for each episode. The columns are the fields and properties
-of [`Episode`](#episode), with these differences:
-
-- `spec` becomes the columns `episode_id`, `task`, `visit`, `sample`, `seed`, `phase` and `rule`.
-- `steps` is a list of structs with the fields of [`Turn`](#turn), without its properties.
-- `activations` is flattened, and `messages` is JSON text.
-- `replies`, `audit_weight` and `spinning` are not stored.
-"""
+"""Episodes to and from Parquet, with a row for each."""
 
 import json
 import logging
@@ -20,13 +11,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..gating.outcome import Outcome
 from ..types import Episode, EpisodeSpec, StopReason, Turn, TurnStatus
+from .migrations import upgrade_row
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
 _VERSION_KEY = b"doomcut_format_version"
+_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
+"""What Arrow raises for a value that its column cannot hold."""
+_COLUMN_OF = {"flag_turn": "flag_round", "highest_priority": "peak"}
+"""The fields that are stored under another name. Every other column is named as its attribute is."""
+_FIELD_OF = {column: name for name, column in _COLUMN_OF.items()}
 
 _TURN = pa.struct(
     {
@@ -103,20 +100,27 @@ def _table(episodes: list[Episode]) -> pa.Table:
 
 
 def _table_of_one(episode: Episode) -> pa.Table:
-    """No record may keep the others from being written."""
+    """Store what can be stored of an episode, since no record may keep the others from being written."""
     try:
         return pa.Table.from_pylist([_with_storable_text(_row(episode))], SCHEMA)
     except _UNFIT as error:
         log.warning(
             "Episode %s cannot be stored, and is recorded as an error: %s", episode.spec.episode_id, error
         )
-        stub = Episode(episode.spec, StopReason.ERROR, error=f"its record could not be stored: {error}")
+        cause = f"its record could not be stored: {error}"
+        stub = Episode.without_outcome(episode.spec, StopReason.ERROR, cause)
         return pa.Table.from_pylist([_with_storable_text(_row(stub))], SCHEMA)
 
 
 def _with_storable_text(row: dict[str, Any]) -> dict[str, Any]:
-    texts = {k: v.encode(errors="replace").decode() for k, v in row.items() if isinstance(v, str)}
-    return row | texts | ({"steps": list(map(_with_storable_text, row["steps"]))} if "steps" in row else {})
+    """Replace lone surrogates, which UTF-8 cannot hold, in a row and in its steps."""
+    storable = dict(row)
+    for name, value in row.items():
+        if isinstance(value, str):
+            storable[name] = value.encode(errors="replace").decode()
+        elif name == "steps":
+            storable[name] = [_with_storable_text(step) for step in value]
+    return storable
 
 
 def parquet_bytes(table: pa.Table) -> bytes:
@@ -126,35 +130,63 @@ def parquet_bytes(table: pa.Table) -> bytes:
 
 
 def _row(episode: Episode) -> dict[str, Any]:
-    row = {name: getattr(episode if hasattr(episode, name) else episode.spec, name) for name in SCHEMA.names}
-    flat = None if episode.activations is None else episode.activations.ravel()
-    messages = episode.messages and json.dumps(episode.messages)
-    return row | {"steps": [vars(turn) for turn in episode.steps], "activations": flat, "messages": messages}
+    row = {}
+    for column in SCHEMA.names:
+        name = _FIELD_OF.get(column, column)
+        # The first that has it wins: the column `turns` is the episode's, and `rule` is the spec's.
+        holder = next(each for each in (episode, episode.spec, episode.outcome) if hasattr(each, name))
+        row[column] = getattr(holder, name)
+    row["steps"] = [vars(turn) for turn in episode.steps]
+    if episode.activations is not None:
+        row["activations"] = episode.activations.ravel()
+    row["messages"] = json.dumps(episode.messages) if episode.messages else None
+    return row
 
 
 def from_parquet(source: Path | bytes) -> Iterator[Episode]:
-    path = source if isinstance(source, Path) else "an episode's record"
+    name = source if isinstance(source, Path) else "an episode's record"
     try:
         table = pq.read_table(source if isinstance(source, Path) else pa.BufferReader(source))
         version = int((table.schema.metadata or {})[_VERSION_KEY])
     except (pa.ArrowException, OSError, KeyError) as error:
-        raise ValueError(f"{path} is damaged, or is not doomcut's: {error}") from None
+        raise ValueError(f"{name} is damaged, or is not doomcut's: {error}") from None
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {version}, and this doomcut reads up to {FORMAT_VERSION}"
+            f"{name} has format version {version}, and this doomcut reads up to {FORMAT_VERSION}"
         )
+    # The activations go straight to NumPy. As Python floats they would take most of the time.
     for row, flat in zip(table.drop_columns("activations").to_pylist(), table["activations"], strict=True):
-        shape = row["calls"], len(row["layers"]), -1
-        row |= {
-            "spec": _build(EpisodeSpec, row),
-            "stop_reason": StopReason(row["stop_reason"]),
-            "steps": [Turn(**step | {"status": TurnStatus(step["status"])}) for step in row["steps"]],
-            **{name: tuple(row.get(name, ())) for name in ("layers", "forecasts", "variances", "chances")},
-            "messages": json.loads(row.get("messages") or "null"),
-            "activations": np.array(flat.values).reshape(shape) if flat.is_valid else None,
-        }
-        yield _build(Episode, row)
+        activations = None
+        if flat.is_valid:
+            activations = np.array(flat.values).reshape(row["calls"], len(row["layers"]), -1)
+        yield _episode(upgrade_row(row), activations)
 
 
-def _build(kind: Any, row: dict[str, Any]) -> Any:
-    return kind(**{field.name: row[field.name] for field in fields(kind) if field.name in row})
+def _episode(row: dict[str, Any], activations: np.ndarray | None) -> Episode:
+    stop_reason = StopReason(row["stop_reason"])
+    outcome = _build(
+        Outcome,
+        row,
+        turns=row["calls"],
+        tokens=row["generated_tokens"],
+        aborted=stop_reason == StopReason.ABORTED,
+        rule=row["rule"] or 0,
+    )
+    return _build(
+        Episode,
+        row,
+        spec=_build(EpisodeSpec, row),
+        stop_reason=stop_reason,
+        outcome=outcome,
+        steps=[Turn(**step | {"status": TurnStatus(step["status"])}) for step in row["steps"]],
+        layers=tuple(row["layers"]),
+        activations=activations,
+        messages=json.loads(row["messages"]) if row["messages"] else None,
+    )
+
+
+def _build(kind: Any, row: dict[str, Any], **given: Any) -> Any:
+    """Make a dataclass from the `given` fields, and from the row's columns for the others."""
+    columns = {field.name: _COLUMN_OF.get(field.name, field.name) for field in fields(kind)}
+    stored = {name: row[column] for name, column in columns.items() if column in row}
+    return kind(**stored | given)

@@ -2,26 +2,24 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 
-from ..types import Episode, StopReason, reaches
+from ..gating.outcome import is_success
+from ..types import TERMINATED, Episode
 
 log = logging.getLogger(__name__)
-
-_ENDED = (StopReason.SUCCEEDED, StopReason.FAILED)
 
 
 def relabelled(episode: Episode, success_at: float) -> Episode:
     if episode.reward is None:
         return episode
-    success, reason = reaches(episode.reward, success_at), episode.stop_reason
-    if reason in _ENDED:
-        reason = StopReason.SUCCEEDED if success else StopReason.FAILED
-    return replace(episode, success=success, stop_reason=reason)
+    return episode.with_reward(episode.reward, success_at)
 
 
 def check_relabelling(episodes: Iterable[Episode], collected_at: float, success_at: float) -> None:
-    """A job would go on taking such an environment's word, and its cascade would promise something else."""
+    """Refuse episodes whose success did not follow from their reward.
+
+    A job would go on taking such an environment's word, and its cascade would promise something else.
+    """
     by_default = 0
     for episode in episodes:
         if not follows_reward(episode, collected_at):
@@ -30,8 +28,8 @@ def check_relabelling(episodes: Iterable[Episode], collected_at: float, success_
                 f"{episode.spec.episode_id} is a {'success' if episode.success else 'failure'} with a reward "
                 f"of {episode.reward:g}, where env.success_reward was {collected_at:g}"
             )
-        if episode.reward is not None and episode.stop_reason not in _ENDED:
-            by_default += episode.reward <= 0 and reaches(episode.reward, success_at)
+        if episode.reward is not None and episode.stop_reason not in TERMINATED:
+            by_default += episode.reward <= 0 and is_success(episode.reward, success_at)
     if by_default:
         log.warning(
             "%d episodes that ran into a limit with no reward now count as successes. If they are not, have "
@@ -41,6 +39,7 @@ def check_relabelling(episodes: Iterable[Episode], collected_at: float, success_
 
 
 def follows_reward(episode: Episode, success_at: float) -> bool:
-    """Earlier releases did not forgive rounding."""
-    reward = episode.reward
-    return reward is None or episode.success in (reaches(reward, success_at), reward >= success_at)
+    """Whether its success is what its reward says. The first release compared without any tolerance."""
+    if episode.reward is None:
+        return True
+    return episode.success in (is_success(episode.reward, success_at), episode.reward >= success_at)

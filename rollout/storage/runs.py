@@ -1,19 +1,4 @@
-"""## Stopping and resuming
-
-Ctrl-C, SIGTERM and SIGHUP store the finished episodes, close the environments, end the workers, and exit with
-130, 143 and 129. A SIGTERM to the whole process group ends the workers before they can close anything. After
-`kill -9`, two idle Ray agents stay for about a minute.
-
-To continue after any of these, or after a fault, run the same command with `--resume`. It runs the episodes
-that the folder lacks, including the errors that stopped the run. Without `--resume`, a folder that holds a
-run or other files is refused. A lock keeps out a second writer.
-
-A resume may change `episodes`, `runtime`, `workers`, `ray`, `wandb`, `price`, `env.isolation`,
-`engine.step_tokens`, `engine.gpu_memory`, `gate.timeout`, `gate.replicas` and `calibration.splits`. It may
-raise `calibration.episodes`. Without `--cascade` it may also change `env.success_reward`, which relabels the
-stored episodes, unless `info["success"]` has overruled a reward. After either of those two, `run` calibrates
-again. Any other change is refused, unless [`gate.allow_changes`](#changes-that-are-refused) names it.
-"""
+"""A run's folder: its manifest, the one writer of its episodes, and what a resume may change."""
 
 import errno
 import logging
@@ -31,7 +16,8 @@ from ..agent.tasks import SERIES
 from ..config.changes import changes, check_changes
 from ..config.files import flatten
 from ..config.migrations import migrate_conditions, migrate_manifest
-from ..types import Episode, Mode
+from ..gating.types import Mode
+from ..types import Episode
 from .locking import FolderLock
 from .records import from_parquet, to_parquet
 from .relabelling import check_relabelling, relabelled
@@ -43,6 +29,7 @@ LABELLED = "labelled"
 EARLIER = "earlier"
 """The subfolder for the gated collections of cascades that a resume replaced."""
 _OF_A_CASCADE = ("summary.json", "cascade.json", "evaluation", "report.html", "episodes")
+"""What moves there."""
 
 PART_BYTES = 32 * 2**20
 PART_SECONDS = 30.0
@@ -50,13 +37,26 @@ _RESERVE_STEP = 2**17
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _FREE_ON_RESUME = (
-    *("episodes", "runtime", "engine.step_tokens", "engine.gpu_memory", "gate.timeout", "gate.replicas"),
-    *("calibration.splits", "env.isolation", "gate.allow_changes", "workers.", "ray.", "wandb.", "price."),
+    "episodes",
+    "runtime",
+    "engine.step_tokens",
+    "engine.gpu_memory",
+    "gate.timeout",
+    "gate.replicas",
+    "gate.allow_changes",
+    "calibration.splits",
+    "env.isolation",
+    "workers.",
+    "ray.",
+    "wandb.",
+    "price.",
 )
-_SIZE, _MARK = "calibration.episodes", "env.success_reward"
+"""The settings that a resume may change, by how their names begin."""
 
 
 class Manifest(BaseModel, frozen=True):
+    """The content of `run.json`."""
+
     format_version: int = 1
     phase: str
     """`collect`, or the `labelled` or `gated` part of `doomcut run`."""
@@ -66,7 +66,7 @@ class Manifest(BaseModel, frozen=True):
     conditions: dict[str, Any]
     config: dict[str, Any]
     first_visit: int = 0
-    """Of a `run` that set a gated collection aside: where its labelled collection goes on."""
+    """Where the labelled collection goes on, after a `run` has set a gated collection aside."""
     relabelling: bool = False
     """Set while the stored labels are being brought into line with `env.success_reward`."""
 
@@ -84,11 +84,11 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def labelled_visits(self) -> range:
-        """Those of `run` in this series. The gated ones follow."""
+        """The visits of the labelled collection in this series. The gated ones follow."""
         return range(self.first_visit, self.series * SERIES + self.labelled_episodes)
 
     def changes_since(self, before: "Manifest") -> dict[str, str]:
-        """Of what a resume must heed. A setting may be the same while the file that it names has changed."""
+        """Return the changes that a resume must heed. Conditions cover the files that settings name."""
         conditions = changes(migrate_conditions(before.conditions), self.conditions)
         return changes(before._fixed(), self._fixed()) | conditions
 
@@ -121,11 +121,15 @@ class RunStore:
     """
 
     def __init__(self, folder: Path, manifest: Manifest, resume: bool = False) -> None:
-        self.folder, self.manifest, self._resume = folder, manifest, resume
+        self.folder = folder
+        self.manifest = manifest
+        self._resume = resume
         self._lock = FolderLock(folder, f"another run is writing to {folder}")
         self._buffer: list[Episode] = []
         self._reserve = folder / ".reserve"
-        self._bytes = self._reserved = self._parts = 0
+        self._bytes = 0
+        self._reserved = 0
+        self._parts = 0
         self._flushed = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -156,36 +160,37 @@ class RunStore:
         (self.folder / "episodes").mkdir(exist_ok=True)
         for leftover in (self._reserve, *self.folder.glob("episodes/.part-*.tmp")):  # of a killed run
             leftover.unlink(missing_ok=True)
-        self._parts = max(
-            (int(path.stem[5:]) + 1 for path in self.folder.glob("episodes/part-*.parquet")), default=0
-        )
+        parts = [int(path.stem.removeprefix("part-")) for path in self.folder.glob("episodes/part-*.parquet")]
+        self._parts = max(parts, default=-1) + 1
 
     def _go_on_from(self, before: Manifest) -> None:
         """Nothing is touched before all is checked, and a later resume finishes what a kill cuts short."""
-        now, gated = self.manifest, before.phase == "gated"
-        found, more = now.changes_since(before), now.labelled_episodes - before.labelled_episodes
-        if more > 0 or before.phase == "collect":
-            found.pop(_SIZE, None)
+        now = self.manifest
+        gated = before.phase == "gated"
+        grown = now.labelled_episodes > before.labelled_episodes
+        relabels = now.success_at != before.success_at
+        found = now.changes_since(before)
+        if grown or before.phase == "collect":
+            found.pop("calibration.episodes", None)
         if now.cascade is None:
-            found.pop(_MARK, None)
+            found.pop("env.success_reward", None)
         allowed = now.config["gate"].get("allow_changes", [])
         remedy = "start a new run with another --out"
         check_changes(
             found, allowed, f"cannot resume {self.folder}", remedy, f"the episodes in {self.folder}"
         )
-        if new_mark := now.success_at != before.success_at:
+        if relabels:
             labelled = self.folder / LABELLED if gated else self.folder
             check_relabelling(read_episodes(labelled), read_manifest(labelled).success_at, now.success_at)
         if gated:
-            first_visit = self._set_aside(before, outdated=more > 0 or new_mark)
+            first_visit = self._set_aside(before, outdated=grown or relabels)
             self.manifest = now.model_copy(update={"first_visit": first_visit})
-        elif new_mark or before.relabelling:
-            log.info("Relabelling the episodes in %s, for %s=%g", self.folder, _MARK, now.success_at)
+        elif relabels or before.relabelling:
+            log.info("Relabelling the episodes in %s, for env.success_reward=%g", self.folder, now.success_at)
             write_json(self.folder / "run.json", now.model_dump(mode="json") | {"relabelling": True})
             for path in self.folder.glob("episodes/*.parquet"):
-                write_atomically(
-                    path, to_parquet([relabelled(e, now.success_at) for e in from_parquet(path)])
-                )
+                episodes = [relabelled(episode, now.success_at) for episode in from_parquet(path)]
+                write_atomically(path, to_parquet(episodes))
 
     def _set_aside(self, before: Manifest, outdated: bool) -> int:
         """Move a gated collection whose cascade is to be replaced, and return the new `first_visit`."""
@@ -203,7 +208,8 @@ class RunStore:
     def append(self, episode: Episode) -> None:
         self._buffer.append(episode)
         self._bytes += _size(episode)
-        if (lacking := self._bytes + _RESERVE_STEP - self._reserved) > 0:
+        lacking = self._bytes + _RESERVE_STEP - self._reserved
+        if lacking > 0:
             with self._reserve.open("ab") as file:
                 # Random, since some file systems store zeros in no room.
                 self._reserved += file.write(random.Random(0).randbytes(lacking + _RESERVE_STEP))
@@ -216,10 +222,11 @@ class RunStore:
             write_atomically(path, to_parquet(self._buffer))
             # In one statement: after a Ctrl-C, the same part is written again, and never a second one.
             self._parts, self._buffer = self._parts + 1, []
-        self._bytes, self._flushed = 0, time.monotonic()
+        self._bytes = 0
+        self._flushed = time.monotonic()
 
 
 def _size(episode: Episode) -> int:
-    """Roughly in memory, and well over what it takes on disk."""
+    """Estimate its bytes in memory, which are well over what it takes on disk."""
     activations = 0 if episode.activations is None else episode.activations.nbytes
     return 1024 + 64 * len(episode.token_ids) + activations

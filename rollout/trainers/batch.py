@@ -2,12 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
-from ..gating.dataset import outcome_of
-from ..gating.outcome import NO_AUDITS, Outcome
+from ..gating.outcome import Outcome
 from ..types import Episode, Group, StopReason
 
 LEAST_FILL = 0.6
@@ -19,15 +17,14 @@ class Batch:
     """Episodes as NumPy arrays, from `make_batch`.
 
     Token arrays are `[episodes, tokens]` over the whole conversation, padded on the right. A token's entry is
-    at its own position, so it goes with the logits one position earlier. Other arrays are `[episodes]`.
+    at its own position, so it goes with the logits one position earlier. Other arrays are `[episodes]`. To
+    train on rewards of your own, use `dataclasses.replace(batch, rewards=...)`.
     """
 
     token_ids: np.ndarray
     """A token array of the prompt, the replies and the observations."""
     loss_mask: np.ndarray
     """A token array: true where the policy sampled. It is all false for an error or a skipped episode."""
-    after_flag: np.ndarray
-    """A token array: the sampled tokens that came after a flag."""
     logprobs: np.ndarray
     """A token array: the log-probabilities under the sampler, and 0 outside `loss_mask`."""
     lengths: np.ndarray
@@ -36,88 +33,77 @@ class Batch:
     """Its tokens before the first reply."""
     rewards: np.ndarray
     """Its observed reward. NaN after an abort or an error."""
-    predicted_rewards: np.ndarray
-    """The gate's forecast of its reward at the flag. NaN without a flag."""
-    audit_weights: np.ndarray
-    """1 without a flag, 1 / its chance for an audit, and 0 for an abort or an error."""
     groups: np.ndarray
     """The number of its group."""
     stop_reasons: tuple[StopReason, ...]
     """Why it ended."""
     policy_versions: np.ndarray
     """The version of the weights that ran it."""
-    unaudited: bool = False
-    """Whether an episode was aborted with no chance of an audit. Nothing can correct for that."""
-    outcomes: tuple[Outcome, ...] = ()
-    """Each episode's [`Outcome`](gate.md#outcome). Empty if the arrays above already say all that they would.
-    """
-    turn_starts: tuple[Sequence[int], ...] = ()
-    """For each of the `outcomes`, the positions where its replies begin."""
+    outcomes: tuple[Outcome, ...]
+    """Its [`Outcome`](gate.md#outcome)."""
+    turn_starts: tuple[Sequence[int], ...]
+    """The positions where its replies begin."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     @property
-    def usable(self) -> np.ndarray:
-        """False for errors, which give no gradient and stay out of every baseline."""
-        skipped = [outcome.aborted and not outcome.turns for outcome in self.outcomes]
-        return self.loss_mask.any(axis=1) | np.array(skipped or False)
+    def predicted_rewards(self) -> np.ndarray:
+        """The gate's forecast of each episode's reward at the flag. NaN without a flag."""
+        return np.array([outcome.predicted_reward for outcome in self.outcomes], np.float64)
+
+    @property
+    def audit_weights(self) -> np.ndarray:
+        """1 without a flag, 1 / its chance for an audit, and 0 for an abort or an error."""
+        return np.array([outcome.weight for outcome in self.outcomes], np.float64)
 
     @property
     def flagged(self) -> np.ndarray:
         """Whether each episode was flagged."""
-        return ~np.isnan(self.predicted_rewards)
+        return np.array([outcome.flag_turn is not None for outcome in self.outcomes], bool)
 
     @property
-    def token_weights(self) -> np.ndarray:
-        """A token array to multiply a KL, entropy or value term by. Advantages include it already."""
-        if self.outcomes and not self.unaudited:
-            return self.spread([outcome.turn_weights for outcome in self.outcomes])
-        return np.where(self.after_flag, self.audit_weights[:, None], self.loss_mask).astype(np.float64)
+    def usable(self) -> np.ndarray:
+        """False for errors, which give no gradient and stay out of every baseline."""
+        skipped = np.array([outcome.aborted and not outcome.turns for outcome in self.outcomes], bool)
+        return self.loss_mask.any(axis=1) | skipped
 
     @property
-    def token_forecasts(self) -> np.ndarray:
-        """A token array: the gate's forecast of the reward before each token's turn, or 0."""
-        return self.spread([each.forecasts if each.variances else () for each in self.outcomes])
-
-    def spread(self, by_turn: Sequence[Sequence[float]]) -> np.ndarray:
-        """From a number for each turn of each of the `outcomes`, to `[episodes, tokens]`.
-
-        The last of an episode's numbers serves any later turn too.
-        """
-        values = np.zeros(self.loss_mask.shape)
-        for row, starts, numbers in zip(values, self.turn_starts, by_turn, strict=False):
-            for start, number in zip(starts, numbers, strict=False):
-                row[start:] = number
-        return np.where(self.loss_mask, values, 0)
-
-    def current_outcomes(self) -> list[Outcome]:
-        """The `outcomes` with this batch's `rewards`, which a trainer may have changed."""
-        pairs = zip(self.outcomes, self.rewards.tolist(), strict=False)
-        return [
-            o if o.reward is None or o.reward == reward else replace(o, reward=reward) for o, reward in pairs
-        ]
-
-    def with_bonus(self, bonuses: np.ndarray, expected: float) -> Self:
-        """Add to each reward that is known, and add what is `expected` of that to each forecast."""
-        outcomes = (replace(o, forecasts=[v + expected for v in o.forecasts]) for o in self.outcomes)
-        outcomes = (
-            o if o.predicted_reward is None else replace(o, predicted_reward=o.predicted_reward + expected)
-            for o in outcomes
-        )
-        rewards, predicted = self.rewards + bonuses, self.predicted_rewards + expected
-        return replace(self, rewards=rewards, predicted_rewards=predicted, outcomes=tuple(outcomes))
+    def unaudited(self) -> bool:
+        """Whether an episode was aborted with no chance of an audit. Nothing can correct for that."""
+        return any(outcome.audit_probability == 0 for outcome in self.outcomes)
 
     @property
     def estimated_rewards(self) -> np.ndarray:
         """The corrected rewards, whose mean estimates the mean reward without aborts. NaN for errors."""
-        if self.unaudited:
-            raise ValueError(NO_AUDITS)
-        if self.outcomes:
-            corrected = np.array([each.corrected_reward for each in self.current_outcomes()], np.float64)
-            return np.where(self.usable, corrected, np.nan)
-        predicted, known = np.nan_to_num(self.predicted_rewards), np.nan_to_num(self.rewards)
-        return np.where(self.usable, predicted + self.audit_weights * (known - predicted), np.nan)
+        corrected = np.array([outcome.corrected_reward for outcome in self.current_outcomes()], np.float64)
+        return np.where(self.usable, corrected, np.nan)
+
+    @property
+    def after_flag(self) -> np.ndarray:
+        """A token array: the sampled tokens that came after a flag."""
+        by_turn = [[] if each.flag_turn is None else [0] * each.flag_turn + [1] for each in self.outcomes]
+        return spread(by_turn, self.turn_starts, self.loss_mask) > 0
+
+    @property
+    def token_weights(self) -> np.ndarray:
+        """A token array to multiply a KL, entropy or value term by. Advantages include it already."""
+        return spread([outcome.turn_weights for outcome in self.outcomes], self.turn_starts, self.loss_mask)
+
+    @property
+    def token_forecasts(self) -> np.ndarray:
+        """A token array: the gate's forecast of the reward before each token's turn, or 0."""
+        # Only a gate with `baseline="turn"` forecasts every turn, and only then are there variances.
+        by_turn = [outcome.forecasts if outcome.variances else () for outcome in self.outcomes]
+        return spread(by_turn, self.turn_starts, self.loss_mask)
+
+    def current_outcomes(self) -> list[Outcome]:
+        """Return the `outcomes` with this batch's `rewards`, which a trainer may have changed."""
+        outcomes = []
+        for outcome, reward in zip(self.outcomes, self.rewards.tolist(), strict=True):
+            changed = outcome.reward is not None and outcome.reward != reward
+            outcomes.append(replace(outcome, reward=reward) if changed else outcome)
+        return outcomes
 
 
 def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
@@ -125,40 +111,55 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
 
     Episodes that share a `visit`, the number of their group, are one group.
     """
-    episodes = [
-        one for member in members for one in (member.episodes if isinstance(member, Group) else [member])
-    ]
-    shape = len(episodes), max((len(episode.token_ids) for episode in episodes), default=0)
-    token_ids, logprobs = np.full(shape, pad_token, dtype=np.int64), np.zeros(shape, dtype=np.float32)
-    loss_mask, after_flag = np.zeros((2, *shape), dtype=bool)
+    episodes: list[Episode] = []
+    for member in members:
+        episodes += member.episodes if isinstance(member, Group) else [member]
+    lengths = np.array([len(episode.token_ids) for episode in episodes], np.int64)
+    shape = (len(episodes), lengths.max(initial=0))
+    token_ids = np.full(shape, pad_token, np.int64)
+    loss_mask = np.zeros(shape, bool)
+    logprobs = np.zeros(shape, np.float32)
+    prompt_lengths = lengths.copy()
     for row, episode in enumerate(episodes):
-        token_ids[row, : len(episode.token_ids)] = episode.token_ids
-        if episode.stop_reason not in (StopReason.ERROR, StopReason.CANCELLED):
-            for index, turn in enumerate(episode.steps):
-                span = row, slice(turn.start, turn.start + turn.tokens)
-                loss_mask[span], logprobs[span] = True, turn.logprobs
-                after_flag[span] = episode.flag_round is not None and index >= episode.flag_round
-    np.nan_to_num(logprobs, copy=False, posinf=0, neginf=0)  # one would spoil a whole step's gradient
-    by_turn = episodes if any(e.chances or e.skip_below or e.flag_round == 0 for e in episodes) else []
+        token_ids[row, : lengths[row]] = episode.token_ids
+        if episode.steps:
+            prompt_lengths[row] = episode.steps[0].start
+        if episode.stop_reason in (StopReason.ERROR, StopReason.CANCELLED):
+            continue
+        for turn in episode.steps:
+            reply = slice(turn.start, turn.start + turn.tokens)
+            loss_mask[row, reply] = True
+            logprobs[row, reply] = turn.logprobs
+    # A single one that is not finite would spoil a whole step's gradient.
+    np.nan_to_num(logprobs, copy=False, posinf=0, neginf=0)
     return Batch(
-        token_ids,
-        loss_mask,
-        after_flag,
-        logprobs,
-        lengths=np.array([len(e.token_ids) for e in episodes], dtype=np.int64),
-        prompt_lengths=np.array(
-            [e.steps[0].start if e.steps else len(e.token_ids) for e in episodes], np.int64
-        ),
-        rewards=np.array([e.reward for e in episodes], dtype=np.float64),
-        predicted_rewards=np.array([e.predicted_reward for e in episodes], dtype=np.float64),
-        audit_weights=np.array([e.audit_weight for e in episodes], dtype=np.float64),
-        groups=np.array([e.spec.visit for e in episodes], dtype=np.int64),
-        stop_reasons=tuple(e.stop_reason for e in episodes),
-        policy_versions=np.array([e.policy_version for e in episodes], dtype=np.int64),
-        unaudited=any(e.audit_probability == 0 for e in episodes),
-        outcomes=tuple(map(outcome_of, by_turn)),
-        turn_starts=tuple([turn.start for turn in episode.steps] for episode in by_turn),
+        token_ids=token_ids,
+        loss_mask=loss_mask,
+        logprobs=logprobs,
+        lengths=lengths,
+        prompt_lengths=prompt_lengths,
+        rewards=np.array([episode.reward for episode in episodes], np.float64),
+        groups=np.array([episode.spec.visit for episode in episodes], np.int64),
+        stop_reasons=tuple(episode.stop_reason for episode in episodes),
+        policy_versions=np.array([episode.policy_version for episode in episodes], np.int64),
+        outcomes=tuple(episode.outcome for episode in episodes),
+        turn_starts=tuple([turn.start for turn in episode.steps] for episode in episodes),
     )
+
+
+def spread(
+    by_turn: Sequence[Sequence[float]], turn_starts: Sequence[Sequence[int]], mask: np.ndarray
+) -> np.ndarray:
+    """Give each token the number of its turn, as `[episodes, tokens]`.
+
+    `turn_starts` holds the positions where each episode's replies begin. The result is 0 where `mask` is,
+    which is at the tokens that the policy did not sample. An episode's last number serves its later turns.
+    """
+    values = np.zeros(mask.shape)
+    for row, starts, numbers in zip(values, turn_starts, by_turn, strict=True):
+        for start, number in zip(starts, numbers, strict=False):
+            row[start:] = number
+    return np.where(mask, values, 0)
 
 
 def micro_batches(needed: np.ndarray, tokens: int = 2048) -> list[tuple[np.ndarray, slice]]:
@@ -167,30 +168,37 @@ def micro_batches(needed: np.ndarray, tokens: int = 2048) -> list[tuple[np.ndarr
     Pass the advantages as `needed`, and the learner reads none of the zeros that end a row. Each micro-batch
     holds rows of similar length, with about `tokens` tokens in all.
     """
-    ends = ((needed != 0) * np.arange(1, needed.shape[1] + 1)).max(axis=1, initial=0)
-    waiting, parts = np.argsort(-ends, kind="stable")[: np.count_nonzero(ends)], []
+    lengths = np.where(needed != 0, np.arange(1, needed.shape[1] + 1), 0).max(axis=1, initial=0)
+    longest_first = np.argsort(-lengths, kind="stable")
+    waiting = longest_first[: np.count_nonzero(lengths)]
+    parts = []
     while len(waiting):
-        end = int(ends[waiting[0]])
-        count = max(1, min(tokens // end, np.count_nonzero(ends[waiting] >= end * LEAST_FILL)))
-        parts.append((waiting[:count], slice(end)))
+        width = int(lengths[waiting[0]])
+        similar = np.count_nonzero(lengths[waiting] >= width * LEAST_FILL)
+        count = max(1, min(tokens // width, similar))
+        parts.append((waiting[:count], slice(width)))
         waiting = waiting[count:]
     return parts
 
 
 def completion(batch: Batch, row: int, filler: int) -> tuple[list[int], list[int], list[int], list[float]]:
-    """A row's prompt, and the ids, mask and log-probabilities of the rest.
+    """Return a row's prompt, and the ids, mask and log-probabilities of the rest.
 
     Trainers crash on an empty row, so one without replies becomes two `filler` tokens, masked out.
     """
     if not batch.loss_mask[row].any():
         return [filler], [filler], [0], [0.0]
-    ids, rest = batch.token_ids[row], slice(batch.prompt_lengths[row], batch.lengths[row])
-    mask = batch.loss_mask[row, rest].astype(int)
-    return ids[: rest.start].tolist(), ids[rest].tolist(), mask.tolist(), batch.logprobs[row, rest].tolist()
+    rest = slice(batch.prompt_lengths[row], batch.lengths[row])
+    return (
+        batch.token_ids[row, : rest.start].tolist(),
+        batch.token_ids[row, rest].tolist(),
+        batch.loss_mask[row, rest].astype(int).tolist(),
+        batch.logprobs[row, rest].tolist(),
+    )
 
 
 def completion_places(batch: Batch, width: int) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
-    """Indices of the policy's tokens: in the batch, and in `[episodes, width]` arrays without prompts."""
+    """Return the indices of the policy's tokens in the batch, and in `[episodes, width]` without prompts."""
     rows, columns = batch.loss_mask.nonzero()
     shifted = columns - batch.prompt_lengths[rows]
     assert not len(rows) or shifted.max() < width
@@ -198,7 +206,7 @@ def completion_places(batch: Batch, width: int) -> tuple[tuple[np.ndarray, ...],
 
 
 def without_prompts(batch: Batch, values: np.ndarray, width: int) -> np.ndarray:
-    """`[episodes, tokens]` to `[episodes, width]`; 0 outside the loss mask."""
+    """Shift a token array left past each prompt, into `[episodes, width]`. It is 0 outside the loss mask."""
     source, target = completion_places(batch, width)
     shifted = np.zeros((len(batch), width), dtype=np.float32)
     shifted[target] = values[source]

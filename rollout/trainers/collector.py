@@ -1,61 +1,48 @@
-"""## Keeping the slots busy
-
-A *slot* runs one episode at a time. If a batch has no more episodes than there are slots, it lasts as long as
-its longest episode, so on a GPU aborts save tokens but little time. There are three ways to turn them into
-seconds:
-
-- **Use a batch of several times the slots.** Waiting episodes take each slot that comes free. An audit that
-  started last would hold up the step, so the episodes whose random draw will let them run long start first.
-  That order could bias the gradient, so it is used only without staleness, and once the gate is allowed
-  enough aborts for the whole batch.
-- **Pass spare tasks,** as in `collect(tasks, 8, refill=spare)`. The step then returns more episodes in little
-  more time. Draw the spares as you draw the tasks.
-- **Set `training.max_staleness`,** and `submit` that many further batches before each `take`. They start on
-  the slots that come free, and run on while the trainer works. Their episodes are off-policy, so take the
-  ratio against `batch.logprobs`.
-
-With `training.sleep`, the workers free their GPUs between batches, for a trainer that shares them through
-`workers.devices`.
-"""
+"""The collector for a trainer: it runs batches of episodes under an online gate, which learns from them."""
 
 import itertools
-import logging
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from ..collector import CascadeSource, Collector
 from ..config.files import ConfigSource
-from ..gating.gate import inline
-from ..metrics.meter import Metrics
+from ..gating.background import stop_refits
+from ..gating.batches import GateBatch
+from ..gating.session import audit_draw
+from ..gating.types import Metrics, Mode, SessionSetup
 from ..runtime.dispatcher import LEAD, Dispatcher
 from ..runtime.plan import GatePlan
-from ..runtime.worker_pool import WorkerPool
-from ..types import VALIDATION, Episode, EpisodeSpec, Group, Mode, StopReason, reaches
+from ..runtime.shared_gate import ScorerClient
+from ..types import VALIDATION, Episode, EpisodeSpec, Group, StopReason
 from .batch import Batch
+from .config_gate import close_step, gate_from_config, restore_gate, setup_for
 from .gap import GapWatch
-from .online_gate import OnlineGate, Ticket, on_ray
 from .sampling import unreplayed
 
 if TYPE_CHECKING:
     from ..weights.sources import WeightSource
 
-log = logging.getLogger(__name__)
-
-BATCH_SLOTS = 4
+EPISODES_PER_SLOT = 4
+"""The size of the batches into which `play` and `groups` divide their episodes."""
 
 
 @dataclass
-class _Order:
-    ticket: Ticket | None
+class _Submission:
+    """Episodes that were handed to the workers together."""
+
     count: int
-    """It grows while slots are refilled."""
+    """How many there are. It grows while slots are refilled."""
+    batch: GateBatch | None = None
+    """None for validation episodes."""
     episodes: list[Episode] | None = None
+    """None until they have been gathered."""
     seconds: float = 0.0
+    gate_seconds: float = 0.0
 
 
 class TrainingCollector(Collector):
@@ -75,19 +62,18 @@ class TrainingCollector(Collector):
     """Whether episodes whose random draw will let them run long take their slots before the others."""
 
     def __init__(self, config: ConfigSource) -> None:
-        self._orders: deque[_Order] = deque()
-        self._unrewarded: _Order | None = None
+        self._submitted: deque[_Submission] = deque()
+        self._unrewarded: _Submission | None = None
+        """The batch that was taken with `rewards_follow`, and is still open."""
         self._stream: Iterator[Episode] = iter(())
-        self._seconds = 0.0
+        self._seconds_charged = 0.0
+        """The part of the meter's time that has gone to earlier batches, or to validation."""
         self._staleness = 0
-        self._gaps = GapWatch()
-        self._gap: Metrics = self._gaps.close()
+        self._step_metrics: Metrics = {}
+        self._gap_watch = GapWatch()
+        self._gap_metrics = self._gap_watch.close()
         super().__init__(config)
-        self.gate = OnlineGate(
-            self.config, self._layers(), on_ray if self.config.runtime == "ray" else inline
-        )
-        if self.config.training.estimator != "unbiased":
-            log.warning("training.estimator=%s biases the gradient", self.config.training.estimator)
+        self.gate = gate_from_config(self.config, background=self.config.runtime == "ray")
 
     def set_gate(self, cascade: CascadeSource, mode: Mode | None = None) -> None:
         if cascade is not None or mode is not None:
@@ -101,81 +87,79 @@ class TrainingCollector(Collector):
         returned after the others. Divide the loss by the same constant, however many groups come back.
         """
         self._check_idle()
-        self._order(
-            self._specs(tasks, size, "train"), self._specs(refill, size, "train") if len(refill) else []
-        )
+        specs = self._specs(tasks, size)
+        spares = self._specs(refill, size) if len(refill) else []
+        self._submitted.append(self._start(specs, spares))
         return self.take()
 
     def play(self, specs: Iterable[EpisodeSpec], in_order: bool = False) -> Generator[Episode, None, None]:
-        """Under the online gate, as is `groups`: in order, in batches of a few times the slots."""
-        size, batch = BATCH_SLOTS * self.config.workers.count * self.config.workers.slots, []
-        for spec in itertools.chain(specs, [None]):
-            if batch and (spec is None or (len(batch) >= size and spec.visit != batch[-1].visit)):
-                self._check_idle()
-                self._order(batch)
-                yield from (episode for group in self.take() for episode in group.episodes)
-                batch = []
-            batch += [spec] if spec else []
+        """Run these episodes under the online gate, in order, in batches of a few times the slots."""
+        for batch in _in_whole_groups(specs, EPISODES_PER_SLOT * self._slots):
+            self._check_idle()
+            self._submitted.append(self._start(batch))
+            for group in self.take():
+                yield from group.episodes
 
     def submit(self, tasks: Sequence[str], size: int = 8) -> None:
         """Start a batch, on the slots that earlier ones leave free."""
-        if len(self._orders) > self.config.training.max_staleness:
+        if len(self._submitted) > self.config.training.max_staleness:
             raise RuntimeError(
-                f"{len(self._orders)} batch(es) are waiting to be taken, and training.max_staleness is "
+                f"{len(self._submitted)} batch(es) are waiting to be taken, and training.max_staleness is "
                 f"{self.config.training.max_staleness}; call take() first"
             )
-        self._order(self._specs(tasks, size, "train"))
+        self._submitted.append(self._start(self._specs(tasks, size)))
 
     def take(self, rewards_follow: bool = False) -> list[Group]:
         """Wait for the oldest submitted batch, and return its groups.
 
         A trainer that adds to the environment's rewards passes `rewards_follow`, then calls `set_rewards`.
         """
-        if not self._orders:
+        if not self._submitted:
             raise RuntimeError("no batch has been submitted; call submit() first")
         if self._unrewarded:
             raise RuntimeError("the last batch still waits for its rewards; call set_rewards() first")
-        groups, order = self._gather(self._orders[0]), self._orders.popleft()
-        assert order.episodes
-        self._staleness = self.policy_version - min(episode.policy_version for episode in order.episodes)
-        self._gap = dict.fromkeys(self._gap)
-        before, self._seconds = self._seconds, self.meter.elapsed
-        order.seconds = self._seconds - before
+        episodes = self._gather(self._submitted[0])
+        submission = self._submitted.popleft()
+        self._staleness = self.policy_version - min(episode.policy_version for episode in episodes)
+        self._gap_metrics = dict.fromkeys(self._gap_metrics)
+        submission.seconds = self.meter.elapsed - self._seconds_charged
+        self._seconds_charged += submission.seconds
         if rewards_follow:
-            self._unrewarded = order
+            self._unrewarded = submission
         else:
-            self._close(order)
-        self._rest()
-        return groups
+            self._close_batch(submission, episodes)
+        if self.config.training.sleep:
+            self.sleep()
+        return _grouped(episodes)
 
     def set_rewards(self, rewards: Sequence[float]) -> None:
         """Give the trainer's own reward for each episode of the batch last taken. The gate learns from these.
 
         A success is then a reward of at least `env.success_reward`. An abort or an error keeps no reward.
         """
-        order, least = self._unrewarded, self.config.env.success_reward
-        if not (order and order.episodes):
+        submission = self._unrewarded
+        if submission is None or submission.episodes is None:
             raise RuntimeError("no batch waits for rewards; call take(rewards_follow=True) first")
-        if len(rewards) != len(order.episodes):
-            raise ValueError(f"the batch has {len(order.episodes)} episodes, but got {len(rewards)} rewards")
-        pairs = list(zip(order.episodes, map(float, rewards), strict=True))
-        if bad := [r for episode, r in pairs if episode.reward is not None and not math.isfinite(r)]:
-            raise ValueError(f"the reward of a finished episode must be a finite number, not {bad[0]}")
-        order.episodes = [
-            e if e.reward is None else replace(e, reward=r, success=reaches(r, least)) for e, r in pairs
-        ]
+        episodes = submission.episodes
+        if len(rewards) != len(episodes):
+            raise ValueError(f"the batch has {len(episodes)} episodes, but got {len(rewards)} rewards")
+        rewarded = []
+        for episode, reward in zip(episodes, map(float, rewards), strict=True):
+            if episode.reward is not None and not math.isfinite(reward):
+                raise ValueError(f"the reward of a finished episode must be a finite number, not {reward}")
+            rewarded.append(episode.with_reward(reward, self.config.env.success_reward))
         self._unrewarded = None
-        self._close(order)
+        self._close_batch(submission, rewarded)
 
     def compare_logprobs(self, batch: Batch, logprobs: Any) -> Metrics:
-        """How far the sampler's log-probabilities are from the trainer's. A large gap brings a warning.
+        """Measure how far the sampler's log-probabilities are from the trainer's, and warn of a large gap.
 
         `logprobs` is an array or a tensor laid out as `batch.logprobs`, at the sampling temperature, and from
         before the trainer's update. Until the next batch, `metrics` holds the result too.
         """
-        self._gaps.add(batch.logprobs, logprobs, batch.loss_mask)
-        self._gap = self._gaps.close(warns=not unreplayed(self.config.sampling))
-        return dict(self._gap)
+        self._gap_watch.add(batch.logprobs, logprobs, batch.loss_mask)
+        self._gap_metrics = self._gap_watch.close(warns=not unreplayed(self.config.sampling))
+        return dict(self._gap_metrics)
 
     def update_weights(self, weights: "WeightSource") -> int:
         """Send new weights to the workers, as `Collector.update_weights` does, and return the new version.
@@ -189,154 +173,220 @@ class TrainingCollector(Collector):
 
     def validate(self, tasks: Sequence[str], size: int = 1) -> list[Group]:
         """Run episodes that are never gated, fitted on or counted in the metrics."""
-        order = self._order(self._specs(tasks, size, VALIDATION))
-        self._orders.pop()
-        for earlier in self._orders:
+        submission = self._start(self._specs(tasks, size, VALIDATION))
+        # Episodes arrive in the order of submission, so those of earlier batches come first.
+        for earlier in self._submitted:
             self._gather(earlier)
-        before = self.meter.elapsed
-        groups = self._gather(order)
-        self._seconds += self.meter.elapsed - before
-        self._rest()
-        return groups
+        started = self.meter.elapsed
+        episodes = self._gather(submission)
+        self._seconds_charged += self.meter.elapsed - started
+        if self.config.training.sleep:
+            self.sleep()
+        return _grouped(episodes)
 
     def metrics(self) -> Metrics:
-        """[The metrics](metrics.md) of the last batch taken, and under `total/` those of the whole run."""
-        weights = {
-            "version": self.policy_version,
-            "update_seconds": self._update_seconds,
-            "staleness": self._staleness,
+        """Return [the metrics](metrics.md) of the last batch taken, with the whole run's under `total/`."""
+        return {
+            **self._step_metrics,
+            **self._gap_metrics,
+            "weights/version": self.policy_version,
+            "weights/update_seconds": self._update_seconds,
+            "weights/staleness": self._staleness,
         }
-        return self.gate.metrics() | self._gap | {f"weights/{key}": value for key, value in weights.items()}
 
     def reset_metrics(self) -> None:
         super().reset_metrics()
-        self._seconds = 0.0
+        self._seconds_charged = 0.0
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Save the gate, to go with a checkpoint of the trainer. Batches not yet taken are left out."""
-        self.gate.state.next_visit = self.next_visit
+        # The gate's counter of visits is what a checkpoint holds, so it catches up with ours.
+        self.gate.take_visits(max(0, self.next_visit - self.gate.next_visit))
         self.gate.save(folder)
 
     def load(self, folder: str | PathLike[str]) -> None:
         """Restore the gate from a folder that `save` wrote. Batches not yet taken are cancelled."""
-        self._drop_unrewarded()
-        self._stop_playing()
-        self.gate.load(folder)
-        self.next_visit = max(self.next_visit, self.gate.state.next_visit)
+        self._cancel_unrewarded()
+        self._cancel_episodes()
+        restore_gate(self.gate, folder, self._layers())
+        self.next_visit = max(self.next_visit, self.gate.next_visit)
 
     def close(self) -> None:
-        self._drop_unrewarded()
-        self.gate.abandon_fit()
+        self._cancel_unrewarded()
+        if self.config.runtime == "ray":  # or the program's exit would wait for a refit that nobody needs
+            self.gate.cancel_refit()
+            stop_refits()
         super().close()
 
-    def _close(self, order: _Order) -> None:
-        if order.ticket:
-            gated = [episode for episode in order.episodes or () if episode.spec.phase != VALIDATION]
-            self.gate.close(order.ticket, gated, order.seconds, self._running().devices)
-
-    def _drop_unrewarded(self) -> None:
-        order, self._unrewarded = self._unrewarded, None
-        if order and order.ticket:
-            self.gate.cancel(order.ticket)
+    @property
+    def _slots(self) -> int:
+        return self.config.workers.count * self.config.workers.slots
 
     def _check_idle(self) -> None:
-        if self._orders:
+        if self._submitted:
             raise RuntimeError("a submitted batch has not been taken; call take() first")
 
-    def _specs(self, tasks: Sequence[str], size: int, phase: str) -> list[EpisodeSpec]:
+    def _specs(self, tasks: Sequence[str], size: int, phase: str = "train") -> list[EpisodeSpec]:
+        """Give each task a group, with a visit of its own."""
         if size < 1 or isinstance(tasks, str) or not len(tasks):
             raise ValueError("a batch takes a list of task names, and a size of at least 1")
         self.config.env.check_tasks(list(tasks))
-        return [
-            EpisodeSpec(task, visit, sample, self.config.seed, phase)
-            for visit, task in enumerate(tasks, self.next_visit)
-            for sample in range(size)
-        ]
+        return [spec for task in tasks for spec in self._new_group(task, size, phase)]
 
-    def _order(self, specs: list[EpisodeSpec], spares: Sequence[EpisodeSpec] = ()) -> _Order:
-        """The `spares` are numbered on from the `specs`."""
-        dispatcher, gated = self._feed(), sum(spec.phase != VALIDATION for spec in specs)
-        self.next_visit = max(self.next_visit, *(spec.visit + 1 for spec in specs))
-        spares = [replace(spec, visit=spec.visit - spares[0].visit + self.next_visit) for spec in spares]
-        self.next_visit = spares[-1].visit + 1 if spares else self.next_visit
-        order, first = _Order(self.gate.open(gated + len(spares)) if gated else None, len(specs)), None
-        if ticket := order.ticket:
-            out = [each.ticket for each in self._orders if each.ticket]
-            self.gate.publish(ticket, self._running().gates, out, {spec.task for spec in (*specs, *spares)})
-            rule, terms = ticket.rule and ticket.rule.number, cache(ticket.terms_for)
-            specs, spares = (
-                [replace(spec, rule=rule, terms=terms(spec.task, spec.visit)) for spec in part]
-                for part in (specs, spares)
-            )
-            # An audit that starts last would hold up the step. An order that follows the coins is unbiased
-            # only if neither the budget nor the weights can change midway.
-            slots = self.config.workers.count * self.config.workers.slots
-            steady = ticket.unlimited and not self.config.training.max_staleness
-            if self.audits_first and steady and slots < len(specs) <= LEAD * slots:
-                first = partial(_is_rarely_aborted, ticket.batch.audit_probability)
-        dispatcher.on_finish = _refiller(dispatcher, order, spares) if spares else None
+    def _start(self, specs: list[EpisodeSpec], spares: Sequence[EpisodeSpec] = ()) -> _Submission:
+        """Open a batch of the gate, and hand its episodes to the workers. `spares` refill freed slots."""
+        dispatcher = self._open_dispatcher()
+        self.next_visit = max(self.next_visit, max(spec.visit for spec in specs) + 1)
+        submission = _Submission(count=len(specs))
+        first = None
+        gated = [spec for spec in (*specs, *spares) if spec.phase != VALIDATION]
+        if gated:
+            started = time.perf_counter()
+            batch = self.gate.open_batch(len(gated), concurrent=1 + self.config.training.max_staleness)
+            submission.gate_seconds = time.perf_counter() - started
+            submission.batch = batch
+            self._send_to_scorers(batch, tasks={spec.task for spec in gated})
+            specs = self._in_batch(batch, specs)
+            spares = self._in_batch(batch, spares)
+            first = self._likely_audits(batch, len(specs))
+        dispatcher.on_finish = _refiller(dispatcher, submission, spares) if spares else None
         dispatcher.add(specs, first)
-        self._orders.append(order)
-        return order
+        return submission
 
-    def _gather(self, order: _Order) -> list[Group]:
-        if order.episodes is None:
-            try:
-                order.episodes = []
-                while len(order.episodes) < order.count and (episode := next(self._stream, None)):
-                    order.episodes.append(episode)
-                if any(episode.stop_reason == StopReason.CANCELLED for episode in order.episodes):
-                    deque(self._stream, maxlen=0)  # ends by raising the cause
-            except BaseException:
-                self._stop_playing()
-                raise
-        groups = itertools.groupby(order.episodes, lambda episode: (episode.spec.visit, episode.spec.task))
-        return [Group(*key, tuple(members)) for key, members in groups]
+    def _send_to_scorers(self, batch: GateBatch, tasks: set[str]) -> None:
+        """The scorers share the batch's aborts. One that does not answer costs its share, and no more."""
+        if not batch.scored:
+            return
+        still_open = [each.batch.number for each in self._submitted if each.batch]
+        scorers = self.pool.scorers
+        for index, scorer in enumerate(scorers):
+            part = batch.part(index, len(scorers), tasks=tasks)
+            ScorerClient(scorer, self.config.gate.timeout).hold(part, still_open=still_open)
 
-    def _feed(self) -> Dispatcher:
-        pool = self._running()
+    def _in_batch(self, batch: GateBatch, specs: Sequence[EpisodeSpec]) -> list[EpisodeSpec]:
+        setups: dict[tuple[str, int], SessionSetup] = {}
+        number = batch.number if batch.scored else None
+        placed = []
+        for spec in specs:
+            group = (spec.task, spec.visit)
+            if group not in setups:
+                setups[group] = setup_for(batch, spec.task, spec.visit, self._layers())
+            placed.append(replace(spec, rule=number, setup=setups[group]))
+        return placed
+
+    def _likely_audits(self, batch: GateBatch, episodes: int) -> Callable[[EpisodeSpec], bool] | None:
+        """Return a test for the episodes to start first, since an audit that starts last holds up the step.
+
+        An order that follows the audit draws is unbiased only if neither the abort budget nor the weights can
+        change midway. It also needs the whole batch to fit in the dispatcher's lead, or it would never end.
+        """
+        unbiased = batch.unlimited and not self.config.training.max_staleness
+        if not (self.audits_first and unbiased and self._slots < episodes <= LEAD * self._slots):
+            return None
+        limit = 2 * batch.audit_probability
+        return lambda spec: audit_draw(spec.seed, spec.task, spec.visit, spec.sample) < limit
+
+    def _gather(self, submission: _Submission) -> list[Episode]:
+        """Wait for the episodes of the oldest submission that lacks them."""
+        if submission.episodes is not None:
+            return submission.episodes
+        episodes: list[Episode] = []
+        try:
+            for episode in self._stream:
+                episodes.append(episode)
+                if len(episodes) == submission.count:
+                    break
+            if any(episode.stop_reason == StopReason.CANCELLED for episode in episodes):
+                list(self._stream)  # the dispatcher has failed, and raises the cause at the stream's end
+        except BaseException:
+            self._cancel_episodes()
+            raise
+        submission.episodes = episodes
+        return episodes
+
+    def _close_batch(self, submission: _Submission, episodes: list[Episode]) -> None:
+        if submission.batch is None:
+            return
+        self._step_metrics = close_step(
+            self.gate,
+            submission.batch,
+            [episode for episode in episodes if episode.spec.phase != VALIDATION],
+            self.config,
+            seconds=submission.seconds,
+            devices=self.pool.devices,
+            gate_seconds=submission.gate_seconds,
+        )
+
+    def _open_dispatcher(self) -> Dispatcher:
+        """Return the dispatcher that all batches share, so one starts on the slots that another frees."""
+        pool = self.pool
         self.wake()
         if not self._gate_started:
-            self._start_gate(pool)
-        if not (self._dispatcher and self._dispatcher.takes_more):
-            self._stop_playing()
-            self._dispatcher = Dispatcher(pool.workers, self.config.workers, self._plan, None, self.meter)
+            self._start_gate()
+        if self._dispatcher is None or not self._dispatcher.takes_more:
+            self._cancel_episodes()
+            self._dispatcher = Dispatcher(pool.workers, self.config.workers, self.plan, None, self.meter)
             self._stream = self._dispatcher.episodes(in_order=True)
         return self._dispatcher
 
-    def _rest(self) -> None:
-        if self.config.training.sleep:
-            self.sleep()
+    def _cancel_unrewarded(self) -> None:
+        if self._unrewarded and self._unrewarded.batch:
+            self.gate.cancel_batch(self._unrewarded.batch)
+        self._unrewarded = None
 
-    def _stop_playing(self) -> None:
-        super()._stop_playing()
-        while self._orders:
-            if ticket := self._orders.pop().ticket:
-                self.gate.cancel(ticket)
+    def _cancel_episodes(self) -> None:
+        super()._cancel_episodes()
+        while self._submitted:
+            batch = self._submitted.pop().batch
+            if batch:
+                self.gate.cancel_batch(batch)
 
     def _layers(self) -> tuple[int, ...]:
-        return () if self.mode == "off" or self.config.probes.scorer == "behaviour" else self.policy.layers
+        if self.mode == "off" or self.config.probes.scorer == "behaviour":
+            return ()
+        return self.policy.layers
 
-    def _start_gate(self, pool: WorkerPool) -> None:
-        actors = pool.start_gates(0 if self.mode == "off" else self.config.gate.replicas, None)
-        self._follow(pool, GatePlan(actors, layers=self._layers()))
+    def _gate_plan(self) -> GatePlan:
+        scorers = self.pool.start_scorers(0 if self.mode == "off" else self.config.gate.replicas)
+        return GatePlan(scorers=scorers, layers=self._layers())
 
 
-def _is_rarely_aborted(least_chance: float, spec: EpisodeSpec) -> bool:
-    return spec.stream("audit").random() < 2 * least_chance
+def _grouped(episodes: Iterable[Episode]) -> list[Group]:
+    groups = itertools.groupby(episodes, lambda episode: (episode.spec.visit, episode.spec.task))
+    return [Group(id=visit, task=task, episodes=tuple(members)) for (visit, task), members in groups]
+
+
+def _in_whole_groups(specs: Iterable[EpisodeSpec], size: int) -> Iterator[list[EpisodeSpec]]:
+    """Divide episodes into batches of at least `size`, but for the last, without dividing a group."""
+    batch: list[EpisodeSpec] = []
+    for spec in specs:
+        if len(batch) >= size and spec.visit != batch[-1].visit:
+            yield batch
+            batch = []
+        batch.append(spec)
+    if batch:
+        yield batch
 
 
 def _refiller(
-    dispatcher: Dispatcher, order: _Order, spares: Sequence[EpisodeSpec]
+    dispatcher: Dispatcher, submission: _Submission, spares: Sequence[EpisodeSpec]
 ) -> Callable[[Episode], None]:
-    """A spare's own abort starts no other, so refills lengthen a step by no more than the wait for a flag."""
+    """Return a callback that starts a spare group each time that a group's worth of episodes is aborted.
+
+    A spare's own abort starts no other, so refills lengthen a step by no more than the wait for a flag.
+    """
     groups = deque(list(group) for _, group in itertools.groupby(spares, lambda spec: spec.visit))
-    size, aborts = len(groups[0]), itertools.count(1)
+    size = len(groups[0])
+    aborts = 0
 
     def refill(episode: Episode) -> None:
-        planned = episode.spec.visit < spares[0].visit
-        if planned and episode.stop_reason == StopReason.ABORTED and not next(aborts) % size and groups:
-            order.count += size
+        nonlocal aborts
+        is_spare = episode.spec.visit >= spares[0].visit
+        if is_spare or episode.stop_reason != StopReason.ABORTED:
+            return
+        aborts += 1
+        if groups and aborts % size == 0:
+            submission.count += size
             dispatcher.add(groups.popleft())
 
     return refill

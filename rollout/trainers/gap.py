@@ -1,4 +1,4 @@
-"""The gap between the sampler's log-probabilities and the trainer's. It shows an update that was lost."""
+"""Compares the sampler's log-probabilities with the trainer's, which shows a lost update of the weights."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..types import Metrics
+from ..gating.types import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -15,16 +15,18 @@ LARGE_GAP = 0.05
 
 
 class GapWatch:
-    """`add` the tokens of a step, in as many parts as there are, and then `close` it."""
+    """Measures the gap in each step: `add` the step's tokens, in any number of parts, and then `close` it."""
 
     def __init__(self) -> None:
         self.parts: list[tuple[float, float, int]] = []
-        """The sum, the largest and the count of each. With several ranks, gather them before `close`."""
+        """Each part's total gap, largest gap and tokens. With several ranks, gather them before `close`."""
         self._limit = LARGE_GAP
 
     def add(self, sampled: Any, trained: Any, mask: Any) -> None:
-        """Arrays or tensors of one shape. `mask` is not 0 at the tokens that the policy sampled."""
-        sampled, trained, mask = map(_array, (sampled, trained, mask))
+        """Take in arrays or tensors of one shape. `mask` is not 0 at the tokens that the policy sampled."""
+        sampled = _array(sampled)
+        trained = _array(trained)
+        mask = _array(mask)
         if not sampled.shape == trained.shape == mask.shape:
             raise ValueError(
                 f"the trainer's log-probabilities have the shape {trained.shape}, the sampler's "
@@ -35,13 +37,14 @@ class GapWatch:
         self.parts.append((float(gaps.sum()), float(gaps.max(initial=0)), gaps.size))
 
     def close(self, warns: bool = True) -> Metrics:
-        """It warns of a large gap, and again whenever that has doubled."""
+        """Return the step's metrics. Warn of a large gap, and again whenever that has doubled."""
         sums, largest, counts = np.reshape(self.parts, (-1, 3)).T
         self.parts = []
         if not counts.sum():
             return {"sampler/logprob_gap": None, "sampler/logprob_gap_max": None}
         mean = float(sums.sum() / counts.sum())
-        if warns and self._limit < math.inf and not mean <= self._limit:  # NaN is large too
+        large = math.isnan(mean) or mean > self._limit
+        if warns and large and self._limit < math.inf:
             self._limit = 2 * mean if math.isfinite(mean) else math.inf
             log.warning(
                 "The sampler's log-probabilities differ from the trainer's by %.3f a token, so it is not "
@@ -53,4 +56,6 @@ class GapWatch:
 
 
 def _array(values: Any) -> np.ndarray:
-    return np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values, np.float64)
+    if hasattr(values, "detach"):
+        values = values.detach().float().cpu()
+    return np.asarray(values, np.float64)

@@ -4,7 +4,7 @@ from ..config import SamplingConfig
 
 
 def unreplayed(sampling: SamplingConfig) -> list[str]:
-    """A notice for each."""
+    """Return a notice for each setting that masks tokens in the sampler and not in the loss."""
     masks = {"constrain": "none", "top_p": 1.0, "top_k": None}
     return [
         f"sampling.{name}={getattr(sampling, name)} biases the gradient: the loss does not apply its mask."

@@ -129,7 +129,7 @@ class Job:
     @property
     def pool(self) -> WorkerPool:
         """The workers of the running collector."""
-        return self.collector()._running()
+        return self.collector().pool
 
     def compare(self, samples: list[list[Sample]], change: "Change" = "none") -> list[Compared]:
         """Each worker's samples against transformers, which runs on the first worker."""

@@ -56,7 +56,7 @@ def kill(job: Job) -> list[Line]:
             time.sleep(0.5)
         text += f", its GPU got {gib(returned)} back"
     job.allow(job.config.workers.start_timeout)
-    pool.call("reloading the model", "prepare", job.collector()._plan)
+    pool.call("reloading the model", "prepare", job.collector().plan)
     job.allow(0)
     error = None if "episodes" in job.failed else _episode_error(job)
     error = error or _logprob_error(job, "none")

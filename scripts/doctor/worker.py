@@ -145,4 +145,4 @@ class ExaminedWorker(RolloutWorker):
     def _traffic(self, layers: tuple[int, ...]) -> Traffic:
         if self._engine is None:
             raise RuntimeError("the worker has died since its start")
-        return Traffic(self._player, self._config, self._chat.encode(TEXT), layers)
+        return Traffic(self._episode_engine, self._config, self._chat.encode(TEXT), layers)

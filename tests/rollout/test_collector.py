@@ -1,5 +1,6 @@
 """Both runtimes, the real engine and a tiny model."""
 
+import asyncio
 import itertools
 import time
 
@@ -101,7 +102,7 @@ def test_when_everything_fails_the_collection_stops_with_the_cause(collector):
 
 
 @on_ray
-def test_a_dead_worker_s_episodes_are_played_again(collector):
+def test_a_dead_worker_s_episodes_are_run_again(collector):
     planned = specs(collector, "slow", "kills its worker", *["wins"] * 6)
     episodes = list(collector.play(planned, in_order=True))
     assert [episode.spec for episode in episodes] == planned
@@ -123,18 +124,18 @@ def test_misuse_is_refused(tiny_model):
 def test_a_scorer_with_a_7b_model_s_probes_restarts(collector):
     import ray
 
-    scorer = collector._pool.start_gates(1, Gate.load(simulated_cascade()).controller)[0].handle
+    scorer = collector.pool.start_scorers(1, Gate.load(simulated_cascade()).open_batch(0))[0].handle
     ray.kill(scorer, no_restart=False)
     time.sleep(1)
     restarted = scorer.__ray_call__.options(max_task_retries=-1).remote(
         lambda _: ray.get_runtime_context().was_current_actor_reconstructed
     )
     assert ray.get(restarted, timeout=120)
-    collector._pool.start_gates(0, None)
+    collector.pool.start_scorers(0)
 
 
-def test_a_worker_with_other_environment_data_refuses_to_play(collector):
+def test_a_worker_with_other_environment_data_refuses_to_start(collector):
+    worker = RolloutWorker(load_config(collector.config, ["runtime=local"]), collector.pool.seats[0])
+    plan = Plan("model", (), rules=collector.config.env.rules() | {"id": "other"})
     with pytest.raises(ValueError, match=r"env\.id is .* on a worker, but 'other' on the driver"):
-        RolloutWorker(
-            load_config(collector.config, ["runtime=local"]), collector._pool.seats[0]
-        )._check_environment(Plan("model", (), rules=collector.config.env.rules() | {"id": "other"}))
+        asyncio.run(worker.prepare(plan))

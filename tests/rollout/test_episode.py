@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +10,12 @@ from doomcut.envs import GymSuite, TextCraftEnv, TextCraftSuite, WebShopSuite
 from doomcut.envs.grammar import reply_grammar
 from doomcut.rollout import EpisodeSpec, StopReason, TurnStatus
 from doomcut.rollout.agent.chat import Chat
-from doomcut.rollout.agent.episode import Gating, play_episode
+from doomcut.rollout.agent.episode import run_episode
 from doomcut.rollout.config import LimitsConfig
 from doomcut.rollout.engines import Generation
+from doomcut.rollout.gating.examples import examples_of
+from doomcut.rollout.gating.session import audit_draw
+from support.episodes import gating_by
 from support.gates import flags_from
 from support.models import tiny_tokenizer
 from support.shop import write_shop
@@ -38,13 +40,8 @@ class Scripted:
         self.released.append(episode_id)
 
 
-def gating(first_turn, audit_probability=1.0, answers=True):
-    """Its gate keeps the `queries` that it was asked."""
-    gate = flags_from(first_turn, layer=2, audit_probability=audit_probability)
-    gate.queries, decide = [], gate.decide
-    gate.decide = lambda queries: gate.queries.extend(queries) or decide(queries)
-    terms = gate.open_batch(0).terms
-    return Gating(gate, terms if answers else replace(terms, rule=99))
+def gating(first_turn, audit_probability=1.0, **options):
+    return gating_by(flags_from(first_turn, layer=2, audit_probability=audit_probability), **options)
 
 
 def play(replies, gating=None, suite=None, spec=None, timeout=None, constrain="none", **limits):
@@ -52,7 +49,9 @@ def play(replies, gating=None, suite=None, spec=None, timeout=None, constrain="n
     chat = Chat(TOKENIZER, suite.build_prompt())
     engine, spec = Scripted(chat, replies), spec or EpisodeSpec("slime block", 0)
     limits = LimitsConfig(**limits)
-    episode = asyncio.run(play_episode(spec, suite, chat, engine, limits, gating, timeout, constrain))
+    episode = asyncio.run(
+        run_episode(spec, suite, chat, engine, limits, gating, timeout=timeout, constrain=constrain)
+    )
     assert engine.released == [spec.episode_id]
     return episode, engine
 
@@ -93,8 +92,9 @@ def test_a_reply_that_does_not_parse_is_retried_without_using_a_turn(retries, ca
         engine.requests[1].token_ids
     )
     assert all(turn.seconds > 0 for turn in episode.steps)
-    seen = [query.checkpoint.signals["retries"] for query in gate.gate.queries]
+    seen = [query.checkpoint.signals["retries"] for query in gate.scorer.queries]
     assert np.expm1(seen) == pytest.approx([1, 2, 3, 3][: len(calls) - 1])
+    assert episode.example().completed_turns == {0: [1, 2], 1: [0, 1, 1, 2], 3: [0, 0, 0, 1, 2]}[retries]
 
 
 def test_the_grammar_follows_what_the_environment_offers(tmp_path):
@@ -128,7 +128,7 @@ def test_environments_that_block_hold_up_no_other():
     async def crowd():
         specs = [EpisodeSpec("slime block", visit) for visit in range(barrier.parties)]
         return await asyncio.gather(
-            *(play_episode(spec, suite, chat, Scripted(chat, WINNING), LimitsConfig()) for spec in specs)
+            *(run_episode(spec, suite, chat, Scripted(chat, WINNING), LimitsConfig()) for spec in specs)
         )
 
     assert all(episode.success for episode in asyncio.run(crowd()))
@@ -158,7 +158,45 @@ def test_an_abort_has_no_outcome():
         0,
         0.25,
     )
-    assert [query.checkpoint.activations[2][0] for query in gate.gate.queries] == [1, 2]
+    assert [query.checkpoint.activations[2][0] for query in gate.scorer.queries] == [1, 2]
+
+
+class Web(TextCraftEnv):
+    """It reports a fault only in the text of its answer, as most tools do."""
+
+    def step(self, action):
+        return "Error: 404", 0.0, False, False, {}
+
+
+class WebSuite(TextCraftSuite):
+    def make(self):
+        return Web()
+
+
+@pytest.mark.parametrize("errors_by_status", [False, True])
+def test_an_error_in_an_answer_s_text_counts_alike_live_stored_and_in_a_log(errors_by_status):
+    gate = gating(99, errors_by_status=errors_by_status)
+    episode, _ = play(["inventory", "?"], gate, suite=WebSuite(prompt="plain"), turns=3, retries=0)
+    assert [turn.status for turn in episode.steps] == ["ok", "malformed", "ok"]
+    live = [query.checkpoint.signals for query in gate.scorer.queries]
+    stored = [each.signals for each in episode.example(errors_by_status=errors_by_status).checkpoints]
+    assert stored[:2] == live
+    assert [each["error"] for each in stored] == ([0, 1, 0] if errors_by_status else [1, 1, 1])
+    [logged] = examples_of([{"task": "web", "reward": 0, "messages": episode.gate_messages()}], success_at=1)
+    assert [each.signals["error"] for each in logged.checkpoints] == [1, 1, 1]
+
+
+def test_the_outcome_counts_every_call_and_a_late_reward_changes_the_ending():
+    episode, _ = play(WINNING, gating(1, audit_probability=0.999))
+    outcome = episode.outcome
+    assert (outcome.turns, outcome.tokens, outcome.reward) == (3, episode.generated_tokens, 1)
+    assert outcome.audited and episode.audit_weight == pytest.approx(1 / 0.999)
+    halved = episode.with_reward(0.5, success_at=1)
+    assert (halved.stop_reason, halved.reward, halved.success) == (StopReason.FAILED, 0.5, False)
+    broken = episode.with_reward(float("nan"), success_at=1)
+    assert (broken.stop_reason, broken.reward, broken.audited) == (StopReason.ERROR, None, False)
+    aborted, _ = play(WINNING, gating(1, audit_probability=0))
+    assert aborted.with_reward(1, success_at=1).reward is None
 
 
 def test_an_episode_that_has_just_ended_is_never_aborted():
@@ -173,14 +211,16 @@ def test_shadow_mode_records_and_aborts_nothing():
     assert (episode.flag_round, episode.audit_probability, episode.scores) == (1, 1, [0.75, 0.75])
 
 
-def test_one_coin_decides_an_audit_and_later_gates_pass():
+def test_one_draw_decides_an_audit_and_later_checks_pass():
     gate = gating(1, audit_probability=0.3)
     episodes = [play(WINNING, gate, spec=EpisodeSpec("slime block", visit))[0] for visit in range(200)]
     assert {(episode.turns, episode.audited) for episode in episodes} == {(1, False), (3, True)}
-    assert [e.audited for e in episodes] == [e.spec.stream("audit").random() < 0.3 for e in episodes]
+    assert [e.audited for e in episodes] == [
+        audit_draw(0, "slime block", visit, 0) < 0.3 for visit in range(200)
+    ]
 
 
-def test_without_a_score_the_episode_plays_on():
+def test_without_a_score_the_episode_runs_on():
     episode, _ = play(WINNING, gating(1, audit_probability=0, answers=False))
     assert episode.success
     assert episode.flag_round is None

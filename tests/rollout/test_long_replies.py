@@ -65,7 +65,7 @@ def test_the_example_aborts_inside_its_one_reply(settings, tmp_path):
 def test_the_text_is_that_of_a_run_without_pauses_up_to_the_abort(settings, engine):
     options = [f"engine.type={engine}", f"engine.options={json.dumps(ON_CPU)}", "gate.audit_probability=0.5"]
     with Collector(load_config("job.yaml", settings + options)) as collector:
-        collector.set_gate(flags_from(2).controller.cascade)
+        collector.set_gate(flags_from(2).cascade)
         gated = played(collector, 12)
         collector.set_gate(None, "off")
         plain = played(collector, 12)
@@ -84,7 +84,7 @@ def test_the_text_is_that_of_a_run_without_pauses_up_to_the_abort(settings, engi
 
 def test_advantages_change_at_the_token_where_the_flag_fell(settings):
     config = load_config("job.yaml", [*settings, "gate.audit_probability=0.5"])
-    with Collector(config, flags_from(2).controller.cascade) as collector:
+    with Collector(config, flags_from(2).cascade) as collector:
         [group] = collector.groups(config.env.task_names()[:1], size=24)
     batch = make_batch([group])
     audits = [row for row, episode in enumerate(group.episodes) if episode.audited]
@@ -115,8 +115,9 @@ def test_every_piece_of_a_wasted_reply_counts_in_the_tax_as_one_call(settings):
     assert {tuple(turn.tokens for turn in episode.steps) for episode in cut} == {(4, 4, 2)}
     assert (metrics["calls/total"], metrics["calls/productive"]) == (20, 20 - len(cut))
     assert metrics["tax/computed_tokens"] == sum(10 + episode.prefilled_tokens for episode in cut)
-    (tally := TaxTally()).add(replace(cut[0], steps=cut[0].steps[:2]))
-    assert (tally.spent["calls"], tally.spent["generated"]) == (0, 8)
+    tally = TaxTally()
+    tally.add(replace(cut[0], steps=cut[0].steps[:2]))
+    assert (tally.spent.calls, tally.spent.generated) == (0, 8)
 
 
 def test_what_cannot_pause_is_refused(settings):
@@ -128,7 +129,7 @@ def test_what_cannot_pause_is_refused(settings):
         pytest.raises(ValueError, match="needs an engine that pauses"),
     ):
         played(collector, 1)
-    cascade = flags_from(1).controller.cascade
+    cascade = flags_from(1).cascade
     conditions = {key: value for key, value in collector.conditions.items() if key != "gate.every_tokens"}
     with pytest.raises(ValueError, match=r"gate\.every_tokens is 4, but was None"):
         Collector(collector.config, cascade.model_copy(update={"conditions": conditions}))

@@ -31,7 +31,7 @@ def write_job(model, folder, salt, lethal, **sections):
         "seed": salt,
     }
     (folder / "job.yaml").write_text(yaml.dump(config | sections))
-    flags_from(2).controller.cascade.save(folder / "cascade.json")
+    flags_from(2).cascade.save(folder / "cascade.json")
 
 
 def stored_and_summed_up(out):

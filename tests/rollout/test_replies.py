@@ -8,10 +8,11 @@ import pytest
 from doomcut.envs import GymSuite, TextCraftSuite
 from doomcut.rollout import EpisodeSpec
 from doomcut.rollout.agent.chat import Chat
-from doomcut.rollout.agent.episode import Gating, play_episode
+from doomcut.rollout.agent.episode import run_episode
 from doomcut.rollout.config import LimitsConfig
 from doomcut.rollout.engines import Generation
 from doomcut.rollout.trainers import make_batch
+from support.episodes import gating_by
 from support.gates import flags_from
 from support.models import CHATML, tiny_tokenizer
 
@@ -60,7 +61,7 @@ def play(tmp_path):
         )
         chat, limits = Chat(tokenizer, suite.build_prompt()), LimitsConfig(turns=turns, retries=0)
         engine = Writer([*tokenizer.encode(text), tokenizer.eos_token_id], logprob)
-        episode = asyncio.run(play_episode(EpisodeSpec(task, 0), suite, chat, engine, limits, gating))
+        episode = asyncio.run(run_episode(EpisodeSpec(task, 0), suite, chat, engine, limits, gating))
         assert episode.error is None
         return episode
 
@@ -133,8 +134,7 @@ def test_where_reasoning_is_a_message_of_its_own_the_action_is_read_from_the_las
 
 
 def test_a_log_probability_that_is_not_a_number_is_warned_of_and_reaches_no_trainer(play, caplog):
-    gate = flags_from(9)
-    episode = play("Action: go", gating=Gating(gate, gate.open_batch(0).terms), logprob=float("nan"))
+    episode = play("Action: go", gating=gating_by(flags_from(9)), logprob=float("nan"))
     assert "Episode 00000000-000 has a log-probability or an activation that is not finite" in caplog.text
     assert episode.success
     assert not make_batch([episode]).logprobs.any()

@@ -8,8 +8,8 @@ import pytest
 from doomcut.rollout import Collector, load_config
 from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.engines.hf import engine
-from doomcut.rollout.metrics import Meter
-from doomcut.rollout.trainers import OnlineGate
+from doomcut.rollout.metrics.meter import Meter
+from doomcut.rollout.trainers.config_gate import close_step, gate_from_config
 from support.envs import gym_config
 from support.gates import flags_from
 
@@ -32,7 +32,7 @@ def paired(request, tiny_model):
         patch.setattr(engine, "time", SimpleNamespace(perf_counter=lambda: clock.now))
         seconds, tokens = [], []
         for mode in ("off", "abort"):
-            collector.set_gate(flags_from(1).controller.cascade, mode)
+            collector.set_gate(flags_from(1).cascade, mode)
             collector.reset_metrics()
             started, episodes = clock.now, list(collector.play(draw_episodes(config, range(200))))
             seconds.append(clock.now - started)
@@ -58,12 +58,13 @@ def test_seconds_and_money_saved_are_those_of_a_paired_run(paired):
 
 def test_so_are_those_of_a_training_run(paired):
     config, episodes, spent, saved, _, tokens = paired
-    gate = OnlineGate(config)
-    gate.close(gate.open(len(episodes)), episodes, spent, 1)
-    seconds, estimated = (
-        gate.metrics()[f"total/saved_{name}_estimated"] for name in ("gpu_seconds", "tokens")
-    )
-    assert seconds / estimated == pytest.approx(saved / tokens, rel=0.15)  # so that the coins' luck cancels
+    gate = gate_from_config(config, background=False)
+    metrics = close_step(gate, gate.open_batch(len(episodes)), episodes, config, seconds=spent, devices=1)
+    seconds = metrics["total/saved_gpu_seconds_estimated"]
+    estimated = metrics["total/saved_tokens_estimated"]
+    assert seconds / estimated == pytest.approx(
+        saved / tokens, rel=0.15
+    )  # so that the luck of the audits cancels
 
 
 def test_without_an_engine_s_prices_idle_time_and_first_prompts_are_not_counted_as_saved(paired):

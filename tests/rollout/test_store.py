@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 from doomcut.rollout import (
-    Episode,
     EpisodeSpec,
     StopReason,
     Turn,
@@ -17,6 +16,7 @@ from doomcut.rollout.metrics.meter import Meter
 from doomcut.rollout.metrics.tracking import Tracker
 from doomcut.rollout.storage import runs as store
 from doomcut.rollout.storage.runs import Manifest, RunStore
+from support.episodes import make_episode
 
 TURN = Turn(5, [-0.5, -0.25], 4, None, "<b>é</b>", TurnStatus.MALFORMED, 0.0)
 
@@ -32,7 +32,7 @@ def episode(visit, reason=StopReason.SUCCEEDED, turns=2, **fields):
         if reason in ("aborted", "error")
         else {"reward": float(reason == "succeeded"), "success": reason == "succeeded"}
     )
-    return Episode(
+    return make_episode(
         EpisodeSpec("torch", visit), reason, token_ids=[1, 2], steps=[TURN] * turns, **outcome | fields
     )
 
@@ -44,7 +44,14 @@ def test_episodes_come_back_whole(tmp_path):
             1,
             StopReason.ABORTED,
             scores=[np.nan, 0.9],
-            flag_round=2,
+            highest_priority=1.5,
+            forecasts=[0.5, 0.3, 0.1],
+            variances=[0.2, 0.2, 0.1],
+            chances=[1, 1, 0.1],
+            skip_below=0.2,
+            skip_draw=0.7,
+            within_groups=0.5,
+            flag_turn=2,
             audit_probability=0.1,
             predicted_reward=0.1,
         ),
@@ -55,6 +62,7 @@ def test_episodes_come_back_whole(tmp_path):
             run.append(one)
     np.testing.assert_equal([vars(one) for one in read_episodes(tmp_path)], [vars(one) for one in written])
     frame = pd.read_parquet(tmp_path / "episodes")
+    assert (frame.flag_round[1], frame.peak[1], frame.chances[1].tolist()) == (2, 1.5, [1, 1, 0.1])
     assert frame.generated_tokens.tolist() == [4, 4, 0]
     assert frame.reward.isna().tolist() == frame.success.isna().tolist() == [False, True, True]
 
@@ -120,9 +128,11 @@ def test_metrics_by_hand():
     meter.seconds = 10
     for one in [
         episode(0),
-        episode(1, StopReason.TURN_LIMIT, turns=6, flag_round=1),
-        episode(2, StopReason.ABORTED, turns=1, flag_round=1),
-        episode(3, StopReason.ABORTED, turns=1, flag_round=1),
+        episode(
+            1, StopReason.TURN_LIMIT, turns=6, flag_turn=1, audit_probability=1 / 3, predicted_reward=0.0
+        ),
+        episode(2, StopReason.ABORTED, turns=1, flag_turn=1, audit_probability=1 / 3, predicted_reward=0.0),
+        episode(3, StopReason.ABORTED, turns=1, flag_turn=1, audit_probability=1 / 3, predicted_reward=0.0),
         episode(4, StopReason.ERROR, turns=0),
     ]:
         meter.add(replace(one, token_seconds=[0.5, 0.1]))

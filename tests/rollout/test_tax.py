@@ -2,9 +2,10 @@
 
 import pytest
 
-from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn, TurnStatus, load_config
+from doomcut.rollout import EpisodeSpec, StopReason, Turn, TurnStatus, load_config
 from doomcut.rollout.metrics.meter import Meter
-from doomcut.rollout.trainers import OnlineGate
+from doomcut.rollout.trainers.config_gate import close_step, gate_from_config
+from support.episodes import make_episode
 
 STATUSES = {"o": TurnStatus.OK, "r": TurnStatus.REJECTED, "m": TurnStatus.MALFORMED, "c": TurnStatus.CUT_OFF}
 
@@ -17,7 +18,7 @@ def episode(log, success, **fields):
     ]
     reason = {True: StopReason.SUCCEEDED, False: StopReason.FAILED, None: StopReason.ABORTED}[success]
     reward = None if success is None else float(success)
-    return Episode(EpisodeSpec("task", 0), reason, reward, success, steps=steps, **fields)
+    return make_episode(EpisodeSpec("task", 0), reason, reward, success, steps=steps, **fields)
 
 
 def metrics(episodes, *overrides):
@@ -72,19 +73,20 @@ def test_tokens_time_and_money():
 def test_aborts_do_not_hide_the_cascade_tax():
     clean = [episode("o", True), episode("mo", True)]
     whole = metrics([*clean, *[episode("mo", False)] * 3])
-    gated = [*clean, episode("m", None, flag_round=1), episode("m", None, flag_round=1)]
+    flag = {"flag_turn": 1, "audit_probability": 1 / 3}
+    gated = [*clean, episode("m", None, **flag), episode("m", None, **flag)]
     assert metrics(gated)["tax/cascade_estimated"] is None
-    audited = metrics([*gated, episode("mo", False, flag_round=1)])
+    audited = metrics([*gated, episode("mo", False, **flag)])
     assert audited["tax/cascade_estimated"] == whole["tax/cascade_estimated"] == 0.75
 
 
 def test_in_training_each_audit_counts_by_its_own_chance():
     """Three successes ran on since the budget was closed. One audit at a chance of a quarter failed."""
     flags = [(True, 1.0)] * 3 + [(False, 0.25)] + [(None, 0.25)] * 3
-    episodes = [episode("mooo", won, flag_round=1, audit_probability=chance) for won, chance in flags]
-    gate = OnlineGate(load_config("quickstart"))
-    gate.close(gate.open(8), [*episodes, episode("oooo", False)])
-    found = gate.metrics()
+    episodes = [episode("mooo", won, flag_turn=1, audit_probability=chance) for won, chance in flags]
+    config = load_config("quickstart")
+    gate = gate_from_config(config, background=False)
+    found = close_step(gate, gate.open_batch(8), [*episodes, episode("oooo", False)], config)
     assert found["success/rate_estimated"] == 3 / 8
     assert found["tax/adjusted_accuracy_estimated"] == pytest.approx(3 / 8 * (1 - 7 / 25))
     assert found["tax/cascade_estimated"] == pytest.approx(-3 / 7)

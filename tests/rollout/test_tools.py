@@ -8,7 +8,7 @@ import pytest
 
 from doomcut.envs import ToolSuite
 from doomcut.rollout import Collector, EpisodeSpec, StopReason, load_config, read_episodes
-from doomcut.rollout.agent.episode import play_episode
+from doomcut.rollout.agent.episode import run_episode
 from doomcut.rollout.agent.tool_chat import ToolChat
 from doomcut.rollout.config import LimitsConfig, ModelConfig
 from doomcut.rollout.engines import Generation
@@ -57,7 +57,7 @@ class Scripted:
 def play(tokenizer, renderer, replies, task="fruit", suite=SHOP, template_kwargs=None, **limits):
     model = ModelConfig(name="any", renderer=renderer, template_kwargs=template_kwargs or {})
     chat, engine = ToolChat(tokenizer, suite, model, frozenset()), Scripted(tokenizer, replies)
-    episode = asyncio.run(play_episode(EpisodeSpec(task, 0), suite, chat, engine, LimitsConfig(**limits)))
+    episode = asyncio.run(run_episode(EpisodeSpec(task, 0), suite, chat, engine, LimitsConfig(**limits)))
     for turn, prompt, reply in zip(episode.steps, engine.prompts, engine.replies, strict=False):
         assert episode.token_ids[: turn.start + turn.tokens] == prompt + reply[: turn.tokens]
     return episode, chat
@@ -164,7 +164,8 @@ def test_a_malformed_call_does_nothing_and_counts_in_the_tax(hermes, reply, said
         episode.token_ids
     )
     assert episode.success
-    (tally := TaxTally()).add(episode)
+    tally = TaxTally()
+    tally.add(episode)
     assert tally.metrics(None)["tax/execution"] == 0.5
 
 

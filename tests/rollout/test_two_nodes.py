@@ -180,7 +180,7 @@ def test_a_job_outlives_a_whole_node(cluster):
         running.update_weights(tiny_llama(seed=1))
         running.sleep()
         running.wake()
-        running.set_gate(flags_from(2).controller.cascade)  # as `run` does midway
+        running.set_gate(flags_from(2).cascade)  # as `run` does midway
         later = list(running.play(draw_episodes(running.config, range(100, 130))))
     assert_played_by(tiny_llama(seed=1), later)
     assert {{episode.attempts for episode in later}} == {{1}}

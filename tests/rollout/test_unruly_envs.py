@@ -12,11 +12,12 @@ import psutil
 import pytest
 
 from doomcut.envs import GymSuite, check_suite
-from doomcut.rollout import Collector, Episode, EpisodeSpec, StopReason, load_config, read_episodes
+from doomcut.rollout import Collector, EpisodeSpec, StopReason, load_config, read_episodes
 from doomcut.rollout.runtime.streaks import Streak
 from doomcut.rollout.storage.records import from_parquet, to_parquet
 from doomcut.scripts.commands import pipeline
 from support.envs import gym_config
+from support.episodes import make_episode
 from support.instant import ENGINE
 
 
@@ -74,7 +75,7 @@ def test_anything_that_a_step_raises_is_one_error_record(config, tmp_path, isola
 
 
 def test_no_record_keeps_the_others_from_being_written():
-    sound = Episode(EpisodeSpec("a", 0), StopReason.SUCCEEDED, 1.0, True)
+    sound = make_episode(EpisodeSpec("a", 0), StopReason.SUCCEEDED, 1.0, True)
     odd = replace(sound, spec=EpisodeSpec("caf\udce9", 1), unit="\ud83d")
     unfit = replace(sound, spec=EpisodeSpec("c", 2), token_ids=[2**40])
     stored = list(from_parquet(to_parquet([sound, odd, unfit])))

@@ -260,7 +260,7 @@ def test_weights_go_through_vllm_s_nccl_protocol_to_every_worker(ray_cluster, ti
     with Collector(load_config(config, ["engine.lora_rank=4"])) as collector:
         for version in (1, 3):
             collector.update_weights(tiny_llama(seed=version))
-            assert collector._plan.weights.transferred
+            assert collector.plan.weights.transferred
             episodes = list(collector.play(draw_episodes(config, range(2))))
             assert {(episode.worker, episode.policy_version) for episode in episodes} == {
                 (0, version),

@@ -94,15 +94,15 @@ def test_an_update_inside_the_loop_gives_each_episode_one_version(collector):
 @pytest.mark.parametrize("runtime", [pytest.param("ray", marks=pytest.mark.slow)], indirect=True)
 def test_a_restarted_worker_plays_the_latest_weights(collector):
     collector.update_weights(tied(5))
-    collector._pool.workers[0].kill(restart=True)
+    collector.pool.workers[0].kill(restart=True)
     time.sleep(0.5)
     with closing(collector.play(draw_episodes(collector.config, range(10**6)))) as episodes:
         assert_played_by(tied(5), [next(episode for episode in episodes if episode.worker == 0)])
-    collector._pool.workers[1].kill(restart=True)
+    collector.pool.workers[1].kill(restart=True)
     collector.update_weights(tied(4))
     assert_plays(collector, tied(4))
     collector.update_weights(adapted := with_lora(tied()))
-    collector._pool.workers[0].kill(restart=True)
+    collector.pool.workers[0].kill(restart=True)
     time.sleep(0.5)
     with closing(collector.play(draw_episodes(collector.config, range(10**6)))) as episodes:
         assert_played_by(adapted, [next(episode for episode in episodes if episode.worker == 0)])

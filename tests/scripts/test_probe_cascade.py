@@ -127,7 +127,7 @@ def test_live_scores_and_flags_equal_the_offline_replay(collector, config, folde
 def test_episodes_play_on_when_the_gate_dies(runtime, config, folder):
     with Collector(load_config(config, [f"runtime={runtime}"]), folder / "cascade.json") as collector:
         assert any(episode.flag_round for episode in collector.play(draw_episodes(config, range(20))))
-        collector._pool.gates[0].kill()
+        collector.pool.scorers[0].kill()
         collector.reset_metrics()
         episodes = list(collector.play(draw_episodes(config, range(100))))
         assert all(episode.success is not None for episode in episodes[-50:])

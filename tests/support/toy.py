@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn, TurnStatus
+from doomcut.rollout import EpisodeSpec, StopReason, Turn, TurnStatus
+from support.episodes import changed, make_episode
 from support.models import tiny_llama
 
 A, B = 10, 11
@@ -49,16 +50,16 @@ def outcomes(model, aborts=True):
         ids = [5, 6, a, 7, b]
         _, _, first, _, second = logprobs(model, [ids])[0].tolist()
         steps = [Turn(at, [value], 1, "go", "", TurnStatus.OK, 0) for at, value in ((2, first), (4, second))]
-        whole = Episode(EpisodeSpec("toy", 0), StopReason.FAILED, reward, False, "", ids, steps)
+        whole = make_episode(EpisodeSpec("toy", 0), StopReason.FAILED, reward, False, steps, token_ids=ids)
         chance = math.exp(first + second)
         if a == A or not aborts:
             yield chance, whole
             continue
-        audit = replace(whole, flag_round=1, audit_probability=AUDITS, predicted_reward=PREDICTED)
+        audit = changed(whole, flag_turn=1, audit_probability=AUDITS, predicted_reward=PREDICTED)
         yield chance * AUDITS, audit
         if b == A:
             cut = {"token_ids": ids[:3], "steps": steps[:1], "reward": None, "success": None}
-            yield math.exp(first) * (1 - AUDITS), replace(audit, stop_reason=StopReason.ABORTED, **cut)
+            yield math.exp(first) * (1 - AUDITS), changed(audit, stop_reason=StopReason.ABORTED, **cut)
 
 
 def pairs(model, aborts=True):

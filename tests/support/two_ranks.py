@@ -60,7 +60,7 @@ def collecting(folder, model):
             time.sleep((PATIENCE + 2) * (self.state.global_step == 1))  # as for an environment that hangs
             rows, episodes = super()._play(rows)
             assert_played_by(self.model, episodes)
-            names = self.collector._pool.workers[0].handle.__ray_call__.remote(lambda _: list(os.environ))
+            names = self.collector.pool.workers[0].handle.__ray_call__.remote(lambda _: list(os.environ))
             seen["inherited"] = [
                 name for name in ray.get(names) if "RANK" in name or name.startswith("MASTER_")
             ]

@@ -10,11 +10,16 @@ import pytest
 import torch
 
 from doomcut.probes.history import Past
-from doomcut.rollout import EpisodeSpec, StopReason, load_config
+from doomcut.rollout import EpisodeSpec, StopReason, Turn, TurnStatus, load_config
+from doomcut.rollout.gating import files
+from doomcut.rollout.gating.session import audit_draw
+from doomcut.rollout.runtime.recovery import Supervisor
 from doomcut.rollout.trainers import TrainingCollector, make_batch
 from doomcut.rollout.trainers.clipping import ClipWatch
+from doomcut.rollout.trainers.config_gate import close_step, gate_from_config
 from support import REPOSITORY
 from support.envs import cue_config, cue_wins
+from support.episodes import make_episode
 
 TASKS = [f"task {number}" for number in range(64)]
 
@@ -37,7 +42,7 @@ def episodes_of(groups):
 @pytest.fixture(scope="module")
 def history(collector):
     batches, deadline = [], time.monotonic() + 300
-    while collector.gate.state.budget.aborted < 120 and time.monotonic() < deadline:
+    while collector.gate.accounts.aborted < 120 and time.monotonic() < deadline:
         batches.append((episodes_of(collector.collect(TASKS, size=2)), collector.metrics()))
     return batches
 
@@ -67,15 +72,15 @@ def test_audit_weights_recover_the_rewards_that_aborts_hid(history):
 
 
 def test_validation_is_never_gated_or_counted(collector, history):
-    before = collector.gate.state.model_dump()
+    before = collector.gate.metrics()
     episodes = episodes_of(collector.validate(TASKS))
     assert all(episode.success == cue_wins(episode) and not episode.scores for episode in episodes)
-    assert collector.gate.state.model_dump() == before
+    assert collector.gate.metrics() == before
     with pytest.raises(ValueError, match="validation"):
-        collector.gate.close(None, episodes)
+        close_step(collector.gate, None, episodes, collector.config)
 
 
-def test_batches_play_ahead_within_the_staleness(collector, history, tiny_model):
+def test_batches_run_ahead_within_the_staleness(collector, history, tiny_model):
     collector.submit(TASKS[:8], 2)
     collector.submit(TASKS[8:12], 2)
     with pytest.raises(RuntimeError, match="max_staleness is 1"):
@@ -93,7 +98,7 @@ def test_a_restored_gate_aborts_from_its_first_batch(collector, config, history,
     collector.save(tmp_path)
     with TrainingCollector(load_config(config, ["training.max_staleness=0", "training.sleep=true"])) as other:
         other.load(tmp_path)
-        assert other.gate.state.budget.model_dump() == collector.gate.state.budget.model_dump()
+        assert other.gate.snapshot().budget.model_dump() == collector.gate.snapshot().budget.model_dump()
         for _ in range(2):
             episodes = episodes_of(other.collect(TASKS, size=1))
             assert other.asleep
@@ -122,6 +127,8 @@ def test_a_trainer_s_own_rewards_decide_what_is_a_success(tiny_model):
 
 def test_the_adjusted_accuracy_follows_the_weighted_success_rate(history):
     for _, metrics in history:
+        if metrics["episodes/aborted"] and metrics["tax/adjusted_accuracy_estimated"] is None:
+            continue  # the batch has no audit
         kept = 1 - metrics["tax/execution"]
         assert metrics["tax/adjusted_accuracy_estimated"] == pytest.approx(
             metrics["success/rate_estimated"] * kept
@@ -156,6 +163,19 @@ def test_freed_slots_are_refilled_with_whole_groups(collector, history):
     assert [group.task for group in collector.collect(TASKS[:32], 2)] == TASKS[:32]
 
 
+def test_a_batch_with_aborts_and_no_audit_still_has_a_mean_reward(config):
+    flag = {"flag_turn": 1, "audit_probability": 0.1, "predicted_reward": 0.2}
+    steps = [Turn(3, [-0.5], 3, "go", "", TurnStatus.OK, 0.0)]
+    episodes = [
+        make_episode(EpisodeSpec("a", 0, 0), StopReason.SUCCEEDED, 1.0, True, steps),
+        make_episode(EpisodeSpec("a", 0, 1), StopReason.ABORTED, steps=steps, **flag),
+    ]
+    gate = gate_from_config(config, background=False)
+    metrics = close_step(gate, gate.open_batch(2), episodes, config)
+    assert metrics["reward/mean_estimated"] == pytest.approx(0.6)
+    assert metrics["success/rate_estimated"] == 0.5
+
+
 def test_the_metrics_say_whether_it_pays(history):
     metrics = history[-1][1]
     assert 0 < metrics["payoff/token_ratio_estimated"] < 1
@@ -167,27 +187,39 @@ def test_the_metrics_say_whether_it_pays(history):
     assert saved == pytest.approx(metrics["total/saved_tokens_estimated"])
 
 
-def test_audits_start_first_only_while_the_budget_cannot_run_out(collector, history, monkeypatch):
+def resume_with_a_large_budget(collector, state, folder):
+    state.budget.successes += 10**5
+    files.save(state, folder)
+    collector.load(folder)
+
+
+def test_audits_start_first_only_while_the_budget_cannot_run_out(collector, history, monkeypatch, tmp_path):
     monkeypatch.setattr(collector, "config", load_config(collector.config, ["training.max_staleness=0"]))
-    started, supervisor = [], collector._feed()._supervisor
-    play, budget = supervisor.play, collector.gate.state.budget
-    monkeypatch.setattr(supervisor, "play", lambda link, spec: started.append(spec) or play(link, spec))
-    for allowance, reordered in ((0, False), (10**5, True)):
-        started.clear()
-        monkeypatch.setattr(budget, "successes", budget.successes + allowance)
-        specs = [episode.spec for episode in episodes_of(collector.collect(TASKS, 4))]
-        assert specs == sorted(started, key=lambda spec: spec.episode_id)
-        assert (started != specs) == reordered
-    assert max(spec.stream("audit").random() for spec in started[:60]) < 0.4
+    started = []
+    run = Supervisor.run
+
+    def run_and_note(supervisor, link, spec):
+        started.append(spec)
+        return run(supervisor, link, spec)
+
+    monkeypatch.setattr(Supervisor, "run", run_and_note)
+    assert [episode.spec for episode in episodes_of(collector.collect(TASKS, 4))] == started
+
+    started.clear()
+    resume_with_a_large_budget(collector, collector.gate.snapshot(), tmp_path)
+    specs = [episode.spec for episode in episodes_of(collector.collect(TASKS, 4))]
+    assert started != specs == sorted(started, key=lambda spec: spec.episode_id)
+    assert max(audit_draw(spec.seed, spec.task, spec.visit, spec.sample) for spec in started[:60]) < 0.4
 
 
-def test_a_settled_task_gets_fewer_episodes(tiny_model):
+def test_a_settled_task_gets_fewer_episodes(tiny_model, tmp_path):
     config = load_config(cue_config(tiny_model), ["training.skip_tasks=true"])
     with TrainingCollector(config) as collector:
-        while collector.gate.state.budget.aborted < 20:
+        while collector.gate.accounts.aborted < 20:
             collector.collect(TASKS, 2)
-        collector.gate.state.history.add("task 0", 0, Past(10**4, 0))
-        collector.gate.state.budget.successes += 10**5
+        state = collector.gate.snapshot()
+        state.history.add("task 0", 0, Past(10**4, 0))
+        resume_with_a_large_budget(collector, state, tmp_path)
         hopeless, other = collector.collect(TASKS[:2], 40)
     skipped = [episode for episode in hopeless.episodes if not episode.token_ids]
     assert 25 < len(skipped) < 40 and all(episode.calls for episode in other.episodes)
@@ -209,7 +241,7 @@ def test_a_clip_that_acts_on_most_steps_is_warned_of_once(caplog):
         assert caplog.text.count("max_grad_norm=1 clips most steps") == warnings
 
 
-def test_once_a_survey_has_chosen_a_layer_no_other_is_shipped(config):
+def test_once_a_refit_has_chosen_a_layer_no_other_is_shipped(config):
     with TrainingCollector(
         load_config(config, ["training.window=64", "training.refit_every=64", "limits.reply_tokens=4"])
     ) as collector:
@@ -219,8 +251,8 @@ def test_once_a_survey_has_chosen_a_layer_no_other_is_shipped(config):
     assert [key for key, _ in itertools.groupby(layers)] == [2, 1, 2]
 
 
-def test_without_its_scorer_a_batch_plays_on(collector, history):
-    collector._pool.gates[0].kill()
+def test_without_its_scorer_a_batch_runs_on(collector, history):
+    collector.pool.scorers[0].kill()
     assert all(episode.success is not None for episode in episodes_of(collector.collect(TASKS[:16], 1)))
 
 

@@ -1,0 +1,20 @@
+"""Opens the episodes that earlier releases stored."""
+
+from typing import Any
+
+_ADDED_COLUMNS = {
+    "token_seconds": None,
+    "forecasts": (),
+    "variances": (),
+    "chances": (),
+    "skip_below": 0.0,
+    "skip_draw": 0.0,
+    "within_groups": 1.0,
+    "peak": None,
+    "messages": None,
+}
+"""The columns that the first release did not write, with the values that hold for its episodes."""
+
+
+def upgrade_row(row: dict[str, Any]) -> dict[str, Any]:
+    return _ADDED_COLUMNS | row

@@ -1,0 +1,144 @@
+"""The online gate of a job that has a doomcut config, as `TrainingCollector` and verl's trainer drive it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+
+from ..config import Config
+from ..gating import Gate
+from ..gating.accounts import ratio
+from ..gating.background import refit_in_background
+from ..gating.batches import GateBatch
+from ..gating.settings import Settings
+from ..gating.types import Metrics, SessionSetup
+from ..metrics.meter import Meter
+from ..types import VALIDATION, Episode
+
+_TOTALS = {
+    "total/episodes": "episodes/total",
+    "total/succeeded": "episodes/succeeded",
+    "total/aborted": "episodes/aborted",
+    "total/fits": "gate/fits",
+    "total/tokens_generated": "tokens/generated",
+    "total/recall_estimated": "recall/estimated",
+    "total/recall_bound": "recall/bound",
+    "total/saved_fraction_estimated": "saved/fraction_estimated",
+    "total/saved_tokens_estimated": "saved/tokens_estimated",
+    "total/saved_tokens_estimated_low": "saved/tokens_estimated_low",
+    "total/saved_tokens_estimated_high": "saved/tokens_estimated_high",
+}
+"""A step's keys for the whole run, each with its name among the gate's own metrics."""
+
+_NOT_FOR_A_STEP = ("slots/", "saved/", "audits/", "recall/")
+"""One batch has too few audits for these estimates, and its meter does not see the slots."""
+
+_OF_ADVANTAGES = ("payoff/net_gain", "payoff/variance", "payoff/learner")
+
+
+def gate_from_config(config: Config, *, layers: tuple[int, ...] = (), background: bool = True) -> Gate:
+    """Make an online gate for episodes that can record the hidden states of these `layers`.
+
+    With `background`, it is refitted in another process. No step waits, but a seed does not repeat a run.
+    """
+    settings = {
+        **config.calibration.model_dump(include={"recall", "delta", "cost"}),
+        **config.training.model_dump(include=set(Settings.model_fields)),
+        "audit_probability": config.gate.audit_probability,
+        "success_at": config.env.success_reward,
+        "scorer": config.probes.scorer,
+        "mode": config.gate.mode or "abort",
+        "seed": config.seed,
+    }
+    if background:
+        return Gate(spawn=refit_in_background, **settings)
+    return Gate(**settings)
+
+
+def restore_gate(gate: Gate, folder: str | PathLike[str], layers: tuple[int, ...] = ()) -> None:
+    """Load a checkpoint into the gate, unless its scorer reads a layer that is not among `layers`."""
+    saved = Gate.load(folder)
+    if saved.cascade is not None:
+        raise ValueError(f"cannot resume from {folder}: it holds a cascade, and not an online gate")
+    if gate.settings.mode != "off" and saved.layer is not None and saved.layer not in layers:
+        raise ValueError(
+            f"cannot resume from {folder}: its probe reads layer {saved.layer}, which is not recorded"
+        )
+    gate.restore(folder)
+
+
+def setup_for(batch: GateBatch, task: str, visit: int, layers: tuple[int, ...] = ()) -> SessionSetup:
+    """Return a group's setup. Its episodes record all of `layers`, unless the gate has chosen one of them."""
+    setup = batch.setup(task, visit)
+    if layers and setup.keep_layers:
+        return setup
+    return replace(setup, keep_layers=layers)
+
+
+def close_step(
+    gate: Gate,
+    batch: GateBatch,
+    episodes: Sequence[Episode],
+    config: Config,
+    *,
+    seconds: float = 0,
+    devices: float = 0,
+    gate_seconds: float = 0,
+    lost: int = 0,
+) -> Metrics:
+    """Close a batch with its episodes, and return its metrics, with the whole run's under `total/`.
+
+    The batch took `seconds` on `devices` GPUs. `gate_seconds` is what the caller spent on opening it.
+    `lost` counts its episodes that never came back.
+    """
+    if any(episode.spec.phase == VALIDATION for episode in episodes):
+        raise ValueError("validation episodes must not enter the gate's fit or its budget")
+    started = time.perf_counter()
+    meter = Meter(config, devices)
+    meter.seconds = seconds
+    examples = []
+    for episode in episodes:
+        meter.add(episode)
+        fitted_on = gate.settings.mode != "off" and episode.reward is not None
+        examples.append(episode.example(checkpoints=fitted_on))
+    # One batch has few audits, so its saving is what it adds to the estimate for the whole run.
+    saved_before = _tokens_saved(gate)
+    gate.close_batch(batch, examples, lost=lost)
+    tokens_saved = _tokens_saved(gate) - saved_before
+    saving = meter.net_saving(tokens_saved)
+    gate.record_saving(gpu_seconds=saving.gpu_seconds, money=saving.money or 0)
+    totals = gate.metrics()
+    metrics = {key: value for key, value in meter.snapshot().items() if not key.startswith(_NOT_FOR_A_STEP)}
+    if metrics["reward/mean_estimated"] is None:
+        # The batch has aborts and no audit. A training curve still needs a point, so forecasts stand in.
+        rewards = [each.outcome.corrected_reward for each in episodes if not each.outcome.errored]
+        metrics["reward/mean_estimated"] = ratio(sum(reward or 0 for reward in rewards), len(rewards))
+        metrics["success/rate_estimated"] = ratio(meter.accounts.succeeded, len(rewards))
+    metrics |= batch.metrics()
+    metrics |= {key: value for key, value in totals.items() if key.startswith("payoff/")}
+    metrics |= {key: totals[name] for key, name in _TOTALS.items()}
+    metrics["total/saved_gpu_seconds_estimated"] = gate.accounts.saved_gpu_seconds
+    metrics["total/saved_money_estimated"] = None if saving.money is None else gate.accounts.saved_money
+
+    gate_seconds += time.perf_counter() - started
+    seconds_saved = saving.gpu_seconds / (devices or 1) - gate_seconds
+    seconds_spent = seconds + gate_seconds
+    variance_ratio = totals["payoff/variance_ratio_estimated"] or 0
+    return metrics | {
+        "payoff/tokens_saved_estimated": tokens_saved,
+        "payoff/gate_seconds": gate_seconds,
+        "payoff/seconds_saved_estimated": seconds_saved,
+        "payoff/net_gain_by_clock_estimated": ratio(
+            seconds_spent + seconds_saved, seconds_spent * variance_ratio
+        ),
+    }
+
+
+def _tokens_saved(gate: Gate) -> float:
+    estimate = gate.accounts.tokens_saved()
+    return estimate.value if estimate else 0.0
+
+
+def without_gain(metrics: Metrics) -> Metrics:
+    """Leave out the figures that hold only for a job that trains on `doomcut.advantages`."""
+    return {key: value for key, value in metrics.items() if not key.startswith(_OF_ADVANTAGES)}
