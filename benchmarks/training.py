@@ -89,4 +89,4 @@ def step_time(policy: Policy, overrides: Overrides = None, steps: int = 20, warm
 
 def _passes(collector: TrainingCollector) -> float:
     worker = getattr(cast(Any, collector.pool.workers[0]), "target", None)
-    return getattr(worker and worker._engine, "passes", np.nan)
+    return getattr(worker and worker.engine, "passes", np.nan)

@@ -57,7 +57,7 @@ class RolloutWorker:
         self._seat = seat
         self._preparing = asyncio.Lock()
         self._plan: Plan | None = None
-        self._engine: Engine | None = None
+        self.engine: Engine | None = None
         self._weights: str | None = Weights().key
         """None while an update is half done."""
         self._gate_engines: list[TransformersEngine] = []
@@ -73,7 +73,7 @@ class RolloutWorker:
         async with self._preparing:
             if plan != self._plan:
                 self._plan = None
-                if self._engine is None:
+                if self.engine is None:
                     await self._start(plan)
                 if plan.weights.key != self._weights:
                     await self._load(plan.weights)
@@ -100,7 +100,7 @@ class RolloutWorker:
 
     async def describe(self) -> Description:
         """Return the engine's description, which is empty for a custom engine that has none."""
-        return await self._engines[0].describe() if hasattr(self._engine, "describe") else {}
+        return await self._engines[0].describe() if hasattr(self.engine, "describe") else {}
 
     async def sleep(self) -> None:
         for engine in self._engines:
@@ -112,13 +112,13 @@ class RolloutWorker:
 
     async def gpus(self, plan: Plan) -> list[str | None]:
         """Return the GPUs of its vLLM, which is started if this worker has just restarted."""
-        if not self._engine:
+        if not self.engine:
             await self.prepare(replace(plan, weights=Weights()))
         return await self._vllm.llm.collective_rpc("doomcut_gpu")
 
     async def begin_transfer(self, plan: Plan) -> bool:
         """Return whether it has yet to join the transfer's group, as after a restart."""
-        if not self._engine:
+        if not self.engine:
             await self.prepare(replace(plan, weights=Weights()))
         self._plan = None
         self._weights = None
@@ -139,11 +139,11 @@ class RolloutWorker:
     @property
     def _engines(self) -> list[ManagedEngine]:
         """The driver has checked their capabilities."""
-        return [cast(ManagedEngine, engine) for engine in (self._engine, *self._gate_engines) if engine]
+        return [cast(ManagedEngine, engine) for engine in (self.engine, *self._gate_engines) if engine]
 
     @property
     def _vllm(self) -> "VllmEngine":
-        return cast("VllmEngine", self._engine)
+        return cast("VllmEngine", self.engine)
 
     async def _run(self, spec: EpisodeSpec, plan: Plan) -> Episode:
         config = self._config
@@ -158,7 +158,7 @@ class RolloutWorker:
             constrain=config.sampling.constrain,
             close_timeout=config.workers.close_timeout,
         )
-        if episode.error and self._own_process and getattr(self._engine, "dead", False):
+        if episode.error and self._own_process and getattr(self.engine, "dead", False):
             log.error("The engine has died, so its worker restarts: %s", episode.error)
             try:
                 await self.close()
@@ -196,10 +196,10 @@ class RolloutWorker:
         if plan.weights.lora_rank > (config.engine.lora_rank or 0):
             engine = config.engine.model_copy(update={"lora_rank": plan.weights.lora_rank})
             config = config.model_copy(update={"engine": engine})
-        self._engine, kind, device = await start_engine(config, self._path, plan.tapped, seat.share)
+        self.engine, kind, device = await start_engine(config, self._path, plan.tapped, seat.share)
         gpus = tuple(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
         self._info = WorkerInfo(
-            node=node, engine=kind, device=device, gpus=gpus, capabilities=Capabilities.of(self._engine)
+            node=node, engine=kind, device=device, gpus=gpus, capabilities=Capabilities.of(self.engine)
         )
         if self._own_process:
             collect_garbage_seldom()
@@ -228,15 +228,15 @@ class RolloutWorker:
     async def _load_gate(self, plan: GatePlan) -> None:
         from ..engines.observer import ObservedEngine, load_observer
 
-        assert self._engine
+        assert self.engine
         self._gate = None
         while self._gate_engines:
             self._gate_engines.pop().close()
-        self._episode_engine = self._engine
+        self._episode_engine = self.engine
         if plan.layers and self._config.engine.activations == "observer":
             observer = await asyncio.to_thread(load_observer, self._config, self._path, max(plan.layers))
             self._gate_engines.append(observer)
-            self._episode_engine = ObservedEngine(self._engine, observer)
+            self._episode_engine = ObservedEngine(self.engine, observer)
         judge = None
         if plan.judge:
             from ..agent.judge import Judge

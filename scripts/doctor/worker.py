@@ -63,7 +63,7 @@ class ExaminedWorker(RolloutWorker):
 
     async def dtype(self) -> str | None:
         """Return the type that a built-in engine has chosen."""
-        engine: Any = self._engine
+        engine: Any = self.engine
         if not engine or self._info.engine == "custom":
             return None
         model = engine.llm.model_config if self._info.engine == "vllm" else engine.runner.model
@@ -83,7 +83,7 @@ class ExaminedWorker(RolloutWorker):
         description = await self.describe()
         samples = await traffic.mixed() + await traffic.prefixed()
         samples += await traffic.chunked(int(description.get("prefill_tokens", 2048)))
-        async with preempting(self._engine) as preempt:
+        async with preempting(self.engine) as preempt:
             if not preempt or self._config.workers.slots < 2:
                 return samples, None
             samples += await traffic.preempted(preempt)
@@ -143,6 +143,6 @@ class ExaminedWorker(RolloutWorker):
         return names
 
     def _traffic(self, layers: tuple[int, ...]) -> Traffic:
-        if self._engine is None:
+        if self.engine is None:
             raise RuntimeError("the worker has died since its start")
         return Traffic(self._episode_engine, self._config, self._chat.encode(TEXT), layers)

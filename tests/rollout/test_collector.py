@@ -4,14 +4,15 @@ import asyncio
 import itertools
 import time
 
+import numpy as np
 import pytest
 
-from benchmarks.scale import simulated_cascade
 from doomcut import Gate
 from doomcut.rollout import Collector, EpisodeSpec, StopReason, load_config
 from doomcut.rollout.runtime.plan import Plan
 from doomcut.rollout.runtime.worker import RolloutWorker
 from support.envs import gym_config
+from support.gates import flags_from
 
 on_ray = pytest.mark.parametrize("runtime", [pytest.param("ray", marks=pytest.mark.slow)], indirect=True)
 
@@ -124,7 +125,10 @@ def test_misuse_is_refused(tiny_model):
 def test_a_scorer_with_a_7b_model_s_probes_restarts(collector):
     import ray
 
-    scorer = collector.pool.start_scorers(1, Gate.load(simulated_cascade()).open_batch(0))[0].handle
+    # Ray would keep an argument of this size in its object store, and drop it before the restart.
+    probes = {"weights": np.random.default_rng(0).normal(size=(7, 3585)).tolist()}
+    cascade = flags_from(1).cascade.model_copy(update={"scorer": {"layer": 1, "probe": probes}})
+    scorer = collector.pool.start_scorers(1, Gate.load(cascade).open_batch(0))[0].handle
     ray.kill(scorer, no_restart=False)
     time.sleep(1)
     restarted = scorer.__ray_call__.options(max_task_retries=-1).remote(
