@@ -20,12 +20,13 @@ def ordered_pairs(table: ScoreTable, within_task: bool) -> np.ndarray:
     rows["failures"] = ~table.success[episode]
     rows["successes"] = table.success[episode]
     rows["ranks"] = rows.groupby(["turn", "task"])["score"].rank() * rows["failures"]
-    groups = rows.groupby(["turn", "task"]).sum()
+    groups = pd.DataFrame(rows.groupby(["turn", "task"]).sum())
+    failures, successes, ranks = groups[["failures", "successes", "ranks"]].to_numpy(dtype=float).T
+    turns = groups.index.get_level_values("turn").to_numpy(dtype=int)
     # This is the Mann-Whitney statistic, from the sum of the failures' ranks.
-    groups["right"] = groups["ranks"] - groups["failures"] * (groups["failures"] + 1) / 2
-    groups["pairs"] = groups["failures"] * groups["successes"]
-    totals = groups.groupby("turn").sum().reindex(range(AUC_TURNS), fill_value=0)
-    return totals[["right", "pairs"]].to_numpy(dtype=float)
+    right = np.bincount(turns, ranks - failures * (failures + 1) / 2, minlength=AUC_TURNS)
+    pairs = np.bincount(turns, failures * successes, minlength=AUC_TURNS)
+    return np.column_stack([right, pairs])
 
 
 def difficulty_bands(table: ScoreTable) -> dict[str, np.ndarray]:

@@ -32,7 +32,7 @@ class Replay:
 def replay(flags: np.ndarray, table: ScoreTable) -> Replay:
     """Abort each episode at its first `[episodes, turns]` flag, unless that turn was its last."""
     avoided = avoided_rounds(flags, table)
-    aborted = avoided.any(axis=1)
+    aborted = avoided.sum(axis=1) > 0
     kept = ~aborted[table.success]
     return Replay(
         episodes=len(table),

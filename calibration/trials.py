@@ -118,7 +118,7 @@ class _Trials:
             for scorer, by_target in flags.items():
                 for rule, flagged in by_target[target].items():
                     avoided = avoided_rounds(flagged, test)
-                    kept = ~avoided.any(axis=1)
+                    kept = avoided.sum(axis=1) == 0
                     overhead = 0.0
                     if scorer in scored.overheads:
                         overhead = overhead_share(avoided, scored.overheads[scorer][split.test], test)

@@ -87,7 +87,7 @@ class Certificate:
 
 def certificate(flags: np.ndarray, table: ScoreTable, sample_size: int, delta: float) -> Certificate:
     """Bound the recall of these `[episodes, turns]` flags, by the highest recall that `passes`."""
-    lost = (flags & table.decisions)[table.success].any(axis=1)
+    lost = (flags & table.decisions)[table.success].sum(axis=1) > 0
     kept = int((~lost).sum())
     clopper_pearson = float(betaincinv(kept, len(lost) - kept + 1, delta)) if kept else 0.0
     lower_bound = clopper_pearson

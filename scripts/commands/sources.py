@@ -109,10 +109,9 @@ class Source:
 
     def scorers(self) -> list[ScorerKind]:
         """List the job's scorer, and after it the others that show what hidden states add."""
-        kinds: list[ScorerKind] = [scorer_kind(self.data, self.job.scorer, self.job.method)]
-        if self.data.rows.activations:
-            kinds += ["combined", "behaviour"]
-        return list(dict.fromkeys(kinds))
+        chosen = scorer_kind(self.data, self.job.scorer, self.job.method)
+        others: list[ScorerKind] = ["combined", "behaviour"] if self.data.rows.activations else []
+        return [chosen] + [kind for kind in others if kind != chosen]
 
 
 def read_run(folder: Path, config: "Config | None" = None, **changes: Any) -> Source:
