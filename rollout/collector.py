@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 
 CascadeSource = Cascade | str | PathLike[str] | None
 
-_LAST_FORMAT_WITH_ERRORS_BY_STATUS = 3
-
 
 def release_gpu_cache() -> None:
     """Hand back the GPU memory that a trainer in this process has freed, which torch keeps from workers."""
@@ -376,5 +374,5 @@ class Collector:
             layers=layers,
             judge=scorer_of(self.cascade).judge,
             setup=batch.setup(task="", visit=0),
-            errors_by_status=self.cascade.format_version <= _LAST_FORMAT_WITH_ERRORS_BY_STATUS,
+            errors_by_status=self.cascade.errors_by_status,
         )
