@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from doomcut import Gate
+from doomcut.probes.features import MOST_WORDS, TextReader
 from doomcut.probes.history import History, Past
-from doomcut.probes.text import MOST_WORDS, Said, TextReader
-from doomcut.rollout.gating import combining
 from doomcut.rollout.gating.dataset import dataset_of
-from doomcut.rollout.gating.logs import examples_of, follow
+from doomcut.rollout.gating.examples import examples_of
+from doomcut.rollout.gating.fitting import fit_scorer, replay
 from support.gates import run, transcript, turn, worded
 
 
@@ -28,8 +28,11 @@ def by_task(seed, passes, tasks=40, **fields):
     ]
 
 
-def test_it_reads_words_that_behaviour_cannot_see():
-    ours, blind = (Gate.fit(by_words(0), scorer=name).replay(by_words(1)) for name in ("auto", "behaviour"))
+def test_it_reads_a_word_that_tells_the_outcome():
+    rng = np.random.default_rng(0)
+    no_clue = [worded(rng, str(number), rng.random() < 0.5, clue=False) for number in range(800)]
+    ours = Gate.fit(by_words(0)).replay(by_words(1))
+    blind = Gate.fit(no_clue[:400]).replay(no_clue[400:])
     assert ours.recall > 0.8
     assert ours.saved_fraction > 0.3 > 0.15 > blind.saved_fraction
 
@@ -37,7 +40,7 @@ def test_it_reads_words_that_behaviour_cannot_see():
 def test_live_verdicts_equal_the_replay_after_a_save_and_name_their_cause(tmp_path):
     Gate.fit(by_words(0)).save(tmp_path)
     gate, logs = Gate.load(tmp_path, audit_probability=0), by_words(1, 60)
-    table, flags, causes = follow(examples_of(logs, 1), gate.controller.preview())
+    table, flags, causes = replay(examples_of(logs, 1), gate.policy())
     assert 20 < len(causes) < 50
     for row, log in enumerate(logs):
         session = gate.start(log["task"])
@@ -49,9 +52,9 @@ def test_live_verdicts_equal_the_replay_after_a_save_and_name_their_cause(tmp_pa
 
 
 def test_a_score_reads_nothing_that_comes_later():
-    rule, [log] = Gate.fit(by_words(0)).controller.preview(), by_words(1, 1)
+    rule, [log] = Gate.fit(by_words(0)).policy(), by_words(1, 1)
     other = log | {"messages": log["messages"][:7] + turn("murky murky", "Error") * 3}
-    first, second = follow(examples_of([log, other], 1), rule).table.scores
+    first, second = replay(examples_of([log, other], 1), rule).table.scores
     assert first[:3].tolist() == second[:3].tolist()
     assert first[3] != second[3]
 
@@ -66,11 +69,14 @@ def test_history_serves_a_pool_and_never_new_tasks():
 
 def test_history_holds_neither_an_episode_s_group_nor_the_other_parts():
     logs = [log | {"group": number // 80} for number, log in enumerate(by_task(0, 6))]
-    data = dataset_of(examples_of(logs, 1))
-    totals = np.ones((240, 5)) * (np.arange(240) < 160)[:, None]
-    history, past = combining._history(data, totals)
-    assert past[:, 0].tolist() == [2] * 160 + [4] * 80
-    assert history.of("task 0").episodes == 4
+    fit = np.arange(240) < 160
+    fitted = fit_scorer(dataset_of(examples_of(logs, 1)), fit, same_tasks=True)
+    assert fitted.scorer.combined.history.of("task 0").episodes == 4
+    # Each episode saw the other group's two: all successes or all failures, beside the typical episode.
+    deviation = 1 / fitted.scorer.combined.scales[fitted.scorer.combined.inputs.index("task_success")]
+    assert deviation == pytest.approx(np.log(2.5 / 0.5))
+    flipped = logs[:160] + [log | {"reward": 1 - log["reward"]} for log in logs[160:]]
+    assert fit_scorer(dataset_of(examples_of(flipped, 1)), fit, same_tasks=True).scorer == fitted.scorer
 
 
 def test_one_group_a_task_gives_a_pool_nothing_to_learn():
@@ -88,7 +94,7 @@ def test_an_online_gate_learns_from_earlier_groups(tmp_path):
             each.start(f"task {n}", 10**6).check(turn("step 1234", "It is plain.")).score for n in (0, 1)
         ]
         assert scores[0] > 0.8 > 0.2 > scores[1]
-        assert each.controller.window[-1].past.episodes > 2
+        assert each.snapshot().window[-1].past.episodes > 2
 
 
 @pytest.mark.parametrize("numbered", [True, False])
@@ -98,7 +104,7 @@ def test_an_online_gate_never_reads_the_episode_s_own_group(numbered):
         for number in range(512):
             log = worded(rng, f"task {number % 64}", 0, clue=False, turns=1)
             run(gate, log, **({"visit": step} if numbered else {}))
-    seen = np.reshape([example.past.episodes for example in gate.controller.window], (4, 512))
+    seen = np.reshape([example.past.episodes for example in gate.snapshot().window], (4, 512))
     assert (seen.max(axis=1) <= [0, 8, 16, 24]).all()
     assert seen[3].min() >= (24 if numbered else 8)
 
@@ -127,11 +133,11 @@ def test_old_groups_fade_and_the_number_of_tasks_is_bounded(monkeypatch):
 def test_a_simple_rule_takes_over_where_it_clearly_leads(monkeypatch, handicap, ranking):
     if handicap:  # the forecasts learn nothing
         for name in ("FAILURE_PENALTY", "COST_PENALTY"):
-            monkeypatch.setattr(f"doomcut.probes.combined_fitting.{name}", 1e15)
+            monkeypatch.setattr(f"doomcut.probes.fit_combined.{name}", 1e15)
     rng = np.random.default_rng(0)
     logs = [worded(rng, str(n), n % 2, turns=4 if n % 2 else 12) for n in range(400)]
     gate = Gate.fit(logs[:200], audit_probability=0)
-    chosen = gate.controller.cascade.scorer["combined"]["ranking"]
+    chosen = gate.cascade.scorer["combined"]["ranking"]
     assert chosen.replace("token", "turn") == ranking
     assert run(gate, logs[200]).flag_turn == 4 if handicap else run(gate, logs[200]).flag_turn <= 2
     assert gate.replay(logs[200:]).recall > 0.8
@@ -143,20 +149,20 @@ def test_with_too_few_successes_for_a_scorer_it_is_a_token_cap_that_keeps_its_pr
     for _ in range(30):
         gate = Gate.fit([transcript(rng, str(number)) for number in range(32)])
         recalls.append((result := gate.replay(later)).recall)
-        if "a token cap of" in gate.controller.cascade.note:
+        if "a token cap of" in gate.cascade.note:
             assert result.saved_fraction > 0.2
     assert caplog.text.count("so the rule is a token cap of") > 15
     assert np.mean(recalls) >= 0.9
 
 
 def test_scores_alone_cannot_apply_it():
-    cascade = Gate.fit(by_words(0, 200)).controller.cascade
+    cascade = Gate.fit(by_words(0, 200)).cascade
     with pytest.raises(ValueError, match=r"Gate\.load"):
         cascade.watch().should_abort(0.5, 10)
 
 
 def test_damaged_weights_are_refused(tmp_path):
-    content = Gate.fit(by_words(0, 200)).controller.cascade.model_dump(mode="json")
+    content = Gate.fit(by_words(0, 200)).cascade.model_dump(mode="json")
     content["scorer"]["combined"]["all_words"]["rows"] = "not base 64"
     (tmp_path / "cascade.json").write_text(json.dumps(content))
     with pytest.raises(ValueError, match="base64"):
@@ -165,11 +171,9 @@ def test_damaged_weights_are_refused(tmp_path):
 
 def test_what_is_kept_of_an_episode_s_words_is_bounded():
     reader, rng = TextReader("日本語 \ud83d"), np.random.default_rng(0)
-    texts = [
-        reader.after(Said(" ".join(map(str, rng.integers(10**6, size=999))), ""), False, 9)
-        for _ in range(200)
-    ]
-    assert (texts[0].length, texts[-1].length) == (len(texts[0].words) + 4, MOST_WORDS)
+    replies = (" ".join(map(str, rng.integers(10**6, size=999))) for _ in range(200))
+    texts = [reader.read_turn(reply=each, action="", answer="", refused=False, tokens=9) for each in replies]
+    assert (texts[0].words_so_far, texts[-1].words_so_far) == (len(texts[0].words) + 4, MOST_WORDS)
     assert len(pickle.dumps(texts)) < 200 * 600
 
 
@@ -178,6 +182,6 @@ def test_replays_cost_an_online_gate_nothing():
     for log in logs:
         run(gate, log)
     gate.replay(logs)
-    before = gate.controller.state_dict()
+    before = gate.snapshot().model_dump()
     gate.replay(logs)
-    assert gate.controller.state_dict() == before
+    assert gate.snapshot().model_dump() == before

@@ -1,4 +1,4 @@
-"""Each setting of the online estimator is unbiased: every path of a small policy, and every coin, is run."""
+"""Each setting of the online estimator is unbiased: every path of a small policy, and every draw, is run."""
 
 import itertools
 import math
@@ -11,7 +11,9 @@ import pytest
 
 import doomcut
 from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn, TurnStatus
-from doomcut.rollout.gating.outcome import group_credits
+from doomcut.rollout.gating.budget import Allowance
+from doomcut.rollout.gating.outcome import advantages_before_skips
+from doomcut.rollout.gating.session import audit_draw
 from doomcut.rollout.trainers import gae, grpo_advantages, learner_weights, make_batch, micro_batches
 from support.gates import turn
 
@@ -19,6 +21,8 @@ PATHS = np.array(list(itertools.product([0, 1], repeat=3)))
 REWARDS = np.array([0.0, 0.05, 0.1, 1.0, -0.05, 1.1, 0.0, 1.2])
 TASKS = {"hard": [0.1, 0.2, 0.1], "mixed": [0.4, 0.55, 0.6], "easy": [0.97, 0.9, 0.97]}
 """The chance of the action 1 in each turn. The parameters are their logits."""
+
+VISIT = 10**6
 
 SETTINGS = {
     "default": {},
@@ -52,49 +56,57 @@ def run(session, index):
 
 @cache
 def taught(name):
-    """A real gate's rule, made bold enough that the chance falls more than once."""
+    """A real gate's batch, made bold enough that the chance falls more than once."""
     gate, rng = doomcut.Gate(0.7, **SETTINGS[name]), np.random.default_rng(0)
     for visit, task in enumerate([*TASKS] * 20):
         for sample in range(6):
             run(gate.start(task, visit, sample), rng.choice(8, p=probabilities(task)))
-    rule = gate.open_batch(1)
-    limit = rule.predictor.usual[1] + (1.7 if name == "stop successes" else 0.5)
-    rule.ramp, rule.thresholds = rule.ramp and limit, (limit + 1,)
-    rule.aborts, rule.audit_probability = math.inf, 0.15
-    return gate, rule
+    batch = gate.open_batch(1)
+    limit = batch.policy.forecaster.start_cost + (1.7 if name == "stop successes" else 0.5)
+    policy = replace(batch.policy, threshold=limit if batch.policy.gradual else limit + 1)
+    return replace(batch, policy=policy, allowance=Allowance(audit_probability=0.15, most_aborts=math.inf))
 
 
-def with_coin(name, task, index, coin):
-    gate, rule = taught(name)
-    session = gate.start(task, terms=rule.terms_for(task, 10**6), visit=10**6)
-    session._draws = [coin, 0.0]
-    return run(session, index)
+@cache
+def sample_with_draw(task, low, high):
+    """The first episode of the task whose draw is in this range."""
+    return next(n for n in itertools.count() if low <= audit_draw(0, task, VISIT, n) < high)
+
+
+def with_draw(batch, task, index, draws):
+    return run(batch.start(task, VISIT, sample_with_draw(task, *draws)), index)
+
+
+def ranges(points):
+    """The parts of [0, 1] between them."""
+    return list(itertools.pairwise(sorted({0, 1, *(min(1, point) for point in points)})))
 
 
 def intervals(points):
-    """The width and the middle of each part of [0, 1] between them."""
-    edges = sorted({0, 1, *(min(1, point) for point in points)})
-    return [(high - low, (low + high) / 2) for low, high in itertools.pairwise(edges)]
+    """The width and the middle of each of those."""
+    return [(high - low, (low + high) / 2) for low, high in ranges(points)]
 
 
-def coins(name, task, index):
-    survivor = with_coin(name, task, index, 0.0)
-    return intervals([*survivor.chances, survivor.audit_probability or 1])
+def ways(name, task):
+    """Each path with each range of draws that ends it alike, and the probability of both."""
+    for index in range(8):
+        survivor = with_draw(taught(name), task, index, (0, 0.15))
+        for low, high in ranges([*survivor.chances, survivor.audit_probability or 1]):
+            yield probabilities(task)[index] * (high - low), index, (low, high)
 
 
 @cache
 def endings(name, task):
     return [
-        (probabilities(task)[index] * width, index, with_coin(name, task, index, coin))
-        for index in range(8)
-        for width, coin in coins(name, task, index)
+        (chance, index, with_draw(taught(name), task, index, draws))
+        for chance, index, draws in ways(name, task)
     ]
 
 
 def mean_gradient(task, index, group):
     """Of the group's first episode, over the learner's draw."""
     own, total = group[0], np.zeros(3)
-    sizes = np.abs(group_credits(group)[0]) / own.skip_below if own.skip_below else []
+    sizes = np.abs(advantages_before_skips(group)[0]) / own.skip_below if own.skip_below else []
     for width, draw in intervals(sizes):
         row = doomcut.advantages([replace(own, skip_draw=draw), *group[1:]])[0]
         total[: len(row)] += width * (PATHS[index] - TASKS[task])[: len(row)] * row
@@ -128,7 +140,7 @@ def test_each_setting_does_what_it_says():
     assert not skipped("default", "easy") and not skipped("every task", "hard")
     unflagged = next(outcome for outcome in seen("group baseline") if outcome.flag_turn is None)
     assert doomcut.advantages([unflagged] * 2) == [[0, 0, 0]] * 2
-    lost = replace(with_coin("shadow", "mixed", 0, 0.5), skip_draw=0.9)
+    lost = replace(with_draw(taught("shadow"), "mixed", 0, (0, 1)), skip_draw=0.9)
     whole, kept = doomcut.advantages([replace(lost, skip_below=0)])[0], doomcut.advantages([lost])[0]
     assert whole == pytest.approx([lost.reward - forecast for forecast in lost.forecasts])
     assert whole[2] != kept[2] == 0 != kept[0]
@@ -136,34 +148,43 @@ def test_each_setting_does_what_it_says():
 
 
 def test_a_budget_that_runs_out_midway_adds_no_bias():
-    (_, rule), task, total, closed = taught("default"), "mixed", 0, 0
-    ways = [(probabilities(task)[n] * w, n, coin) for n in range(8) for w, coin in coins("default", task, n)]
-    try:
-        for pair in itertools.product(ways, repeat=2):
-            rule.aborts = rule.tally["aborts"] + 1
-            group = [with_coin("default", task, index, coin) for _, index, coin in pair]
-            closed += group[1].flag_turn is not None and group[1].audit_probability == 1
-            both = mean_gradient(task, pair[0][1], group), mean_gradient(task, pair[1][1], group[::-1])
-            total += pair[0][0] * pair[1][0] * np.array(both)
-    finally:
-        rule.aborts = math.inf
+    task, total, closed = "mixed", 0, 0
+    for pair in itertools.product(ways("default", task), repeat=2):
+        batch = replace(taught("default"), allowance=Allowance(audit_probability=0.15, most_aborts=1))
+        group = [with_draw(batch, task, index, draws) for _, index, draws in pair]
+        closed += group[1].flag_turn is not None and group[1].audit_probability == 1
+        both = mean_gradient(task, pair[0][1], group), mean_gradient(task, pair[1][1], group[::-1])
+        total += pair[0][0] * pair[1][0] * np.array(both)
     assert closed > 10
     assert total == pytest.approx(np.array([truth(task)] * 2), abs=1e-12)
+
+
+def test_a_whole_group_may_be_skipped_by_one_draw_before_it_starts():
+    """The group runs with one chance, which then multiplies every chance of each of its episodes."""
+    task, group_chance, total = "mixed", 0.3, 0
+    for pair in itertools.product(endings("default", task), repeat=2):
+        group = [
+            replace(
+                outcome,
+                chances=[group_chance * chance for chance in outcome.chances],
+                audit_probability=group_chance * (outcome.audit_probability or 1),
+            )
+            for _, _, outcome in pair
+        ]
+        total += group_chance * pair[0][0] * pair[1][0] * mean_gradient(task, pair[0][1], group)
+    assert total == pytest.approx(truth(task), abs=1e-12)
 
 
 def as_episode(index, outcome, visit=0):
     """Each reply has two tokens, and follows one of the prompt."""
     actions = PATHS[index][: outcome.turns].tolist()
     steps = [Turn(3 * n + 1, [-1, -1], 1, "go", "", TurnStatus.OK, 0) for n in range(len(actions))]
-    fields = asdict(outcome)
-    shared = {name: fields[name] for name in fields.keys() & Episode.__dataclass_fields__.keys()}
     return Episode(
         EpisodeSpec(outcome.task, visit),
         StopReason.ABORTED if outcome.aborted else StopReason.FAILED,
+        outcome,
         token_ids=[token for action in actions for token in (9, action, 8)],
         steps=steps,
-        flag_round=outcome.flag_turn,
-        **shared,
     )
 
 
@@ -182,7 +203,6 @@ def test_a_batch_of_unequal_groups_gets_the_advantages_of_its_outcomes(name):
     assert batch.estimated_rewards == pytest.approx([o.corrected_reward for g in groups for _, o in g])
     doubled = replace(batch, rewards=2 * batch.rewards)
     assert doubled.estimated_rewards.sum() > batch.estimated_rewards.sum()
-    assert grpo_advantages(batch.with_bonus(np.full(len(batch), 5.0), 5.0)) == pytest.approx(found)
 
     covered = np.zeros(found.shape)
     for part in micro_batches(found, tokens=30):
@@ -205,12 +225,12 @@ def test_gae_and_its_value_loss_are_on_average_what_they_are_without_aborts_or_s
     for chance, index, outcome in endings(name, "mixed") + endings(name, "hard"):
         sizes = np.abs(terms(episode := as_episode(index, outcome))[1][0])
         for width, draw in intervals(sizes / outcome.skip_below):
-            batch, advantages, both = terms(replace(episode, skip_draw=draw))
+            batch, advantages, both = terms(as_episode(index, replace(outcome, skip_draw=draw)))
             for place, pair in enumerate((both * learner_weights(batch, advantages)).T):
                 key = outcome.task, *episode.token_ids[: place + 1]
                 found[key] = found.get(key, 0) + chance * width * pair
         if not outcome.aborted:
-            for place, pair in enumerate(terms(as_episode(index, outcome.unaborted()))[2].T):
+            for place, pair in enumerate(terms(as_episode(index, outcome.without_aborts()))[2].T):
                 key = outcome.task, *episode.token_ids[: place + 1]
                 expected[key] = expected.get(key, 0) + probabilities(outcome.task)[index] * pair
     assert found.keys() == expected.keys()

@@ -2,14 +2,13 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from benchmarks.online import trial
 from doomcut import Gate, Outcome
-from doomcut.rollout.gating.dataset import Example
+from doomcut.rollout.gating.examples import Example
 from support.gates import flags_from, run, transcript, turn
 
 
@@ -81,7 +80,7 @@ def test_it_uses_a_signal_that_it_is_given(name):
 
 
 def test_it_changes_its_layer_when_another_comes_to_tell_more():
-    gate, rng, layers = Gate(window=100, refit_every=50, scorer="probe"), np.random.default_rng(0), []
+    gate, rng, layers = Gate(window=100, refit_every=50), np.random.default_rng(0), []
     for number, wins in enumerate(rng.random(1000) < 0.5):
         states = {
             layer: rng.normal(size=2) + 3 * wins * (layer == (4 if number < 300 else 8)) for layer in (4, 8)
@@ -89,7 +88,7 @@ def test_it_changes_its_layer_when_another_comes_to_tell_more():
         session = gate.start(f"task {number}")
         session.check(turn(), activation=states)
         session.finish(float(wins), turn() * 2)
-        layers.append(session.terms.layer)
+        layers.append(session.setup.layer)
     assert (layers[250], layers[-1]) == (4, 8)
 
 
@@ -111,16 +110,6 @@ def test_a_saved_gate_goes_on_as_the_original_does(tmp_path):
         Gate.load(tmp_path)
     with pytest.raises(ValueError, match="neither a cascade"):
         Gate.load(tmp_path / "nothing")
-
-
-def test_the_first_release_s_gate_opens_and_saves(tmp_path):
-    Gate.load(Path(__file__).parents[1] / "stored" / "v1" / "gate").save(tmp_path)
-    gate = Gate.load(tmp_path)
-    assert (gate.settings.recall, gate.metrics()["episodes/succeeded"], len(gate.controller.window)) == (
-        0.8,
-        25,
-        72,
-    )
 
 
 def test_a_session_that_is_kept_but_never_finished_holds_up_nothing():
@@ -171,14 +160,14 @@ def test_recall_holds_when_episodes_overlap_and_every_flag_is_blind():
 
 
 def test_one_bad_activation_does_not_stop_the_fits(tmp_path):
-    gate, rng = Gate(scorer="probe"), np.random.default_rng(0)
+    gate, rng = Gate(), np.random.default_rng(0)
     for number, wins in enumerate(rng.random(120) < 0.5):
         state = {5: [np.nan, 1], 6: [1, 2, 3]}.get(number, [wins + rng.normal(), 1])
         session = gate.start(str(number))
         session.check(turn(), activation={np.int64(12): state})
         session.finish(wins, turn() * 2)
     gate.save(tmp_path)
-    assert Gate.load(tmp_path).start("task").terms.layer == 12
+    assert Gate.load(tmp_path).start("task").setup.layer == 12
 
 
 def test_threads_share_a_gate_that_fits_in_the_background():

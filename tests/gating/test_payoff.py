@@ -1,9 +1,12 @@
 """What the default online gate gains on a simulated agent, and what its metrics say of that."""
 
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
 
 from doomcut import Gate, advantages
+from doomcut.rollout.gating.gate import inline
 from support.gates import run, transcript, turn
 
 
@@ -54,11 +57,11 @@ def test_where_only_the_group_knows_the_task_the_baseline_is_no_worse_than_its_m
 @pytest.mark.parametrize("settings", [{}, {"stop_successes": True}])
 def test_recall_holds_when_overlapping_successes_come_to_look_doomed(settings):
     """The scorer goes stale, and each chance falls over several turns, while other episodes are tossed."""
-    gate = Gate(recall=0.8, scorer="behaviour", **settings)
+    stale = False
+    gate = Gate(recall=0.8, spawn=lambda *fit: Future() if stale else inline(*fit), **settings)
     rng, running, kept, wins, drops = np.random.default_rng(0), [], 0, 0, 0
     for number in range(3000):
-        if number == 800:
-            gate.controller.next_fit = 10**9
+        stale = number >= 800
         won = rng.random() < 0.5
         running.append((gate.start(str(number)), won, [], -1 if won and number < 800 else 1))
         for entry in [each for each in running if rng.random() < 0.1]:

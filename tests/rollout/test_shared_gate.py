@@ -14,12 +14,8 @@ from support.gates import flags_from, run, transcript, turn
 
 class Slow(GateActor):
     def __init__(self, seconds):
-        super().__init__(flags_from(2, audit_probability=1e-9).controller)
+        super().__init__(flags_from(2, audit_probability=1e-9).snapshot())
         self.seconds, self.sizes = seconds, []
-
-    async def call(self, method, arguments, dropped=()):
-        await asyncio.sleep(self.seconds * (method == "decide"))
-        return super().call(method, arguments, dropped)
 
     async def decide(self, queries):
         self.sizes.append(len(pickle.loads(queries)))
