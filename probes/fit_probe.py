@@ -39,15 +39,8 @@ def fit_probe(
         scaled = (states[used] - mean) / deviation
         by_fold = []
         for index in np.unique(fold[rows]):
-            slopes = ridge_regression(
-                scaled,
-                failed[used] - failure_rate,
-                alpha=states.shape[1],  # this expects the state to explain about half of the variance
-                sample_weight=sample_weight * (fold[used] != index),
-                solver="lsqr",
-                max_iter=SOLVER_STEPS,
-            )
-            slopes = slopes / deviation
+            training_weight = sample_weight * (fold[used] != index)
+            slopes = _ridge(scaled, failed[used] - failure_rate, training_weight) / deviation
             intercept = failure_rate - slopes @ mean
             held_out = rows[fold[rows] == index]
             outputs[held_out] = states[held_out] @ slopes + intercept
@@ -55,3 +48,14 @@ def fit_probe(
         models.append(np.mean(by_fold, axis=0).tolist())
     loss = float(np.average((outputs - failed) ** 2, weights=weight))
     return FittedProbe(models=TurnModels(weights=models), out_of_fold=outputs, loss=loss)
+
+
+def _ridge(inputs: np.ndarray, targets: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    width = inputs.shape[1]
+    if not weight.any():  # all the rows are in the fold that is held out
+        return np.zeros(width)
+    # A penalty equal to the width expects the hidden state to explain about half of the variance.
+    slopes = ridge_regression(
+        inputs, targets, width, sample_weight=weight, solver="lsqr", max_iter=SOLVER_STEPS
+    )
+    return np.asarray(slopes)

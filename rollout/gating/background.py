@@ -6,9 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from multiprocessing.util import Finalize
 from typing import Any
 
 IDLE_SECONDS = 600
+
+_stop: Finalize | None = None
 
 
 def refit_in_background(function: Callable[..., Any], *arguments: object) -> Future:
@@ -16,18 +19,21 @@ def refit_in_background(function: Callable[..., Any], *arguments: object) -> Fut
 
     loky's executor starts its process again if that dies, and does not import the caller's main script.
     """
-    return _executor().submit(function, *arguments)
+    from loky import get_reusable_executor
+
+    global _stop
+    executor = get_reusable_executor(1, timeout=IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(),))
+    if _stop:
+        _stop.cancel()
+    # A child of `multiprocessing` waits for its own children as it exits, but runs its finalizers first.
+    _stop = Finalize(None, executor.shutdown, kwargs={"kill_workers": True}, exitpriority=100)
+    return executor.submit(function, *arguments)
 
 
 def stop_refits() -> None:
-    """End the process now, even in the middle of a fit. A later refit starts another."""
-    _executor().shutdown(kill_workers=True)
-
-
-def _executor() -> Any:
-    from loky import get_reusable_executor
-
-    return get_reusable_executor(1, timeout=IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(),))
+    """End the process now, if there is one, even in the middle of a fit. A later refit starts another."""
+    if _stop:
+        _stop()
 
 
 def _serve(parent: int) -> None:

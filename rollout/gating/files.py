@@ -4,7 +4,6 @@ import json
 from array import array
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -110,7 +109,7 @@ def _example_fields(example: Example) -> dict[str, Any]:
             episode_words = fields["text"].pop("episode_words")  # all turns share it, so it is stored once
         checkpoints.append(fields)
     return {
-        "outcome": asdict(example.outcome),
+        "outcome": vars(example.outcome),
         "unit": example.unit,
         "tokens": example.tokens,
         "prefilled": example.prefilled,

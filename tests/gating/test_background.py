@@ -1,5 +1,6 @@
 """Refits in a process of their own."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -41,3 +42,12 @@ def test_a_fit_in_progress_ends_with_its_caller(ending):
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
     fitter = int(ran.stdout)
     assert not psutil.pid_exists(fitter) or psutil.Process(fitter).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_child_of_multiprocessing_exits_after_a_refit():
+    child = multiprocessing.get_context("spawn").Process(target=refit_in_background, args=(time.sleep, 1000))
+    child.start()
+    child.join(100)
+    exit_code = child.exitcode
+    child.kill()
+    assert exit_code == 0

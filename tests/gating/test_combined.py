@@ -76,7 +76,8 @@ def test_history_holds_neither_an_episode_s_group_nor_the_other_parts():
     deviation = 1 / fitted.scorer.combined.scales[fitted.scorer.combined.inputs.index("task_success")]
     assert deviation == pytest.approx(np.log(2.5 / 0.5))
     flipped = logs[:160] + [log | {"reward": 1 - log["reward"]} for log in logs[160:]]
-    assert fit_scorer(dataset_of(examples_of(flipped, 1)), fit, same_tasks=True).scorer == fitted.scorer
+    refitted = fit_scorer(dataset_of(examples_of(flipped, 1)), fit, same_tasks=True)
+    assert refitted.scorer.model_dump() == fitted.scorer.model_dump()
 
 
 def test_one_group_a_task_gives_a_pool_nothing_to_learn():

@@ -1,7 +1,7 @@
 """The gate that learns as it goes, through the public API."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import pytest
 from benchmarks.online import trial
 from doomcut import Gate, Outcome
 from doomcut.rollout.gating.examples import Example
+from doomcut.rollout.gating.gate import inline
 from support.gates import flags_from, run, transcript, turn
 
 
@@ -141,16 +142,19 @@ def test_slow_sessions_and_saves_cost_the_others_few_aborts(tmp_path):
 def test_recall_holds_when_episodes_overlap_and_every_flag_is_blind():
     """Successes run far longer than failures, so audits and stragglers are nearly all successes.
 
-    The scorer `combined` sees that it knows nothing, and flags too few to put the budget to the test.
+    The scorer learns to trust a hint, and is never refitted after the hint has become noise.
     """
-    gate = Gate(recall=0.8, refit_every=4000, scorer="behaviour", stopping="one_coin")
+    stale = False
+    gate = Gate(recall=0.8, stopping="one_coin", spawn=lambda *fit: Future() if stale else inline(*fit))
     rng, running, kept, wins = np.random.default_rng(0), [], 0, 0
-    for number in range(6000):
+    for number in range(4000):
+        stale = number >= 600
         won = rng.random() < 0.5
         running.append([gate.start(str(number)), won, number + rng.integers(200 if won else 20), False])
         for entry in [each for each in running if each[2] <= number]:
             session, won, _, checked = entry
-            if not checked and not session.check("a turn", hint=rng.normal()).stop:
+            hint = rng.normal() - 2 * (won and not stale)
+            if not checked and not session.check("a turn", hint=hint).stop:
                 entry[2:] = number + rng.integers(200 if won else 20), True
                 continue
             running.remove(entry)
