@@ -44,11 +44,11 @@ class Tracker:
         self._lines = folder / "metrics.jsonl"
         self._warned = False
         self._journal = Journal(self._lines)
-        self._run: Run | None = None
+        self.run: Run | None = None
         if config.wandb.mode == "disabled":
             return
         try:
-            self._run = _start_wandb(folder, config)
+            self.run = _start_wandb(folder, config)
         except Exception as error:  # most often a bad value in one of its environment variables
             log.warning("W&B cannot start, so the metrics go to %s alone: %s", self._lines, _cause(error))
 
@@ -61,11 +61,11 @@ class Tracker:
     @property
     def location(self) -> str | None:
         """Where to see the W&B run."""
-        if not self._run or self._run.disabled:
+        if not self.run or self.run.disabled:
             return None
-        if self._run.offline:
-            return f"offline; to upload it, run `wandb sync {Path(self._run.dir).parent}`"
-        return self._run.url
+        if self.run.offline:
+            return f"offline; to upload it, run `wandb sync {Path(self.run.dir).parent}`"
+        return self.run.url
 
     def log(self, metrics: Metrics) -> None:
         line = json.dumps(metrics, allow_nan=False).encode() + b"\n"
@@ -87,8 +87,8 @@ class Tracker:
     def _send(self, call: Callable[["Run"], object]) -> None:
         """Make a call to the W&B run, if there is one, and survive its failure."""
         try:
-            if self._run:
-                call(self._run)
+            if self.run:
+                call(self.run)
         except Exception as error:
             if not self._warned:
                 log.warning("W&B has failed; every point is still in %s: %r", self._lines, error)

@@ -118,7 +118,7 @@ def test_an_unreachable_wandb_is_logged_offline(job, tmp_path):
 def test_a_wandb_that_fails_midway_costs_no_point(job, tmp_path, caplog):
     with tracking.Tracker(tmp_path, load_config(job)) as tracker:
         tracker.log({"a": 1})
-        tracker._run.finish()
+        tracker.run.finish()
         tracker.log({"a": 2})
     assert "W&B has failed" in caplog.text
     assert (tmp_path / "metrics.jsonl").read_text() == '{"a": 1}\n{"a": 2}\n'
