@@ -45,3 +45,30 @@ def job(model, folder, **changes):
 def tool_model(tokenizer, **changes):
     shape = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "num_hidden_layers": 2}
     return tiny_llama(**shape | changes)
+
+
+def record(owner, method):
+    """A list that gets the arguments and the result of each call."""
+    calls = []
+    real = getattr(owner, method)
+
+    def recorded(*given, **options):
+        result = real(*given, **options)
+        calls.append((given, result))
+        return result
+
+    setattr(owner, method, recorded)
+    return calls
+
+
+def record_outcomes(gate):
+    """A list that gets the outcomes of each batch that the gate closes."""
+    batches = []
+    close_batch = gate.close_batch
+
+    def recorded(batch, examples):
+        batches.append([example.outcome for example in examples])
+        close_batch(batch, examples)
+
+    gate.close_batch = recorded
+    return batches

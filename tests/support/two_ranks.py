@@ -13,11 +13,12 @@ from types import SimpleNamespace
 import torch
 from trl.generation.vllm_generation import VLLMGeneration
 
+from doomcut import Gate
 from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from support.envs import cue_config
 from support.models import assert_played_by
-from support.trl_safes import arguments, job
+from support.trl_safes import arguments, job, record_outcomes
 
 PATIENCE = 8
 """Seconds, in place of `ddp_timeout`, which would also limit the wait for a rank's imports."""
@@ -54,28 +55,32 @@ def collecting(folder, model):
     seen = {"advantages": [], "expected": [], "inherited": None}
 
     class Recording(GRPOTrainer):
-        def _play(self, rows):
-            import ray
-
-            time.sleep((PATIENCE + 2) * (self.state.global_step == 1))  # as for an environment that hangs
-            rows, episodes = super()._play(rows)
-            assert_played_by(self.model, episodes)
-            names = self.collector.pool.workers[0].handle.__ray_call__.remote(lambda _: list(os.environ))
-            seen["inherited"] = [
-                name for name in ray.get(names) if "RANK" in name or name.startswith("MASTER_")
-            ]
-            seen["expected"].append(grpo_advantages(make_batch(episodes)).sum(axis=1).tolist())
-            return rows, episodes
-
         def _generate_and_score_completions(self, inputs):
             seconds = PATIENCE if self.state.global_step == 1 else 400
             torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds))
             output = super()._generate_and_score_completions(inputs)
-            seen["advantages"].append((output["advantages"] * output["tool_mask"]).sum(1).tolist())
+            seen["advantages"].append(output["advantages"].sum(1).tolist())
             return output
 
     args = arguments(folder, ddp_backend="gloo", per_device_train_batch_size=3)
     trainer = Recording(model, args=args, doomcut=cue_config(model, "ray"))
+    take = trainer.collector.take
+
+    def take_slowly(**options):
+        import ray
+
+        if trainer.state.global_step == 1:
+            time.sleep(PATIENCE + 2)  # as for an environment that hangs
+        groups = take(**options)
+        episodes = [episode for group in groups for episode in group.episodes]
+        assert_played_by(trainer.model, episodes)
+        worker = trainer.collector.pool.workers[0].handle
+        names = ray.get(worker.__ray_call__.remote(lambda _: list(os.environ)))
+        seen["inherited"] = [name for name in names if "RANK" in name or name.startswith("MASTER_")]
+        seen["expected"].append(grpo_advantages(make_batch(episodes)).sum(axis=1).tolist())
+        return groups
+
+    trainer.collector.take = take_slowly
     trainer.train()
     return trainer, seen | {"uses_ray": "ray" in sys.modules and trainer.collector.next_visit > 0}
 
@@ -108,13 +113,15 @@ def serve_like_vllm(trainer):
 
 def own_loop(folder, model, gate):
     """Three steps by transformers, and after a resume, three as by a vLLM server."""
-    seen = {"first_advantages": [], "outcomes": [], "expected": []}
+    first_advantages = []
+    gate = Gate.load(gate)
+    closed = record_outcomes(gate)
 
     class Recording(GRPOTrainer):
-        def _correct(self, output, batch, outcomes):
-            super()._correct(output, batch, outcomes)
-            seen["first_advantages"].append(output["advantages"][:, 0].tolist())
-            seen["outcomes"].append([vars(outcome) for outcome in outcomes])
+        def _generate_and_score_completions(self, inputs):
+            output = super()._generate_and_score_completions(inputs)
+            first_advantages.append(output["advantages"][:, 0].tolist())
+            return output
 
     options = {
         "ddp_backend": "gloo",
@@ -126,7 +133,12 @@ def own_loop(folder, model, gate):
     trainer = Recording(**job(model, folder, max_steps=6, **options), gate=gate)
     serve_like_vllm(trainer)
     trainer.train(resume_from_checkpoint=True)
-    return trainer, seen | {"metrics": trainer.gate.metrics(), "log": trainer.state.log_history[-2]}
+    return trainer, {
+        "first_advantages": first_advantages,
+        "outcomes": [[vars(outcome) for outcome in outcomes] for outcomes in closed],
+        "metrics": gate.metrics(),
+        "log": trainer.state.log_history[-2],
+    }
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """TRL's real GRPOTrainer with episodes from our collector, on a CPU."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,14 +10,14 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification
 
-from doomcut.rollout import StopReason, load_config
+from doomcut.rollout import Group, StopReason, load_config
 from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from support import REPOSITORY, toy, two_ranks
 from support.envs import cue_config
 from support.models import CHATML, SMOLLM, assert_played_by, tiny_llama, tiny_tokenizer
 from support.tracking import wandb_points
-from support.trl_safes import arguments
+from support.trl_safes import arguments, record
 
 
 class Watched(GRPOTrainer):
@@ -25,11 +26,16 @@ class Watched(GRPOTrainer):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.seen = []
+        self.collector.take = self.watching(self.collector.take)
+        self.collector.validate = self.watching(self.collector.validate)
 
-    def _play(self, rows):
-        rows, episodes = super()._play(rows)
-        self.seen.append(episodes)
-        return rows, episodes
+    def watching(self, method):
+        def watched(*arguments, **options):
+            groups = method(*arguments, **options)
+            self.seen.append([episode for group in groups for episode in group.episodes])
+            return groups
+
+        return watched
 
     def _generate_and_score_completions(self, inputs):
         output = super()._generate_and_score_completions(inputs)
@@ -38,6 +44,8 @@ class Watched(GRPOTrainer):
         if len(self.reward_funcs) == 1:
             batch = make_batch(self.seen[-1])
             sampled = output["tool_mask"] > 0
+            for row, length in enumerate(batch.lengths - batch.prompt_lengths):
+                sampled[row, length:] = False  # TRL pads that mask with ones
             assert output["completion_ids"][sampled].tolist() == batch.token_ids[batch.loss_mask].tolist()
             assert (
                 output["sampling_per_token_logps"][sampled].tolist()
@@ -48,7 +56,17 @@ class Watched(GRPOTrainer):
         return output
 
 
-def expected_gradient(folder, tiny_model, estimator="unbiased", aborts=True, reward_funcs=None, **changes):
+def inputs_from(trainer, episodes):
+    """The inputs of the trainer's loss, if its collector returned this one group."""
+    for name in ("start", "update_weights", "submit", "set_rewards"):
+        setattr(trainer.collector, name, lambda *_: None)
+    trainer.collector.take = lambda **_: [Group(episodes[0].spec.visit, "toy", tuple(episodes))]
+    trainer.current_gradient_accumulation_steps = 1
+    trainer.model.train()
+    return trainer._prepare_inputs([{"task": "toy"}] * len(episodes))
+
+
+def expected_gradient(folder, tiny_model, aborts=True, reward_funcs=None, **changes):
     model = toy.toy_model()
     model.config.name_or_path = tiny_model
     trainer = GRPOTrainer(
@@ -56,27 +74,19 @@ def expected_gradient(folder, tiny_model, estimator="unbiased", aborts=True, rew
         reward_funcs,
         args=arguments(folder, per_device_train_batch_size=2, max_completion_length=1, **changes),
         processing_class=tiny_tokenizer(),
-        doomcut=cue_config(tiny_model) | {"training": {"estimator": estimator}},
+        doomcut=cue_config(tiny_model),
     )
     if trainer.ref_model:
         trainer.ref_model.lm_head.bias = model.lm_head.bias
         trainer.ref_model.load_state_dict(toy.toy_model(seed=1).state_dict())
-    trainer._sync_weights, trainer.current_gradient_accumulation_steps, total = lambda: None, 1, 0
-    trainer._learn = lambda rewards: None
-    model.train()
+    total = 0
     for chance, episodes in toy.pairs(model, aborts):
-        trainer._play = lambda rows, episodes=episodes: (rows, episodes)
-        inputs = trainer._prepare_inputs([{"task": "toy"}] * 2)
-        total -= chance * toy.gradient(model, trainer.compute_loss(model, inputs))
+        total -= chance * toy.gradient(model, trainer.compute_loss(model, inputs_from(trainer, episodes)))
     return total
 
 
-@pytest.mark.parametrize("estimator", ["unbiased", "drop", "zero"])
-def test_only_the_unbiased_estimator_gives_the_true_gradient_through_its_loss(
-    tmp_path, tiny_model, estimator
-):
-    error = toy.error(expected_gradient(tmp_path, tiny_model, estimator), toy.true_gradient(toy.toy_model()))
-    assert error < 1e-3 if estimator == "unbiased" else error > 0.1
+def test_the_mean_gradient_of_the_loss_is_the_true_one(tmp_path, tiny_model):
+    assert toy.error(expected_gradient(tmp_path, tiny_model), toy.true_gradient(toy.toy_model())) < 1e-3
 
 
 def test_reward_functions_see_true_rewards_and_are_weighted_once(tmp_path, tiny_model):
@@ -106,19 +116,20 @@ def test_the_kl_term_gets_the_audit_weight(tmp_path, tiny_model):
 def test_the_learner_leaves_out_tokens_without_an_advantage_and_its_gradient_stays(tmp_path, tiny_model):
     args = arguments(tmp_path, per_device_train_batch_size=2)
     trainer = GRPOTrainer(tiny_model, args=args, doomcut=cue_config(tiny_model))
-    ids, widths, advantages = torch.arange(20, 68).reshape(2, 24), [], np.zeros((2, 20))
-    whole = {"prompt_ids": ids[:, :4], "completion_ids": ids[:, 4:]}
-    whole |= {f"{name}_mask": torch.ones(2, width) for name, width in (("prompt", 4), ("completion", 20))}
-    advantages[0, :3], advantages[1, :5], cut = 1, -2, dict(whole)
-    trainer.current_gradient_accumulation_steps, model = 1, trainer.model.train()
-    trainer._set_advantages(cut, advantages, np.ones((2, 20)), [])
-    trainer._generate_and_score_completions = lambda _: cut
+    model = trainer.model
+    # Each audit gets just the reward that was forecast at its flag, so its second turn has no advantage.
+    audits = [episode for _, episode in toy.outcomes(toy.toy_model()) if episode.audited]
+    episodes = [replace(each, outcome=replace(each.outcome, predicted_reward=each.reward)) for each in audits]
+    generated = record(trainer, "_generate_and_score_completions")
+    cut = inputs_from(trainer, episodes)
+    [(_, batch)] = generated
+    whole = batch | {"completion_mask": torch.ones_like(batch["completion_mask"])}
+
+    widths = []
     model.get_input_embeddings().register_forward_hook(lambda _, given, __: widths.append(given[0].size(1)))
-    ours, theirs = (
-        toy.gradient(model, trainer.compute_loss(model, inputs))
-        for inputs in (trainer._prepare_inputs([]), whole | {"advantages": cut["advantages"]})
-    )
-    assert widths == [9, 24]
+    ours = toy.gradient(model, trainer.compute_loss(model, cut))
+    theirs = toy.gradient(model, trainer.compute_loss(model, whole))
+    assert widths == [3, 5]
     assert toy.error(ours, theirs) < 1e-4
 
 
@@ -184,6 +195,7 @@ def test_lora_a_further_reward_and_staleness(tiny_model, tmp_path, staleness):
     )
     assert trainer.state.log_history[0]["rewards/short/mean"] < 0
     assert trainer.collector.config.engine.lora_rank == 4
+    assert trainer.gate.settings.skip_below == 0  # the KL term needs every token
     gaps = [step["doomcut/sampler/logprob_gap"] for step in trainer.state.log_history[:-1]]
     assert [gap > 1e-4 for gap in gaps] == [False] + [bool(staleness)] * (len(trainer.seen) - 1)
     assert all(0 <= step - batch[0].policy_version <= staleness for step, batch in enumerate(trainer.seen, 1))
@@ -238,18 +250,19 @@ def test_reward_functions_see_messages_and_the_gate_learns_the_total(tiny_model,
     assert trainer.state.log_history[0]["reward"] == pytest.approx(total)
 
 
-def test_reward_functions_that_were_written_for_flat_text_keep_working(tiny_model, tmp_path, caplog):
-    def named(prompts, **_):
-        return [float(prompt.startswith("task ")) for prompt in prompts]
+def test_a_reward_function_that_fails_is_called_once_and_the_workers_end(tiny_model, tmp_path):
+    calls = []
 
-    async def quoted(completions, **_):
-        return [float("" in completion) for completion in completions]
+    def for_flat_text(completions, **_):
+        calls.append(completions)
+        return [float(completion.startswith("a")) for completion in completions]
 
-    args = arguments(tmp_path, max_steps=1)
-    trainer = Watched(tiny_model, [named, quoted], args, doomcut=cue_config(tiny_model))
-    trainer.train()
-    assert [trainer.state.log_history[0][f"rewards/{name}/mean"] for name in ("named", "quoted")] == [1, 1]
-    assert "The reward function quoted fails on lists of messages" in caplog.text
+    trainer = GRPOTrainer(tiny_model, for_flat_text, arguments(tmp_path), doomcut=cue_config(tiny_model))
+    closed = record(trainer.collector, "close")
+    with pytest.raises(AttributeError, match="'list' object has no attribute 'startswith'"):
+        trainer.train()
+    assert len(calls) == len(closed) == 1
+    assert trainer.gate.metrics()["episodes/total"] == 0
 
 
 def test_the_tokenizer_and_its_template_reach_the_workers(tiny_model, tmp_path):
@@ -277,14 +290,16 @@ def test_the_revision_and_remote_code_reach_the_workers(tiny_model, tmp_path):
 
 
 def test_the_correction_for_the_sampler_is_kept(tiny_model, tmp_path, caplog):
-    class Mismatched(GRPOTrainer):
-        def _rollout(self, *given):
-            rollout = super()._rollout(*given)
-            return rollout | {"logprobs": [[each - np.log(2) for each in row] for row in rollout["logprobs"]]}
-
     def first_step(**changes):
         args = arguments(tmp_path, max_steps=1, max_completion_length=None, **changes)
-        trainer = Mismatched(tiny_model, short, args, doomcut=cue_config(tiny_model))
+        trainer = GRPOTrainer(tiny_model, short, args, doomcut=cue_config(tiny_model))
+        rollout_func = trainer.rollout_func
+
+        def mismatched(*given):
+            rollout = rollout_func(*given)
+            return rollout | {"logprobs": [[each - np.log(2) for each in row] for row in rollout["logprobs"]]}
+
+        trainer.rollout_func = mismatched
         trainer.train()
         return trainer.state.log_history[0]
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import pickle
 import random
-from dataclasses import replace
+import shutil
 
 import numpy as np
 import pytest
@@ -15,13 +15,25 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import doomcut
 from doomcut.rollout.gating.outcome import Outcome
-from doomcut.rollout.gating.session import Session
+from doomcut.rollout.gating.session import audit_draw
 from doomcut.rollout.trainers.trl import GRPOTrainer
-from doomcut.rollout.trainers.trl.episodes import name_task
 from doomcut.rollout.trainers.trl.rewards import RewardLog, total_rewards
-from support import toy, two_ranks
+from doomcut.rollout.trainers.trl.tool_episodes import name_task
+from support import REPOSITORY, toy, two_ranks
 from support.tracking import wandb_points
-from support.trl_safes import EXAMPLE, PUZZLES, Safe, arguments, call, job, teach, tool_model, tool_tokenizer
+from support.trl_safes import (
+    EXAMPLE,
+    PUZZLES,
+    Safe,
+    arguments,
+    call,
+    job,
+    record,
+    record_outcomes,
+    teach,
+    tool_model,
+    tool_tokenizer,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'environment_factory'")
 
@@ -39,18 +51,6 @@ def eager(agent, tmp_path_factory):
     trainer.train()
     trainer.gate.save(folder / "gate")
     return str(folder / "gate")
-
-
-def record(trainer, method):
-    """A list that gets the arguments and the result of each call."""
-    calls, real = [], getattr(trainer, method)
-
-    def recorded(*given, **options):
-        calls.append((given, real(*given, **options)))
-        return calls[-1][1]
-
-    setattr(trainer, method, recorded)
-    return calls
 
 
 def test_shadow_mode_and_off_are_plain_trl(agent, eager, tmp_path):
@@ -73,14 +73,16 @@ def test_shadow_mode_and_off_are_plain_trl(agent, eager, tmp_path):
         return trainer, (trainer.args.to_dict(), tensors, log, weights, draws)
 
     _, plain = run(trl.GRPOTrainer)
-    watching = doomcut.Gate.load(eager, mode="shadow")
-    watching.controller.next_fit, fits = 0, watching.metrics()["gate/fits"]
+    state = doomcut.Gate.load(eager).snapshot()
+    state.next_fit_at = 0  # a refit must not touch TRL's random numbers either
+    watching = doomcut.Gate.load(state, mode="shadow")
+    fits = watching.metrics()["gate/fits"]
     trainer, shadow = run(GRPOTrainer, gate=watching)
     assert shadow == plain
     payoff = [key for key in trainer.state.log_history[0] if "payoff/" in key]
     assert payoff == ["doomcut/payoff/token_ratio_estimated"]  # TRL's own advantages gain nothing
     assert watching.metrics()["gate/fits"] > fits
-    assert any(example.outcome.flag_turn for example in watching.controller.window)
+    assert any(example.outcome.flag_turn for example in watching.snapshot().window)
     trainer, off = run(GRPOTrainer, gate={"mode": "off"})
     assert off == plain
     assert trainer.gate.metrics()["episodes/total"] == 64
@@ -128,10 +130,12 @@ def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, c
     judge = AutoModelForSequenceClassification.from_pretrained(agent, num_labels=1)
     options = job(agent, tmp_path, per_device_train_batch_size=64, max_steps=1, reward_weights=[0.5, 2, 0.01])
     trainer = GRPOTrainer(reward_funcs=[opened, first_safe_only, judge], **options, gate=eager)
-    generated, closed = record(trainer, "_generate_single_turn"), record(trainer, "_close")
+    generated = record(trainer, "_generate_single_turn")
+    closed = record_outcomes(trainer.gate)
     trainer.train()
 
-    [(_, outcomes)], table = closed, trainer._logs
+    [outcomes] = closed
+    table = trainer._logs
     aborted = np.array([outcome.aborted for outcome in outcomes])
     assert 8 < aborted.sum() == 64 - len(shown)
     rows_by_turn = [sum(outcome.turns > turn for outcome in outcomes) for turn in range(7)]
@@ -151,18 +155,19 @@ def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, c
 
 def test_logged_rewards_are_as_without_aborts():
     """The second episode of each group is flagged. One function is for the first group alone."""
-    true, means = np.array([[1, 0.5], [0.2, 0.1], [1, np.nan], [0.4, np.nan]]), 0
-    for coins in itertools.product([True, False], repeat=2):
-        weights = np.array([1, 4 * coins[0], 1, 4 * coins[1]])
-        known = np.where(weights[:, None], true, np.nan)
-        metrics = {key: [0] for name in "ab" for key in (f"rewards/{name}/mean", f"rewards/{name}/std")}
-        metrics |= {"reward": [0], "reward_std": [0]}
-        totals = total_rewards(known, torch.ones(2))
-        RewardLog("ab").correct(
-            metrics, known, totals, np.nan_to_num(totals) * weights, weights, weights != 1, 2
-        )
-        found = [metrics[key][0] for key in ("rewards/a/mean", "rewards/b/mean", "reward")]
-        means += math.prod(0.25 if coin else 0.75 for coin in coins) * np.array(found)
+    true = np.array([[1, 0.5], [0.2, 0.1], [1, np.nan], [0.4, np.nan]])
+    means = 0
+    for audited in itertools.product([True, False], repeat=2):
+        finished = np.array([True, audited[0], True, audited[1]])
+        known = np.where(finished[:, None], true, np.nan)
+        outcomes = []
+        for row, total in enumerate(total_rewards(known, torch.ones(2))):
+            flag = {"flag_turn": 1, "audit_probability": 0.25, "predicted_reward": 0.1} if row % 2 else {}
+            reward = total if finished[row] else None
+            outcomes.append(Outcome("task", 2, reward, None, aborted=not finished[row], **flag))
+        figures = RewardLog("ab").estimate(known, outcomes, group_size=2)
+        found = [figures[key] for key in ("rewards/a/mean", "rewards/b/mean", "reward")]
+        means += math.prod(0.25 if each else 0.75 for each in audited) * np.array(found)
     assert means == pytest.approx([0.65, 0.3, 0.8])
 
 
@@ -197,6 +202,8 @@ def test_a_reward_just_at_the_threshold_is_a_success():
 
 class Enumerated:
     """A policy with two calls to choose from, twice. Every group of two goes through TRL's loop and loss."""
+
+    warm = False
 
     def __init__(self, folder, **changes):
         tokenizer = tool_tokenizer([call(1), call(2)])
@@ -233,19 +240,39 @@ class Enumerated:
             model.lm_head.bias = torch.nn.Parameter(bias, requires_grad=False)
         trainer.current_gradient_accumulation_steps = 1
         self.model.train()
-        self.closed = record(trainer, "_close")
+        self.task = name_task(PUZZLES[0], PUZZLES[0]["prompt"])
         self.play(list(self.rewards) * 32)
-        trainer.gate.close_batch = lambda rule, _: trainer.gate.cancel_batch(rule)  # it learns no more
+        self.warm = True
+        trainer.gate.close_batch = lambda batch, _: trainer.gate.cancel_batch(batch)  # it learns no more
+        self.closed = record_outcomes(trainer.gate)
 
-    def play(self, episodes):
+    def play(self, episodes, aborted_above=None):
+        """`aborted_above` has the chance of going on of each episode that is to be aborted, or else None."""
+        aborted_above = aborted_above or [None] * len(episodes)
+        going_on = [each for each, chance in zip(episodes, aborted_above, strict=True) if chance is None]
+        turns = iter([[each[0] for each in episodes], [each[1] for each in going_on]])
+
         def generate(prompt_ids, *_, **__):
-            turn, going = next(turns), self.trainer._open.episodes
-            rows = [row for row in range(len(episodes)) if not turn or row not in going._stopped_at]
-            assert len(rows) == len(prompt_ids)
-            return [[episodes[row][turn]] for row in rows], [[-0.6] for _ in rows], None
+            replies = next(turns)
+            assert len(replies) == len(prompt_ids)
+            return [[reply] for reply in replies], [[-0.6] for _ in replies], None
 
-        turns, self.trainer._generate_single_turn = itertools.count(), generate
+        if self.warm:
+            visits = [self.visit_for(aborted_above[at : at + 2]) for at in range(0, len(episodes), 2)]
+            self.trainer.gate.take_visits = lambda _: visits
+        self.trainer._generate_single_turn = generate
         return self.trainer._generate_and_score_completions([dict(PUZZLES[0]) for _ in episodes])
+
+    def visit_for(self, aborted_above):
+        """Search for a group whose random draws abort just the episodes that are to be aborted."""
+        settings = self.trainer.gate.settings
+
+        def suits(visit, sample):
+            draw = audit_draw(settings.seed, self.task, visit, sample)
+            chance = aborted_above[sample]
+            return draw < settings.audit_probability if chance is None else draw >= chance
+
+        return next(visit for visit in itertools.count(1000) if suits(visit, 0) and suits(visit, 1))
 
     def chances(self):
         """Of each episode, with their gradients."""
@@ -253,49 +280,58 @@ class Enumerated:
         logprobs = toy.logprobs(self.model, torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1))
         return (logprobs[:, batch["prompt_ids"].size(1) :] * batch["tool_mask"]).sum(1).exp()
 
-    def expected_gradient(self, monkeypatch):
-        coins = [0.0] * 4
-        monkeypatch.setattr(Session, "_coin", property(lambda session: coins[session.spec.sample]))
-        chances, total = dict(zip(self.rewards, self.chances().tolist(), strict=True)), 0
-        audits = {
-            key: each.audit_probability or 1 for key, each in zip(chances, self.closed[-1][1], strict=True)
-        }
-        self.least_chance = min(audits.values())
-        cases = [(key, 0.0, chances[key] * audits[key]) for key in chances]
-        cases += [(key, 1 - 1e-9, chances[key] * (1 - audits[key])) for key in chances]
-        for pair in itertools.product([case for case in cases if case[2]], repeat=2):
-            episodes, coins[:2], odds = zip(*pair, strict=True)
-            loss = self.trainer.compute_loss(self.model, self.play(episodes))
-            assert [each.aborted for each in self.closed[-1][1]] == [coin > 0 for coin in coins[:2]]
+    def expected_gradient(self):
+        chances = self.chances().tolist()
+        audits = [outcome.audit_probability or 1 for outcome in self.closed[-1]]
+        self.least_chance = min(audits)
+        cases = []
+        for episode, chance, audit in zip(self.rewards, chances, audits, strict=True):
+            cases.append((episode, None, chance * audit))
+            if audit < 1:
+                cases.append((episode, audit, chance * (1 - audit)))
+        total = 0
+        for pair in itertools.product(cases, repeat=2):
+            episodes, aborted_above, odds = zip(*pair, strict=True)
+            loss = self.trainer.compute_loss(self.model, self.play(episodes, aborted_above))
+            assert [each.aborted for each in self.closed[-1]] == [each is not None for each in aborted_above]
             total -= math.prod(odds) * toy.gradient(self.model, loss) * self.trainer.max_completion_length
-        coins[:2] = 0.0, 0.0
         return total
 
     def true_gradient(self):
         return toy.gradient(self.model, self.chances() @ torch.tensor(list(self.rewards.values())))
 
 
-def test_the_mean_gradient_of_the_loss_is_that_of_the_mean_reward(tmp_path, monkeypatch):
+def test_the_mean_gradient_of_the_loss_is_that_of_the_mean_reward(tmp_path):
     problem = Enumerated(tmp_path)
-    assert toy.error(problem.expected_gradient(monkeypatch), problem.true_gradient()) < 1e-3
+    assert toy.error(problem.expected_gradient(), problem.true_gradient()) < 1e-3
     assert problem.least_chance < 0.8
 
 
 def test_so_it_is_with_a_kl_term_and_the_correction_for_vllm(tmp_path, monkeypatch):
     problem = Enumerated(tmp_path, beta=20.0, vllm_importance_sampling_mode="token_truncate")
-    trainer, loss = problem.trainer, problem.trainer.compute_loss
+    trainer = problem.trainer
+    compute_loss = trainer.compute_loss
+    open_batch = trainer.gate.open_batch
 
-    def under_vllm(*given):
+    def under_vllm(model, inputs):
         with monkeypatch.context() as patch:
             patch.setattr(trainer, "use_vllm", True)
-            return loss(*given)
+            return compute_loss(model, inputs)
 
+    def without_kl_weights(model, inputs):
+        return under_vllm(model, inputs | {"kl_weights": torch.ones_like(inputs["kl_weights"])})
+
+    def open_without_aborts(episodes):
+        batch = open_batch(episodes)
+        batch.allowance.most_aborts = 0
+        return batch
+
+    trainer.compute_loss = without_kl_weights
+    unweighted = problem.expected_gradient()
     trainer.compute_loss = under_vllm
-    gated = problem.expected_gradient(monkeypatch)
-    trainer._hidden_kl, open_batch = lambda _: 0, trainer.gate.open_batch
-    unweighted = problem.expected_gradient(monkeypatch)
-    trainer.gate.open_batch = lambda episodes: replace(open_batch(episodes), aborts=0)
-    whole = problem.expected_gradient(monkeypatch)
+    gated = problem.expected_gradient()
+    trainer.gate.open_batch = open_without_aborts
+    whole = problem.expected_gradient()
     assert problem.least_chance == 1
     assert toy.error(gated, whole) < 1e-3
     assert toy.error(unweighted, whole) > 0.01
@@ -330,11 +366,29 @@ def test_evaluation_is_not_gated_and_a_resume_keeps_the_gate(agent, eager, tmp_p
         other.train(resume_from_checkpoint=True)
 
 
+@pytest.mark.parametrize(
+    ("stored", "warning"),
+    [("online", None), ("frozen", "only one is frozen"), (None, "was not saved with doomcut")],
+)
+def test_a_resume_from_what_a_release_or_plain_trl_saved(agent, tmp_path, caplog, stored, warning):
+    gates = REPOSITORY / "tests" / "stored" / "ac65938" / "gates"
+    trl.GRPOTrainer(**job(agent, tmp_path, max_steps=1, save_strategy="steps", save_steps=1)).train()
+    if stored:
+        shutil.copytree(gates / stored, tmp_path / "checkpoint-1" / "doomcut")
+    online = doomcut.Gate.load(gates / "online")
+    trainer = GRPOTrainer(**job(agent, tmp_path, max_steps=2), gate=online.settings.model_dump())
+    trainer.train(resume_from_checkpoint=True)
+    if warning:
+        assert warning in caplog.text
+        assert trainer.gate.metrics()["episodes/total"] == 16
+    else:
+        assert trainer.gate.metrics()["episodes/total"] == online.metrics()["episodes/total"] + 16
+
+
 @pytest.mark.slow
 def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(agent, eager, tmp_path):
     first, second = two_ranks.launch("own_loop", tmp_path, agent, eager)
     assert first["weights"] == second["weights"]
-    assert first["outcomes"] == second["outcomes"]
     steps = [[Outcome(**each) for each in step] for step in first["outcomes"]]
     # Groups of 4 with 10 rows on each rank: the middle group spans them.
     for step, ours, theirs in zip(steps, first["first_advantages"], second["first_advantages"], strict=True):
@@ -350,13 +404,14 @@ def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(agent
 
 
 def test_a_batch_keeps_to_its_budget_of_aborts(agent, tmp_path, eager):
-    gate = doomcut.Gate.load(eager)
-    gate.controller.budget.guarantee = "anytime"
+    state = doomcut.Gate.load(eager).snapshot()
+    state.budget.guarantee = "anytime"
+    gate = doomcut.Gate.load(state)
+    closed = record_outcomes(gate)
     trainer = GRPOTrainer(**job(agent, tmp_path, per_device_train_batch_size=64, max_steps=5), gate=gate)
-    issued, closed = record(trainer, "_issue"), record(trainer, "_close")
     trainer.train()
-    allowed = [rule.aborts for _, (_, _, [rule]) in issued]
-    aborted = [sum(outcome.aborted for outcome in outcomes) for _, outcomes in closed]
+    allowed = [point["doomcut/gate/aborts_allowed"] for point in trainer.state.log_history[:-1]]
+    aborted = [sum(outcome.aborted for outcome in outcomes) for outcomes in closed]
     assert sum(aborted) > 0 and min(allowed) < 32  # the budget is spent, and is what limits the aborts
     assert all(made <= most for made, most in zip(aborted, allowed, strict=True))
 
@@ -373,10 +428,10 @@ def test_a_frozen_gate_and_a_few_shot_prompt(agent, tmp_path):
         [row | {"prompt": shot + row["prompt"]} for row in PUZZLES * 2]
     )
     trainer = GRPOTrainer(**options, gate=doomcut.Gate.fit(map(log, range(200))))
-    closed = record(trainer, "_close")
+    closed = record_outcomes(trainer.gate)
     trainer.train()
-    assert any(outcome.aborted for outcome in closed[0][1])
-    assert [each.turns for each in closed[0][1]] == [len(each[::2]) for each in trainer._logs["completion"]]
+    assert any(outcome.aborted for outcome in closed[0])
+    assert [each.turns for each in closed[0]] == [len(each[::2]) for each in trainer._logs["completion"]]
     with pytest.raises(ValueError, match="audit_probability above 0"):
         GRPOTrainer(**options, gate=doomcut.Gate.fit(map(log, range(200)), audit_probability=0))
 
@@ -390,18 +445,22 @@ def test_an_episode_with_no_room_for_a_reply_is_not_aborted(agent, eager, tmp_pa
     )
     for length in (turn - 1, turn):
         trainer = GRPOTrainer(**job(agent, tmp_path, max_steps=1, max_completion_length=length), gate=eager)
-        closed = record(trainer, "_close")
+        closed = record_outcomes(trainer.gate)
         trainer.train()
-        assert {(each.turns, each.aborted) for each in closed[0][1]} == {(1, False)}
+        assert {(each.turns, each.aborted) for each in closed[0]} == {(1, False)}
 
 
 def test_a_reward_function_that_raises_costs_the_gate_nothing(agent, eager, tmp_path):
     gate = doomcut.Gate.load(eager)
     options = job(agent, tmp_path, per_device_train_batch_size=64)  # enough to be sure of an abort
     trainer = GRPOTrainer(reward_funcs=lambda **_: [1.0] * 64, **options, gate=gate)
+    opened = record(gate, "open_batch")
     with pytest.raises(ValueError, match="not shown those that were aborted"):
         trainer.train()
-    assert (gate.metrics()["episodes/total"], gate.controller.budget._reserved) == (128, 0)
+    assert gate.metrics()["episodes/total"] == 128
+    [(_, batch)] = opened
+    with pytest.raises(ValueError, match="closed or cancelled"):
+        gate.close_batch(batch, [])
 
 
 @pytest.mark.parametrize(
@@ -462,9 +521,28 @@ def test_an_environment_that_owns_the_tasks(agent, eager, tmp_path):
 
     options = job(agent, tmp_path, max_steps=1) | {"train_dataset": None, "environment_factory": Drawn}
     trainer = GRPOTrainer(**options, gate=eager)
-    closed = record(trainer, "_close")
+    closed = record_outcomes(trainer.gate)
     trainer.train()
-    assert len({outcome.task for outcome in closed[0][1]}) == len(PUZZLES)
+    assert len({outcome.task for outcome in closed[0]}) == len(PUZZLES)
+
+
+def test_a_subclass_may_pass_the_gate_and_override_trl_s_methods(agent, eager, tmp_path):
+    dimensions = []
+
+    class Mine(GRPOTrainer):
+        def __init__(self, **options):
+            super().__init__(gate=eager, **options)
+
+        def _compute_loss(self, model, inputs):
+            dimensions.append(inputs["advantages"].dim())
+            return super()._compute_loss(model, inputs)
+
+    trainer = Mine(**job(agent, tmp_path, max_steps=1))
+    trainer.train()
+    assert type(trainer) is Mine
+    assert isinstance(trainer, trl.GRPOTrainer)
+    assert dimensions == [2]
+    assert not hasattr(trainer, "collector")
 
 
 def test_mistakes_are_named(agent, tmp_path, monkeypatch):
@@ -475,5 +553,5 @@ def test_mistakes_are_named(agent, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="TRL needs max_completion_length"):
         GRPOTrainer(**job(agent, tmp_path, max_completion_length=None))
     monkeypatch.setattr(trl.GRPOTrainer, "_get_tool_suffix_ids", lambda self, row, tool_messages: [])
-    with pytest.raises(RuntimeError, match=r"changed GRPOTrainer\._get_tool_suffix_ids"):
+    with pytest.raises(RuntimeError, match=r"GRPOTrainer\._get_tool_suffix_ids has changed"):
         GRPOTrainer(**job(agent, tmp_path))

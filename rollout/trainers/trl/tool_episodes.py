@@ -1,0 +1,84 @@
+"""One rank's episodes in TRL's tool loop, each followed by a session of the gate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...gating.adapting import task_name
+from ...gating.session import Session
+from ...gating.types import Signal
+from .loop import Conversation
+
+
+def name_task(row: dict[str, Any], prompt: Conversation) -> str:
+    """Return the row's column `task`, or else a name made from all that its episode begins with."""
+    if row.get("task") is not None:
+        return str(row["task"])
+    # Equal prompts may be different tasks, which only another column tells apart.
+    return task_name(row | {"prompt": prompt})
+
+
+def without_examples(prompt: Conversation) -> Conversation:
+    """Return a copy of the prompt without few-shot examples, whose replies a session would count as turns."""
+    if all(message["role"] != "assistant" for message in prompt):
+        return list(prompt)
+    system = [message for message in prompt if message["role"] == "system"]
+    user = [message for message in prompt if message["role"] == "user"]
+    return system + user[-1:]
+
+
+@dataclass
+class ToolEpisodes:
+    sessions: list[Session]
+    prompts: list[Conversation]
+    # These three are TRL's own lists, which its loop changes in place.
+    completions: list[Conversation]
+    completion_ids: list[list[int]]
+    logprobs: list[list[float | None]] | None
+    token_limits: list[int]  # a completion of this length gets no further reply
+
+    def __post_init__(self) -> None:
+        self.turn_starts = [[0] for _ in self.sessions]
+        self._length_at_abort: dict[int, int] = {}
+        self._last_row = 0
+
+    def check(self, tool_results: Conversation, result_tokens: int) -> bool:
+        """Return whether to abort the episode that has just got these tool results."""
+        row = self._find_row(tool_results[-1])
+        length = len(self.completion_ids[row])
+        if length + result_tokens >= self.token_limits[row]:
+            return False  # it ends here anyway, and an episode that has ended is never aborted
+        signals = self._signals(row, range(self.turn_starts[row][-1], length))
+        decision = self.sessions[row].check(self.prompts[row] + self.completions[row], **signals)
+        if decision.stop:
+            self._length_at_abort[row] = length
+        else:
+            self.turn_starts[row].append(length + result_tokens)
+        return decision.stop
+
+    def finish(self, tool_mask: list[list[int]]) -> None:
+        """Finish the sessions, without rewards: TRL computes those later. The mask is 1 where it sampled."""
+        for row, (session, mask) in enumerate(zip(self.sessions, tool_mask, strict=True)):
+            if row not in self._length_at_abort:
+                last_reply = [at for at in range(self.turn_starts[row][-1], len(mask)) if mask[at]]
+                signals = self._signals(row, last_reply)
+                session.finish(None, self.prompts[row] + self.completions[row], **signals)
+            elif len(mask) == self._length_at_abort[row]:
+                session.finish(None)
+            else:
+                raise RuntimeError("TRL's tool loop went on with an aborted episode; install trl==1.20.*")
+
+    def _find_row(self, message: dict[str, Any]) -> int:
+        # TRL does not say whose results it renders. It takes the rows in order, so the search is short.
+        count = len(self.completions)
+        for step in range(count):
+            row = (self._last_row + step) % count
+            if self.completions[row][-1] is message:
+                self._last_row = row
+                return row
+        raise RuntimeError("TRL's _get_tool_suffix_ids got messages of no episode; install trl==1.20.*")
+
+    def _signals(self, row: int, positions: Sequence[int]) -> dict[str, Signal]:
+        # Only vLLM gives log-probabilities, and it gives None for a NaN.
+        logprobs = [self.logprobs[row][at] for at in positions] if self.logprobs else []
+        return {"tokens": len(positions), "logprobs": [each for each in logprobs if each is not None]}
