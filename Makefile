@@ -77,10 +77,10 @@ reference: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/pyright
-	@# import-linter reads one tree, so the folders are put together as they are installed.
+	@# import-linter and pyright cannot follow an editable install, so the folders are put together as installed.
 	@rm -rf build/tree && mkdir -p build/tree && cp -R api build/tree/doomcut
 	@cp -R calibration envs probes rollout scripts build/tree/doomcut
+	$(BIN)/pyright
 	PYTHONPATH=build/tree $(BIN)/lint-imports --no-cache --no-logo
 
 install: $(INSTALLED)

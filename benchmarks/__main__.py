@@ -1,7 +1,8 @@
 """Runs `python -m benchmarks NAME [OPTIONS]`."""
 
-import pkgutil
+import os
 import sys
+from importlib import import_module
 
 import typer
 
@@ -9,35 +10,34 @@ from doomcut.rollout.runtime.process import collect_garbage_seldom
 from doomcut.scripts.console import show_logs
 from doomcut.scripts.signals import stop_on_signals
 
-# Only the chosen one is imported, because most load torch or Ray, and some measure memory.
-BENCHMARKS = {
-    "audits": "audits:main",
-    "calibration": "calibration:app",
-    "check": "check:main",
-    "evaluation": "evaluation:main",
-    "faults": "faults:main",
-    "isolation": "isolation:main",
-    "learning": "training:learning",
-    "logs": "commands:logs",
-    "memory": "memory:main",
-    "online": "online:main",
-    "proxy": "proxy:main",
-    "scale": "scale:main",
-    "step-time": "training:step_time",
-    "throughput": "throughput:main",
-    "training": "commands:training",
-    "variance": "commands:variance",
-    "webshop": "webshop:app",
-}
+# Each is a module of this package. Only the chosen one is imported, because most load torch or Ray.
+BENCHMARKS = (
+    "audits",
+    "calibration",
+    "check",
+    "evaluation",
+    "faults",
+    "isolation",
+    "logs",
+    "memory",
+    "online",
+    "proxy",
+    "scale",
+    "step-time",
+    "throughput",
+    "training",
+    "variance",
+    "webshop",
+)
 
 
 def app_of(name: str) -> typer.Typer:
-    """Returns the benchmark's command line. One with subcommands has made its own."""
-    target = pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}")
-    if isinstance(target, typer.Typer):
-        return target
+    """Returns the benchmark's command line. Its module has a `main`, or an `app` with subcommands."""
+    module = import_module(f"benchmarks.{name.replace('-', '_')}")
+    if hasattr(module, "app"):
+        return module.app
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(target)
+    app.command()(module.main)
     return app
 
 
@@ -48,7 +48,12 @@ def main() -> None:
     collect_garbage_seldom()
     show_logs()
     stop_on_signals()
-    app_of(name)(args=sys.argv[2:], prog_name=f"python -m benchmarks {name}")
+    try:
+        app_of(name)(args=sys.argv[2:], prog_name=f"python -m benchmarks {name}")
+    except ValueError as error:
+        if os.environ.get("DOOMCUT_DEBUG"):
+            raise
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

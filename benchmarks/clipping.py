@@ -1,20 +1,21 @@
-"""How much bias a trainer's clipping brings back, from every way in which each episode's coin can fall."""
+"""Measures the bias that a trainer's clipping brings back, from every way in which each episode can end."""
 
 import itertools
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from doomcut import Gate, Outcome
 from doomcut.rollout import Episode
-from doomcut.rollout.gating import Gate, Outcome
-from doomcut.rollout.gating.controller import OnlineController
-from doomcut.rollout.gating.outcome import group_credits
-from doomcut.rollout.gating.rule import Rule
+from doomcut.rollout.gating.batches import GateBatch
+from doomcut.rollout.gating.outcome import advantages_before_skips
+from doomcut.rollout.gating.session import audit_draw
 
+from .replays import gated, run_through
 from .rl.job import GROUP
 from .sheets import Sheet
 from .sketches import Sketched
-from .variance import gated, run_through
 
 FLOORS = (0.05, 0.1, 0.3)
 BATCHES = (32, 256)
@@ -22,40 +23,48 @@ DRAWS = 4000
 LARGE_WEIGHT = 2.0
 
 
-def endings(survivor: Outcome) -> list[tuple[float, Outcome]]:
-    """With their probabilities, from the outcome of an episode that no coin stopped. That comes first."""
-    chances, found = survivor.chances, [(survivor.audit_probability or 1, survivor)]
-    for turn, (before, after) in enumerate(itertools.pairwise((1, *chances))):
-        if after < before:
-            cut = {
-                name: getattr(survivor, name)[: turn + 1] for name in ("forecasts", "variances", "chances")
-            }
-            ending = {"turns": turn, "reward": None, "success": None, "aborted": True}
-            found.append((before - after, replace(survivor, **cut, **ending, audit_probability=after)))
-    return found
+class Endings(NamedTuple):
+    """The ways in which an episode can end. The first is that it is never aborted."""
+
+    chances: np.ndarray
+    """`[endings]`."""
+    advantages: np.ndarray
+    """`[endings, turns]`."""
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.chances @ self.advantages
 
 
 def measure_clipping(data: Sketched) -> Sheet:
-    half, rows = len(data.episodes) // GROUP // 2 * GROUP, []
+    """Gates learn from the first half of the episodes, and are measured on the second."""
+    half = len(data.episodes) // GROUP // 2 * GROUP
+    rows = []
     for floor in FLOORS:
-        gate = gated(Sketched(data.episodes[:half], []), {"audit_probability": floor, "skip_below": 0}, 0)[0]
-        assert isinstance(gate.controller, OnlineController)
-        gate.controller.budget.successes += 10**6  # as in a long run, where the least chance is in force
-        if not (rule := gate.open_batch(len(data.episodes))).predictor:
+        gate, _ = gated(data.episodes[:half], {"audit_probability": floor, "skip_below": 0}, seed=0)
+        state = gate.snapshot()
+        state.budget.successes += 10**6  # as in a long run, where the least chance is in force
+        batch = Gate.load(state).open_batch(len(data.episodes))
+        if not batch.scored:
             continue
-        survivors = [_survivor(gate, rule, episode) for episode in data.episodes[half:]]
-        ways = [_ways(survivors, index) for index in range(len(survivors))]
-        rare = np.array([bool(each.success) and each.weight >= LARGE_WEIGHT for each in survivors])
-        kept = [
-            " / ".join(
-                f"{_kept(ways, data.sketches[half:], rare, size, coins):.0%}" for coins in (True, False)
-            )
-            for size in BATCHES
-            if rare.any()
+        survivors = [_survivor(batch, episode) for episode in data.episodes[half:]]
+        endings = [_endings(survivors, index) for index in range(len(survivors))]
+        without_aborts = [Endings(np.ones(1), each.mean[None]) for each in endings]
+        success = np.array([bool(each.success) for each in survivors])
+        rare = success & np.array([each.weight >= LARGE_WEIGHT for each in survivors])
+        row = [
+            f"{floor:g}",
+            f"{_ratio_clip_error(endings, data.episodes[half:]):.1%}",
+            f"{rare.sum() / max(1, success.sum()):.1%}",
         ]
-        share = rare.sum() / max(1, sum(bool(each.success) for each in survivors))
-        flipped = _flipped(ways, data.episodes[half:])
-        rows.append([f"{floor:g}", f"{flipped:.1%}", f"{share:.1%}", *(kept or [""] * len(BATCHES))])
+        for size in BATCHES:
+            if rare.any():
+                kept = _kept(endings, data.sketches[half:], rare, size)
+                kept_anyway = _kept(without_aborts, data.sketches[half:], rare, size)
+                row.append(f"{kept:.0%} / {kept_anyway:.0%}")
+            else:
+                row.append("")
+        rows.append(row)
     header = ["Least chance", "Ratio clip", "Rare successes", *(f"Kept, batch of {size}" for size in BATCHES)]
     note = (
         "Ratio clip: the error in a clipped token's advantage, over the mean size of an advantage. Rare "
@@ -65,47 +74,70 @@ def measure_clipping(data: Sketched) -> Sheet:
     return Sheet("The bias from clipping", header, rows or [["Too few episodes to fit a gate"]], note)
 
 
-Ways = tuple[np.ndarray, np.ndarray]
-"""An episode's `[endings]` probabilities, and its `[endings, turns]` advantages."""
+def _survivor(batch: GateBatch, episode: Episode) -> Outcome:
+    """Returns the episode's outcome under a sample number whose draw no chance can fall to."""
+    task = episode.spec.task
+    visit = episode.spec.visit
+    seed = batch.setup(task, visit).seed
+    sample = next(n for n in itertools.count() if audit_draw(seed, task, visit, n) < batch.audit_probability)
+    return run_through(batch.start(task, visit, sample), episode)
 
 
-def _survivor(gate: Gate, rule: Rule, episode: Episode) -> Outcome:
-    spec = episode.spec
-    coins = (replace(spec, seed=seed).stream("audit").random() for seed in itertools.count())
-    seed = next(seed for seed, coin in enumerate(coins) if coin < rule.audit_probability)
-    terms = rule.terms_for(spec.task, spec.visit)
-    return run_through(gate.start(spec.task, spec.visit, spec.sample, seed=seed, terms=terms), episode)
-
-
-def _ways(survivors: list[Outcome], index: int) -> Ways:
-    own, start = survivors[index], index // GROUP * GROUP
+def _endings(survivors: list[Outcome], index: int) -> Endings:
+    survivor = survivors[index]
+    start = index // GROUP * GROUP
     others = survivors[start:index] + survivors[index + 1 : start + GROUP]
-    chances, outcomes = zip(*endings(own), strict=True)
-    credits = [group_credits([each, *others])[0] + [0] * (own.turns - each.turns) for each in outcomes]
-    return np.array(chances), np.array(credits)
+    chances = [survivor.audit_probability or 1]
+    outcomes = [survivor]
+    # It may be aborted wherever its chance of going on falls.
+    for turn, (before, after) in enumerate(itertools.pairwise((1, *survivor.chances))):
+        if after < before:
+            chances.append(before - after)
+            outcomes.append(_aborted_after(turn, survivor))
+    advantages = np.zeros((len(outcomes), survivor.turns))
+    for row, outcome in zip(advantages, outcomes, strict=True):
+        row[: outcome.turns] = advantages_before_skips([outcome, *others])[0]
+    return Endings(np.array(chances), advantages)
 
 
-def _flipped(ways: list[Ways], episodes: list[Episode]) -> float:
-    """Past its range, a ratio clip keeps the advantages of one sign, and a coin can change that sign."""
-    error = size = 0.0
-    for (chances, credits), episode in zip(ways, episodes, strict=True):
-        tokens, mean = [turn.tokens for turn in episode.steps], chances @ credits
-        error += (chances @ credits.clip(0) - mean.clip(0)) @ tokens
-        size += np.abs(mean) @ tokens
+def _aborted_after(turn: int, survivor: Outcome) -> Outcome:
+    return replace(
+        survivor,
+        turns=turn,
+        reward=None,
+        success=None,
+        aborted=True,
+        audit_probability=survivor.chances[turn],
+        forecasts=survivor.forecasts[: turn + 1],
+        variances=survivor.variances[: turn + 1],
+        chances=survivor.chances[: turn + 1],
+    )
+
+
+def _ratio_clip_error(endings: list[Endings], episodes: list[Episode]) -> float:
+    """Past its range, a ratio clip keeps the advantages of one sign, and the draw can change that sign."""
+    error = 0.0
+    size = 0.0
+    for own, episode in zip(endings, episodes, strict=True):
+        tokens = [turn.tokens for turn in episode.steps]
+        error += (own.chances @ own.advantages.clip(0) - own.mean.clip(0)) @ tokens
+        size += np.abs(own.mean) @ tokens
     return float(error / (size or 1))
 
 
-def _kept(ways: list[Ways], sketches: list[np.ndarray], rare: np.ndarray, size: int, coins: bool) -> float:
-    """The mean factor by which the clip shrinks a step with a rare success in it, over that of any step."""
-    rng, count = np.random.default_rng(0), len(ways)
-    ways = ways if coins else [(np.ones(1), (chances @ credits)[None]) for chances, credits in ways]
-    gradients = np.vstack([credits @ sketch for (_, credits), sketch in zip(ways, sketches, strict=True)])
-    firsts = np.cumsum([0, *(len(chances) for chances, _ in ways)])
-    bounds = np.concatenate([chances for chances, _ in ways]).cumsum()  # an episode's span one unit
-    usual, with_rare = [], []
+def _kept(endings: list[Endings], sketches: list[np.ndarray], rare: np.ndarray, size: int) -> float:
+    """Returns the mean factor by which the clip shrinks a step with a rare success, over that of any step."""
+    rng = np.random.default_rng(0)
+    gradients = np.vstack([own.advantages @ sketch for own, sketch in zip(endings, sketches, strict=True)])
+    survivor_rows = np.cumsum([0] + [len(own.chances) for own in endings])
+    # An episode's chances add up to 1, so one uniform number picks both an episode and its ending.
+    bounds = np.concatenate([own.chances for own in endings]).cumsum()
+    usual = []
+    with_rare = []
     for _ in range(DRAWS):
-        drawn = np.searchsorted(bounds, count * rng.random(size)).clip(max=len(bounds) - 1)
+        drawn = np.searchsorted(bounds, len(endings) * rng.random(size)).clip(max=len(bounds) - 1)
         others = gradients[drawn[1:]].sum(axis=0)
+        rare_row = survivor_rows[rng.choice(np.flatnonzero(rare))]
         usual.append(1 / np.linalg.norm(others + gradients[drawn[0]]))
-        with_rare.append(1 / np.linalg.norm(others + gradients[firsts[rng.choice(np.flatnonzero(rare))]]))
+        with_rare.append(1 / np.linalg.norm(others + gradients[rare_row]))
     return float(np.mean(with_rare) / np.mean(usual))

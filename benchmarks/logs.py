@@ -1,14 +1,17 @@
 """Every set of logs in a folder: the default beside each simple rule, the paper's rule and the oracle."""
 
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
+import typer
 
 from doomcut.calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
 from doomcut.calibration.files import write_atomically
 from doomcut.calibration.types import Promise
 from doomcut.rollout.transcripts.files import log_files
+from doomcut.scripts.commands import options
 from doomcut.scripts.commands.evaluating import evaluate_source
 from doomcut.scripts.commands.sources import Job, read_logs, source_of_logs
 from doomcut.scripts.commands.training_judge import Recipe
@@ -82,3 +85,46 @@ def _section(promise: Promise, sets: dict[str, Evaluation], splits: int) -> str:
         cells = [f"{100 * a:.1f} / {100 * b:.1f} ({c:.3f})" for a, b, c in (*figures, figures.mean(axis=0))]
         lines.append(line(label, cells))
     return "\n".join(lines) + "\n"
+
+
+def main(
+    source: Annotated[Path, typer.Argument(help="A folder in which each file is a set of logs.")],
+    out: Annotated[Path, typer.Option(help="The folder for `table.md` and `results.csv`.")],
+    splits: Annotated[
+        int, typer.Option(min=1, help="Random splits to average over, for each set and promise.")
+    ] = 20,
+    promise: Annotated[
+        str | None,
+        typer.Option(
+            help="Test on `new_tasks`, or on more episodes of the same `pool` of tasks. Default: both."
+        ),
+    ] = None,
+    seed: options.Seed = None,
+    judge: options.Judge = None,
+    judge_layers: options.JudgeLayers = None,
+    judge_tokens: options.JudgeTokens = None,
+    policy_billions: options.PolicyBillions = None,
+) -> None:
+    """Compare what doomcut and its baselines save, on several sets of logs.
+
+    The baselines are simple rules such as a turn cap, the method of Ruan et al., and an oracle that knows
+    each outcome. All keep 90% of would-be successes.
+    """
+    given = options.Options(
+        source,
+        promise=promise,
+        seed=seed,
+        judge=judge,
+        judge_layers=judge_layers,
+        judge_tokens=judge_tokens,
+        policy_billions=policy_billions,
+    )
+    job = given.job()
+    compare_sets(
+        source,
+        out=out,
+        splits=splits,
+        promises=[job.promise] if promise else ["new_tasks", "pool"],
+        judge=given.judge(),
+        seed=job.seed,
+    )

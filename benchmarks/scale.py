@@ -17,7 +17,8 @@ from scipy.special import log_expit
 from doomcut.calibration import Cascade
 from doomcut.calibration.methods.expected import ThresholdRule
 from doomcut.calibration.priority import FEATURES, Priority
-from doomcut.probes import BEHAVIOUR_FEATURES, Scorer
+from doomcut.probes import Scorer
+from doomcut.probes.features import BEHAVIOUR_FEATURES
 from doomcut.probes.scorer import TurnModels
 from doomcut.rollout import Collector, Config, load_config
 from doomcut.rollout.agent.loading import load_chat
@@ -69,7 +70,9 @@ def simulated_cascade() -> Cascade:
         promise="pool",
         recall=0.9,
         rule=ThresholdRule(priority=priority, threshold=-log_expit(-0.84)),
-        scorer=Scorer(layer=1, probe=probe, features=BEHAVIOUR_FEATURES, head=head).model_dump(mode="json"),
+        scorer=Scorer(layer=1, probe=probe, features=tuple(BEHAVIOUR_FEATURES), head=head).model_dump(
+            mode="json"
+        ),
     )
 
 

@@ -25,7 +25,7 @@ from doomcut.rollout.agent.tasks import draw_episodes
 from doomcut.rollout.engines.hf.engine import load_model
 from doomcut.rollout.runtime.cluster import connected
 from doomcut.rollout.storage.runs import read_manifest
-from doomcut.scripts.console import messages, results, show_logs
+from doomcut.scripts.console import messages, results
 
 from .baselines import LockstepEngine, continuous_engine, generation_config, play_batch
 from .sheets import Sheet, print_sheet
@@ -163,7 +163,6 @@ def main(
         bool, typer.Option("--warm-up", help="First run an episode in each slot, untimed, as a GPU needs.")
     ] = False,
 ) -> None:
-    show_logs()
     config = load_config(read_manifest(run).config, overrides or ())
     timings, model_path = time_modes(config, Cascade.load(run / "cascade.json"), episodes, repeats, warm_up)
     if lockstep or continuous:

@@ -6,6 +6,9 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from doomcut.envs.cache import digest, drafting
 from doomcut.rollout import Config, load_config
@@ -13,6 +16,21 @@ from doomcut.rollout.engines.hf.engine import find_device
 
 GROUP = 8
 CLONING_STEPS = 1000
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Settings that override the config `small-policy`, as `key=value`.", show_default=False
+    ),
+]
+Out = Annotated[
+    Path, typer.Option(help="The folder for the results. Those that it holds for the same inputs are reused.")
+]
+Policy = Annotated[
+    Path | None,
+    typer.Option(help="The folder of the policy model. By default a small one is trained from scratch."),
+]
+Goals = Annotated[int, typer.Option(min=1, help="How many TextCraft tasks to use, of depths 1 to 3.")]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from torch.optim.lr_scheduler import LambdaLR
 from doomcut.rollout import Config
 from doomcut.rollout.engines.hf.engine import load_model
 from doomcut.rollout.trainers import Batch, grpo_advantages, micro_batches
-from doomcut.rollout.types import Estimator
 
 Advantages = Literal["doomcut", "grpo", "grpo_by_sequence"]
 """`grpo` divides by each group's spread, as TRL and verl do. The other also divides by each row's length."""
@@ -27,14 +26,11 @@ class Learner:
         self._optimizer = torch.optim.Adam(self.policy.parameters(), rate, fused=True)
         self._schedule = LambdaLR(self._optimizer, lambda step: min(1, (step + 1) / WARM_UP))
         self._kind: Advantages = advantages
-        self._estimator: Estimator = config.training.estimator
 
     def learn(self, batch: Batch, planned: int) -> int:
         """`planned` is a step's usual count of episodes. Returns the tokens that were read."""
         policy, device = self.policy, self.policy.device
-        advantages = (
-            grpo_advantages(batch, self._estimator) if self._kind == "doomcut" else self._plain(batch)
-        )
+        advantages = grpo_advantages(batch) if self._kind == "doomcut" else self._plain(batch)
         parts = micro_batches(advantages, CPU_TOKENS if device.type == "cpu" else GPU_TOKENS)
         for part in parts:
             ids, credit = (torch.tensor(each[part], device=device) for each in (batch.token_ids, advantages))

@@ -1,7 +1,6 @@
 """One training run, for a fixed time, with ungated validations that stay off its clock."""
 
 import itertools
-import math
 import random
 import runpy
 import time
@@ -14,9 +13,10 @@ import torch
 from pydantic import BaseModel
 
 from doomcut.rollout import Collector, Config, EpisodeSpec, Group, load_config
+from doomcut.rollout.gating.types import Metrics
 from doomcut.rollout.runtime.process import collect_garbage_seldom
 from doomcut.rollout.trainers import TrainingCollector, make_batch
-from doomcut.rollout.types import VALIDATION, Metrics
+from doomcut.rollout.types import VALIDATION
 
 from .job import GROUP, config_of, goals_of
 from .learner import Advantages, Learner
@@ -40,9 +40,7 @@ class Run(BaseModel, frozen=True):
     """In a step."""
     seed: int = 0
     goals: int = 100
-    seconds: float | None = None
-    steps: int | None = None
-    """The run ends with the first of these two."""
+    seconds: float = 120
     validations: int = 4
     """At even intervals. With 0, the starting policy is validated, and nothing is trained."""
     prompts: int = 4
@@ -111,7 +109,7 @@ def train(run: Run) -> Result:
                     torch.cuda.synchronize()
                 collector.update_weights(learner.policy)
             steps += 1
-            progress = max(sum(spent.values()) / (run.seconds or math.inf), steps / (run.steps or math.inf))
+            progress = sum(spent.values()) / run.seconds
             if (due := min(run.validations, int(progress * run.validations + 1e-9)) - len(points)) > 0:
                 points += [validated()] * due
         return Result(

@@ -13,19 +13,21 @@ import torch
 from benchmarks import (
     check,
     clipping,
+    isolation,
     memory,
     online,
+    replays,
     scale,
     sketches,
+    step_time,
     throughput,
-    training,
-    variance,
     webshop,
 )
 from benchmarks.rl import job, store
 from benchmarks.rl.arms import CONTROLS, PPO, climb
 from benchmarks.rl.results import Trained, cost_range, cost_to_reach, rewards_sheet
 from benchmarks.rl.run import Point, Result, Run
+from doomcut import Gate
 from doomcut.rollout import load_config
 from doomcut.scripts.commands import pipeline
 from support import REPOSITORY, toy
@@ -89,11 +91,6 @@ def test_the_small_policy_is_made_and_trained(tmp_path, monkeypatch):
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
     benchmark(*command)
     assert set(tmp_path.glob("runs/*")) == stored and (tmp_path / "tables.md").read_text() == tables
-
-    [policy] = tmp_path.glob("policy-*/")
-    overrides = ["runtime=local", "limits.turns=1", "limits.reply_tokens=4"]
-    training.learning(policy, tmp_path, overrides, seeds=1, goals=1, steps=2, episodes=8)
-    assert "| zero | 16 |" in (tmp_path / "tables.md").read_text()
 
 
 def test_stored_results_are_keyed_by_code_policy_and_settings(tiny_model, tmp_path, monkeypatch):
@@ -163,7 +160,7 @@ def test_the_replay_and_the_clipping(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(sketches, "sketch", None)
     assert len(sketches.stored_collection(config, 64, 40, tmp_path).episodes) == 320
     gates = {"off": {"mode": "off"}, "on": {"signals": "activation", "recall": 0.7}}
-    off, on, *_ = variance.compare(data, gates, seeds=1).rows
+    off, on, *_ = replays.compare(data, gates, seeds=1).rows
     assert set(off[1:]) == {"1.000"}
     assert float(on[2]) < 0.95 and 0.7 <= float(on[-1]) <= 1
     monkeypatch.setattr(clipping, "DRAWS", 20)
@@ -172,7 +169,7 @@ def test_the_replay_and_the_clipping(tiny_model, tmp_path, monkeypatch):
 
 def test_step_time(tiny_model, capsys):
     small = ["runtime=local", "workers.slots=8", "limits={turns: 2, reply_tokens: 2, context_tokens: 1024}"]
-    training.step_time(tiny_model, [*small, "probes.layers=[1]"], steps=1, warm_up=0)
+    step_time.main(tiny_model, [*small, "probes.layers=[1]"], steps=1, warm_up=0)
     assert re.search(r"4 x 8, no aborts +32 +[\d.]+( +1\.00){3}", capsys.readouterr().out)
 
 
@@ -182,8 +179,6 @@ def test_check(capsys):
 
 
 def test_isolation(capsys):
-    from benchmarks import isolation
-
     isolation.main(episodes=3, steps=2, slots=2)
     assert {"thread", "process"} <= set(capsys.readouterr().out.split())
 
@@ -211,3 +206,16 @@ def test_variance_replays_a_gate_that_is_off(tiny_model, tmp_path):
     sizes = "limits.turns=2", "limits.reply_tokens=4", "--goals=2", "--groups=4", "--seeds=1"
     shown = benchmark("variance", *sizes, "--policy", tiny_model, "--gate", "mode=off", "--out", tmp_path)
     assert "mode=off" in shown
+
+
+def test_the_variance_benchmark_types_each_setting_as_the_gate_does(tmp_path):
+    settings = replays.read_settings("mode=off recall=0.95 skip_tasks=false")
+    assert settings == {"mode": "off", "recall": 0.95, "skip_tasks": False}
+    assert Gate(**settings).settings.mode == "off"
+    assert replays.read_settings("one_number=false signals=logprobs") == {
+        "one_number": False,
+        "signals": "logprobs",
+    }
+    for mistake in ("mode", "mood=off", "recall=2", "signals=none"):
+        assert mistake in benchmark("variance", "--gate", mistake, "--out", tmp_path, fails=True)
+    assert not list(tmp_path.iterdir())
