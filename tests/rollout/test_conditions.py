@@ -33,7 +33,7 @@ def cascade_for(config, promise="new_tasks"):
     conditions = {
         k: v for k, v in Collector(config).conditions.items() if promise == "pool" or k != "env.tasks"
     }
-    return flags_from(1).controller.cascade.model_copy(update={"conditions": conditions, "promise": promise})
+    return flags_from(1).cascade.model_copy(update={"conditions": conditions, "promise": promise})
 
 
 @pytest.mark.parametrize(
