@@ -83,7 +83,7 @@ def test_a_gate_decides_as_it_did_and_survives_saving(release, folder):
 
 @pytest.mark.parametrize("folder", [name for name in GATES if "frozen" not in name])
 def test_an_online_gate_refits_on_its_stored_episodes_and_goes_on_aborting(release, folder, caplog):
-    gate = Gate.load(folder)
+    gate = Gate.load(folder, audit_probability=0.4)  # a refit needs failures that ran to their end
     before = gate.metrics()
     seeded.run_groups(gate, stored.more_groups(folder, 60), seeded.Recording(), first_visit=1000)
     after = gate.metrics()
@@ -120,8 +120,8 @@ def test_one_report_holds_the_stored_runs_and_evaluations(release):
     assert read_json("evaluation/episodes.json")["stopped"][0]["steps"][0]["reply"] in page
 
 
-@pytest.mark.parametrize("folder", ["jobs/auto", "jobs/both"])
-def test_a_run_can_be_evaluated_calibrated_and_shown(release, folder):
+def test_a_run_can_be_evaluated_calibrated_and_shown(release):
+    folder = "jobs/both"
     invoke("evaluate", folder, "--splits=1", "--out", "new")
     assert Evaluation.load("new/evaluation.json").episodes == 100
     invoke("calibrate", folder, "--out", "new.json")
@@ -226,7 +226,7 @@ def test_the_first_release_s_files_read_as_they_did(first_release):
     table = read_scores("scores.csv")
     replays = {path.stem: Cascade.load(path).replay(table) for path in Path("cascades").iterdir()}
     replays["probe"] = Gate.load("run").replay(labelled)
-    gate = Gate.load("gate", stopping="one_coin")
+    gate = Gate.load("gate", mode="shadow", stopping="one_coin")
     batch = gate.open_batch(16).metrics()
     found = {
         "gated": totals("run"),

@@ -271,7 +271,8 @@ def test_environments_in_other_processes_share_a_gate(ray_cluster):
         gate.metrics(),
     )
     assert 0 < metrics["episodes/aborted"] < metrics["episodes/total"] == 20
-    assert metrics["reward/mean_estimated"] == pytest.approx(total / 20)
+    # No episode earns anything, and the forecast at each flag is 0.25.
+    assert total == pytest.approx(0.25 * metrics["episodes/aborted"] - 0.75 * metrics["episodes/audited"])
 
 
 def test_the_example(tmp_path):
@@ -280,7 +281,9 @@ def test_the_example(tmp_path):
     last = points[-1]
     assert last["episodes/aborted"] > 100 and last["saved/fraction_estimated"] > 0.1
     assert last["recall/estimated"] > 0.85
-    assert np.mean([each["train/return"] for each in points]) == pytest.approx(last["reward/mean_estimated"])
+    # The mean corrected reward and the gate's own figure are two estimates of the same thing.
+    mean_return = np.mean([each["train/return"] for each in points])
+    assert mean_return == pytest.approx(last["reward/mean_estimated"], abs=0.02)
 
 
 def test_the_manual_s_example(capsys):

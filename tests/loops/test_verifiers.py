@@ -166,7 +166,8 @@ def test_through_prime_rl_s_env_server_the_trainer_gets_corrected_rewards_and_ev
     assert kinds >= {(True, False, 0), (False, True, 0), (False, True, 1)}
     metrics = gate.metrics()
     assert metrics["episodes/total"] == 40
-    assert metrics["reward/mean_estimated"] == pytest.approx(sum(each.reward for each in trained) / 40)
+    assert metrics["episodes/aborted"] == sum(each.stop_condition == "doomcut" for each in trained)
+    assert metrics["episodes/succeeded"] == sum(each.rewards["crafted"].score == 1 for each in trained)
     assert metrics["tokens/generated"] == sum(sum(node.mask) for each in trained for node in each.nodes)
 
 

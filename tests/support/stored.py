@@ -60,8 +60,7 @@ TOTALS = (
     "gate/decisions",
     "gate/fits",
     "saved/tokens_estimated",
-    "saved/tokens_estimated_high",
-    "recall/estimated",
+    "success/rate_estimated",
     "recall/bound",
     "reward/mean_estimated",
     "payoff/net_gain_estimated",
@@ -102,8 +101,9 @@ def script_of(episode):
     return seeded.Script(task=episode.spec.task, reward=episode.reward, messages=messages, signals=signals)
 
 
-def labelled():
-    return list(read_episodes("jobs/auto/labelled"))
+def fresh_episodes():
+    """No cascade was calibrated on these. One that was would lie on the threshold, where rounding decides."""
+    return list(read_episodes("jobs/collect_shadow"))
 
 
 def as_read(recording):
@@ -127,8 +127,8 @@ def read_cascade(path):
         scripts = [seeded.made_up(rng, f"new task {number}") for number in range(12)]
     else:
         if not needs_judge:
-            recording.replay(gate.replay(labelled()))
-        scripts = [script_of(episode) for episode in labelled()[:12]]
+            recording.replay(gate.replay(fresh_episodes()))
+        scripts = [script_of(episode) for episode in fresh_episodes()[:12]]
     if needs_judge:
         for script in scripts:
             for signals in script.signals:
@@ -146,7 +146,7 @@ def more_groups(folder, count):
     """Episodes like those that the gate in this folder has seen."""
     name = Path(folder).name
     if name.startswith("training"):
-        scripts = [script_of(episode) for episode in labelled()]
+        scripts = [script_of(episode) for episode in fresh_episodes()]
         return [[scripts[visit % len(scripts)]] * 4 for visit in range(count)]
     signals = name in ("online_signals", "online_both")
     return seeded.made_up_groups(random.Random(f"more {name}"), count, signals=signals)
