@@ -243,8 +243,7 @@ def test_the_first_release_s_files_read_as_they_did(first_release):
     }
     expected = read_json("expected.json")
     assert found == {name: pytest.approx(values, rel=1e-5, abs=1e-7) for name, values in expected.items()}
-    invoke("report", "run")
-    assert "Cue-v0" in Path("report.html").read_text()
+    assert "run: " in invoke("report", "run")  # the line that gives the recommendation
 
 
 def test_the_first_release_s_cascade_keeps_the_digest_by_which_its_runs_name_it():

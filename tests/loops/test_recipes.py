@@ -18,7 +18,16 @@ EPISODES = 240
 
 
 def recipe(name):
-    return SimpleNamespace(**runpy.run_path(str(REPOSITORY / "examples" / name)))
+    """The example's names, and the `sessions` that its gate starts."""
+    example = SimpleNamespace(**runpy.run_path(str(REPOSITORY / "examples" / name)), sessions=[])
+    start = example.gate.start
+
+    def start_and_keep(*arguments):
+        example.sessions.append(start(*arguments))
+        return example.sessions[-1]
+
+    example.gate.start = start_and_keep
+    return example
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +52,14 @@ def guess(rng, context):
     return "nearly #### 7" if rng.random() < 0.5 else "hopeless #### 7"
 
 
-def assert_gated(gate, rewards, before=0, earlier=0.0):
+def assert_gated(example, rewards, before=0):
     """What the trainer gets adds up to the gate's corrected rewards."""
-    metrics = gate.metrics()
+    metrics = example.gate.metrics()
     assert metrics["episodes/total"] - before == len(rewards)
     assert (metrics["episodes/lost"], metrics["stop/error"]) == (0, 0)
     assert metrics["episodes/aborted"] > 10
-    total = metrics["reward/mean_estimated"] * metrics["episodes/total"]
-    assert sum(rewards) == pytest.approx(total - earlier, rel=1e-5)
+    corrected = [session.outcome.corrected_reward for session in example.sessions[before:]]
+    assert sum(rewards) == pytest.approx(sum(corrected), rel=1e-5)
 
 
 def test_skyrl_s_environment(skyrl_recipe):
@@ -68,7 +77,7 @@ def test_skyrl_s_environment(skyrl_recipe):
         metrics.append(env.get_metrics())
         env.close()
         rewards.append(sum(step["reward"] for step in steps))
-    assert_gated(skyrl_recipe.gate, rewards)
+    assert_gated(skyrl_recipe, rewards)
     logged = aggregate_for_environment("gsm8k_gated", metrics)
     assert logged["doomcut/episodes/aborted"] > 10 and 2 < logged["avg_steps"] < 4
 
@@ -97,8 +106,7 @@ def test_skyrl_s_generator(skyrl_recipe, tokenizer):
         }
         out = asyncio.run(generator.generate(batch, disable_tqdm=True))
         rewards += map(sum, out["rewards"])
-    count = earlier["episodes/total"]
-    assert_gated(skyrl_recipe.gate, rewards, count, count * (earlier["reward/mean_estimated"] or 0))
+    assert_gated(skyrl_recipe, rewards, before=earlier["episodes/total"])
     assert out["rollout_metrics"]["environment/doomcut/episodes/aborted"] > earlier["episodes/aborted"]
 
 
@@ -133,7 +141,7 @@ def test_tinker_s_rollouts(tokenizer):
 
     builder = ours.GatedGroup(Quizzes(), tokenizer)
     groups = [asyncio.run(rollouts.do_group_rollout(builder, policy)) for _ in range(EPISODES // 8)]
-    assert_gated(ours.gate, [reward for group in groups for reward in group.get_total_rewards()])
+    assert_gated(ours, [reward for group in groups for reward in group.get_total_rewards()])
     aborted = sum(each["doomcut/aborted"] for group in groups for each in group.metrics_G)
     assert aborted == ours.gate.metrics()["episodes/aborted"]
 
@@ -157,6 +165,6 @@ def test_openrlhf_s_executor(tokenizer):
 
     results = [execute("42") for _ in range(EPISODES)]
     assert {execute("eval 42")["reward"] for _ in range(20)} == {0, 1}
-    assert_gated(ours.gate, [each["reward"] for each in results])
+    assert_gated(ours, [each["reward"] for each in results])
     aborted = sum(each["extra_logs"]["doomcut/aborted"] for each in results)
     assert aborted == ours.gate.metrics()["episodes/aborted"]
