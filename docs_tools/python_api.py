@@ -18,8 +18,15 @@ WIDTH = 80
 _STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 
 
-def describe(path: str, *members: str, show_constructor: bool = True, show_attributes: bool = True) -> str:
-    """Return a section with the signature and docstring of `path`, and a subsection for each member."""
+def describe(path: str, *names: str) -> str:
+    """Return a section with the signature and docstring of `path`, and a subsection for each named member.
+
+    A class's attributes are listed if they have a docstring. `-name` leaves one out, and `-__init__` leaves
+    out the constructor.
+    """
+    members = [name for name in names if not name.startswith("-")]
+    hidden = [name.removeprefix("-") for name in names if name.startswith("-")]
+    show_constructor = "__init__" not in hidden
     try:
         thing = _package()[path.removeprefix("doomcut.")]
     except KeyError:
@@ -30,10 +37,10 @@ def describe(path: str, *members: str, show_constructor: bool = True, show_attri
 
     blocks = [f"## `{name}`", _declaration(thing, f"{module}.{name}", show_constructor), _docstring(thing)]
     if thing.is_class:
-        if "__init__" in thing.members:
+        if show_constructor and "__init__" in thing.members:
             blocks.append(_docstring(thing.members["__init__"]))
-        fields = "\n".join(_fields(thing, shown_apart=members))
-        if fields and show_attributes:
+        fields = "\n".join(_fields(thing, left_out=members + hidden))
+        if fields:
             blocks.append(f"Attributes:\n\n{fields}")
     for member in members:
         blocks.append(f"### `{name}.{member}`")
@@ -100,19 +107,15 @@ def _parameters(function: Any) -> Iterator[str]:
             yield _annotated(parameter.name, parameter.annotation) + _default(parameter.default)
 
 
-def _fields(owner: Any, shown_apart: Sequence[str]) -> Iterator[str]:
-    """Yield a bullet for each field that a class's body declares, and each property with a docstring."""
+def _fields(owner: Any, left_out: Sequence[str]) -> Iterator[str]:
+    """Yield a bullet for each field or property with a docstring that a class's body declares."""
     for name, field in owner.all_members.items():
-        if not field.is_attribute or name.startswith(("_", "model_config")) or name in shown_apart:
+        if not field.is_attribute or name.startswith("_") or name in left_out:
             continue
-        if _set_by_constructor(field):
-            continue
-        declared = _annotated(name, field.annotation) + _default(field.value)
         meaning = " ".join(_docstring(field).split())
-        if meaning:
+        if meaning and not _set_by_constructor(field):
+            declared = _annotated(name, field.annotation) + _default(field.value)
             yield f"- `{declared}`: {meaning}"
-        elif "property" not in field.labels:
-            yield f"- `{declared}`"
 
 
 def _set_by_constructor(field: Any) -> bool:

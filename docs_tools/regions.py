@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 
 from . import tables
 from .python_api import describe
@@ -13,8 +12,6 @@ REGION = re.compile(rf"^{START}([^\n]*) -->\n.*?^{END}$", re.MULTILINE | re.DOTA
 
 WRITERS: dict[str, Callable[..., str]] = {
     "api": describe,
-    "api-without-constructor": partial(describe, show_constructor=False),
-    "api-without-attributes": partial(describe, show_attributes=False),
     "commands": tables.commands,
     "configs": tables.configs,
     "metrics": tables.metrics,
