@@ -152,7 +152,7 @@ class Machine:
                 reward_loop_worker_handles=trainer.get_reward_handles(),
             )
 
-        keys = ["actor_rollout_ref.rollout", "data.apply_chat_template_kwargs", "reward", "doomcut"]
+        keys = ["actor_rollout_ref.rollout", "data.apply_chat_template_kwargs", "reward", "doomcut_resolved"]
         try:
             trainer.fit(self._shared(keys, trainer.config, loops))
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 import uuid
@@ -30,17 +31,19 @@ from verl.workers.rollout.router import get_router_handle
 from verl.workers.utils.losses import ppo_loss, value_loss
 
 from doomcut.rollout import StopReason
-from doomcut.rollout.storage.records import from_parquet
-from doomcut.rollout.trainers import grpo_advantages, make_batch
-from doomcut.rollout.trainers.online_gate import on_ray
-from doomcut.rollout.trainers.verl import trainer as trainer_module
-from doomcut.rollout.trainers.verl.agent_loop import AgentLoop
+from doomcut.rollout.gating.gate import inline
+from doomcut.rollout.trainers import config_gate, grpo_advantages, make_batch
+from doomcut.rollout.trainers.verl import env_rollouts
+from doomcut.rollout.trainers.verl.env_loop import EnvLoop, output_of
+from doomcut.rollout.trainers.verl.records import RECORD, Record
 from support import REPOSITORY, toy, verl_cpu
 from support.commands import DOOMCUT, doomcut
 from support.envs import cue_config, cue_wins, gym_config
 from support.models import tiny_llama, tiny_tokenizer
 from support.tracking import wandb_points
 from support.verl_server import Server
+
+GATE = "trainer.v1.doomcut"
 
 
 @pytest.fixture(scope="module")
@@ -73,10 +76,20 @@ def queue():
         yield
 
 
+@pytest.fixture(autouse=True)
+def refits_end_before_the_next_step(monkeypatch):
+    monkeypatch.setattr(config_gate, "refit_in_background", inline)
+
+
 def trainer_for(config):
     trainer = get_trainer_cls(config.trainer.v1.trainer_mode)(config)
-    trainer.global_steps, trainer.timing_raw = 1, {}
+    trainer.global_steps = 1
+    trainer.timing_raw = {}
     return trainer
+
+
+def episodes_in(batch):
+    return [Record.decode(extra[RECORD]).episode for extra in get(batch, "extra_fields")["extra_fields"]]
 
 
 def get(batch, *fields):
@@ -130,55 +143,51 @@ def losses(trainer, model, head, keys):
     )[0]
 
 
-def expected_gradients(job, tiny_model, algorithm, estimator, aborts=True):
-    """Of the policy and of the critic."""
-    config = verl_config(job, tiny_model, f"algorithm.adv_estimator={algorithm}")
-    trainer, model, head = trainer_for(config), toy.toy_model(), torch.tensor(1.0, requires_grad=True)
-    training = trainer.settings.training.model_copy(update={"estimator": estimator})
-    trainer.settings, trainer._settle = (
-        trainer.settings.model_copy(update={"training": training}),
-        lambda _: {},
-    )
-    loop, groups, rows = SimpleNamespace(tokenizer=tiny_tokenizer()), [], []
+def expected_gradients(trainer, aborts=True):
+    """Return those of the policy and of the critic, over every group of two that the toy problem has."""
+    model = toy.toy_model()
+    head = torch.tensor(1.0, requires_grad=True)
+    groups = []
+    rows = []
     for chance, episodes in toy.pairs(model, aborts):
         uid = uuid.uuid4().hex
         groups.append((chance, [f"{uid}_{sample}_0" for sample in range(2)]))
         for episode in episodes:
-            row = AgentLoop._output(loop, episode, [0]).as_dict()
+            row = output_of(episode, filler=0).as_dict()
             rows.append(row | {"uid": uid, "input_ids": torch.tensor(episode.token_ids)})
+
+    # The prompts go to no loop, and the toy's episodes come back in their place.
+    uids = [row["uid"] for row in rows[::2]]
+    trainer.agent_loop_manager = SimpleNamespace(generate_sequences=lambda _: None)
+    prompts = tensordict_utils.get_tensordict({"uid": uids, "task": ["task 0"] * len(uids)})
+    trainer._submit_batch_to_rollout(prompts)
     keys = [key for _, pair in groups for key in pair]
-    fields = tensordict_utils.list_of_dict_to_tensordict(rows)
-    prepare(
-        trainer,
-        tq.kv_batch_put(
-            keys=keys, partition_id="train", fields=fields, tags=[{"status": "success"} for _ in keys]
-        ),
-        model,
+    batch = tq.kv_batch_put(
+        keys=keys,
+        partition_id="train",
+        fields=tensordict_utils.list_of_dict_to_tensordict(rows),
+        tags=[{"status": "success"} for _ in keys],
     )
-    policy, critic = (
-        sum(parts)
-        for parts in zip(
-            *([chance * loss for loss in losses(trainer, model, head, pair)] for chance, pair in groups),
-            strict=True,
-        )
-    )
-    tq.kv_clear(keys=keys, partition_id="train")
-    scale = config.actor_rollout_ref.actor.loss_scale_factor
+    prepare(trainer, batch, model)
+
+    policy = 0
+    critic = 0
+    for chance, pair in groups:
+        policy_loss, critic_loss = losses(trainer, model, head, pair)
+        policy += chance * policy_loss
+        critic += chance * critic_loss
+    tq.kv_clear(keys=keys + uids, partition_id="train")
+    scale = trainer.config.actor_rollout_ref.actor.loss_scale_factor
     return -scale * toy.gradient(model, policy), scale * float(torch.autograd.grad(critic, head)[0])
 
 
-@pytest.mark.parametrize("estimator", ["unbiased", "drop", "zero"])
 @pytest.mark.parametrize("algorithm", ["grpo", "gae"])
-def test_only_the_unbiased_estimator_gives_the_true_gradient_through_its_loss(
-    queue, job, tiny_model, algorithm, estimator
-):
-    policy, critic = expected_gradients(job, tiny_model, algorithm, estimator)
-    error = toy.error(policy, toy.true_gradient(toy.toy_model()))
-    assert error < 1e-3 if estimator == "unbiased" else error > 0.1
-    if (algorithm, estimator) == ("gae", "unbiased"):
-        assert critic == pytest.approx(
-            expected_gradients(job, tiny_model, "gae", estimator, False)[1], rel=1e-3
-        )
+def test_verls_loss_has_the_true_gradient_on_average(queue, job, tiny_model, algorithm):
+    trainer = trainer_for(verl_config(job, tiny_model, f"algorithm.adv_estimator={algorithm}"))
+    policy, critic = expected_gradients(trainer)
+    assert toy.error(policy, toy.true_gradient(toy.toy_model())) < 1e-3
+    if algorithm == "gae":
+        assert critic == pytest.approx(expected_gradients(trainer, aborts=False)[1], rel=1e-3)
 
 
 def started(job, tiny_model, *overrides):
@@ -190,7 +199,6 @@ def started(job, tiny_model, *overrides):
     dataset = RLHFDataset([str(job / "tasks.parquet")], tiny_tokenizer(), config.data)
     trainer.train_dataloader = DataLoader(dataset, config.data.train_batch_size, collate_fn=collate_fn)
     trainer.train_dataloader_it = None
-    trainer.gate.core.spawn = lambda *call: (future := on_ray(*call), future.result())[0]
     return trainer
 
 
@@ -203,11 +211,7 @@ def step(trainer):
     trainer.timing_raw["gen"] = 1e-3
     batch, metrics = prepare(trainer, batch, tiny_llama())
     trainer.global_steps += 1
-    return (
-        batch,
-        metrics,
-        [next(from_parquet(extra["doomcut"])) for extra in get(batch, "extra_fields")["extra_fields"]],
-    )
+    return batch, metrics, episodes_in(batch)
 
 
 def test_grpo_with_an_observer_aborts_and_validation_does_not(queue, job, tiny_model, monkeypatch, caplog):
@@ -250,12 +254,11 @@ def test_grpo_with_an_observer_aborts_and_validation_does_not(queue, job, tiny_m
     batch, _ = trainer.replay_buffer.sample(
         global_steps=trainer.global_steps, partition_id="val", batch_size=len(rows)
     )
-    for extra in get(batch, "extra_fields")["extra_fields"]:
-        [episode] = from_parquet(extra["doomcut"])
+    for extra, episode in zip(get(batch, "extra_fields")["extra_fields"], episodes_in(batch), strict=True):
         assert (episode.scores, extra["reward_extra_info"]["acc"]) == ([], cue_wins(episode))
 
     # The steps were given almost no time, so the observer costs more than they saved.
-    monkeypatch.setattr(trainer_module, "OBSERVER_TRIAL", 0)
+    monkeypatch.setattr(env_rollouts, "OBSERVER_TRIAL", 0)
     for _ in range(2):
         batch, metrics, _ = step(trainer)
         tq.kv_clear(keys=batch.keys, partition_id="train")
@@ -270,66 +273,116 @@ def test_ppo_without_activations_and_with_a_checkpoint(queue, job, tiny_model):
         head = torch.tensor(1.0, requires_grad=True)
         assert torch.autograd.grad(losses(trainer, tiny_llama(), head, batch.keys)[1], head)[0] != 0
         tq.kv_clear(keys=batch.keys, partition_id="train")
-    assert trainer.gate.state.predictor.scorer.layer is None
+    assert trainer.gate.layer is None
     assert metrics["doomcut/gate/decisions"] > metrics["doomcut/gate/unanswered"] == 0
     assert all(episode.activations is None for episode in episodes)
     assert not [key for key in metrics if "net_gain" in key]  # the gate's baseline is not the critic's
 
-    # Only the saving of the weights needs verl's GPU workers.
-    workers = SimpleNamespace(save_checkpoint=lambda *_, **__: None, load_checkpoint=lambda **_: None)
-    loader = SimpleNamespace(state_dict=dict, load_state_dict=lambda _: None)
     resumed = trainer_for(verl_config(job, tiny_model))
-    for each in (trainer, resumed):
-        each.actor_rollout_wg = each.critic_wg = workers
-        each.train_dataloader, each.steps_per_epoch = loader, 1000
-    trainer._save_checkpoint()
-    resumed._load_checkpoint()
-    assert resumed.gate.state.predictor.model_dump() == trainer.gate.state.predictor.model_dump()
-    assert resumed.gate.state.next_visit == 4 * 48
+    without_weights(trainer)._save_checkpoint()
+    without_weights(resumed)._load_checkpoint()
+    assert resumed.gate.policy().forecaster.model_dump() == trainer.gate.policy().forecaster.model_dump()
+    assert resumed.gate.next_visit == 4 * 48
 
 
-def test_options_that_bias_are_set_or_named(queue, job, tiny_model, caplog):
-    biasing = "actor_rollout_ref.actor.use_kl_loss=true", "algorithm.filter_groups.enable=true"
-    unused = "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=3", "reward.reward_manager.name=dapo"
-    config = verl_config(job, tiny_model, *biasing, *unused, "actor_rollout_ref.rollout.max_num_seqs=8")
-    trainer_for(config)
-    assert (config.algorithm.filter_groups.enable, config.critic.loss_agg_mode) == (
-        False,
-        "seq-mean-token-sum-norm",
+def without_weights(trainer):
+    """Of a checkpoint, only the weights need verl's GPU workers."""
+    workers = SimpleNamespace(save_checkpoint=lambda *_, **__: None, load_checkpoint=lambda **_: None)
+    trainer.actor_rollout_wg = workers
+    trainer.critic_wg = workers
+    trainer.train_dataloader = SimpleNamespace(state_dict=dict, load_state_dict=lambda _: None)
+    trainer.steps_per_epoch = 1000
+    return trainer
+
+
+@pytest.mark.parametrize("loop", [[], ["~doomcut"]], ids=["environment", "tools"])
+def test_either_loop_takes_the_gates_settings_and_resumes_a_release(queue, job, tiny_model, tmp_path, loop):
+    saved = REPOSITORY / "tests/stored/ac65938/gates/online_behaviour"
+    shutil.copytree(saved, tmp_path / "global_step_5/doomcut")
+    settings = {
+        "recall": 0.75,
+        "guarantee": "expected",
+        "audit_probability": 0.4,
+        "mode": "shadow",
+        "seed": 3,
+    }
+    config = verl_config(
+        job,
+        tiny_model,
+        *loop,
+        *(f"+{GATE}.{key}={value}" for key, value in settings.items()),
+        "trainer.resume_mode=resume_path",
+        f"trainer.resume_from_path={tmp_path}/global_step_5",
     )
+    trainer = without_weights(trainer_for(config))
+    trainer._load_checkpoint()
+    assert trainer.gate.settings.model_dump(include=set(settings)) == settings
+    assert trainer.gate.settings.skip_below == 0
+    assert (trainer.gate.metrics()["episodes/total"], trainer.gate.next_visit) == (240, 240)
+    assert trainer.gate.open_batch(8).scored
+
+
+def test_an_environment_starts_from_a_saved_gate_if_it_can_feed_its_scorer(queue, job, tiny_model):
+    gates = REPOSITORY / "tests/stored/ac65938/gates"
+    expected = f"+{GATE}.guarantee=expected"
+    config = verl_config(
+        job, tiny_model, expected, f"+{GATE}.recall=0.75", f"+{GATE}.path={gates}/online_behaviour"
+    )
+    assert trainer_for(config).gate.metrics()["episodes/total"] == 240
+    with pytest.raises(ValueError, match="reads layer 2"):
+        trainer_for(verl_config(job, tiny_model, expected, f"+{GATE}.path={gates}/training"))
+
+
+def test_options_that_bias_or_go_unused_are_set_or_named(queue, job, tiny_model, caplog):
+    config = verl_config(
+        job,
+        tiny_model,
+        "actor_rollout_ref.actor.use_kl_loss=true",
+        "algorithm.filter_groups.enable=true",
+        "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=3",
+        "reward.reward_manager.name=dapo",
+        "actor_rollout_ref.rollout.max_num_seqs=8",
+        f"+{GATE}.success_at=0.5",
+    )
+    trainer = trainer_for(config)
+    assert trainer.gate.settings.success_at == trainer.rollouts.config.env.success_reward == 0.5
+    assert not config.algorithm.filter_groups.enable
+    assert config.critic.loss_agg_mode == "seq-mean-token-sum-norm"
     for name in ("use_kl_loss", "filter_groups", "loss_agg_mode", "norm_adv_by_std_in_grpo", "whitened"):
         assert name in caplog.text
     for name in ("max_assistant_turns=3 has no effect", "name=dapo has no effect", "max_num_seqs=8"):
         assert name in caplog.text
-    for override, message in [
-        ("algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
-        ("algorithm.adv_estimator=remax", "gae, grpo or rloo"),
-        ("data.max_response_length=8", "context_tokens is over the 520"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            trainer_for(verl_config(job, tiny_model, override))
-
-
-def test_textcraft_is_taken_only_with_a_warning_and_for_its_own_tasks(queue, job, tiny_model, caplog):
-    trainer = trainer_for(verl_config(job, tiny_model, "++doomcut={limits:{context_tokens:1024}}"))
-    assert trainer.settings.env.type == "textcraft"
-    assert "names no env" in caplog.text
     with pytest.raises(ValueError, match="to gate a loop of your own, remove"):
         trainer._submit_batch_to_rollout(tensordict_utils.get_tensordict({"question": ["Why?"]}))
 
 
-@pytest.mark.parametrize("setting", ["model.revision=v2", "model.tokenizer=other", "gate.every_tokens=64"])
-def test_a_setting_that_verl_cannot_follow_is_refused(setting):
-    ours = "trainer.v1.trainer_mode=doomcut", "+doomcut.env.type=textcraft", f"+doomcut.{setting}"
-    with pytest.raises(ValueError, match=setting.partition("=")[0]):
-        trainer_for(verl_cpu.verl_config(*ours))
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("+doomcut.model.revision=v2", "model.revision"),
+        ("+doomcut.model.tokenizer=other", "model.tokenizer"),
+        ("+doomcut.gate.every_tokens=64", "gate.every_tokens"),
+        ("+doomcut.training.estimator=drop", "training.estimator"),
+        ("data.max_response_length=8", "context_tokens is over the 520"),
+        ("algorithm.adv_estimator=remax", "gae, grpo or rloo"),
+    ],
+)
+def test_a_setting_that_verl_cannot_follow_is_refused(queue, setting, message):
+    ours = [
+        "trainer.v1.trainer_mode=doomcut",
+        "+doomcut.env.type=textcraft",
+        "+doomcut.limits.context_tokens=1024",
+    ]
+    with pytest.raises(ValueError, match=message):
+        trainer_for(verl_cpu.verl_config(*ours, setting))
 
 
 def desk_job(job, model, tasks, *overrides, **sections):
     """One step of `support.verl_desk`, whose tasks each say what becomes of them."""
     config = gym_config(model, "", ["wins", "loses", "raises", "slow"], runtime="ray", **sections)
     config["env"]["id"], config["limits"]["context_tokens"] = "support.verl_desk:Desk-v0", 1024
-    config["model"]["chat_template"] = "{{ motto }}" + tiny_tokenizer().chat_template
+    # OmegaConf would take the template's comment for an interpolation.
+    config["model"]["chat_template"] = "{# ${price} #}{{ motto }}" + tiny_tokenizer().chat_template
     (job / "desk.yaml").write_text(yaml.dump(config))
     row = pd.read_parquet(job / "tasks.parquet").iloc[0].to_dict()
     pd.DataFrame(row | each for each in tasks).to_parquet(data := job / f"{uuid.uuid4().hex}.parquet")
@@ -382,16 +435,17 @@ def test_fit_with_a_reward_function_errors_and_router_replay(queue, job, tiny_mo
             machine.trainer(desk_job(job, tiny_model, mixed, *settings))
 
 
-def test_slots_limit_the_open_environments_and_waiting_is_not_timed(job, tiny_model):
+def test_slots_limit_the_open_environments_and_waiting_is_not_timed(queue, job, tiny_model):
     workers = {"slots": 2, "episode_timeout": 4, "retries": 0}
     config = desk_job(job, tiny_model, [{"task": "slow"}], workers=workers)
+    trainer_for(config)
 
     async def run():
         given = DictConfigWrap(config), Server(tiny_model), tiny_tokenizer(), None, None
-        loop = AgentLoop(*given, DictConfigWrap(config.data))
+        loop = EnvLoop(*given, DictConfigWrap(config.data))
         return await asyncio.gather(*(loop.run({}, task="slow", index=index) for index in range(30)))
 
-    episodes = [next(from_parquet(output.extra_fields["doomcut"])) for output in asyncio.run(run())]
+    episodes = [Record.decode(output.extra_fields[RECORD]).episode for output in asyncio.run(run())]
     assert sum(episode.seconds for episode in episodes) / 2 > 4  # the last waited for over its timeout
     assert max(int(episode.steps[-1].observation) for episode in episodes) == 2
 
@@ -406,13 +460,15 @@ def test_verl_accepts_the_recipe(queue, job, tiny_model, algorithm):
     subprocess.run([REPOSITORY / "examples" / "verl.sh", algorithm, *models], cwd=job, env=env, check=True)
     config = verl_cpu.verl_config(*(job / "arguments").read_text().splitlines())
     validate_config(config, use_reference_policy=False, use_critic=algorithm == "gae")
-    assert trainer_for(config).settings.env.type == "textcraft"
+    assert trainer_for(config).rollouts.config.env.type == "textcraft"
     assert (job / config.data.val_files).exists()
 
 
 def test_importing_verl_registers_the_plugin():
+    """Also when one of our own modules is what first imports verl."""
     check = (
-        "import verl; from verl.trainer.ppo.v1 import get_trainer_cls; get_trainer_cls('doomcut');"
+        "import doomcut.rollout.trainers.verl.tool_loop; from verl.trainer.ppo.v1 import get_trainer_cls;"
+        "get_trainer_cls('doomcut');"
         "from verl.experimental.agent_loop.agent_loop import _agent_loop_registry as loops; loops['doomcut']"
     )
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

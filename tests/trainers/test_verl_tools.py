@@ -1,7 +1,6 @@
 """The gate in verl's own tool loop: examples/verl_tools through the real `fit()` and FSDP workers."""
 
 import os
-import pickle
 import subprocess
 import sys
 from collections import defaultdict
@@ -20,13 +19,14 @@ from omegaconf import OmegaConf
 from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.trainer.ppo.core_algos import compute_gae_advantage_return
 from verl.trainer.ppo.v1 import PPOTrainerSync, get_trainer_cls
+from verl.utils import tensordict_utils
 from verl.utils.config import validate_config
 
 import doomcut
 from doomcut.rollout.gating.outcome import Outcome
-from doomcut.rollout.trainers import gae
-from doomcut.rollout.trainers.verl.tool_advantages import group_advantages, responses_as_batch
-from doomcut.rollout.trainers.verl.tool_trainer import ToolTrainer
+from doomcut.rollout.trainers.advantages import gae_of_outcomes
+from doomcut.rollout.trainers.verl.advantages import group_advantages
+from doomcut.rollout.trainers.verl.records import RECORD, Record
 from support import REPOSITORY, verl_cpu, verl_pages
 from support.models import tiny_llama
 from support.tracking import wandb_points
@@ -90,8 +90,9 @@ def train(machine, config):
 
 def outcome_of(row):
     """With the reward worked out from the text, and not from what the trainer made of it."""
-    example, _ = pickle.loads(bytes.fromhex(row["extra_fields"]["doomcut"]))
-    return example.rewarded(float("Answer: " in verl_pages.tokenizer().decode(row["responses"])), 1).outcome
+    example = Record.decode(row["extra_fields"][RECORD]).episode
+    reward = float("Answer: " in verl_pages.tokenizer().decode(row["responses"]))
+    return example.with_reward(reward, 1).outcome
 
 
 def by_turn(row, field):
@@ -140,7 +141,7 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
 
     resumed, [rows] = train(machine, configure("trainer.total_training_steps=3", "trainer.logger=[console]"))
     assert sum(outcome_of(row).aborted for row in rows) > 5
-    assert (resumed.gate.metrics()["episodes/total"], resumed.gate.controller.next_visit) == (3 * 96, 3 * 24)
+    assert (resumed.gate.metrics()["episodes/total"], resumed.gate.next_visit) == (3 * 96, 3 * 24)
 
 
 def test_ppo_by_a_column_with_few_shot_prompts_and_another_loop(machine, configure, job, tmp_path, caplog):
@@ -154,11 +155,11 @@ def test_ppo_by_a_column_with_few_shot_prompts_and_another_loop(machine, configu
     settings += ("actor_rollout_ref.actor.ppo_mini_batch_size=32",)
     _, steps = train(machine, configure("algorithm.adv_estimator=gae", *settings))
     assert caplog.text.count("single_turn_agent are not gated") == 1
-    gated = [row for row in steps[1] if "doomcut" in row["extra_fields"]]
+    gated = [row for row in steps[1] if RECORD in row["extra_fields"]]
     assert len(steps[1]) - len(gated) == 16
     for row in steps[1]:
         # With gamma and lambda at 1, an advantage is a turn's corrected reward less its value, weighted.
-        outcome = outcome_of(row) if "doomcut" in row["extra_fields"] else Outcome("", 1, 0.0, False)
+        outcome = outcome_of(row) if RECORD in row["extra_fields"] else Outcome("", 1, 0.0, False)
         advantages, values = by_turn(row, "advantages"), by_turn(row, "values")
         assert len(advantages) == outcome.turns
         assert advantages[0] == pytest.approx(outcome.corrected_reward - values[0], abs=1e-4)
@@ -204,13 +205,17 @@ def test_shadow_mode_trains_exactly_as_plain_verl(machine, configure, tmp_path, 
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (0.9, 0.7)])
 def test_gae_at_an_abort_is_verls_on_average(gamma, lam):
     mask, values = np.array([[1, 1, 0, 1, 0, 1, 1]]), np.random.default_rng(0).normal(size=(1, 7))
-    course = {"forecasts": (0.5, 0.2, 0.1), "variances": (0.25, 0.16, 0.09), "flag_turn": 1}
-    audit = Outcome("t", 3, 1.0, True, audit_probability=0.2, chances=(1, 0.5, 0.2), **course)
+    forecasts = {"forecasts": (0.5, 0.2, 0.1), "variances": (0.25, 0.16, 0.09), "flag_turn": 1}
+    audit = Outcome("t", 3, 1.0, True, audit_probability=0.2, chances=(1, 0.5, 0.2), **forecasts)
     stopped = replace(audit, reward=None, success=None, aborted=True)
     early = replace(stopped, turns=1, audit_probability=0.5, chances=(1, 0.5), forecasts=(0.5, 0.2))
     masks = mask * (np.arange(7) < np.array([[3], [5], [7]]))
-    batch = responses_as_batch([early, replace(stopped, turns=2), audit], [[0], [0, 3], [0, 3, 5]], masks)
-    found = np.array([0.5, 0.3, 0.2]) @ gae(batch, values.repeat(3, axis=0), gamma, lam)[0]
+    outcomes = [early, replace(stopped, turns=2), audit]
+    starts = [[0], [0, 3], [0, 3, 5]]
+    advantages, _ = gae_of_outcomes(
+        outcomes, starts, masks > 0, values.repeat(3, axis=0), gamma=gamma, lam=lam
+    )
+    found = np.array([0.5, 0.3, 0.2]) @ advantages
     tensors = map(torch.tensor, (np.eye(7)[-1:], values, mask))
     returns = compute_gae_advantage_return(*tensors, gamma, lam)[1].numpy()
     assert found == pytest.approx(((returns - values) * mask)[0])
@@ -245,13 +250,14 @@ def test_a_frozen_gate_aborts_in_the_first_step(machine, configure, tmp_path):
         (f"+{GATE}.every_tokens=64", "does not pause inside a reply"),
         (f"+{GATE}.audit_probability=0", "audit_probability above 0"),
         ("+doomcut.recall=0.8", r"write \+trainer.v1.doomcut.recall"),
-        ("+doomcut.env.type=textcraft", "is for verl's own loop"),
+        ("+doomcut.gate.audit_probability=0.3", r"names no env.*remove \+doomcut"),
+        (f"++{GATE}.timeout=0", "timeout"),
         ("algorithm.adv_estimator=remax", "gae, grpo or rloo"),
         ("algorithm.use_kl_in_reward=true", "use_kl_in_reward"),
         ("skip.rollout_tq.enable=true", "has not seen"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(configure, setting, message):
+def test_what_cannot_be_honoured_is_refused(machine, configure, setting, message):
     with pytest.raises(ValueError, match=message):
         get_trainer_cls("doomcut")(configure(setting))
 
@@ -278,15 +284,15 @@ def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, c
     trainer = get_trainer_cls("doomcut")(
         configure(
             *("actor_rollout_ref.actor.use_kl_loss=true", "actor_rollout_ref.rollout.top_p=0.9"),
-            *("algorithm.filter_groups.enable=true", f"+{GATE}.skip_below=0.2"),
-            *("+doomcut.gate.audit_probability=0.3", "+doomcut.limits.turns=3"),
+            *("algorithm.filter_groups.enable=true", f"+{GATE}.skip_below=0.2", f"+{GATE}.skip_tasks=true"),
             f"actor_rollout_ref.rollout.agent.agent_loop_config_path={tmp_path}/loops.yaml",
         )
     )
-    assert isinstance(trainer, ToolTrainer)  # a config with no env does not mean TextCraft
-    assert (trainer.gate.settings.audit_probability, trainer.gate.settings.skip_below) == (0.3, 0)
-    assert trainer._gated is None  # the job's own loop of that name is not replaced
-    for name in ("use_kl_loss", "top_p", "filter_groups", "skip_below", "unused: limits.turns"):
+    assert (trainer.gate.settings.skip_below, trainer.gate.settings.skip_tasks) == (0, False)
+    prompts = tensordict_utils.get_tensordict({"raw_prompt": [[{"role": "user", "content": "Hello."}]]})
+    assert trainer.rollouts.route(prompts) == [None]
+    assert list(prompts["agent_name"]) == ["tool_agent"]  # the job's own loop of that name is not replaced
+    for name in ("use_kl_loss", "top_p", "filter_groups", "skip_below", "skip_tasks", "are not gated"):
         assert name in caplog.text
 
 
@@ -294,7 +300,7 @@ def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, c
     ("kind", "name"),
     [(ToolAgentLoop, "_handle_processing_tools_state"), (PPOTrainerSync, "_compute_advantage")],
 )
-def test_a_changed_private_method_is_named_at_the_start(configure, monkeypatch, kind, name):
+def test_a_changed_private_method_is_named_at_the_start(machine, configure, monkeypatch, kind, name):
     monkeypatch.setattr(kind, name, lambda self, other: None)
-    with pytest.raises(RuntimeError, match=f"{kind.__name__}.{name}, which in verl"):
+    with pytest.raises(RuntimeError, match=f"{kind.__name__}.{name} has changed"):
         get_trainer_cls("doomcut")(configure())

@@ -10,50 +10,59 @@ from ...runtime.actors import Actor
 
 
 class ServerEngine:
-    """It aborts between turns alone, so it never needs the server's abort, which clears the prefix cache."""
+    """Aborts come between turns, so we never call the server's abort, which clears the prefix cache."""
 
-    def __init__(self, client: Any, sampling: dict[str, Any], observer: Actor | None = None) -> None:
-        self._client, self._sampling, self._observer = client, sampling, observer
-        self._name = uuid.uuid4().hex  # keeps the episode on one replica
-        self.steps: list[int] = []
-        """The trainer's steps whose weights generated."""
+    def __init__(self, client: Any, sampling_params: dict[str, Any], observer: Actor | None) -> None:
+        self._client = client
+        self._sampling_params = sampling_params
+        self._observer = observer
+        self._request_id = uuid.uuid4().hex  # one id for all the turns keeps them on one replica
+        self.weight_steps: list[int] = []
+        """The training steps whose weights wrote the replies."""
         self.routed_experts: Any = None
         """`[tokens, layers, experts]` of the last request, which spans the whole episode."""
 
     async def generate(self, request: Request) -> Generation:
-        limits = {"max_tokens": request.max_tokens, "stop_token_ids": sorted(request.stop_tokens)}
+        sampling_params = self._sampling_params | {
+            "max_tokens": request.max_tokens,
+            "stop_token_ids": sorted(request.stop_tokens),
+            "logprobs": True,
+        }
         output = await self._client.generate(
-            request_id=self._name,
-            prompt_ids=request.token_ids,
-            sampling_params=self._sampling | limits | {"logprobs": True},
+            request_id=self._request_id, prompt_ids=request.token_ids, sampling_params=sampling_params
         )
-        tokens, extra = list(output.token_ids), output.extra_fields
-        if output.stop_reason == "aborted" or not tokens:
+        token_ids = list(output.token_ids)
+        if output.stop_reason == "aborted" or not token_ids:
             raise RuntimeError("verl's server gave up on a reply")
         self.routed_experts = output.routed_experts
-        self.steps += [
-            step for end in ("min", "max") if (step := extra.get(f"{end}_global_steps")) is not None
-        ]
-        prefilled = len(request.token_ids) - (extra.get("num_cached_tokens") or 0)
+        for key in ("min_global_steps", "max_global_steps"):
+            if output.extra_fields.get(key) is not None:
+                self.weight_steps.append(output.extra_fields[key])
         generation = Generation(
-            tokens, list(output.log_probs), tokens[-1] not in request.stop_tokens, prefilled, None
+            token_ids=token_ids,
+            logprobs=list(output.log_probs),
+            cut_off=token_ids[-1] not in request.stop_tokens,
+            prefilled_tokens=len(request.token_ids) - (output.extra_fields.get("num_cached_tokens") or 0),
+            activations=None,
         )
-        if not (self._observer and request.layers):
+        if self._observer is None or not request.layers:
             return generation
-        return await self._observer.call("observe", replace(request, episode_id=self._name), generation)
+        return await self._observer.call("observe", replace(request, episode_id=self._request_id), generation)
 
     def release(self, episode_id: str) -> None:
         if self._observer:
-            self._observer.send("release", self._name)
+            self._observer.send("release", self._request_id)
 
 
 class Observer:
-    """Runs as an async Ray actor. It holds `workers.slots` episodes at a time, and the others wait."""
+    """An async Ray actor that computes hidden states. It holds `workers.slots` episodes, and others wait."""
 
     def __init__(self, config: Config, depth: int) -> None:
+        # Only this process needs transformers' models, while every process of verl's imports this module.
         from ...engines.observer import load_observer, observe
 
-        self._engine, self._observe = load_observer(config, config.model.name, depth), observe
+        self._engine = load_observer(config, config.model.name, depth)
+        self._observe = observe
 
     async def observe(self, request: Request, generation: Generation) -> Generation:
         return await self._observe(self._engine, request, generation)

@@ -1,61 +1,158 @@
-"""verl's `ToolAgentLoop`, with a check by the gate wherever another reply would follow."""
+"""verl's `ToolAgentLoop` with the gate added, and what the trainer does for a job that runs it."""
 
 # pyright: reportMissingImports=false
 
-import pickle
+import logging
+from pathlib import Path
 from typing import Any
 
-from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, register
+from omegaconf import DictConfig, OmegaConf
+from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, _agent_loop_registry, register
 from verl.experimental.agent_loop.tool_agent_loop import AgentState, ToolAgentLoop
+from verl.utils.import_utils import resolve_config_path
+from verl.utils.tensordict_utils import assign_non_tensor_stack
 
-from ...gating.transcript import Message, Signal
-from .options import NAME
-from .orders import gate_named, terms_of
+from ...config import GateConfig
+from ...gating.adapting import as_gate, task_name
+from ...gating.batches import GateBatch
+from ...gating.examples import Example
+from ...gating.outcome import NO_AUDITS
+from ...gating.types import Message, Metrics, Signal
+from ...overrides import check_override
+from .bias import remove_bias
+from .records import ASSIGNMENT, RECORD, Assignment, Record, scorer_client
+from .rows import column
+from .settings import GATE, NAME
 
-GATED = f"{NAME}_tool_agent"
-HOOKS = ("_handle_generating_state", "_handle_processing_tools_state")
+log = logging.getLogger(__name__)
+
+TOOL_AGENT = "tool_agent"
+GATED_TOOL_AGENT = f"{NAME}_{TOOL_AGENT}"
 
 
-@register(GATED)
+@register(GATED_TOOL_AGENT)
 class GatedToolLoop(ToolAgentLoop):
-    """The trainer sends it the training rows of `tool_agent`. verl builds a new loop for each episode."""
+    """It asks the gate wherever another reply would follow. verl builds a new loop for each episode."""
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
-        if not (orders := row.get(NAME)):
-            raise ValueError(f"name the loop tool_agent, not {GATED}, and set trainer.v1.trainer_mode={NAME}")
-        gate, place = gate_named(orders["gate"], orders["timeout"]), (orders["visit"], row["session_id"])
-        self._session = gate.start(orders["task"], *place, seed=orders["seed"], terms=terms_of(orders))
+        if not row.get(ASSIGNMENT):
+            raise ValueError(
+                f"name the loop {TOOL_AGENT}, not {GATED_TOOL_AGENT}, and set trainer.v1.trainer_mode={NAME}"
+            )
+        assignment = Assignment.model_validate(row[ASSIGNMENT])
+        scorer = scorer_client(assignment.scorer, assignment.timeout)
+        self._session = scorer.start(assignment.setup, assignment.task, assignment.visit, row["session_id"])
         # The replies in a few-shot prompt would count as turns.
-        self._messages: list[Message] = [each for each in row["raw_prompt"] if each["role"] != "assistant"]
-        self._starts: list[int] = []
+        self._messages = _without_replies(row["raw_prompt"])
+        self._turn_starts: list[int] = []
         self._signals: dict[str, Signal] = {}
+
         output = await super().run(sampling_params, **row)
+
         outcome = self._session.finish(None, self._messages, **self._signals)
         if outcome.aborted:  # with a score in place, verl does not call the reward function
             output.reward_score = outcome.corrected_reward
-        # Reward functions are handed these fields too, so the record is text, and survives their JSON.
-        output.extra_fields[NAME] = pickle.dumps((self._session.example(), self._starts)).hex()
+        record = Record(self._session.example(), self._turn_starts, awaits_reward=not outcome.aborted)
+        output.extra_fields[RECORD] = record.encode()
         return output
 
     async def _handle_generating_state(
         self, agent_data: Any, sampling_params: dict[str, Any], ignore_termination: bool = False
     ) -> AgentState:
-        start, known = len(agent_data.response_mask), len(agent_data.messages)
+        # verl joins all the turns into one response, so only here can we see where a reply begins.
+        start = len(agent_data.response_mask)
+        known = len(agent_data.messages)
         state = await super()._handle_generating_state(agent_data, sampling_params, ignore_termination)
-        self._starts.append(start)
+        self._turn_starts.append(start)
         # verl makes no message of a reply that reaches one of its limits.
         self._messages += agent_data.messages[known:] or [{"role": "assistant", "content": ""}]
-        logprobs = agent_data.response_logprobs[start:] or None
-        self._signals = {"tokens": len(agent_data.response_ids), "logprobs": logprobs}
+        self._signals = {
+            "tokens": len(agent_data.response_ids),
+            "logprobs": agent_data.response_logprobs[start:] or None,
+        }
         return state
 
     async def _handle_processing_tools_state(self, agent_data: Any) -> AgentState:
+        # The tools have answered once this returns, and the state that it returns can end the episode.
         known = len(agent_data.messages)
         state = await super()._handle_processing_tools_state(agent_data)
-        self._messages += [each for each in agent_data.messages[known:] if each["role"] != "assistant"]
-        if (
-            state == AgentState.GENERATING
-            and (await self._session.acheck(self._messages, **self._signals)).stop
-        ):
-            return AgentState.TERMINATED
-        return state
+        self._messages += _without_replies(agent_data.messages[known:])
+        if state != AgentState.GENERATING:
+            return state
+        decision = await self._session.acheck(self._messages, **self._signals)
+        return AgentState.TERMINATED if decision.stop else state
+
+
+def _without_replies(messages: list[Message]) -> list[Message]:
+    return [message for message in messages if message["role"] != "assistant"]
+
+
+class ToolRollouts:
+    """The trainer's side of `GatedToolLoop`. In shadow mode, it changes nothing that verl trains on."""
+
+    # This loop has no hidden states, and no config that could limit the wait for an actor to start.
+    layers = ()
+    observer = None
+    start_timeout = None
+
+    def __init__(self, verl: DictConfig, settings: dict[str, Any]) -> None:
+        for method in (GatedToolLoop._handle_generating_state, GatedToolLoop._handle_processing_tools_state):
+            check_override(method, ToolAgentLoop, tested="verl 0.9.1")
+        if settings.get("skip_tasks"):
+            log.warning("%s.skip_tasks has no effect: verl needs a reply in every episode.", GATE)
+        self._settings = settings | {"skip_tasks": False}
+        timeout = self._settings.pop("timeout", GateConfig().timeout)
+        self.timeout = GateConfig(timeout=timeout).timeout  # which checks it
+        self.gate = as_gate(self._settings)
+
+        self.replaces_advantages = self.gate.settings.mode == "abort"
+        if self.replaces_advantages:
+            if not self.gate.settings.audit_probability:
+                raise ValueError(NO_AUDITS)
+            remove_bias(verl)
+        elif OmegaConf.select(verl, "algorithm.filter_groups.enable"):
+            log.warning(
+                "The gate sees only the groups that filter_groups keeps, and counts the rest as lost."
+            )
+
+        agent = verl.actor_rollout_ref.rollout.agent
+        self._default_loop = agent.default_agent_loop
+        self._has_verls_loop = _tool_agent_is_verls(agent.agent_loop_config_path)
+        self._ungated_loops: set[str] = set()
+
+    def route(self, batch: Any) -> list[str | None]:
+        """Send the rows of verl's tool loop to ours. Return each row's task, or None if it is not gated."""
+        loops = column(batch, "agent_name", self._default_loop)
+        extra_infos = column(batch, "extra_info", None)
+        tasks: list[str | None] = []
+        for row, prompt in enumerate(batch["raw_prompt"]):
+            if loops[row] == TOOL_AGENT and self._has_verls_loop:
+                loops[row] = GATED_TOOL_AGENT
+                tasks.append(task_name([prompt, extra_infos[row]]))
+            else:
+                self._warn_of_ungated(str(loops[row]))
+                tasks.append(None)
+        assign_non_tensor_stack(batch, "agent_name", loops)
+        return tasks
+
+    def _warn_of_ungated(self, loop: str) -> None:
+        if loop not in self._ungated_loops:
+            self._ungated_loops.add(loop)
+            log.warning("The rows of the agent loop %s are not gated: it is not verl's ToolAgentLoop.", loop)
+
+    def close(self, batch: GateBatch, episodes: list[Example], *, lost: int, **_timings: float) -> Metrics:
+        self.gate.close_batch(batch, episodes, lost=lost)
+        return self.gate.metrics()
+
+    def restore(self, folder: Path) -> None:
+        # verl's options were set for this job's mode, so the saved gate may not bring another.
+        self.gate = as_gate(self._settings | {"path": folder, "mode": self.gate.settings.mode})
+
+
+def _tool_agent_is_verls(loops_file: str | None) -> bool:
+    """Return False if the job has its own loop under the name `tool_agent`, which we must not replace."""
+    entry = _agent_loop_registry[TOOL_AGENT]
+    if loops_file:
+        listed: Any = OmegaConf.load(resolve_config_path(loops_file))
+        entry = {loop.name: loop for loop in listed}.get(TOOL_AGENT, entry)
+    return entry["_target_"] == f"{ToolAgentLoop.__module__}.{ToolAgentLoop.__name__}"

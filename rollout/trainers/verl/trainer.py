@@ -1,128 +1,191 @@
-"""## With doomcut's environments
+"""The trainer mode `doomcut`: verl's synchronous trainer, with a gate.
 
-`+doomcut` is the name or path of [a config](settings.md), or a mapping of its settings. If it has an `env`,
-doomcut's agent loop runs that environment on verl's server, and the gate's settings come from the config.
-`examples/verl.sh` is a whole job.
-
-```sh
-doomcut prepare tasks textcraft-qwen2.5-7b env.split=train --out train.parquet
-doomcut prepare tasks textcraft-qwen2.5-7b env.split=test --out test.parquet
-```
-
-Those commands write the tasks for `data.train_files` and `data.val_files`. Then add
-`trainer.v1.trainer_mode=doomcut +doomcut=textcraft-qwen2.5-7b` to the job.
-
-- **Model.** The model, its tokenizer, `custom_chat_template`, `apply_chat_template_kwargs` and the sampling
-  are verl's. `routed_experts` is passed on.
-- **Reward.** It is the environment's, unless the job has a reward function or model. That reward is then
-  trained on, and a success is at least `env.success_reward` of it. A function finds `messages`,
-  `environment_reward` and `stop_reason` in `extra_info`.
-- **Slots.** At most `workers.slots` environments are open for each GPU, or in all with an observer (below).
-  Each of verl's loop workers has at least one. Waiting for a slot is not timed.
-- **Errors.** A failed episode is masked out. Validation leaves it out, and counts it in
-  `doomcut/validation/errors`. If all fail, the job ends with the cause.
-- **Warned of:** verl's tools, its limits on turns and tool responses, `ignore_eos`, `full_determinism`, and a
-  `max_num_seqs` under the number of slots.
-- **Refused:** training rows whose `agent_name` is another loop, `sampling.constrain`,
-  `training.max_staleness`, `gate.every_tokens` and `model.revision`.
-- **No `env` in the config.** A job with tools runs verl's own loop. Any other job gets a warning, and must
-  have TextCraft tasks as its data.
-
-By default the gate reads no hidden states: doomcut cannot get them from vLLM 0.24, which verl pins, and verl
-uses vLLM's one worker extension itself. `engine.activations=observer` adds [an observer](engines.md), a
-second copy of the model that computes them. It runs on the share `workers.gpus` of a GPU that verl leaves
-free. If it has cost more than aborts have saved after 5,000 successes, the gate stops it and goes on without.
+Each step is one batch of the gate. The trainer opens it as the prompts go out, and hands it to a Ray actor
+that scores the agent loops' episodes. Once verl has the rewards, the trainer closes it, and replaces verl's
+advantages with ones that correct for the aborts. verl has no public hooks, so these are all overrides.
 """
 
 # pyright: reportMissingImports=false
 
-import json
 import logging
 import math
-from collections.abc import Iterable
-from dataclasses import replace
+import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import transfer_queue
-from omegaconf import DictConfig, open_dict
-from tensordict import TensorDict
+from omegaconf import DictConfig, OmegaConf
+from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
 from verl.utils.tensordict_utils import assign_non_tensor_stack
 
-from ...config.policy import inspect_policy
+from ...gating import Gate
+from ...gating.batches import GateBatch
+from ...gating.outcome import Outcome
+from ...gating.types import Metrics
+from ...overrides import check_override
 from ...runtime.actors import RayActor
-from ...storage.records import from_parquet
-from ...types import Episode, StopReason, reaches
-from ..advantages import gae, grpo_advantages
-from ..batch import Batch, completion_places, make_batch, without_prompts
-from ..online_gate import OnlineGate, Ticket, without_gain
-from .base import GatedTrainer, Rows, jagged, prefixed
-from .options import ERROR, MANAGED, NAME, NO_TASKS, ROUTED, adapt, has_rewards, settings
-from .server import Observer
+from ...runtime.shared_gate import ScorerActor, ScorerClient
+from ..clipping import ClipWatch
+from ..config_gate import setup_for, without_gain
+from ..gap import GapWatch
+from . import tool_loop  # as a module, since importing it loads verl, which loads this one
+from .advantages import write_advantages
+from .env_rollouts import EnvRollouts
+from .records import ASSIGNMENT, ERROR, RECORD, Assignment, Record
+from .rows import Rows, column
+from .settings import NAME, gate_settings
 
 log = logging.getLogger(__name__)
 
-OBSERVER_TRIAL = 5000
-"""Successes, by which the gate is past its warm-up, and an observer must have paid for itself."""
+_CLIP_GRAD = "actor_rollout_ref.actor.optim.clip_grad"
 
 
-class Trainer(GatedTrainer):
-    overrides = (*GatedTrainer.overrides, "_init_dataloader", "_balance_batch", "_val_metrics_update")
+@register_trainer(NAME)
+class Trainer(PPOTrainerSync):
+    """It runs doomcut's environments if the job has `+doomcut`, and otherwise gates verl's own tool loop."""
 
     def __init__(self, config: DictConfig) -> None:
-        self.settings = ours = settings(config)
-        notices = adapt(config, ours)
-        with open_dict(config):  # a worker on another node may lack the file
-            config[NAME] = json.loads(ours.model_dump_json().replace("${", r"\\${"))  # text, to OmegaConf too
-            config[MANAGED] = True
-        super().__init__(config, notices, ours.workers.start_timeout)
-        observed = ours.engine.activations == "observer" and ours.probes.scorer != "behaviour"
-        self.gate: OnlineGate = OnlineGate(
-            ours, inspect_policy(ours).layers if observed and ours.gate.mode != "off" else ()
-        )
-        self._observer = None
-        if self.gate.layers:
-            # Calls that wait for a slot must not hold up those that have one.
-            options: dict[str, object] = {"num_gpus": ours.workers.gpus or 0, "max_concurrency": 2**20}
-            self._observer = RayActor.start(Observer, options, ours, max(self.gate.layers))
-            self._observer.send("__ray_ready__").result(ours.workers.start_timeout)
-        self._ticket: Ticket | None = None
+        _check_overrides()
+        if OmegaConf.select(config, "skip.rollout_tq.enable"):
+            raise ValueError("skip.rollout_tq replays rollouts that this gate has not seen; turn it off")
+        kind = tool_loop.ToolRollouts if config.get(NAME) is None else EnvRollouts
+        self.rollouts = kind(config, gate_settings(config))
+        """All that depends on which agent loop runs. It has adapted verl's config to that loop."""
+        config.trainer.v1.trainer_mode = "sync"  # verl compares with this name in several places
+        super().__init__(config)
 
-    def _init_dataloader(self) -> None:
-        super()._init_dataloader()
-        # Other kinds of data set are checked batch by batch.
-        table: Any = getattr(self.train_dataset, "dataframe", None)
-        if columns := getattr(table, "column_names", None):
-            self._check_rows({name: table[name] for name in ("task", "agent_name") if name in columns})
+        self._scorer = RayActor.start(ScorerActor, {})
+        self._scorer.send("ready").result(self.rollouts.start_timeout)
+        self._clipping = ClipWatch(_CLIP_GRAD, OmegaConf.select(config, _CLIP_GRAD))
+        self._gaps = GapWatch()
+        self._gate_batch: GateBatch | None = None
+        self._episodes_started = 0
+        self._opening_seconds = 0.0
 
-    def _check_rows(self, columns: dict[str, Iterable[object]]) -> None:
-        if "task" not in columns:
-            raise ValueError(NO_TASKS)
-        if others := sorted({*map(str, columns.get("agent_name", ()))} - {NAME}):
-            raise ValueError(
-                f"the training data's column agent_name names the loop {others[0]}, but +{NAME} runs every "
-                f"row in an environment of ours; drop the column, or remove +{NAME} to gate your own loop"
-            )
-        self.settings.env.check_tasks(list(map(str, columns["task"])))
+    @property
+    def gate(self) -> Gate:
+        return self.rollouts.gate
 
     def _submit_batch_to_rollout(self, batch: Any) -> int:
-        self._check_rows({name: batch[name] for name in ("task", "agent_name") if name in batch})
-        if self._ticket is None:  # a refill shares its step's ticket
-            self._ticket = self.gate.open(
-                self.config.data.train_batch_size * self.config.actor_rollout_ref.rollout.n
+        # Only training prompts come this way, so validation is never gated.
+        tasks = self.rollouts.route(batch)
+        sizes = column(batch, "__rollout_n__", self.config.actor_rollout_ref.rollout.n)
+        episodes = sum(int(size) for size, task in zip(sizes, tasks, strict=True) if task is not None)
+        # verl calls this again to refill a step. Those rows join its batch, without their tasks' history.
+        if self._gate_batch is None:
+            self._gate_batch = self._open_gate_batch(episodes, [task for task in tasks if task is not None])
+        self._episodes_started += episodes
+
+        assignments = []
+        for task, visit in zip(tasks, self.gate.take_visits(len(tasks)), strict=True):
+            if task is None:
+                assignments.append({})
+                continue
+            assignment = Assignment(
+                task=task,
+                visit=visit,
+                setup=setup_for(self._gate_batch, task, visit, self.rollouts.layers),
+                scorer=self._scorer.name,
+                timeout=self.rollouts.timeout,
+                observer=self.rollouts.observer.name if self.rollouts.observer else None,
             )
-            # The tasks of a refill are scored without their history.
-            self.gate.publish(self._ticket, [self._replica], tasks=map(str, batch["task"]))
-        observer = self._observer and self._observer.name
-        actors, terms = {"gate": self._replica.name, "observer": observer}, self._ticket.terms_for
-        # verl's learner reads every token, so a skip would only add variance.
-        orders = [
-            actors | {"visit": visit, "terms": vars(terms(str(task), visit)) | {"skip_below": 0.0}}
-            for visit, task in zip(self.gate.core.take_visits(len(batch)), batch["task"], strict=True)
-        ]
-        assign_non_tensor_stack(batch, NAME, orders)
+            assignments.append(assignment.model_dump())
+        assign_non_tensor_stack(batch, ASSIGNMENT, assignments)
         return super()._submit_batch_to_rollout(batch)
+
+    def _open_gate_batch(self, episodes: int, tasks: list[str]) -> GateBatch:
+        started = time.perf_counter()
+        gate_batch = self.gate.open_batch(max(1, episodes))
+        self._opening_seconds = time.perf_counter() - started
+        self._episodes_started = 0
+        ScorerClient(self._scorer, self.rollouts.timeout).hold(gate_batch.part(0, 1, tasks))
+        return gate_batch
+
+    def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        # This is the first point at which verl has every reward. Its own method runs even if we replace the
+        # advantages, since it also computes the weights of `rollout_correction`.
+        batch = super()._compute_advantage(batch, metrics)
+        rows = Rows(batch)
+        gated = []
+        outcomes = []
+        turn_starts = []
+        for extra, reward in zip(rows.extra_fields, rows.rewards(), strict=True):
+            if RECORD in extra:
+                record = Record.decode(extra[RECORD])
+                episode = record.episode
+                if record.awaits_reward:
+                    episode = episode.with_reward(reward, self.gate.settings.success_at)
+                gated.append(episode)
+                outcomes.append(episode.outcome)
+                turn_starts.append(record.turn_starts)
+            else:  # a row of the user's own loop counts as one turn that was never flagged
+                known = reward if math.isfinite(reward) else None
+                outcomes.append(Outcome(task="", turns=1, reward=known, success=None))
+                turn_starts.append([0])
+
+        metrics.update(_prefixed(self._close_gate_batch(gated)))
+        if not self.rollouts.replaces_advantages:
+            return batch
+        return write_advantages(rows, outcomes, turn_starts, self.config.algorithm, self.use_critic)
+
+    def _close_gate_batch(self, episodes: list[Any]) -> Metrics:
+        assert self._gate_batch is not None
+        metrics = self.rollouts.close(
+            self._gate_batch,
+            episodes,
+            lost=self._episodes_started
+            - len(episodes),  # verl drops one whose loop or reward function raises
+            seconds=self.timing_raw.get("gen", 0),
+            gate_seconds=self._opening_seconds,
+        )
+        self._gate_batch = None
+        if self.rollouts.replaces_advantages and self.config.algorithm.adv_estimator != "gae":
+            return metrics
+        return without_gain(metrics)  # the gain holds only for a job that trains on the gate's baselines
+
+    def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        # The actor's log-probabilities first exist here. A gap to the sampler's shows a lost weight update.
+        batch = super()._compute_old_log_prob(batch, metrics)
+        rollout = self.config.actor_rollout_ref.rollout
+        copies_the_samplers = OmegaConf.select(self.config, "algorithm.rollout_correction.bypass_mode")
+        if rollout.calculate_log_probs and not copies_the_samplers:
+            rows = Rows(batch)
+            self._gaps.add(rows.read("rollout_log_probs"), rows.read("old_log_probs"), rows.mask)
+            samples_every_token = rollout.top_p >= 1 and rollout.top_k <= 0  # or else a gap is expected
+            metrics.update(_prefixed(self._gaps.close(warns=samples_every_token)))
+        return batch
+
+    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        # verl reports the gradient's norm here. A clip that acts on most steps undoes the audits' weights.
+        batch = super()._update_actor(batch, metrics)
+        self._clipping.see(metrics.get("actor/grad_norm"), self.gate.metrics())
+        return batch
+
+    def _save_checkpoint(self) -> None:
+        # The gate is saved first, since verl ends by marking the checkpoint as the one to resume from.
+        self.gate.save(self._step_folder() / NAME)
+        super()._save_checkpoint()
+
+    def _load_checkpoint(self) -> None:
+        # verl tells no one which folder it resumed from, so we work that out from the step that it read.
+        super()._load_checkpoint()
+        if not self.global_steps:
+            return
+        folder = self._step_folder()
+        if self.config.trainer.resume_mode == "resume_path":
+            folder = Path(self.config.trainer.resume_from_path)
+        if (folder / NAME).is_dir():
+            self.rollouts.restore(folder / NAME)
+        else:
+            log.warning("%s was not saved with doomcut, so the gate starts afresh", folder)
+
+    def _step_folder(self) -> Path:
+        return Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
+
+    def _init_dataloader(self) -> None:
+        # verl has now read the data set, and no model. This is the time to refuse tasks that cannot run.
+        super()._init_dataloader()
+        if isinstance(self.rollouts, EnvRollouts):
+            self.rollouts.check_dataset(self.train_dataset)
 
     def _balance_batch(
         self,
@@ -131,61 +194,15 @@ class Trainer(GatedTrainer):
         logging_prefix: str = "global_seqlen",
         keep_minibatch: bool = False,
     ) -> Any:
-        """The first that verl does with a step's rollouts, before it trips over rows without replies."""
-        rows = Rows(batch)
-        errors = [error for extra in rows.extras if (error := extra.get(ERROR))]
-        if errors and not rows["response_mask"].any():
-            raise RuntimeError(f"every episode of the step failed; the last: {errors[-1]}")
-        if self.config.actor_rollout_ref.rollout.enable_rollout_routing_replay:
-            _fill_routes(rows, batch.partition_id)
+        # This comes before verl's first forward pass, which would trip over environments' empty rows.
+        if isinstance(self.rollouts, EnvRollouts):
+            rows = Rows(batch)
+            errors = [extra[ERROR] for extra in rows.extra_fields if ERROR in extra]
+            if errors and not rows.mask.any():
+                raise RuntimeError(f"every episode of the step failed; the last: {errors[-1]}")
+            if self.config.actor_rollout_ref.rollout.enable_rollout_routing_replay:
+                rows.fill_routes()
         return super()._balance_batch(batch, metrics, logging_prefix, keep_minibatch)
-
-    def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        batch = super()._compute_advantage(batch, metrics)  # for its corrections of the rollout's precision
-        rows = Rows(batch, "rm_scores", *["values"] * self.use_critic)
-        episodes = [next(from_parquet(extra[NAME])) for extra in rows.extras]
-        if has_rewards(self.config):
-            episodes = list(map(self._rewarded, episodes, rows.rewards()))
-        metrics.update(self._settle(episodes))
-        whole = make_batch(episodes)
-        return rows.put(self._advantages(whole, rows), whole.estimated_rewards)
-
-    def _rewarded(self, episode: Episode, reward: float) -> Episode:
-        """With the job's own reward in place of the environment's, for the gate as for the advantages."""
-        if episode.reward is None:
-            return episode
-        if not math.isfinite(reward):
-            error = f"its reward is {reward}"
-            return replace(episode, reward=None, success=None, stop_reason=StopReason.ERROR, error=error)
-        success, reason = reaches(reward, self.settings.env.success_reward), episode.stop_reason
-        if reason in (StopReason.SUCCEEDED, StopReason.FAILED):
-            reason = StopReason.SUCCEEDED if success else StopReason.FAILED
-        return replace(episode, reward=reward, success=success, stop_reason=reason)
-
-    def _advantages(self, batch: Batch, rows: Rows) -> np.ndarray:
-        algorithm, estimator, width = self.config.algorithm, self.settings.training.estimator, rows.width
-        if algorithm.adv_estimator != "gae":
-            return without_prompts(batch, grpo_advantages(batch, estimator), width)
-        whole, (ours, theirs) = np.zeros(batch.token_ids.shape), completion_places(batch, width)
-        whole[ours] = rows["values"][theirs]
-        return without_prompts(batch, gae(batch, whole, algorithm.gamma, algorithm.lam, estimator)[0], width)
-
-    def _settle(self, episodes: list[Episode]) -> dict[str, float]:
-        assert self._ticket
-        ticket, self._ticket = self._ticket, None
-        self.gate.close(ticket, episodes, self.timing_raw.get("gen", 0), self.settings.workers.count)
-        if all(episode.stop_reason == StopReason.ERROR for episode in episodes):
-            raise RuntimeError(f"every episode of the step failed; the last: {episodes[-1].error}")
-        metrics = self.gate.metrics()
-        tried = self.gate.state.budget.successes >= OBSERVER_TRIAL
-        if self._observer and tried and (metrics["total/saved_gpu_seconds_estimated"] or 0) < 0:
-            log.warning(
-                "The observer has cost more than aborts have saved, so the gate goes on without a probe"
-            )
-            self.gate.forget_activations()
-            self._observer.kill()
-            self._observer = None
-        return prefixed(without_gain(metrics) if self.config.algorithm.adv_estimator == "gae" else metrics)
 
     def _val_metrics_update(
         self,
@@ -195,38 +212,47 @@ class Trainer(GatedTrainer):
         sample_turns: list[int],
         expected_acc_counts: dict[tuple[str, str], int] | None = None,
     ) -> dict[str, float]:
-        """Leave out the episodes that ended in an error, which verl would count as an accuracy of 0."""
+        # verl would count an environment's error as an accuracy of 0, so we leave those episodes out.
         errors = reward_extra_infos_dict.pop(ERROR, None) or [None] * len(sample_uids)
-        failed, expected = [error for error in errors if error], dict(expected_acc_counts or {})
-        if len(failed) == len(errors) > 0:
-            raise RuntimeError(f"every validation episode failed; the last: {failed[-1]}")
+        failed = [row for row, error in enumerate(errors) if error]
+        kept = [row for row, error in enumerate(errors) if not error]
         if failed:
-            log.warning(
-                "%d validation episodes failed, and are left out; the last: %s", len(failed), failed[-1]
-            )
-        for source, uid, error in zip(data_sources, sample_uids, errors, strict=True):
-            if error and (key := (str(source), str(uid))) in expected:
-                expected[key] -= 1
-
-        def kept(values: list[Any]) -> list[Any]:
-            return [value for value, error in zip(values, errors, strict=True) if not error]
-
-        infos = {name: kept(values) for name, values in reward_extra_infos_dict.items()}
+            last = errors[failed[-1]]
+            if not kept:
+                raise RuntimeError(f"every validation episode failed; the last: {last}")
+            log.warning("%d validation episodes failed, and are left out; the last: %s", len(failed), last)
+            for row in failed:
+                prompt = (str(data_sources[row]), str(sample_uids[row]))
+                if expected_acc_counts and prompt in expected_acc_counts:
+                    expected_acc_counts[prompt] -= 1
+            data_sources = [data_sources[row] for row in kept]
+            sample_uids = [sample_uids[row] for row in kept]
+            sample_turns = [sample_turns[row] for row in kept]
+            reward_extra_infos_dict = {
+                name: [values[row] for row in kept] for name, values in reward_extra_infos_dict.items()
+            }
         metrics = super()._val_metrics_update(
-            kept(data_sources), kept(sample_uids), infos, kept(sample_turns), expected
+            data_sources, sample_uids, reward_extra_infos_dict, sample_turns, expected_acc_counts
         )
-        return metrics | prefixed({"validation/errors": len(failed)})
+        if isinstance(self.rollouts, EnvRollouts):
+            metrics[f"{NAME}/validation/errors"] = len(failed)
+        return metrics
 
-    def _load_gate(self, folder: Path) -> None:
-        self.gate.load(folder)
+
+def _check_overrides() -> None:
+    for method in (
+        Trainer._submit_batch_to_rollout,
+        Trainer._compute_advantage,
+        Trainer._compute_old_log_prob,
+        Trainer._update_actor,
+        Trainer._save_checkpoint,
+        Trainer._load_checkpoint,
+        Trainer._init_dataloader,
+        Trainer._balance_batch,
+        Trainer._val_metrics_update,
+    ):
+        check_override(method, PPOTrainerSync, tested="verl 0.9.1")
 
 
-def _fill_routes(rows: Rows, partition: str) -> None:
-    """Router replay wants `routed_experts` of every row, and one without replies cannot know the shape."""
-    routed = [key for key, extra in zip(rows.keys, rows.extras, strict=True) if extra[ROUTED]]
-    if routed and (lacking := sorted({*rows.keys} - {*routed})):
-        model = transfer_queue.kv_batch_get(keys=routed[:1], partition_id=partition)["routed_experts"][0]
-        ids = transfer_queue.kv_batch_get(keys=lacking, partition_id=partition, select_fields=["input_ids"])
-        zeros = jagged([model.new_zeros(len(row), *model.shape[1:]) for row in ids["input_ids"].unbind()])
-        fields = TensorDict({"routed_experts": zeros}, len(lacking))
-        transfer_queue.kv_batch_put(keys=lacking, partition_id=partition, fields=fields)
+def _prefixed(metrics: Metrics) -> dict[str, float]:
+    return {f"{NAME}/{key}": value for key, value in metrics.items() if value is not None}
