@@ -2,19 +2,27 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
+from ...calibration import Cascade
 from .budget import Allowance, RecallBudget
 from .outcome import Outcome
-from .policy import Policy
+from .policy import Policy, threshold_flagging, threshold_losing
+from .refitting import LEAST_OF_EACH_OUTCOME
 from .session import Decider, Session
+from .settings import Settings
+from .state import DEFAULT_GROUP_SIZE, GateState
 from .types import START, Forecast, Metrics, Query, SessionSetup, Verdict
 
 LEAST_BATCH = 16
 MOST_BATCHES = 32
 """A session that is still open after this many later batches counts as lost, and its audit as a success."""
+
+NO_BATCH_METRICS: Metrics = {"gate/audit_probability": None, "gate/aborts_allowed": 0, "gate/threshold": None}
 
 
 @dataclass(eq=False)
@@ -134,7 +142,95 @@ class GateBatch(Decider):
         return Verdict(forecast, flagged=True, chance=chance, audit_batch=charge_to.number)
 
 
-NO_BATCH_METRICS: Metrics = {"gate/audit_probability": None, "gate/aborts_allowed": 0, "gate/threshold": None}
+def open_frozen_batch(cascade: Cascade, settings: Settings) -> GateBatch:
+    """Return the one batch that serves a frozen gate for ever. Its recall needs no limit on aborts."""
+    policy = Policy.of(cascade)
+    scored = settings.mode != "off"
+    may_abort = settings.mode == "abort" and settings.audit_probability < 1
+    setup = SessionSetup(
+        batch=0,
+        seed=settings.seed,
+        success_at=settings.success_at,
+        scored=scored,
+        may_abort=may_abort,
+        layer=policy.forecaster.layer if scored else None,
+        characters=policy.forecaster.characters,
+        reads_text=policy.forecaster.combined is not None,
+        reads_earlier_scores=policy.forecaster.priority is not None,
+    )
+    allowance = Allowance(settings.audit_probability, most_aborts=math.inf if may_abort else 0)
+    return GateBatch(setup, policy, allowance)
+
+
+def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> GateBatch:
+    """Take an allowance from the budget, and set a threshold that will spend it well."""
+    settings = state.settings
+    if state.accounts.episodes >= state.compare_layers_at:
+        state.kept_layer = None
+    if state.next_visit >= state.next_default_group_at:
+        state.default_group += 1
+        state.next_default_group_at = state.next_visit + DEFAULT_GROUP_SIZE
+    setup = SessionSetup(
+        batch=state.next_batch,
+        seed=settings.seed,
+        success_at=settings.success_at,
+        keep_layers=() if state.kept_layer is None else (state.kept_layer,),
+        reads_text=settings.mode != "off",
+        default_group=state.default_group,
+    )
+    state.next_batch += 1
+    allowance = state.budget.allow(episodes, concurrent)
+    if state.forecaster is None or settings.mode != "abort" or allowance.audit_probability >= 1:
+        state.budget.shrink(allowance, 0)
+    if settings.mode == "off":
+        return GateBatch(setup, policy=None, allowance=allowance, size=episodes)
+    policy = online_policy(state, allowance.flag_share, gradual=settings.stopping == "gradual")
+    if policy is None:
+        note = (
+            f"The gate is still learning. It needs {LEAST_OF_EACH_OUTCOME} failures and as "
+            f"many successes (rewards of at least {settings.success_at:g}), each of more than one turn."
+        )
+        return GateBatch(replace(setup, note=note), policy=None, allowance=allowance, size=episodes)
+
+    forecaster = policy.forecaster
+    reward_gap = abs(forecaster.success_reward - forecaster.failure_reward)
+    setup = replace(
+        setup,
+        scored=True,
+        may_abort=allowance.most_aborts > 0,
+        gradual=policy.gradual,
+        layer=forecaster.layer,
+        reads_earlier_scores=forecaster.priority is not None,
+        # Where a group's episodes end alike, all advantages are small, and the limit shrinks with them.
+        skip_below=settings.skip_below * reward_gap * math.sqrt(forecaster.within_groups),
+        within_groups=forecaster.within_groups,
+    )
+    forecasts_start = forecaster.success_rate is not None
+    # A simple rule's count, such as the tokens so far, says nothing before the first turn.
+    ranks_by_forecast = forecaster.combined is not None and forecaster.combined.ranking == "forecast"
+    return GateBatch(
+        setup,
+        policy,
+        allowance,
+        size=episodes,
+        forecasts_are_baselines=settings.baseline == "turn" and forecasts_start,
+        skips_tasks=settings.skip_tasks and forecasts_start and ranks_by_forecast,
+    )
+
+
+def online_policy(state: GateState, flag_share: float, *, gradual: bool) -> Policy | None:
+    """Set the threshold so that it would have flagged this share of the recent successes."""
+    forecaster = state.forecaster
+    if forecaster is None:
+        return None
+    history = state.history if forecaster.combined else None
+    successes = np.reshape(state.success_priorities, (-1, 2))
+    if not gradual or forecaster.best_threshold is None:
+        return Policy(forecaster, threshold=threshold_flagging(flag_share, successes), history=history)
+    floor = state.budget.audit_probability
+    lost_share = flag_share * (1 - min(floor, 0.5))
+    threshold = threshold_losing(lost_share, successes, floor=floor, lowest=forecaster.best_threshold)
+    return Policy(forecaster, threshold=threshold, gradual=True, history=history)
 
 
 class BatchQueue:
@@ -146,9 +242,9 @@ class BatchQueue:
     order in which they were read, which the recall bound needs.
     """
 
-    def __init__(self, budget: RecallBudget, open_batch: Callable[[int], GateBatch]) -> None:
-        self._budget = budget
-        self._open_batch = open_batch
+    def __init__(self, state: GateState) -> None:
+        self._state = state
+        self._budget = state.budget
         self.lost = 0
         """The sessions that were given up for being open too long, and have not finished since."""
         self.scoring: dict[int, GateBatch] = {}
@@ -163,7 +259,7 @@ class BatchQueue:
         """Return the batch for a new session. A batch holds about as many sessions as run at once."""
         if self._filling is None or self._is_full(self._filling, task):
             self._end_filling()
-            self._filling = self._open_batch(max(LEAST_BATCH, self._most_open))
+            self._filling = open_online_batch(self._state, max(LEAST_BATCH, self._most_open))
             self.scoring[self._filling.number] = self._filling
             self._unsettled[self._filling.number] = self._filling
             self._most_open = 0

@@ -44,7 +44,7 @@ def load(
 ) -> GateState:
     """Return the state of a saved gate, a cascade, or a run's cascade, with some settings replaced."""
     if isinstance(source, GateState):
-        state = source
+        state = source.model_copy(deep=True)
     elif isinstance(source, Cascade):
         state = _frozen(source)
     else:

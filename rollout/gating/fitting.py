@@ -131,9 +131,8 @@ def fit_scorer(
     With `simple_rules`, it ranks episodes by a cap or an error count where that clearly saves more. A probe
     makes the gate need hidden states, so it is kept only if it lowers the loss, unless `always_probe`.
     """
-    from ...probes.fit_stack import (
-        fit_stack,
-    )  # scikit-learn is slow to import, and applying a gate needs none
+    # The fitters import scikit-learn, which is slow to load, and which applying a gate does not need.
+    from ...probes.fit_stack import fit_stack
 
     if kind == "stack" and not data.rows.activations:
         raise ValueError("the scorer `stack` needs activations, and these episodes have none")

@@ -1,7 +1,6 @@
 """Defines `Gate`, which opens batches, learns from how their episodes end, and refits its scorer."""
 
 import logging
-import math
 import sys
 import threading
 from collections import deque
@@ -12,22 +11,27 @@ from os import PathLike
 from pathlib import Path
 from typing import NoReturn, Self
 
-import numpy as np
-
 from ...calibration import Cascade, Replay
 from ...calibration.replay import replay as replay_flags
 from ...calibration.types import Method, Promise
 from ...probes.history import Past
 from . import files, refitting
 from .accounts import Accounts
-from .batches import NO_BATCH_METRICS, BatchQueue, GateBatch
+from .batches import (
+    NO_BATCH_METRICS,
+    BatchQueue,
+    GateBatch,
+    online_policy,
+    open_frozen_batch,
+    open_online_batch,
+)
 from .budget import Allowance, RecallBudget
 from .examples import Example, Log, examples_of
 from .fitting import fit_on_logs, replay
-from .policy import Policy, threshold_flagging, threshold_losing
+from .policy import Policy
 from .session import SessionSource
 from .settings import Settings
-from .state import DEFAULT_GROUP_SIZE, GateState
+from .state import GateState
 from .types import Metrics, Query, SessionSetup, Verdict
 
 log = logging.getLogger(__name__)
@@ -162,10 +166,9 @@ class Gate(SessionSource):
     @property
     def layer(self) -> int | None:
         """The layer whose hidden state the gate needs, if it needs one."""
-        forecaster = self._frozen.policy.forecaster if self._frozen and self._frozen.policy else None
-        forecaster = forecaster or self._state.forecaster
-        if forecaster and forecaster.layer is not None:
-            return forecaster.layer
+        policy = self.policy()
+        if policy and policy.forecaster.layer is not None:
+            return policy.forecaster.layer
         return self._state.kept_layer
 
     @property
@@ -201,7 +204,7 @@ class Gate(SessionSource):
                 return self._frozen.policy
             self._adopt_refit()
             allowance = self._state.budget.model_copy().allow(episodes=1)
-            return self._online_policy(allowance.flag_share, gradual=False)
+            return online_policy(self._state, allowance.flag_share, gradual=False)
 
     def replay(self, logs: Iterable[Log]) -> Replay:
         """Return [the recall and saving](calibration.md#replay) that the gate would have had on logs.
@@ -237,7 +240,7 @@ class Gate(SessionSource):
             if self._frozen:
                 return self._frozen
             self._adopt_refit()
-            batch = self._open_online_batch(episodes, concurrent)
+            batch = open_online_batch(self._state, episodes, concurrent)
             self._opened.add(batch.number)
             return batch
 
@@ -322,100 +325,11 @@ class Gate(SessionSource):
                 raise ValueError("the scorer `stack` cannot be refitted in training; choose another scorer")
             state.budget.audit_probability = settings.audit_probability or 1
         self._state = state
-        self._frozen = self._open_frozen_batch(state.cascade) if state.cascade else None
+        self._frozen = open_frozen_batch(state.cascade, settings) if state.cascade else None
         self._latest = self._frozen
-        self._queue = BatchQueue(state.budget, self._open_online_batch)
+        self._queue = BatchQueue(state)
         self._opened: set[int] = set()
         self._refit: Future[refitting.Refit] | None = None
-
-    def _open_frozen_batch(self, cascade: Cascade) -> GateBatch:
-        """Return the one batch that serves a frozen gate for ever. Its recall needs no limit on aborts."""
-        settings = self.settings
-        policy = Policy.of(cascade)
-        scored = settings.mode != "off"
-        may_abort = settings.mode == "abort" and settings.audit_probability < 1
-        setup = SessionSetup(
-            batch=0,
-            seed=settings.seed,
-            success_at=settings.success_at,
-            scored=scored,
-            may_abort=may_abort,
-            layer=policy.forecaster.layer if scored else None,
-            characters=policy.forecaster.characters,
-            reads_text=policy.forecaster.combined is not None,
-            reads_earlier_scores=policy.forecaster.priority is not None,
-        )
-        allowance = Allowance(settings.audit_probability, most_aborts=math.inf if may_abort else 0)
-        return GateBatch(setup, policy, allowance)
-
-    def _open_online_batch(self, episodes: int, concurrent: int = 1) -> GateBatch:
-        state = self._state
-        settings = state.settings
-        if state.accounts.episodes >= state.compare_layers_at:
-            state.kept_layer = None
-        if state.next_visit >= state.next_default_group_at:
-            state.default_group += 1
-            state.next_default_group_at = state.next_visit + DEFAULT_GROUP_SIZE
-        setup = SessionSetup(
-            batch=state.next_batch,
-            seed=settings.seed,
-            success_at=settings.success_at,
-            keep_layers=() if state.kept_layer is None else (state.kept_layer,),
-            reads_text=settings.mode != "off",
-            default_group=state.default_group,
-        )
-        state.next_batch += 1
-        allowance = state.budget.allow(episodes, concurrent)
-        if state.forecaster is None or settings.mode != "abort" or allowance.audit_probability >= 1:
-            state.budget.shrink(allowance, 0)
-        if settings.mode == "off":
-            return GateBatch(setup, policy=None, allowance=allowance, size=episodes)
-        policy = self._online_policy(allowance.flag_share, gradual=settings.stopping == "gradual")
-        if policy is None:
-            note = (
-                f"The gate is still learning. It needs {refitting.LEAST_OF_EACH_OUTCOME} failures and as "
-                f"many successes (rewards of at least {settings.success_at:g}), each of more than one turn."
-            )
-            return GateBatch(replace(setup, note=note), policy=None, allowance=allowance, size=episodes)
-
-        forecaster = policy.forecaster
-        reward_gap = abs(forecaster.success_reward - forecaster.failure_reward)
-        setup = replace(
-            setup,
-            scored=True,
-            may_abort=allowance.most_aborts > 0,
-            gradual=policy.gradual,
-            layer=forecaster.layer,
-            reads_earlier_scores=forecaster.priority is not None,
-            # Where a group's episodes end alike, all advantages are small, and the limit shrinks with them.
-            skip_below=settings.skip_below * reward_gap * math.sqrt(forecaster.within_groups),
-            within_groups=forecaster.within_groups,
-        )
-        forecasts_start = forecaster.success_rate is not None
-        # A simple rule's count, such as the tokens so far, says nothing before the first turn.
-        ranks_by_forecast = forecaster.combined is not None and forecaster.combined.ranking == "forecast"
-        return GateBatch(
-            setup,
-            policy,
-            allowance,
-            size=episodes,
-            forecasts_are_baselines=settings.baseline == "turn" and forecasts_start,
-            skips_tasks=settings.skip_tasks and forecasts_start and ranks_by_forecast,
-        )
-
-    def _online_policy(self, flag_share: float, *, gradual: bool) -> Policy | None:
-        """Set the threshold so that it would have flagged this share of the recent successes."""
-        forecaster = self._state.forecaster
-        if forecaster is None:
-            return None
-        history = self._state.history if forecaster.combined else None
-        successes = np.reshape(self._state.success_priorities, (-1, 2))
-        if not gradual or forecaster.best_threshold is None:
-            return Policy(forecaster, threshold=threshold_flagging(flag_share, successes), history=history)
-        floor = self._state.budget.audit_probability
-        lost_share = flag_share * (1 - min(floor, 0.5))
-        threshold = threshold_losing(lost_share, successes, floor=floor, lowest=forecaster.best_threshold)
-        return Policy(forecaster, threshold=threshold, gradual=True, history=history)
 
     def _learn_from(self, example: Example, *, scored: bool) -> None:
         state = self._state
@@ -441,14 +355,13 @@ class Gate(SessionSource):
                 state.window.popleft()
 
     def _add_to_history(self, example: Example) -> Past | None:
-        """Returns the task's history as the episode's own scorer could see it, for fitting the next one."""
+        """Add the episode to its task's history, and return that history as the episode could see it."""
         outcome = example.outcome
         if example.group is None:
             return None
         history = self._state.history
-        past = history.of(
-            outcome.task, example.group if example.history_before is None else example.history_before
-        )
+        before = example.group if example.history_before is None else example.history_before
+        past = history.of(outcome.task, before)
         if outcome.success is not None:
             added = Past(1, int(outcome.success), finished=1, tokens=outcome.tokens, turns=outcome.turns)
             history.add(outcome.task, example.group, added)
