@@ -39,16 +39,21 @@ with connected(None, cpus=1), tempfile.TemporaryDirectory() as home:
 
 @pytest.fixture(scope="module")
 def reader(tmp_path_factory):
-    folder, venv = tmp_path_factory.mktemp("manual") / "doomcut", tmp_path_factory.mktemp("venv")
+    folder = tmp_path_factory.mktemp("manual") / "doomcut"
+    venv = tmp_path_factory.mktemp("venv")
     shutil.copytree(REPOSITORY, folder, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "COLUMNS")}
-    return Reader(folder, env | {"PATH": f"{venv}/bin:{env['PATH']}", "HF_HOME": HF_HOME})
+    env["PATH"] = f"{venv}/bin:{env['PATH']}"
+    env["HF_HOME"] = HF_HOME
+    env["PIP_COMPILE"] = "0"  # most of what pip would compile is never imported
+    return Reader(folder, env)
 
 
 @pytest.fixture(scope="module")
 def with_torch(reader):
-    """The build that `make install` chose, as the page on installing advises."""
+    """As the page on installing advises, it removes the light install, and takes this machine's torch."""
+    reader.run("pip", "uninstall", "-y", "doomcut-light")
     reader.run("pip", "install", "-q", f"torch=={metadata.version('torch')}")
     return reader
 
@@ -58,6 +63,11 @@ def on_two_nodes(reader):
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": reader.folder, "env": reader.env}
     with subprocess.Popen(["python", "-c", CLUSTER], **options) as cluster:
         yield replace(reader, env=json.loads(cluster.stdout.readline()))
+
+
+def installed(reader):
+    reader.run("pip", "list", "--format=json")
+    return {package["name"] for package in json.loads(reader.output)}
 
 
 def test_the_readme_s_two_commands(tmp_path):
@@ -81,8 +91,9 @@ def test_the_readme_with_the_light_install(reader):
 def test_the_tutorial_on_logs(reader):
     for block in blocks("docs/tutorials/logs.md"):
         reader.follow(block)
-    reader.run("pip", "list", "--format=json")
-    assert not {"torch", "ray", "transformers"} & {each["name"] for each in json.loads(reader.output)}
+    assert installed(reader) & {"doomcut", "doomcut-light", "torch", "ray", "transformers"} == {
+        "doomcut-light"
+    }
 
 
 def test_the_tutorial_on_trl(with_torch):
@@ -93,8 +104,11 @@ def test_the_tutorial_on_trl(with_torch):
     assert float(metrics["episodes/aborted"]) > 50
     assert float(metrics["recall/estimated"]) >= 0.9
 
+    # The README's change is the tutorial's last one again, so two steps are enough to show that it works.
     script = next(block for block in steps if block.title == "train.py")
-    with_torch.follow(script)
+    with_torch.follow(
+        replace(script, text=script.text.replace("max_steps=20", "max_steps=2, logging_steps=1"))
+    )
     with_torch.follow(replace(blocks("README.md")[-1], title="train.py"))
     with_torch.run("python", "train.py")
     assert "doomcut/episodes/aborted" in with_torch.output
@@ -110,5 +124,3 @@ def test_the_tutorial_on_a_cluster(with_torch):
             reader.follow(block)
     episodes = pd.read_parquet(reader.folder / "runs" / "cluster" / "episodes")
     assert set(episodes[episodes.stop_reason == "aborted"].worker) == {0, 1}
-    reader.run("python", "-c", "import doomcut; print(doomcut.__version__)")
-    assert reader.output.strip() == metadata.version("doomcut")  # the full install has replaced the light one

@@ -26,11 +26,19 @@ def examples(page, language="python"):
 
 def patched(text, diff):
     """A line is added after the diff's line before it."""
-    lines, place = text.splitlines(), 0
-    for mark, line in ((each[0], each[1:]) for each in diff.splitlines()):
-        place = place if mark == "+" else lines.index(line, place)
-        lines[place : place + (mark != "+")] = [] if mark == "-" else [line]
-        place += mark != "-"
+    lines = text.splitlines()
+    place = 0
+    for change in diff.splitlines():
+        mark = change[0]
+        line = change[1:]
+        if mark == "+":
+            lines.insert(place, line)
+            place += 1
+        elif mark == "-":
+            place = lines.index(line, place)
+            del lines[place]
+        else:
+            place = lines.index(line, place) + 1
     return "\n".join(lines) + "\n"
 
 
@@ -48,9 +56,8 @@ class Reader:
     def run(self, *command):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         result = subprocess.run(command, cwd=self.folder, env=self.env, timeout=1800, **pipes)
-        print(
-            f"$ {command[-1]}\n{result.stdout}"
-        )  # `pytest -s` shows it, for a page whose output is outdated
+        # `pytest -s` shows this, for a page whose output is outdated.
+        print(f"$ {command[-1]}\n{result.stdout}")
         assert result.returncode == 0, result.stderr[-5000:]
         self.output = result.stdout
 
@@ -63,5 +70,8 @@ class Reader:
         elif block.language == "text":
             for excerpt in block.text.split("...\n"):
                 assert without_figures(excerpt) in without_figures(self.output)
+        elif block.language == "sh":
+            self.run("bash", "-ec", block.text)
         else:
-            self.run(*{"sh": ["bash", "-ec"], "python": ["python", "-c"]}[block.language], block.text)
+            assert block.language == "python"
+            self.run("python", "-c", block.text)
