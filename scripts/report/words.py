@@ -16,7 +16,7 @@ _SCORERS = {
         "all signals",
         "Reads the wording, the behaviour, the task's history and any hidden state (--scorer combined).",
     ),
-    "behaviour": ("without hidden states", "Reads none of the policy's hidden states (--scorer behaviour)."),
+    "behaviour": ("no hidden states", "Reads none of the policy's hidden states (--scorer behaviour)."),
     "stack": (
         "probe of Ruan et al.",
         "Reads a probe's score and four counts, as published (--scorer stack).",

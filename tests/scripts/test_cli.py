@@ -54,7 +54,7 @@ def cascade(labelled):
     shown = invoke("calibrate", labelled, "--recall", "0.85", "--out", path)
     for words in (
         "all signals",
-        "without hidden states",
+        "no hidden states",
         "turn cap of",
         "error limit of",
         "95% interval",
