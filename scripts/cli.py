@@ -12,7 +12,6 @@ from ..rollout.runtime.process import collect_garbage_seldom
 from .commands import analysis
 from .commands.doctor import doctor
 from .commands.serve import serve
-from .commands.show import show
 from .console import messages, results, show_logs
 from .signals import stop_on_signals
 
@@ -103,7 +102,7 @@ def collect(
 for command in (
     analysis.calibrate,
     analysis.evaluate,
-    show,
+    analysis.show,
     analysis.report,
     analysis.certify,
     analysis.plan,

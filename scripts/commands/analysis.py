@@ -7,59 +7,36 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..console import results, say
-from .options import (
-    JOB,
-    Auditor,
-    Cost,
-    Delta,
-    Group,
-    Judge,
-    JudgeLayers,
-    JudgeTokens,
-    Messages,
-    Method,
-    Options,
-    PolicyBillions,
-    Promise,
-    Recall,
-    Reward,
-    Rewards,
-    RewardsBy,
-    Scorer,
-    Seed,
-    SourcePath,
-    SuccessAt,
-    Task,
-    Unit,
-)
+from . import options as flags
+from .options import JOB, Options
 
 if TYPE_CHECKING:
     from ...calibration import Cascade
 
 
 def calibrate(
-    source: SourcePath,
+    source: flags.SourcePath,
     out: Annotated[Path, typer.Option(help="The cascade file to write, such as `cascade.json`.")],
-    recall: Recall = None,
-    method: Method = None,
-    promise: Promise = None,
-    scorer: Scorer = None,
-    seed: Seed = None,
-    delta: Delta = None,
-    cost: Cost = None,
-    auditor: Auditor = None,
-    task: Task = None,
-    reward: Reward = None,
-    messages: Messages = None,
-    unit: Unit = None,
-    group: Group = None,
-    rewards: Rewards = None,
-    success_at: SuccessAt = None,
-    judge: Judge = None,
-    judge_layers: JudgeLayers = None,
-    judge_tokens: JudgeTokens = None,
-    policy_billions: PolicyBillions = None,
-    rewards_by: RewardsBy = None,
+    recall: flags.Recall = None,
+    method: flags.Method = None,
+    promise: flags.Promise = None,
+    scorer: flags.Scorer = None,
+    seed: flags.Seed = None,
+    delta: flags.Delta = None,
+    cost: flags.Cost = None,
+    auditor: flags.Auditor = None,
+    task: flags.Task = None,
+    reward: flags.Reward = None,
+    messages: flags.Messages = None,
+    unit: flags.Unit = None,
+    group: flags.Group = None,
+    rewards: flags.Rewards = None,
+    success_at: flags.SuccessAt = None,
+    judge: flags.Judge = None,
+    judge_layers: flags.JudgeLayers = None,
+    judge_tokens: flags.JudgeTokens = None,
+    policy_billions: flags.PolicyBillions = None,
+    rewards_by: flags.RewardsBy = None,
 ) -> None:
     """Learn when to abort an episode, and save that as a cascade file.
 
@@ -114,7 +91,7 @@ def _calibrate_table(options: Options) -> "Cascade":
 
 
 def evaluate(
-    source: SourcePath,
+    source: flags.SourcePath,
     out: Annotated[Path, typer.Option(help="The folder for `report.html`, the plots and the CSV files.")],
     splits: Annotated[
         int, typer.Option(min=1, help="How many random splits of the episodes to average over.")
@@ -122,25 +99,25 @@ def evaluate(
     test_share: Annotated[
         float | None, typer.Option(help="The share of the episodes held out in each split. Default: 0.25.")
     ] = None,
-    promise: Promise = None,
-    scorer: Scorer = None,
-    seed: Seed = None,
-    delta: Delta = None,
-    cost: Cost = None,
-    auditor: Auditor = None,
-    method: Method = None,
-    task: Task = None,
-    reward: Reward = None,
-    messages: Messages = None,
-    unit: Unit = None,
-    group: Group = None,
-    rewards: Rewards = None,
-    success_at: SuccessAt = None,
-    judge: Judge = None,
-    judge_layers: JudgeLayers = None,
-    judge_tokens: JudgeTokens = None,
-    policy_billions: PolicyBillions = None,
-    rewards_by: RewardsBy = None,
+    promise: flags.Promise = None,
+    scorer: flags.Scorer = None,
+    seed: flags.Seed = None,
+    delta: flags.Delta = None,
+    cost: flags.Cost = None,
+    auditor: flags.Auditor = None,
+    method: flags.Method = None,
+    task: flags.Task = None,
+    reward: flags.Reward = None,
+    messages: flags.Messages = None,
+    unit: flags.Unit = None,
+    group: flags.Group = None,
+    rewards: flags.Rewards = None,
+    success_at: flags.SuccessAt = None,
+    judge: flags.Judge = None,
+    judge_layers: flags.JudgeLayers = None,
+    judge_tokens: flags.JudgeTokens = None,
+    policy_billions: flags.PolicyBillions = None,
+    rewards_by: flags.RewardsBy = None,
 ) -> None:
     """Estimate what aborting doomed episodes would save, and recommend whether to do it.
 
@@ -185,6 +162,54 @@ def evaluate(
     print_sheet(findings.difficulty_sheet(found, [found.method, "token_cap", "turn_cap"]))
     results.print(f"\nThe full report, with plots and sample episodes: {out / 'report.html'}", soft_wrap=True)
     print_advice(subject.advice)
+
+
+def show(
+    source: Annotated[Path, typer.Argument(help="Logs (a file or a folder), or the folder of a run.")],
+    episode: Annotated[
+        str | None,
+        typer.Argument(help="Its number in the logs (from 1), its id in a run, or `task=NAME`."),
+    ] = None,
+    cascade: Annotated[
+        Path | None,
+        typer.Option(
+            help="Score with this file from `doomcut calibrate`, or a saved gate. It needs no rewards."
+        ),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Print messages and lists in full.")] = False,
+    recall: flags.Recall = None,
+    method: flags.Method = None,
+    promise: flags.Promise = None,
+    seed: flags.Seed = None,
+    scorer: flags.Scorer = None,
+    cost: flags.Cost = None,
+    delta: flags.Delta = None,
+    task: flags.Task = None,
+    reward: flags.Reward = None,
+    messages: flags.Messages = None,
+    unit: flags.Unit = None,
+    group: flags.Group = None,
+    rewards: flags.Rewards = None,
+    success_at: flags.SuccessAt = None,
+    rewards_by: flags.RewardsBy = None,
+) -> None:
+    """Print an episode turn by turn, and why it would be aborted.
+
+    Without EPISODE, it lists the episodes that are flagged (judged to look doomed), successes first.
+
+    The failure score is the predicted chance of failure after each turn but the last. "Went wrong here"
+    marks its largest rise, which may come later than the mistake. The reason names what raised it most:
+    errors, repetition, length, wording or the task's history. An episode with far to go is flagged at a
+    lower score than one that is nearly over.
+
+    A run that was scored live shows those scores. Otherwise the episodes are dealt into four parts, and each
+    part is scored by a model made from the other three, as in the report of `evaluate`. Control characters
+    in a log are spelled out.
+    """
+    options = Options(**locals())
+    from .show import show_episodes
+
+    show_episodes(options, episode, cascade, full)
 
 
 def report(
