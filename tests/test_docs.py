@@ -5,6 +5,7 @@ tests/manual follows the README and the tutorials.
 
 import json
 import os
+import pkgutil
 import random
 import re
 import sys
@@ -60,6 +61,14 @@ def test_every_public_name_is_in_the_reference():
     assert [name for name in doomcut.__all__ if f"\n## `{name}`\n" not in text] == []
 
 
+def test_every_import_path_in_the_manual_exists():
+    text = "".join(page.read_text() for page in PAGES if page.stem != "CHANGELOG")
+    paths = set(re.findall(r"(?<![\w.+/])doomcut(?:\.\w+)+", text))
+    assert len(paths) > 40
+    for path in paths:
+        pkgutil.resolve_name(path)
+
+
 def test_the_manual_is_short_outside_its_reference():
     written = [page.read_text() for page in PAGES if page.parent != REFERENCE and page.stem != "CHANGELOG"]
     assert sum(len(text.split()) for text in written) <= 15_000
@@ -68,13 +77,24 @@ def test_the_manual_is_short_outside_its_reference():
 def test_the_numbers_of_the_page_on_concepts():
     cells = re.findall(r"^\| [A-D] \| (.*) \|$", (REPOSITORY / "docs" / "concepts.md").read_text(), re.M)
     rows = [[float(cell) for cell in row.split("|")[:3] if cell.strip()] for row in cells]
-    forecasts, advantages = rows[:4], rows[4:]
+    forecasts = rows[:4]
+    advantages = rows[4:]
 
     def outcome(index, turns, reward, chance=1.0):
-        chances = [1.0] + [chance] * (len(forecasts[index]) - 1)
-        course = {"forecasts": forecasts[index], "variances": [0.25], "chances": chances}
-        flag = {"flag_turn": 1, "audit_probability": chance, "predicted_reward": 0.05} if chance < 1 else {}
-        return doomcut.Outcome("task", turns, reward, reward and True, reward is None, **course, **flag)
+        flagged = chance < 1
+        return doomcut.Outcome(
+            task="task",
+            turns=turns,
+            reward=reward,
+            success=None if reward is None else reward == 1,
+            aborted=reward is None,
+            flag_turn=1 if flagged else None,
+            audit_probability=chance if flagged else None,
+            predicted_reward=0.05 if flagged else None,
+            forecasts=forecasts[index],
+            variances=[0.25],
+            chances=[1.0] + [chance] * (len(forecasts[index]) - 1),
+        )
 
     group = [outcome(0, 3, 1.0), outcome(1, 3, 0.0), outcome(2, 1, None, 0.5), outcome(3, 10, 0.0, 0.5)]
     assert [row[:3] for row in doomcut.advantages(group)] == list(map(pytest.approx, advantages))

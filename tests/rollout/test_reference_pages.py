@@ -7,14 +7,15 @@ import re
 import pytest
 
 import doomcut
-from doomcut.rollout import Episode, EpisodeSpec, Group, Turn
+from doomcut.rollout import Episode, EpisodeSpec, Group, Turn, load_config
 from doomcut.rollout.engines import Capabilities, Generation, Request
 from doomcut.rollout.metrics.keys import KEYS
+from doomcut.rollout.metrics.meter import Meter
 from doomcut.rollout.storage.records import SCHEMA
+from doomcut.rollout.trainers.config_gate import close_step
 from support import REPOSITORY
 
 MEANINGS = {key: text for rows in KEYS.values() for keys, text in rows.items() for key in keys.split(", ")}
-PINNED = re.findall(r"^(?:\w+ )?metric (\S+)$", (REPOSITORY / "tests" / "surface.txt").read_text(), re.M)
 SOURCES = [
     path.read_text()
     for folder in ("rollout", "scripts/commands")
@@ -34,8 +35,19 @@ def literal_keys():
     return {name for name in names if re.fullmatch(r"[a-z]+/\w+", str(name))}
 
 
+def logged_keys():
+    """Those of a gate, a collector and a training step, and those that the source spells out."""
+    config = load_config("quickstart")
+    gate = doomcut.Gate()
+    step = close_step(gate, gate.open_batch(1), [], config)
+    return {*gate.metrics(), *Meter(config, 1).snapshot(), *step, *literal_keys()}
+
+
 def is_composed(listed):
     """Whether one file has an f-string that could make it, and both of its ends."""
+    with_plugin_name = 'f"' + listed.replace("doomcut/", "{NAME}/") + '"'
+    if any(with_plugin_name in text for text in SOURCES):
+        return True
     first, *_, last = listed.split("/")
     made = rf'f"{first}/[^"]*{{|f"{{prefix}}/{last}"'
     end = "" if last.isupper() else rf'["/]{last}"'
@@ -43,8 +55,8 @@ def is_composed(listed):
 
 
 def test_every_metric_is_listed():
-    logged = {*PINNED, *doomcut.Gate().metrics(), *literal_keys()}
-    assert len(PINNED) > 100
+    logged = logged_keys()
+    assert len(logged) > 100
     unlisted = [
         key for key in logged if not any(fits(each, key) or each == f"doomcut/{key}" for each in MEANINGS)
     ]
@@ -52,7 +64,7 @@ def test_every_metric_is_listed():
 
 
 def test_no_listed_metric_is_invented():
-    logged = {*PINNED, *literal_keys()}
+    logged = logged_keys()
     logged |= {f"doomcut/{key}" for key in logged}
     invented = [each for each in MEANINGS if not (any(fits(each, k) for k in logged) or is_composed(each))]
     assert invented == []
@@ -75,7 +87,8 @@ def section(page, name):
 def test_every_field_is_explained(page, kinds):
     for kind in kinds:
         explained = re.findall(r"^- `(\w+)[^`]*`: \S", section(page, f"`{kind.__name__}`"), re.M)
-        assert {field.name for field in dataclasses.fields(kind)} <= set(explained)
+        unexplained = {field.name for field in dataclasses.fields(kind)} - set(explained)
+        assert unexplained == ({"setup"} if kind is EpisodeSpec else set())  # which is internal
 
 
 def test_every_column_is_explained():
