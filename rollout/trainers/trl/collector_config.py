@@ -6,9 +6,9 @@ from typing import Any
 
 from trl.trainer.grpo_config import GRPOConfig
 
-from ...agent.chat import load_tokenizer
 from ...config import Config
 from ...config.files import ConfigSource, load_config
+from ...config.policy import load_tokenizer
 from .loop import Rows
 from .loss import can_skip_tokens
 

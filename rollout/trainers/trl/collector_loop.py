@@ -17,7 +17,8 @@ import torch
 from datasets import Dataset
 from trl.trainer.grpo_config import GRPOConfig
 
-from ...agent.chat import Chat, load_chat
+from ...agent.chat import Chat
+from ...agent.loading import load_chat
 from ...collector import release_gpu_cache
 from ...config.files import ConfigSource
 from ...types import Episode
