@@ -215,7 +215,7 @@ class Episode:
     """What a split keeps together: a WebShop product, a task row's `unit`, or else the task."""
     token_seconds: list[float] | None = None
     """The engine's cost of a generated and of a prefilled token, if it measures them."""
-    highest_priority: float | None = None
+    peak: float | None = None
     """The highest priority for an abort that the gate gave it."""
     messages: list[dict[str, Any]] | None = None
     """With `env.type=tools`: the conversation in OpenAI's format, up to its last reply."""
@@ -336,7 +336,7 @@ class Episode:
             checkpoints=self._checkpoints(errors_by_status) if checkpoints else [],
             scores=[None if math.isnan(score) else score for score in self.scores],
             group=self.spec.visit,
-            highest_priority=self.highest_priority,
+            highest_priority=self.peak,
             completed_turns=self._completed_turns(),
         )
 

@@ -276,7 +276,7 @@ class _EpisodeLoop:
             layers=self.gate.layers if self.activations else (),
             activations=np.stack(self.activations) if self.activations else None,
             scores=[math.nan if score is None else score for score in scores],
-            highest_priority=session.highest_priority if session else None,
+            peak=session.peak if session else None,
             gate_seconds=self.gate.seconds,
             observer_tokens=self.observer_tokens + self.gate.judge_tokens,
             observer_seconds=self.observer_seconds + self.gate.judge_seconds,

@@ -269,7 +269,7 @@ class Payoff(BaseModel):
         fade = 0.5 ** (len(group) / HALF_LIFE)
         totals = defaultdict(float, {name: fade * total for name, total in self.totals.items()})
         outcomes = [outcome for outcome, _ in group]
-        rewards = [outcome.baseline_reward or 0 for outcome in outcomes]
+        rewards = [outcome.steady_reward or 0 for outcome in outcomes]
         others = len(group) - 1
         # Plain RLOO has no baseline for a lone episode, so it is given the running mean, to be fair to it.
         running_mean = ratio(totals["reward"], totals["episodes"]) or 0.0

@@ -62,6 +62,7 @@ class GateBatch(Decider):
         """Return the copy to send to process `index` of `parts`. The parts share out the allowed aborts.
 
         Given the `tasks` that the process will run, the copy holds only their history, and so stays small.
+        Give each part to one process only, since a second copy would spend its aborts again.
         """
         most_aborts = self.allowance.most_aborts
         if not self.unlimited:

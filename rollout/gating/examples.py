@@ -71,14 +71,18 @@ class Logged(Protocol):
 class Recorded(Protocol):
     """A record that knows more than its messages, as the collector's `Episode` does."""
 
-    def example(self) -> Example: ...
+    def example(self, *, errors_by_status: bool = False) -> Example: ...
 
 
 Log = Logged | Mapping[str, object] | Recorded
 
 
 def examples_of(
-    logs: Sequence[Log], success_at: float, characters: bool = False, need_rewards: bool = True
+    logs: Sequence[Log],
+    success_at: float,
+    characters: bool = False,
+    need_rewards: bool = True,
+    errors_by_status: bool = False,
 ) -> list[Example]:
     """Read episodes that ran without a gate. If any has no counts of tokens, all count in characters."""
     if not logs:
@@ -86,7 +90,10 @@ def examples_of(
     examples = []
     for number, log in enumerate(logs, 1):
         try:
-            example = log.example() if isinstance(log, Recorded) else _read(log, characters)
+            if isinstance(log, Recorded):
+                example = log.example(errors_by_status=errors_by_status)
+            else:
+                example = _read(log, characters)
             if need_rewards:
                 _check_reward(example.outcome)
         except ValueError as error:
@@ -95,7 +102,9 @@ def examples_of(
         examples.append(example.with_reward(example.outcome.reward, success_at))
     units = {example.outcome.counted == "characters" for example in examples}
     if len(units) > 1 and not characters:
-        return examples_of(logs, success_at, characters=True, need_rewards=need_rewards)
+        return examples_of(
+            logs, success_at, characters=True, need_rewards=need_rewards, errors_by_status=errors_by_status
+        )
     return examples
 
 

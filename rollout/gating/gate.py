@@ -113,7 +113,7 @@ class Gate(SessionSource):
         spawn: Spawn = inline,
         **settings: float | str,
     ) -> Self:
-        """Open a saved gate, a cascade, a run's folder that holds a cascade, or a `snapshot`.
+        """Open a saved gate, a cascade, or a run's folder that holds a cascade.
 
         `settings` override the saved ones, such as `mode`. The recall promise rests on `recall`, `delta`,
         `guarantee` and `success_at`, so changing a saved value of those raises `ValueError`.
@@ -213,8 +213,13 @@ class Gate(SessionSource):
         have under `stopping="one_coin"`.
         """
         policy = self.policy()
-        characters = policy is not None and policy.forecaster.characters
-        replayed = replay(examples_of(list(logs), self.settings.success_at, characters=characters), policy)
+        examples = examples_of(
+            list(logs),
+            self.settings.success_at,
+            characters=policy is not None and policy.forecaster.characters,
+            errors_by_status=self.cascade is not None and self.cascade.errors_by_status,
+        )
+        replayed = replay(examples, policy)
         return replay_flags(replayed.flags, replayed.table)
 
     # Batches that the caller opens and closes, for episodes that run in other processes.

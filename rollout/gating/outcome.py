@@ -119,8 +119,8 @@ class Outcome:
         return forecasts[self.flag_turn] + _weighted_changes(forecasts, weights, self.reward)[self.flag_turn]
 
     @property
-    def baseline_reward(self) -> float | None:
-        """What it adds to the baselines of the rest of its group. After a flag, it is mostly the forecast."""
+    def steady_reward(self) -> float | None:
+        """A less noisy `corrected_reward`, for the rest of its group's baselines."""
         corrected = self.corrected_reward
         if corrected is None or self.predicted_reward is None:
             return corrected
@@ -160,7 +160,7 @@ def advantages(outcomes: Iterable[Outcome]) -> list[list[float]]:
 
 def advantages_before_skips(group: Sequence[Outcome]) -> list[list[float]]:
     corrected = [outcome.corrected_reward for outcome in group]
-    for_baselines = [outcome.baseline_reward for outcome in group]
+    for_baselines = [outcome.steady_reward for outcome in group]
     rows = []
     for own, outcome in enumerate(group):
         others = []

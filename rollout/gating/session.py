@@ -146,7 +146,7 @@ class Session:
         self._chance = 1.0
         self._flag_turn: int | None = None
         self._predicted_reward: float | None = None
-        self.highest_priority: float | None = None
+        self._highest_priority: float | None = None
         forecast, variance = setup.start_forecast or (0.0, 0.0)
         self._points = [_Point(forecast, variance, chance=1.0)]
 
@@ -158,6 +158,11 @@ class Session:
     def may_stop(self) -> bool:
         """Whether the next check could abort. If not, the next reply can start before `acheck` returns."""
         return self.setup.may_abort and self._chance_may_fall
+
+    @property
+    def peak(self) -> float | None:
+        """The highest priority so far, which is what the threshold is compared with."""
+        return self._highest_priority
 
     @property
     def scores(self) -> list[float | None]:
@@ -273,7 +278,7 @@ class Session:
             scores=self.scores if self.setup.scored else [],
             group=self._group,
             history_before=self._history_before,
-            highest_priority=self.highest_priority,
+            highest_priority=self._highest_priority,
             audit_batch=self._audit_batch,
         )
 
@@ -366,8 +371,8 @@ class Session:
         """Lower the chance of going on as the verdict says, and note the forecast for the advantages."""
         forecast = verdict.forecast
         assert forecast
-        if self.highest_priority is None or forecast.priority > self.highest_priority:
-            self.highest_priority = forecast.priority
+        if self._highest_priority is None or forecast.priority > self._highest_priority:
+            self._highest_priority = forecast.priority
         first_flag = verdict.flagged and self._flag_turn is None
         falls = verdict.flagged and self._chance_may_fall and verdict.chance < self._chance
         if first_flag:

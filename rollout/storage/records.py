@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 _VERSION_KEY = b"doomcut_format_version"
 _UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)
 """What Arrow raises for a value that its column cannot hold."""
-_COLUMN_OF = {"flag_turn": "flag_round", "highest_priority": "peak"}
+_COLUMN_OF = {"flag_turn": "flag_round"}
 """The fields that are stored under another name. Every other column is named as its attribute is."""
 _FIELD_OF = {column: name for name, column in _COLUMN_OF.items()}
 

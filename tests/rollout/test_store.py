@@ -44,7 +44,7 @@ def test_episodes_come_back_whole(tmp_path):
             1,
             StopReason.ABORTED,
             scores=[np.nan, 0.9],
-            highest_priority=1.5,
+            peak=1.5,
             forecasts=[0.5, 0.3, 0.1],
             variances=[0.2, 0.2, 0.1],
             chances=[1, 1, 0.1],
