@@ -17,7 +17,7 @@ import doomcut
 from doomcut.rollout.gating.outcome import Outcome
 from doomcut.rollout.gating.session import audit_draw
 from doomcut.rollout.trainers.trl import GRPOTrainer
-from doomcut.rollout.trainers.trl.rewards import RewardLog, total_rewards
+from doomcut.rollout.trainers.trl.rewards import estimate_reward_figures, total_rewards
 from doomcut.rollout.trainers.trl.tool_episodes import name_task
 from support import REPOSITORY, toy, two_ranks
 from support.tracking import wandb_points
@@ -112,7 +112,8 @@ def test_the_example_aborts_and_logs_to_wandb(agent, tmp_path, monkeypatch):
     assert last["train/doomcut/saved/tokens_estimated"] > 0
     assert last["train/doomcut/recall/bound"] >= 0.9
     mean = np.mean([point["train/reward"] for point in points])
-    assert mean == pytest.approx(last["train/doomcut/reward/mean_estimated"])
+    # Each step's estimate rests on its own audits, and the gate's on those of the whole run.
+    assert mean == pytest.approx(last["train/doomcut/reward/mean_estimated"], abs=0.02)
 
 
 def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, caplog):
@@ -149,26 +150,35 @@ def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, c
     assert [each.reward for each in outcomes if not each.aborted] == pytest.approx(totals, abs=1e-4)
     assert [each.success for each in outcomes if not each.aborted] == (totals >= 1).tolist()
     logged = trainer.state.log_history[0]
-    assert logged["reward"] == pytest.approx(np.mean([each.corrected_reward for each in outcomes]))
+    audits = [each for each in outcomes if each.weight > 1]
+    per_abort = np.average([each.reward for each in audits], weights=[each.weight - 1 for each in audits])
+    assert logged["reward"] == pytest.approx((totals.sum() + aborted.sum() * per_abort) / 64, abs=1e-4)
     assert "returned None" not in caplog.text
 
 
-def test_logged_rewards_are_as_without_aborts():
-    """The second episode of each group is flagged. One function is for the first group alone."""
-    true = np.array([[1, 0.5], [0.2, 0.1], [1, np.nan], [0.4, np.nan]])
-    means = 0
-    for audited in itertools.product([True, False], repeat=2):
-        finished = np.array([True, audited[0], True, audited[1]])
-        known = np.where(finished[:, None], true, np.nan)
+def test_logged_rewards_count_each_abort_as_the_audits_did():
+    flag = {"flag_turn": 1, "audit_probability": 0.25, "predicted_reward": 0.1}
+
+    def figures(rewards, audits):
         outcomes = []
-        for row, total in enumerate(total_rewards(known, torch.ones(2))):
-            flag = {"flag_turn": 1, "audit_probability": 0.25, "predicted_reward": 0.1} if row % 2 else {}
-            reward = total if finished[row] else None
-            outcomes.append(Outcome("task", 2, reward, None, aborted=not finished[row], **flag))
-        figures = RewardLog("ab").estimate(known, outcomes, group_size=2)
-        found = [figures[key] for key in ("rewards/a/mean", "rewards/b/mean", "reward")]
-        means += math.prod(0.25 if each else 0.75 for each in audited) * np.array(found)
-    assert means == pytest.approx([0.65, 0.3, 0.8])
+        for row, total in enumerate(total_rewards(np.array(rewards), torch.ones(2))):
+            if math.isnan(total):
+                outcomes.append(Outcome("task", 1, None, None, aborted=True, **flag))
+            else:
+                outcomes.append(Outcome("task", 2, total, False, **(flag if row in audits else {})))
+        return estimate_reward_figures(np.array(rewards), outcomes, names="ab", group_size=3)
+
+    # The function b is for the first group alone, so the second group's abort is not in its mean.
+    aborted = [np.nan, np.nan]
+    found = figures([[1, 0.5], [0.2, 0.2], aborted, [1, np.nan], [1, np.nan], aborted], audits=[1])
+    assert found["rewards/a/mean"] == pytest.approx((3 * 1 + 3 * 0.2) / 6)
+    assert found["rewards/b/mean"] == pytest.approx((0.5 + 2 * 0.2) / 3)
+    assert found["reward"] == pytest.approx((1.5 + 2 * 1 + 3 * 0.4) / 6)
+
+    without_audits = figures([[1, 0.5], [1, 0.5], aborted], audits=[])
+    assert without_audits["reward"] == pytest.approx((2 * 1.5 + 0.1) / 3)
+    assert math.isnan(without_audits["rewards/a/mean"])
+    assert figures([[1, 0.5], [1, 0.5], [0, 0]], audits=[2]) == {}
 
 
 def test_rows_without_advantages_do_not_pull_trls_figures_to_zero(agent, tmp_path):

@@ -85,7 +85,9 @@ def check_tasks(config: Config, dataset: Any, argument: str) -> list[str]:
     """Refuse a data set whose rows are not the environment's tasks, and return any notices."""
     if isinstance(dataset, dict):
         return [notice for each in dataset.values() for notice in check_tasks(config, each, argument)]
-    first = None if dataset is None else next(iter(dataset), None)
+    if dataset is None:
+        return []
+    first = next(iter(dataset), None)
     if not first:
         return []
     hint = USE_OWN_LOOP

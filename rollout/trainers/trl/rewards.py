@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from trl.trainer.utils import is_async_callable
 
+from ...gating.accounts import Accounts
 from ...gating.outcome import Outcome
 
 # TRL warns of an episode that no function scores. One without a reward gets this, and NaN afterwards.
@@ -76,53 +78,47 @@ def total_rewards(rewards: np.ndarray, weights: torch.Tensor) -> list[float]:
     return [float(f"{total:.6g}") for total in totals]
 
 
-class RewardLog:
-    """Corrects the rewards in TRL's log, which averages only the finished episodes: the better ones."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
-        # Each function's mean over the audits of an earlier batch. As a guess at what an aborted episode
-        # would have got, it lowers the variance. It adds no bias, since this batch has no part in it.
-        self._guesses = np.zeros(len(names))
-
-    def estimate(self, rewards: np.ndarray, outcomes: Sequence[Outcome], group_size: int) -> dict[str, float]:
-        """Estimate TRL's figures as they would be without aborts. Return none if TRL's own are right.
-
-        `rewards` is `[episodes, functions]`, with NaN where a function gave no number.
-        """
+def estimate_reward_figures(
+    rewards: np.ndarray, outcomes: Sequence[Outcome], *, names: Sequence[str], group_size: int
+) -> dict[str, float]:
+    """Estimate what TRL would log of `rewards`, `[episodes, functions]`, if nothing had been aborted."""
+    if not any(outcome.aborted for outcome in outcomes):
+        return {}
+    figures = {"reward": _mean_reward(outcomes), "reward_std": _reward_std(outcomes)}
+    if math.isnan(figures["reward"]):
+        # The batch has no audit. A training curve still needs a point, so the gate's forecasts stand in.
         corrected = np.array([outcome.corrected_reward for outcome in outcomes], dtype=float)
-        totals = np.array([outcome.reward for outcome in outcomes], dtype=float)
-        weights = np.array([outcome.weight for outcome in outcomes])
-        aborted = np.array([outcome.aborted for outcome in outcomes])
-        flagged = np.array([outcome.flag_turn is not None for outcome in outcomes])
-        usable = ~np.isnan(corrected)  # an error has no corrected reward
-        if not usable.any():
-            return {}
+        figures["reward"] = float(np.nanmean(corrected))
 
-        scored = ~np.isnan(rewards) & (weights > 0)[:, None]
-        # A function that gives None to the rest of a group is not meant for its aborted episodes either.
-        # Where a whole group was aborted, every function is taken to be.
-        scores_group: Any = scored.reshape(-1, group_size, len(self._names)).any(axis=1)
-        scores_group[~scores_group.any(axis=1)] = True
-        counted = scored | (aborted[:, None] & scores_group.repeat(group_size, axis=0))
-        estimates = self._guesses + weights[:, None] * np.where(scored, rewards - self._guesses, 0)
-
-        figures = {"reward": float(corrected[usable].mean()), "reward_std": _weighted_std(totals, weights)}
-        for column, name in enumerate(self._names):
-            if counted[:, column].any():
-                figures[f"rewards/{name}/mean"] = float(estimates[counted[:, column], column].mean())
-                figures[f"rewards/{name}/std"] = _weighted_std(rewards[:, column], weights)
-            audits = scored[:, column] & flagged
-            if audits.any():
-                self._guesses[column] = rewards[audits, column].mean()
-        return {} if (weights[usable] == 1).all() else figures
+    scored_groups: Any = np.isfinite(rewards).reshape(-1, group_size, len(names)).any(axis=1)
+    for column, name in enumerate(names):
+        counted = []
+        for row, outcome in enumerate(outcomes):
+            scored = scored_groups[row // group_size]
+            if np.isfinite(rewards[row, column]):
+                counted.append(replace(outcome, reward=float(rewards[row, column])))
+            elif outcome.aborted and (scored[column] or not scored.any()):
+                # A function that gives None to the rest of a group is not meant for its aborts either.
+                counted.append(outcome)
+        figures[f"rewards/{name}/mean"] = _mean_reward(counted)
+        figures[f"rewards/{name}/std"] = _reward_std(counted)
+    return figures
 
 
-def _weighted_std(values: np.ndarray, weights: np.ndarray) -> float:
-    known = ~np.isnan(values) & (weights > 0)
-    if known.sum() < 2:
+def _mean_reward(outcomes: Sequence[Outcome]) -> float:
+    accounts = Accounts()
+    for outcome in outcomes:
+        accounts.add(outcome, tokens=[0] * outcome.turns)
+    mean = accounts.mean_reward()
+    return math.nan if mean is None else mean
+
+
+def _reward_std(outcomes: Sequence[Outcome]) -> float:
+    finished = [outcome for outcome in outcomes if outcome.reward is not None]
+    if len(finished) < 2:
         return math.nan
-    return math.sqrt(np.cov(values[known], aweights=weights[known]))
+    rewards = np.array([outcome.reward for outcome in finished])
+    return math.sqrt(np.cov(rewards, aweights=[outcome.weight for outcome in finished]))
 
 
 def _as_list(given: Any) -> list[Any]:

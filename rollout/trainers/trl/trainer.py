@@ -25,7 +25,7 @@ from .loop import Conversation, RolloutLoop, Rows, Tensors
 from .loss import aborted_kl, can_skip_tokens, group_size, set_advantages
 from .own_loop import OwnLoop
 from .ranks import Ranks
-from .rewards import RewardLog
+from .rewards import estimate_reward_figures
 from .tool_episodes import ToolEpisodes, without_examples
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,6 @@ class GRPOTrainer(TRLTrainer):
         for notice in self._rollout_loop.attach(self, self._ranks):
             if self._ranks.is_main:
                 log.warning("%s", notice)
-        self._reward_log = RewardLog(self.reward_func_names)
         self._clip_watch = ClipWatch("max_grad_norm", self.args.max_grad_norm)
         self._gap_watch = GapWatch()
         self._gate_metrics: Metrics = {}
@@ -131,7 +130,10 @@ class GRPOTrainer(TRLTrainer):
             table.pop()
         table.extend(row[0] if row else 0.0 for row in by_turn)
         if self.model.training:
-            for key, value in self._reward_log.estimate(rollouts.rewards, rollouts.outcomes, size).items():
+            figures = estimate_reward_figures(
+                rollouts.rewards, rollouts.outcomes, names=self.reward_func_names, group_size=size
+            )
+            for key, value in figures.items():
                 self._metrics["train"][key][-1] = value
         return rollouts.tensors
 
