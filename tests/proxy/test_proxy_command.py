@@ -157,9 +157,10 @@ def test_refits_run_in_a_process_that_ends_with_the_proxy(model, out, tmp_path, 
             client.reward("a", 1)
             return client.metrics()["gate/fits"]
 
-        until(lambda: fits_after_an_episode() > 1)
+        saved_fits = client.metrics()["gate/fits"]
+        until(lambda: fits_after_an_episode() > saved_fits)
         children = psutil.Process(proxy.pid).children(recursive=True)
-        [fitter] = [child for child in children if child.nice() > os.nice(0)]
+        [fitter] = [child for child in children if "LokyProcess" in " ".join(child.cmdline())]
         if killed:
             proxy.kill()
         else:
