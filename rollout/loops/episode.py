@@ -102,10 +102,12 @@ class GatedEpisode:
         return outcome_metrics(self.outcome) if self.outcome else {}
 
 
-def check_gate(gate: SessionSource) -> None:
-    if not isinstance(gate, SessionSource):  # settings would give each environment a gate of its own
+def check_gate(gate: object) -> None:
+    settings = getattr(gate, "settings", None)
+    # A dict of settings is refused too, since it would give each environment a gate of its own.
+    if settings is None or not isinstance(gate, SessionSource):
         raise TypeError(f"pass one doomcut.Gate or SharedGate for all the environments, not {gate!r:.60}")
-    if gate.settings.mode == "abort" and not gate.settings.audit_probability:
+    if settings.mode == "abort" and not settings.audit_probability:
         raise ValueError("a corrected reward needs audit_probability above 0, or nothing makes up for aborts")
 
 
