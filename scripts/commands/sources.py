@@ -109,9 +109,11 @@ class Source:
 
     def scorers(self) -> list[ScorerKind]:
         """List the job's scorer, and after it the others that show what hidden states add."""
-        chosen = scorer_kind(self.data, self.job.scorer, self.job.method)
-        others: list[ScorerKind] = ["combined", "behaviour"] if self.data.rows.activations else []
-        return [chosen] + [kind for kind in others if kind != chosen]
+        kinds: list[ScorerKind] = [scorer_kind(self.data, self.job.scorer, self.job.method)]
+        for kind in ("combined", "behaviour"):
+            if self.data.rows.activations and kind not in kinds:
+                kinds.append(kind)
+        return kinds
 
 
 def read_run(folder: Path, config: "Config | None" = None, **changes: Any) -> Source:
