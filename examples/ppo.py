@@ -95,7 +95,7 @@ def train(config: Config, steps: int) -> None:
             collector.update_weights(ppo.policy)
             metrics = collector.metrics()
             reward = metrics["reward/mean_estimated"]
-            saved = metrics["total/saved_fraction_estimated"] or 0  # None until the first audit
+            saved = metrics["total/saved_fraction_estimated"]
             gap = metrics["sampler/logprob_gap"]
             print(f"step {step}: reward {reward:.3f}, tokens saved so far {saved:.1%}, gap {gap:.4f}")
 

@@ -128,7 +128,7 @@ KEYS: dict[str, dict[str, str]] = {
             "The run's recall, and the lower bound that the guarantee keeps above the target."
         ),
         "total/saved_tokens_estimated, total/saved_tokens_estimated_low, total/saved_tokens_estimated_high": (
-            "Generated tokens that the run's aborts avoided."
+            "Generated tokens that the run's aborts avoided. The estimate is 0 until the first audit."
         ),
         "total/saved_fraction_estimated": (
             "Those tokens, as a share of what a run without aborts would generate."

@@ -30,6 +30,13 @@ _TOTALS = {
 }
 """A step's keys for the whole run, each with its name among the gate's own metrics."""
 
+_ZERO_BEFORE_AN_AUDIT = (
+    "total/saved_fraction_estimated",
+    "total/saved_tokens_estimated",
+    "total/saved_tokens_estimated_low",
+)
+"""Training loops print these at every step, so they claim no saving while no audit has shown one."""
+
 _NOT_FOR_A_STEP = ("slots/", "saved/", "audits/", "recall/")
 """One batch has too few audits for these estimates, and its meter does not see the slots."""
 
@@ -117,6 +124,8 @@ def close_step(
     metrics |= batch.metrics()
     metrics |= {key: value for key, value in totals.items() if key.startswith("payoff/")}
     metrics |= {key: totals[name] for key, name in _TOTALS.items()}
+    for key in _ZERO_BEFORE_AN_AUDIT:
+        metrics[key] = metrics[key] or 0.0
     metrics["total/saved_gpu_seconds_estimated"] = gate.accounts.saved_gpu_seconds
     metrics["total/saved_money_estimated"] = None if saving.money is None else gate.accounts.saved_money
 

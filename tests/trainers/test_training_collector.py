@@ -163,17 +163,19 @@ def test_freed_slots_are_refilled_with_whole_groups(collector, history):
     assert [group.task for group in collector.collect(TASKS[:32], 2)] == TASKS[:32]
 
 
-def test_a_batch_with_aborts_and_no_audit_still_has_a_mean_reward(config):
+def test_a_batch_with_aborts_and_no_audit_still_has_figures_to_print(tiny_model):
     flag = {"flag_turn": 1, "audit_probability": 0.1, "predicted_reward": 0.2}
     steps = [Turn(3, [-0.5], 3, "go", "", TurnStatus.OK, 0.0)]
     episodes = [
         make_episode(EpisodeSpec("a", 0, 0), StopReason.SUCCEEDED, 1.0, True, steps),
         make_episode(EpisodeSpec("a", 0, 1), StopReason.ABORTED, steps=steps, **flag),
     ]
+    config = load_config(cue_config(tiny_model))
     gate = gate_from_config(config, background=False)
     metrics = close_step(gate, gate.open_batch(2), episodes, config)
     assert metrics["reward/mean_estimated"] == pytest.approx(0.6)
     assert metrics["success/rate_estimated"] == 0.5
+    assert metrics["total/saved_fraction_estimated"] == metrics["total/saved_tokens_estimated"] == 0
 
 
 def test_the_metrics_say_whether_it_pays(history):
