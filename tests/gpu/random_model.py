@@ -56,7 +56,7 @@ def job(folder, device, layers, reply, slots, **_):
         engine={"type": "transformers", "device": device, "step_tokens": 16 * slots},
         limits={"turns": 8, "retries": 0, "reply_tokens": 4 * reply, "context_tokens": 32 * slots},
         workers={"slots": slots},
-        probes={"scorer": "probe", "layers": [layers // 2]},
+        probes={"layers": [layers // 2]},
         calibration={"episodes": max(160, 4 * slots), "promise": "pool", "splits": 1},
         wandb={"mode": "disabled"},
     ) | {"model": {"name": folder, "dtype": "bfloat16"}}

@@ -28,6 +28,8 @@ def test_every_step_runs_without_ray_vllm_or_wandb(tmp_path):
     passed = re.findall(r"^([a-z ]+): passed in", result.stdout, re.MULTILINE)
     assert passed == ["model", "doctor", "engine tests", "cascade", "benchmark"]
     assert "Throughput lost to the tap and the scorer" in result.stdout
+    cascade = json.loads((tmp_path / "out" / "run" / "cascade.json").read_text())
+    assert cascade["scorer"]["layer"] is not None, "without a probe, the benchmark would not time the tap"
     report = json.loads((tmp_path / "out" / "doctor.json").read_text())
     assert (report["finished"], report["failed"], report["config"]["runtime"]) == (True, [], "local")
 
