@@ -36,7 +36,7 @@ _SETTINGS = {
 _CAVEATS = {
     "token_cap": " A hard limit on length, which cuts a reply short, would lose more successes.",
     "error_count": (
-        " An error is an action that the environment rejects. In logs, it is an answer with words such as "
+        " An error is an action that the environment rejects, or an answer with words such as "
         '"error", "invalid", "could not" or "provide a valid" in its first 120 characters.'
     ),
 }
