@@ -1,90 +1,123 @@
-"""What programs may rely on. Run this file to add new names to surface.txt; never remove a line."""
+"""surface.txt pins what the README and docs/ name, which programs may rely on. Run this file to rewrite it.
 
+A line that goes or changes breaks such a program, and needs an upgrade step in CHANGELOG.md.
+"""
+
+import dataclasses
 import enum
 import inspect
-from importlib import import_module
+import pkgutil
+import re
 from pathlib import Path
 
 import typer
+from pydantic import BaseModel
 
 import doomcut
-from doomcut.calibration.cascade import Watch
-from doomcut.rollout import load_config
 from doomcut.rollout.config.files import config_fields, shipped_configs
-from doomcut.rollout.gating.settings import Settings
-from doomcut.rollout.metrics.meter import Meter
+from doomcut.rollout.metrics.keys import KEYS
 from doomcut.rollout.storage.records import SCHEMA
-from doomcut.rollout.trainers import OnlineGate
-from doomcut.rollout.trainers.trl import GRPOTrainer
 from doomcut.scripts.cli import app
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ("calibration", "envs", "probes", "rollout", "rollout.engines", "rollout.trainers")
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "contributing.md")
+
+# Such a region of the reference describes one class or function.
+REGION = re.compile(r"<!-- generated: (api\S*) doomcut\.(\S+)(.*?)<!-- end generated -->", re.DOTALL)
 
 
 def signature(name, function):
-    """Facts that stay true when an optional parameter is added at the end."""
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")]
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    yield f"{name}({', '.join(p.name for p in named if p.default is p.empty)})"
-    for place, p in enumerate(named):
-        if p.default is not p.empty:
-            plain = f"={p.default!r}" if isinstance(p.default, str | int | float | None) else ""
-            yield f"{name} {'*' if p.kind == p.KEYWORD_ONLY else place}:{p.name}{plain}"
+    """Yields facts that stay true when an optional parameter is added at the end."""
+    parameters = [
+        parameter
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name not in ("self", "cls")
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    yield f"{name}({', '.join(required)})"
+    for position, parameter in enumerate(parameters):
+        if parameter.name in required:
+            continue
+        place = "*" if parameter.kind == parameter.KEYWORD_ONLY else position
+        line = f"{name} {place}:{parameter.name}"
+        if isinstance(parameter.default, str | int | float | None):
+            line += f"={parameter.default!r}"
+        yield line
 
 
-def names(name, thing):
-    if isinstance(thing, enum.EnumType):
-        yield from (f"{name}.{member.name}={member.value}" for member in thing)
-    elif inspect.isfunction(thing):
-        yield from signature(name, thing)
-    elif inspect.isclass(thing):
-        if hasattr(thing, "model_fields"):
-            yield from (f"{name}.{field}" for field in thing.model_fields)
+def members(name, owner, region):
+    """Yields the members of a class that its own region lists, or that any page spells with the class."""
+    fields = set(getattr(owner, "model_fields", ()))
+    for base in owner.__mro__:
+        fields.update(inspect.get_annotations(base))
+    for member in fields.union(dir(owner)):
+        listed = re.search(rf"^- `{member}\b", region, re.MULTILINE)
+        spelt = re.search(rf"(?<![\w/-])(?i:{owner.__name__})\.{member}\b", MANUAL)
+        # pydantic's own methods are not ours to pin, and "cascade.json" would pass for one.
+        if member.startswith("_") or hasattr(BaseModel, member) or not (listed or spelt):
+            continue
+        value = getattr(owner, member, None)
+        if inspect.isroutine(value):
+            yield from signature(f"{name}.{member}", value)
         else:
-            yield from signature(name, thing.__init__)
-        own = [base for base in thing.__mro__ if base.__module__.startswith("doomcut")]
-        for member in {member for base in own for member in vars(base)}:
-            if not member.startswith(("_", "model_")):
-                yield from names(f"{name}.{member}", getattr(thing, member))
-    elif inspect.ismethod(thing):
-        yield from signature(name, thing)
-    else:
-        yield name
+            yield f"{name}.{member}"
 
 
-def flags(name, command):
+def python_names():
+    for kind, name, region in REGION.findall(MANUAL):
+        thing = pkgutil.resolve_name(f"doomcut.{name}")
+        if inspect.ismodule(thing):  # a package exports a function in place of the module of the same name
+            thing = getattr(thing, name.rpartition(".")[2])
+        if isinstance(thing, enum.EnumType):
+            yield from (f"{name}.{member.name}={member.value}" for member in thing)
+        elif inspect.isclass(thing):
+            yield from members(name, thing, region)
+            is_record = dataclasses.is_dataclass(thing) or hasattr(thing, "model_fields")
+            if kind == "api" and not is_record:
+                yield from signature(name, thing.__init__)
+        else:
+            yield from signature(name, thing)
+    for module, names in re.findall(r"from (doomcut[\w.]*) import ([\w, ]+)", MANUAL):
+        for name in re.findall(r"\w+", names):
+            pkgutil.resolve_name(f"{module}:{name}")
+            yield f"from {module} import {name}"
+
+
+def commands(name, command):
     yield name
-    yield from (f"{name} {spelling}" for parameter in command.params for spelling in parameter.opts)
+    for parameter in command.params:
+        if not getattr(parameter, "hidden", False):
+            yield from (f"{name} {spelling}" for spelling in parameter.opts)
     for word, child in getattr(command, "commands", {}).items():
-        yield from flags(f"{name} {word}", child)
+        yield from commands(f"{name} {word}", child)
+
+
+def named(kind, words):
+    """Yields a line for each of the words that a page shows as code."""
+    return (f"{kind} {word}" for word in words if f"`{word}`" in MANUAL)
 
 
 def surface():
-    for package in PACKAGES:
-        module = import_module(f"doomcut.{package}")
-        for name in module.__all__:
-            yield from names(f"{package}.{name}", getattr(module, name))
-    yield from (line for name in doomcut.__all__ for line in names(name, getattr(doomcut, name)))
-    yield from names("calibration.Watch", Watch)
-    yield from signature("rollout.trainers.trl.GRPOTrainer", GRPOTrainer.__init__)
-    yield from (f"gate setting {name}" for name in Settings.model_fields)
-    yield from (f"gate metric {key}" for key in doomcut.Gate().metrics())
-    training = OnlineGate(load_config("quickstart"))
-    training.close(training.open(1), [])
-    yield from (f"training metric {key}" for key in training.metrics() if key.startswith(("total/", "gate/")))
-    yield from flags("command doomcut", typer.main.get_command(app))
-    yield from (f"config {name}" for name in shipped_configs())
-    yield from (f"setting {key}" for key, _ in config_fields())
-    yield from (f"column {name}" for name in SCHEMA.names)
-    yield from (f"metric {key}" for key in Meter(load_config("quickstart"), 1).snapshot())
+    return {
+        *python_names(),
+        *commands("command doomcut", typer.main.get_command(app)),
+        *named("config", shipped_configs()),
+        *named("setting", [key for key, _ in config_fields()]),
+        *named("column", SCHEMA.names),
+        *named("gate metric", doomcut.Gate().metrics()),
+        *named("metric", [key for section in KEYS.values() for keys in section for key in keys.split(", ")]),
+    }
 
 
-def test_nothing_pinned_is_gone_and_nothing_new_is_unpinned():
-    pinned, now = set(PINNED.read_text().splitlines()), set(surface())
-    assert sorted(pinned - now) == []
+def test_what_the_manual_names_is_pinned_and_has_not_changed():
+    pinned = set(PINNED.read_text().splitlines())
+    now = surface()
+    assert sorted(pinned - now) == [], "give these an upgrade step, and then run tests/test_surface.py"
     assert sorted(now - pinned) == [], "run tests/test_surface.py to pin these"
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in sorted({*PINNED.read_text().splitlines(), *surface()})))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(surface())))
