@@ -3,21 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .types import Episode, EpisodeSpec, Group, StopReason, Turn, TurnStatus
-
 if TYPE_CHECKING:
     from .collector import Collector
     from .config import Config
     from .config.files import load_config
     from .storage.runs import read_episodes
+    from .types import Episode, EpisodeSpec, Group, StopReason, Turn, TurnStatus
 
 _LATE = {
     "Collector": "collector",
     "Config": "config",
     "load_config": "config.files",
     "read_episodes": "storage.runs",
+    **dict.fromkeys(["Episode", "EpisodeSpec", "Group", "StopReason", "Turn", "TurnStatus"], "types"),
 }
-"""The names that are imported on first use, by module, so that a loop with only a gate does not load them."""
+"""Each name is imported from its module on first use, so that a program loads only what it needs."""
 
 __all__ = [
     "Collector",

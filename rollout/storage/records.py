@@ -132,7 +132,7 @@ def parquet_bytes(table: pa.Table) -> bytes:
 def _row(episode: Episode) -> dict[str, Any]:
     row = {}
     for column in SCHEMA.names:
-        name = _FIELD_OF.get(column, column)
+        name = _FIELD_OF.get(column) or str(column)
         # The first that has it wins: the column `turns` is the episode's, and `rule` is the spec's.
         holder = next(each for each in (episode, episode.spec, episode.outcome) if hasattr(each, name))
         row[column] = getattr(holder, name)
