@@ -1,7 +1,6 @@
 """TRL's real GRPOTrainer with episodes from our collector, on a CPU."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from support import REPOSITORY, toy, two_ranks
 from support.envs import cue_config
+from support.episodes import changed
 from support.models import CHATML, SMOLLM, assert_played_by, tiny_llama, tiny_tokenizer
 from support.tracking import wandb_points
 from support.trl_safes import arguments, record
@@ -118,8 +118,11 @@ def test_the_learner_leaves_out_tokens_without_an_advantage_and_its_gradient_sta
     trainer = GRPOTrainer(tiny_model, args=args, doomcut=cue_config(tiny_model))
     model = trainer.model
     # Each audit gets just the reward that was forecast at its flag, so its second turn has no advantage.
-    audits = [episode for _, episode in toy.outcomes(toy.toy_model()) if episode.audited]
-    episodes = [replace(each, outcome=replace(each.outcome, predicted_reward=each.reward)) for each in audits]
+    first, *_, last = [episode for _, episode in toy.outcomes(toy.toy_model(), aborts=False)]
+    episodes = [
+        changed(each, flag_turn=1, audit_probability=0.25, predicted_reward=each.reward)
+        for each in (first, last)
+    ]
     generated = record(trainer, "_generate_and_score_completions")
     cut = inputs_from(trainer, episodes)
     [(_, batch)] = generated
