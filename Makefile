@@ -103,13 +103,13 @@ $(INSTALLED) $(VERL)/.installed: pyproject.toml $(PINS)
 $(VLLM)/.installed: pyproject.toml $(PINS) tests/vllm_cpu/excludes.txt
 	@echo "Installing into $(VLLM)"
 	@test -x $(VLLM)/bin/uv || { $(PYTHON) -m venv $(VLLM) && $(VLLM)/bin/pip install -q uv; }
-	@$(VLLM)/bin/uv pip install -q --native-tls -p $(VLLM)/bin/python --excludes tests/vllm_cpu/excludes.txt \
+	@$(VLLM)/bin/uv pip install -q --system-certs -p $(VLLM)/bin/python --excludes tests/vllm_cpu/excludes.txt \
 		-c $(PINS) -e '.[test,grammar,webshop,vllm]' -e tests/vllm_cpu
 	@touch $@
 
 $(VERIFIERS)/.installed: pyproject.toml light/setup.py $(PINS)
 	@echo "Installing into $(VERIFIERS)"
 	@test -x $(VERIFIERS)/bin/uv || { $(PYTHON) -m venv $(VERIFIERS) && $(VERIFIERS)/bin/pip install -q uv; }
-	@$(VERIFIERS)/bin/uv pip install -q --native-tls -p $(VERIFIERS)/bin/python \
+	@$(VERIFIERS)/bin/uv pip install -q --system-certs -p $(VERIFIERS)/bin/python \
 		-c $(PINS) -e './light[verifiers]' pytest 'skyrl-gym>=0.4,<0.5'
 	@touch $@
