@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..contract import Answer, read_reset, read_step, storable
+from ..masking import mask_secrets
 from ..suite import Suite
 
 MOST_ERROR_CHARACTERS = 4000
@@ -29,11 +30,13 @@ class Interrupted(BaseException):
 
 
 def describe(error: BaseException) -> str:
-    """Return the error's type and message, as a text that can be stored."""
+    """Return the error's type and message, without secrets, as a text that can be stored."""
     kind = type(error).__name__
     message = "(its message cannot be read)"
     with suppress(BaseException):
-        message = storable(str(error)[:MOST_ERROR_CHARACTERS])
+        # More is masked than is kept, since a key that the cut divides might not be recognised.
+        masked = mask_secrets(str(error)[: 10 * MOST_ERROR_CHARACTERS])
+        message = storable(masked[:MOST_ERROR_CHARACTERS])
     return message if isinstance(error, EnvError) else f"{kind}: {message}"
 
 

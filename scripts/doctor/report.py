@@ -9,53 +9,34 @@ from pathlib import Path
 from typing import Any
 
 from ...calibration.files import write_json
+from ...envs.masking import HIDDEN, is_secret_name, mask_secrets
 from ...rollout import Config
 from .lines import Result
 
 FORMAT_VERSION = 1
-HIDDEN = "<hidden>"
 
 _VARIABLES = re.compile(
     r"(CUDA|NVIDIA|NCCL|VLLM|TORCH\w*|PYTORCH|TRITON|OMP)_\w+|TMPDIR|CC|CXX|HF_HUB_OFFLINE"
 )
 """Those that the file gives. All the others stay out."""
-_SECRET = (
-    r"token(?!s|i[sz]|_id)|secret|passw|passphrase|credential|auth(?!or\b)|cookie|(?<![a-z])key\b|apikey"
-)
-_SECRET_NAME = re.compile(_SECRET, re.IGNORECASE)
-_SECRET_TEXT = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r"(://)[^/\s]+(?=@)",
-        r"(://[^\s?]{1,2000}\?)[^\s'\"]+",
-        r"\b((?:bearer|basic) )[\w.~+/=-]{12,}",
-        rf"((?:{_SECRET})\w{{0,40}}['\"]?(?:=|: )['\"]?)[^\s'\",]{{8,}}",
-        r"()\b(?:hf_|sk-|gh[opsu]_|wandb_v1_|AKIA)(?=[\w-]{0,99}(?-i:[A-Z0-9]))[\w-]{16,}",
-    )
-]
-_SHORTEST_SECRET = 6
+_QUERY = re.compile(r"(://[^\s?]{1,2000}\?)[^\s'\"]+")
+"""A URL's query is the user's own data, even where it holds no secret."""
 
 
 class Scrubber:
     """Hides the values of secret settings and variables wherever they turn up, and what looks like a key."""
 
     def __init__(self, config: Config) -> None:
-        settings = config.model_dump(mode="json")
-        values = {*_secrets(settings), *_secrets(os.environ)}
-        self._values = sorted((v for v in values if len(v) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self._values = list(_secrets(config.model_dump(mode="json")))
 
     def text(self, text: str) -> str:
-        for value in self._values:
-            text = text.replace(value, HIDDEN)
-        for pattern in _SECRET_TEXT:
-            text = pattern.sub(rf"\1{HIDDEN}", text)
-        return text
+        return _QUERY.sub(rf"\1{HIDDEN}", mask_secrets(text, also=self._values))
 
     def tree(self, value: Any) -> Any:
         """Scrub nested values, and write infinities as text, since JSON has none."""
         if isinstance(value, Mapping):
             return {
-                key: HIDDEN if isinstance(each, str) and _SECRET_NAME.search(str(key)) else self.tree(each)
+                key: HIDDEN if isinstance(each, str) and is_secret_name(str(key)) else self.tree(each)
                 for key, each in value.items()
             }
         if isinstance(value, list | tuple):
@@ -87,7 +68,7 @@ def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
     """Every string at or under a key with a secret's name."""
     if isinstance(value, Mapping):
         for key, each in value.items():
-            yield from _secrets(each, secret or bool(_SECRET_NAME.search(str(key))))
+            yield from _secrets(each, secret or is_secret_name(str(key)))
     elif isinstance(value, list):
         for each in value:
             yield from _secrets(each, secret)
