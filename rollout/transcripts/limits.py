@@ -11,6 +11,8 @@ import numpy as np
 MIB = 2**20
 LARGEST_RECORD = 256 * MIB
 """The size of one record of a log."""
+LARGEST_DOCUMENT = 1024 * MIB
+"""The size of one JSON value that holds many records, such as an array of them."""
 LARGEST_REQUEST = 64 * MIB
 """The size of a request to the proxy, once it is decompressed."""
 LARGEST_EXPANDED = 512 * MIB
@@ -20,7 +22,10 @@ LARGEST_RATIO = 200
 DEEPEST_NESTING = 200
 """How many lists and objects may be inside each other."""
 MOST_VALUES = 16_000_000
-"""The values in one record or request. Once parsed, even an empty list takes 20 times its size as text."""
+"""The values in one record. Once parsed, even an empty list takes 20 times its size as text."""
+MOST_REQUEST_VALUES = 1_000_000
+MOST_REPLY_VALUES = 4_000_000
+"""The proxy holds many requests and replies at once, so its limits are lower."""
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 
@@ -43,18 +48,18 @@ def check_expansion(expanded: int, compressed: int) -> None:
         )
 
 
-def parse_json(text: str | bytes) -> Any:
+def parse_json(text: str | bytes, *, most_values: int = MOST_VALUES) -> Any:
     """Parse JSON as `json.loads` does, but raise `LimitError` if it is too deep or has too many values."""
-    check_structure(text)
+    check_structure(text, most_values=most_values)
     return json.loads(text)
 
 
-def check_structure(text: str | bytes) -> None:
+def check_structure(text: str | bytes, *, most_values: int = MOST_VALUES) -> None:
     """Check the nesting and the number of values of JSON text, without building any of them."""
     if len(text) <= DEEPEST_NESTING:
         return
     data = text.encode(errors="replace") if isinstance(text, str) else text
-    if len(data) <= MOST_VALUES and data.count(b"[") + data.count(b"{") <= DEEPEST_NESTING:
+    if len(data) <= most_values and data.count(b"[") + data.count(b"{") <= DEEPEST_NESTING:
         return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
@@ -62,8 +67,8 @@ def check_structure(text: str | bytes) -> None:
     marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]  # what is outside the strings
     opens = (marks == ord("[")) | (marks == ord("{"))
     closes = (marks == ord("]")) | (marks == ord("}"))
-    if max(len(marks) - np.count_nonzero(closes), np.count_nonzero(closes)) > MOST_VALUES:
-        raise LimitError(f"it is over the limit of {MOST_VALUES:,} values")
+    if max(len(marks) - np.count_nonzero(closes), np.count_nonzero(closes)) > most_values:
+        raise LimitError(f"it is over the limit of {most_values:,} values")
     depths = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
     if depths.max(initial=0) > DEEPEST_NESTING:
         raise LimitError(f"it is nested beyond the limit of {DEEPEST_NESTING} levels")
