@@ -9,7 +9,7 @@ import torch
 from ..config import Config, SamplingConfig
 from ..engines import Request
 from ..engines.hf.engine import TransformersEngine, load_model
-from ..gating.transcript import Message
+from ..gating.types import Message
 from .trained_judge import FILE, TrainedJudge
 
 

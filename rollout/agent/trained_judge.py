@@ -18,8 +18,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, layer_norm
 from transformers import AutoModel, AutoTokenizer, DynamicCache
 
 from ...calibration.files import read_versioned, write_json
-from ..gating.transcript import Message, prompt_of, read_reply, text_of
-from ..transcripts.messages import without_blocks
+from ..gating.types import Message
+from ..transcripts.messages import convert, prompt_of, read_reply, text_of
 
 FILE = "judge.json"
 BATCH = 4
@@ -96,7 +96,7 @@ class TrainedJudge:
     def render(self, messages: Sequence[Message]) -> Rendered:
         """Tokenise the turns that fit. A long reply keeps its end, with the action; an answer, its start."""
         room = self.tokens // 16
-        messages = without_blocks(messages)
+        messages = convert(messages, any_role=True)
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         ids = self._encode(prompt_of(messages[: min(replies, default=0)]), 2 * room, keep_end=True)
         agent, result, question = (

@@ -6,14 +6,16 @@ Each message is read once, so the cost of a turn does not grow with the episode.
 import math
 import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...probes.features import OWN_SIGNAL, BehaviourReader, TextReader
-from ..transcripts.messages import without_blocks
+from ..transcripts.messages import prompt_of, read_reply, read_turn
+from ..transcripts.objects import is_list
+from .history import History, Turn
 from .types import ANY_LAYER, Checkpoint, Counted, Message, Messages, Signal
 
 # Stored scorers were fitted on these two patterns, so neither may change. The behaviour features read only
@@ -31,15 +33,28 @@ _REFUSAL = re.compile(
 )
 _ERROR_WITHIN = 120
 """Only this many characters of an answer are searched. Further on, such words are often in a document."""
+_LEAST_OVERLAP = 16
+_MOST_OVERLAP = 256
+"""In plain text that has been trimmed, the end of the last turn is looked for by this many characters."""
 
 
-class Reply(NamedTuple):
-    text: str
-    """The reasoning, the content and the tool calls."""
-    action: str
-    """The tool calls, or else what follows `Action:`."""
-    length: int
-    """The number of characters."""
+class _Signals(NamedTuple):
+    """The caller's signals for one turn. They are checked first, so that a bad call changes nothing."""
+
+    logprobs: list[float]
+    activations: dict[int, np.ndarray]
+    numbers: dict[str, float]
+
+    @classmethod
+    def of(cls, signals: Mapping[str, Signal]) -> "_Signals":
+        given = {name: value for name, value in signals.items() if value is not None}
+        logprobs = _vector("logprobs", given.pop("logprobs")).tolist() if "logprobs" in given else []
+        activations = _activations(given.pop("activation")) if "activation" in given else {}
+        numbers = {name: as_number(f"the signal {name}", value) for name, value in given.items()}
+        for name in ("tokens", "context_tokens"):
+            if not 0 <= numbers.get(name, 0) < math.inf:
+                raise ValueError(f"{name} is a count of tokens, so it cannot be {given[name]}")
+        return cls(logprobs, activations, numbers)
 
 
 class Transcript:
@@ -54,11 +69,11 @@ class Transcript:
         self._only_characters = characters
         self._behaviour = BehaviourReader()
         self._text_reader = TextReader() if reads_text else None
-        self._turn_starts: list[int] = []
-        """Where each turn begins, in the messages or in the plain text."""
-        self._actions: list[str] = []
-        self._messages_read = 0
+        self._history = History()
+        self._prompt: Sequence[Message] = []
         self._plain_text = ""
+        self._plain_starts: list[int] = []
+        """Where each turn begins in the plain text."""
         self._reply_characters = 0
         self._reply_tokens = 0
         self._context_tokens = 0
@@ -66,65 +81,77 @@ class Transcript:
         self._prompt_characters = 0
         """What has been added to the conversation since the last reply."""
 
-    def read(self, messages: Messages, signals: Mapping[str, Signal]) -> int:
-        """Take in what is new, and return the number of the last turn. The `signals` are that turn's."""
+    def read(self, messages: Messages, signals: Mapping[str, Signal], *, final: bool = False) -> int:
+        """Take in what is new, and return the number of the last turn. The `signals` are that turn's.
+
+        The messages are `final` if the episode is over.
+        """
+        given = _Signals.of(signals)
         if isinstance(messages, str):
-            return self._read_plain(messages, signals)
-        first_new = self._messages_read
-        new = _messages_from(messages, first_new)
-        starts = [index for index, message in enumerate(new) if message["role"] == "assistant"]
-        if not starts:
-            return self._turn_of_known(messages)
-        before_reply = _in_openai_form(new[: starts[0]])
-        self._prompt_characters += _length(before_reply)
-        if self._text_reader and not self.tokens:
-            self._text_reader = TextReader(prompt_of(before_reply))
-        # Unless they are the prompt, those messages are answers that came after the last check.
-        late_answers = before_reply if first_new else []
-        for start, end in zip(starts, [*starts[1:], len(new)], strict=True):
-            answers = _in_openai_form(new[start + 1 : end])
-            self._add_turn(
-                reply=_in_openai_form([new[start]])[-1],
-                answers=late_answers + answers,
-                signals=signals if end == len(new) else {},
-            )
-            late_answers = []
-            self._turn_starts.append(first_new + start)
-            self._messages_read = first_new + end
-            self._prompt_characters = _length(answers)
+            return self._read_plain(messages, given)
+        if not is_list(messages):
+            raise ValueError("messages must be a list of dicts that each have a `role`, or else a string")
+        news = self._history.follow(list(messages), final=final)
+        self._add_turns(news.before, news.turns, given)
+        return news.last_turn
+
+    def add(self, reply: object, observations: Iterable[object], signals: Mapping[str, Signal]) -> int:
+        """Take in one new turn, and return its number. `reply` may be a list that begins with the prompt."""
+        given = _Signals.of(signals)
+        messages = read_turn(reply, observations)
+        start = [message["role"] for message in messages].index("assistant")
+        turn = Turn(reply=messages[start], answers=messages[start + 1 :], source=reply)
+        self._history.add(turn)
+        self._add_turns(messages[:start], [turn], given)
         return len(self.tokens)
 
     def read_unseen_reply(self, signals: Mapping[str, Signal]) -> None:
-        """Count a last reply whose text the caller did not give."""
-        self._add_turn(reply={}, answers=[], signals=signals)
+        """Count a last reply whose text the caller did not give.
 
-    def _read_plain(self, text: str, signals: Mapping[str, Signal]) -> int:
+        A loop that uses `add` gives every reply, so it has one more only if there are signals for it.
+        """
+        if not self._history.last_came_alone or any(value is not None for value in signals.values()):
+            self._add_turn(reply={}, answers=[], signals=_Signals.of(signals))
+
+    def _add_turns(self, before: Sequence[Message], turns: Sequence[Turn], signals: _Signals) -> None:
+        if not self.tokens:
+            self._prompt = before or self._prompt  # it may have come in an earlier call, without a reply
+        if not turns:
+            return
+        if self.tokens:
+            late_answers = list(before)
+            self._prompt_characters += _length(before)
+        else:
+            late_answers = []
+            self._prompt_characters = _length(self._prompt)
+            if self._text_reader:
+                self._text_reader = TextReader(prompt_of(self._prompt))
+            self._prompt = []
+        for turn in turns:
+            self._add_turn(
+                reply=turn.reply,
+                answers=late_answers + turn.answers,
+                signals=signals if turn is turns[-1] else _Signals.of({}),
+            )
+            late_answers = []
+            self._prompt_characters = _length(turn.answers)
+
+    def _read_plain(self, text: str, signals: _Signals) -> int:
         if self._plain_text.startswith(text):
-            return bisect_left(self._turn_starts, len(text))
-        known = self._plain_text
-        if not text.startswith(known):  # a loop may rewrite the end, such as the opening of the next reply
-            known = commonprefix([known, text])  # noqa: RUF071
-        self._add_turn(reply={"content": text[len(known) :]}, answers=[], signals=signals, plain=True)
-        self._turn_starts.append(len(known))
+            return bisect_left(self._plain_starts, len(text))
+        start = len(self._plain_text)
+        if not text.startswith(self._plain_text):
+            start = _start_of_new_text(text, known=self._plain_text)
+            self._plain_starts = [min(earlier, start) for earlier in self._plain_starts]
+        self._add_turn(reply={"content": text[start:]}, answers=[], signals=signals, plain=True)
+        self._plain_starts.append(start)
         self._plain_text = text
         return len(self.tokens)
 
-    def _turn_of_known(self, messages: Sequence[Message]) -> int:
-        """Return the last turn of messages that hold no new reply, as those of a retry do."""
-        turn = bisect_left(self._turn_starts, len(messages))
-        last = _in_openai_form([messages[self._turn_starts[turn - 1]]]) if turn else []
-        if last and read_reply(last[-1]).action != self._actions[turn - 1]:
-            raise ValueError("the messages changed; pass the whole episode, with new ones at the end")
-        return turn
-
     def _add_turn(
-        self, *, reply: Message, answers: list[Message], signals: Mapping[str, Signal], plain: bool = False
+        self, *, reply: Message, answers: Sequence[Message], signals: _Signals, plain: bool = False
     ) -> None:
-        # All input is checked before anything changes, so that a bad call loses nothing.
-        given = {name: value for name, value in signals.items() if value is not None}
-        logprobs = _vector("logprobs", given.pop("logprobs", [])).tolist()
-        activations = _activations(given.pop("activation", {}))
-        numbers = {name: as_number(f"the signal {name}", value) for name, value in given.items()}
+        logprobs, activations, numbers = signals
         said = read_reply(reply)
         tokens = self._count_tokens(reply, said.length, given=numbers.pop("tokens", len(logprobs) or None))
 
@@ -135,7 +162,7 @@ class Transcript:
             # Hidden reasoning inflates the tokens a character of the replies, but not those of the answers.
             prompt_tokens = min(prompt_tokens, self._prompt_characters // 3)
 
-        texts = [text_of(answer.get("content")) for answer in answers]
+        texts = [answer["content"] or "" for answer in answers]
         if "error" in numbers:
             error = bool(numbers.pop("error"))
             refused = error
@@ -160,7 +187,6 @@ class Transcript:
             )
         self.tokens.append(tokens)
         self.prefilled.append(prompt_tokens)
-        self._actions.append(said.action)
         checkpoint = Checkpoint(
             turn=len(self.tokens),
             tokens=self._reply_tokens,
@@ -174,15 +200,13 @@ class Transcript:
 
     def _count_tokens(self, reply: Message, length: int, *, given: float | None) -> int:
         """Return a reply's tokens, and add them to the totals. Tokens and characters are never mixed."""
-        known = (reply.get("usage") or {}).get("completion_tokens") if given is None else given
+        known = reply.get("usage", {}).get("completion_tokens") if given is None else given
         if known is None or self._only_characters:
             # A reply without a count is converted at the rate of those that had one.
             rate = self._reply_tokens / self._reply_characters if self._reply_characters else 1
             tokens = length * rate
         else:
-            tokens = as_number("the count of tokens", known)
-            if not 0 <= tokens < math.inf:
-                raise ValueError(f"tokens is the count that this turn generated, so it cannot be {known}")
+            tokens = known
             if self.counted == "characters" and self.tokens:  # the first count converts the earlier turns
                 self.tokens = [round(earlier * tokens / max(1, length)) for earlier in self.tokens]
                 self._reply_tokens = sum(self.tokens)
@@ -194,31 +218,6 @@ class Transcript:
         return round(tokens)
 
 
-def text_of(content: object) -> str:
-    """Return the text of a message's content, which may be a list of parts. An image has none."""
-    if isinstance(content, list | np.ndarray):
-        return "".join(text_of(part.get("text") if isinstance(part, Mapping) else part) for part in content)
-    return "" if content is None else str(content)
-
-
-def prompt_of(messages: Sequence[Message]) -> str:
-    """Join the messages before the first reply. A system message tells nothing, as all tasks share it."""
-    return " ".join(text_of(each.get("content")) for each in messages if each["role"] != "system")
-
-
-def read_reply(message: Message) -> Reply:
-    reasoning = text_of(message.get("reasoning_content") or message.get("reasoning"))
-    content = text_of(message.get("content"))
-    calls = [] if message.get("tool_calls") is None else list(message["tool_calls"])
-    called = ""
-    for call in filter(None, [*calls, message.get("function_call")]):
-        function = call.get("function", call) if isinstance(call, Mapping) else {"name": call}
-        called += f"{function.get('name')}{function.get('arguments', '')}"
-    parts = [part for part in (reasoning, content, called) if part]
-    action = called or content.rpartition("Action:")[2]
-    return Reply(text="\n".join(parts), action=action, length=sum(map(len, parts)))
-
-
 def as_number(name: str, value: Any) -> float:
     try:
         return float(value)
@@ -226,23 +225,22 @@ def as_number(name: str, value: Any) -> float:
         raise ValueError(f"{name} must be one number, not {value!r:.60}") from None
 
 
-def _messages_from(messages: Sequence[Message], first: int) -> list[Message]:
-    if isinstance(messages, Sequence | np.ndarray):
-        new = [messages[index] for index in range(first, len(messages))]  # a deque cannot be sliced
-        if all(isinstance(message, Mapping) and "role" in message for message in new):
-            return new
-    raise ValueError("messages must be a list of dicts that each have a `role`, or else a string")
-
-
-def _in_openai_form(messages: list[Message]) -> list[Message]:
-    """Only a list of parts or a `usage` can be in Anthropic's form, so most messages need no converting."""
-    if any(isinstance(message.get("content"), list) or "usage" in message for message in messages):
-        return without_blocks(messages)
-    return messages
+def _start_of_new_text(text: str, *, known: str) -> int:
+    """Find the new turn in a text whose earlier turns were trimmed, or whose end was rewritten."""
+    unchanged = len(commonprefix([known, text]))  # noqa: RUF071
+    # The last line may have been the opening of the next reply, which the loop has since replaced.
+    for earlier in (known, known.rpartition("\n")[0]):
+        size = min(_MOST_OVERLAP, len(earlier) - unchanged)
+        while size >= _LEAST_OVERLAP:
+            found = text.rfind(earlier[-size:], 0, len(text) - 1)
+            if found >= 0 and found + size > unchanged:
+                return found + size
+            size //= 2
+    return unchanged
 
 
 def _length(messages: Sequence[Message]) -> int:
-    return sum(len(text_of(message.get("content"))) for message in messages)
+    return sum(len(message["content"] or "") for message in messages)
 
 
 def _activations(given: Signal) -> dict[int, np.ndarray]:

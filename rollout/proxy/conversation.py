@@ -7,8 +7,7 @@ known which choice or which retry the agent kept.
 
 from collections.abc import Iterable, Sequence
 
-from ..gating.transcript import read_reply, text_of
-from ..transcripts.messages import convert
+from ..transcripts.messages import convert, read_reply, text_of
 from ..transcripts.types import Message
 from .dialects import Reply
 from .recording import Recording

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from ...rollout.gating.examples import Example
-from ...rollout.gating.transcript import prompt_of, read_reply, text_of
 from ...rollout.gating.types import Message
+from ...rollout.transcripts.messages import prompt_of, read_reply, text_of
 from ...rollout.types import Episode
 
 SAMPLES = 3

@@ -6,7 +6,7 @@ import json
 import pickle
 import subprocess
 import sys
-from collections import UserList, deque
+from collections import deque
 
 import numpy as np
 import pytest
@@ -142,20 +142,21 @@ def test_a_visit_s_episodes_have_coins_of_their_own():
     assert set(stops) == {True, False}
 
 
-def test_each_message_is_read_once():
-    class Counting(UserList):
+@pytest.mark.parametrize("kept", [400, 20])
+def test_each_message_is_read_once_even_in_a_window(kept):
+    class Counting(dict):
         reads = 0
 
-        def __getitem__(self, index):
-            found = self.data[index]
-            Counting.reads += len(found) if isinstance(index, slice) else 1
-            return found
+        def __getitem__(self, key):
+            Counting.reads += key == "content"
+            return super().__getitem__(key)
 
-    session, messages = flags_from(999).start("task"), Counting()
+    session, messages = flags_from(999).start("task"), []
     for _ in range(200):
-        messages += turn()
-        session.check(messages)
-    assert Counting.reads == 400
+        messages += map(Counting, turn())
+        session.check(messages[-kept:])
+    assert Counting.reads <= (400 if kept == 400 else 800)  # a window's last known turn is read again
+    assert session.finish(None).turns == 200
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def test_a_session_that_is_never_finished_is_lost_and_no_reward(make):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda s: s.check([{"content": "hi"}]), "each have a `role`"),
+        (lambda s: s.check([{"content": "hi"}]), "an object with a `role`"),
         (lambda s: s.check(turn()[0]), "list of dicts"),
         (lambda s: s.check(turn(), tokens=-1), "cannot be -1"),
         (lambda s: s.check(turn(), mine=[1, 2]), "mine must be one number"),
@@ -211,8 +212,6 @@ def test_bad_input_is_named_and_loses_nothing(call, message):
 def test_misuse_is_refused():
     session = Gate().start("task")
     session.check(turn("a"))
-    with pytest.raises(ValueError, match="pass the whole episode"):
-        session.check(turn("b"))
     session.finish(1)
     with pytest.raises(RuntimeError, match="finished"):
         session.check(turn() * 2)

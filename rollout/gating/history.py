@@ -1,0 +1,210 @@
+"""Finds the turns that are new in the messages that a loop passes at each check.
+
+Most loops only append, and then only the new messages are read. Others drop old messages, shorten them, or
+put a summary in their place. The turns that have been counted are then recognised in what is left: by being
+the same objects, or else by what they say. Whatever follows the last of them is new.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..transcripts.messages import read_messages, read_reply
+from ..transcripts.types import Message
+
+_COMPARED_TURNS = 16
+"""Two runs of turns that agree for this long are taken to be the same turns."""
+
+
+class Turn(NamedTuple):
+    reply: Message
+    answers: list[Message]
+    source: object = None
+    """The caller's own object for the reply. A turn whose reply was never seen has none."""
+
+
+class News(NamedTuple):
+    """What a list of messages adds to the episode."""
+
+    last_turn: int
+    """The number of the last turn in the messages."""
+    turns: Sequence[Turn] = ()
+    before: Sequence[Message] = ()
+    """What comes before the first new reply: the prompt, or answers that came after the last check."""
+
+
+class _Mark(NamedTuple):
+    """What a turn is recognised by. Only hashes are kept, since a message can be a whole document."""
+
+    action: int
+    """This survives the usual edits, such as the removal of old reasoning."""
+    text: int
+    answer: int | None
+
+    @classmethod
+    def of(cls, turn: Turn) -> "_Mark":
+        said = read_reply(turn.reply)
+        call_ids = [call["id"] for call in turn.reply.get("tool_calls", [])]
+        return cls(
+            action=hash((said.action.rpartition("</think>")[2].strip(), *call_ids)),
+            text=hash(said.text),
+            answer=hash(turn.answers[0]["content"]) if turn.answers else None,
+        )
+
+    def agrees_with(self, other: "_Mark") -> bool:
+        """Whether the two are the same in every detail that both have."""
+        same_answer = self.answer == other.answer or None in (self.answer, other.answer)
+        return self.action == other.action and self.text == other.text and same_answer
+
+
+class History:
+    """Remembers the turns of one episode, so that each of them counts once."""
+
+    def __init__(self) -> None:
+        self._marks: list[_Mark] = []
+        self._sources: list[object] = []
+        """These are kept alive, or another object could take the id of one."""
+        self._turn_by_id: dict[int, int | None] = {}
+        """An object that has stood for several turns tells nothing, and has None."""
+        self._messages: list[Any] | None = None
+        """The list that brought the last turn, unless that turn came alone."""
+        self._last_answers = 0
+        self._usual_turns = 1
+        """How many turns the loop brings at a time."""
+
+    @property
+    def last_came_alone(self) -> bool:
+        return bool(self._marks) and self._messages is None
+
+    def add(self, turn: Turn) -> None:
+        """Remember a turn that came alone."""
+        self._marks.append(_Mark.of(turn))
+        self._sources.append(turn.source)
+        key = id(turn.source)
+        self._turn_by_id[key] = None if key in self._turn_by_id else len(self._marks)
+        self._last_answers = len(turn.answers)
+        self._messages = None
+
+    def follow(self, messages: list[Any], *, final: bool) -> News:
+        """Return what is new in `messages`, and remember it. They are `final` if no reply will follow."""
+        news = self._find_news(messages, final)
+        if news.turns:
+            # The first list may hold any number of turns, since a loop need not check from the start.
+            self._usual_turns = len(news.turns) if self._marks else 1
+            for turn in news.turns:
+                self.add(turn)
+            self._messages = messages
+        return news
+
+    def _find_news(self, messages: list[Any], final: bool) -> News:
+        last = self._messages
+        if not self._marks or (last and len(messages) > len(last) and _begins_with(messages, last)):
+            before, turns = _split(messages, start=len(last or ()))
+            return News(len(self._marks) + len(turns), turns, before)
+        news = self._by_identity(messages)
+        if news:
+            return news
+        _, turns = _split(messages, start=0)
+        if last and _begins_with(last, messages):
+            if len(messages) == len(last) and self._is_stuck(messages, turns):
+                return self._new(turns[-1:])
+            return News(len(self._marks) - len(_split(last, start=len(messages))[1]))
+        if turns:
+            return self._by_content(turns, final)
+        # A summary has taken the place of every reply. Between two checks, that includes one that was never
+        # seen. At the end, the loop may just as well have summarised after its last check.
+        return self._new([] if final or not last else [Turn(reply={}, answers=[])])
+
+    def _by_identity(self, messages: list[Any]) -> News | None:
+        """Go by the last of the caller's objects that is known as a reply, if that settles it."""
+        for position in reversed(range(len(messages))):
+            source = messages[position]
+            number = self._turn_by_id.get(id(source))
+            if number is None or self._sources[number - 1] is not source:
+                continue
+            _, turns = _split(messages, start=position)
+            if not turns or sum(each is source for each in messages) > 1:
+                return None
+            if len(turns) > 1:
+                return self._after(turns[0], turns[1:]) if number == len(self._marks) else None
+            if number == len(self._marks) and self._was_refilled(messages, turns[0]):
+                return self._new(turns)
+            return News(number)
+        return None
+
+    def _was_refilled(self, messages: list[Any], turn: Turn) -> bool:
+        """Whether a loop that shows one turn has written the next reply into the object of the last."""
+        if not self._messages or not _begins_with(messages, self._messages):
+            return False
+        _, turns = _split(messages, start=0)
+        return len(turns) == 1 and _Mark.of(turns[0]).action != self._marks[-1].action
+
+    def _is_stuck(self, messages: list[Any], turns: list[Turn]) -> bool:
+        """Tell a window that has slid over identical turns from a retry, when both give an equal list."""
+        if not 0 < len(turns) < len(self._marks) or len(set(map(_Mark.of, turns))) > 1:
+            return False
+        if turns[-1].source is self._sources[-1]:
+            return False
+        # Any retry looks like a window of one turn. It is a retry if the whole list was built anew.
+        return len(turns) > 1 or (self._messages is not None and messages[0] is self._messages[0])
+
+    def _by_content(self, turns: list[Turn], final: bool) -> News:
+        marks = [_Mark.of(turn) for turn in turns]
+        actions = [mark.action for mark in marks]
+        known = [mark.action for mark in self._marks]
+        count = len(known)
+        if len(turns) > count and actions[:count] == known:
+            return self._after(turns[count - 1], turns[count:])
+        if len(turns) == 1:
+            return self._new([] if marks[0].agrees_with(self._marks[-1]) else turns)
+        ends = [end for end in range(1, len(turns) + 1) if actions[end - 1] == known[-1]]
+        if ends:
+            end = max(ends, key=lambda end: (self._evidence(marks, end, final), end))
+            return self._after(turns[end - 1], turns[end:])
+        for end in reversed(range(len(turns), count)):  # a late retry of an earlier check
+            if actions == known[end - len(turns) : end]:
+                return News(end)
+        # The last turn has been rewritten or dropped. What stands before the new turns may be a summary.
+        return self._new(turns[-max(self._usual_turns, len(turns) - count) :])
+
+    def _evidence(self, marks: list[_Mark], end: int, final: bool) -> float:
+        """Weigh the guess that `marks[:end]` ends with the last known turn. An agent may repeat itself."""
+        evidence = 0.0
+        for mark, known in zip(reversed(marks[:end]), reversed(self._marks[-_COMPARED_TURNS:]), strict=False):
+            if mark.action != known.action:
+                break
+            evidence += 1 + mark.agrees_with(known)
+        # A list that has changed usually has new turns, which outweighs the agreement of as many old ones.
+        nothing_new_is_likely = final or len(marks) == len(self._marks)
+        if len(marks) - end == self._usual_turns and not (
+            nothing_new_is_likely and marks[-1].agrees_with(self._marks[-1])
+        ):
+            evidence += 2 * self._usual_turns + 0.5
+        return evidence
+
+    def _after(self, last_known: Turn, turns: list[Turn]) -> News:
+        return News(len(self._marks) + len(turns), turns, before=last_known.answers[self._last_answers :])
+
+    def _new(self, turns: list[Turn]) -> News:
+        return News(len(self._marks) + len(turns), turns)
+
+
+def _split(messages: list[Any], start: int) -> tuple[list[Message], list[Turn]]:
+    """Read the messages from `start` on. Returns those before the first reply, and the turns."""
+    before: list[Message] = []
+    turns: list[Turn] = []
+    for message, position in read_messages(messages, start=start, any_role=True):
+        if message["role"] == "assistant":
+            turns.append(Turn(reply=message, answers=[], source=messages[position]))
+        elif turns:
+            turns[-1].answers.append(message)
+        else:
+            before.append(message)
+    return before, turns
+
+
+def _begins_with(messages: list[Any], start: list[Any]) -> bool:
+    """Lists compare their items by identity first, so this reads none of the messages that a loop keeps."""
+    try:
+        return messages[: len(start)] == start
+    except (ValueError, RuntimeError):  # copies that hold arrays or tensors cannot be compared
+        return False
