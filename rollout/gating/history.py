@@ -99,85 +99,107 @@ class History:
         last = self._messages
         if not self._marks or (last and len(messages) > len(last) and _begins_with(messages, last)):
             before, turns = _split(messages, start=len(last or ()))
-            return News(len(self._marks) + len(turns), turns, before)
+            # If all turns are alike, the whole history begins like a window over its end.
+            if not any(self._number_of(turn.source) for turn in turns):
+                return News(len(self._marks) + len(turns), turns, before)
         news = self._by_identity(messages)
         if news:
             return news
         _, turns = _split(messages, start=0)
         if last and _begins_with(last, messages):
-            if len(messages) == len(last) and self._is_stuck(messages, turns):
+            if not final and self._only_looks_like_a_retry(messages, turns, same=len(messages) == len(last)):
                 return self._new(turns[-1:])
             return News(len(self._marks) - len(_split(last, start=len(messages))[1]))
         if turns:
-            return self._by_content(turns, final)
+            return self._by_content(messages, turns, final)
         # A summary has taken the place of every reply. Between two checks, that includes one that was never
         # seen. At the end, the loop may just as well have summarised after its last check.
         return self._new([] if final or not last else [Turn(reply={}, answers=[])])
 
-    def _by_identity(self, messages: list[Any]) -> News | None:
-        """Go by the last of the caller's objects that is known as a reply, if that settles it."""
-        for position in reversed(range(len(messages))):
-            source = messages[position]
-            number = self._turn_by_id.get(id(source))
-            if number is None or self._sources[number - 1] is not source:
-                continue
-            _, turns = _split(messages, start=position)
-            if not turns or sum(each is source for each in messages) > 1:
-                return None
-            if len(turns) > 1:
-                return self._after(turns[0], turns[1:]) if number == len(self._marks) else None
-            if number == len(self._marks) and self._was_refilled(messages, turns[0]):
-                return self._new(turns)
-            return News(number)
-        return None
+    def _number_of(self, source: object) -> int | None:
+        number = self._turn_by_id.get(id(source))
+        return number if number and self._sources[number - 1] is source else None
 
-    def _was_refilled(self, messages: list[Any], turn: Turn) -> bool:
+    def _by_identity(self, messages: list[Any]) -> News | None:
+        """Go by the latest turn whose reply is among the caller's objects, if that settles it."""
+        latest = 0
+        start = 0
+        for position in reversed(range(len(messages))):
+            number = self._number_of(messages[position])
+            if number and number > latest:
+                latest = number
+                start = position
+            if latest == len(self._marks):
+                break
+        if not latest or sum(each is messages[start] for each in messages) > 1:
+            return None
+        _, turns = _split(messages, start=start)
+        if latest < len(self._marks):
+            return News(latest) if len(turns) == 1 else None
+        if not turns:
+            return None
+        if len(turns) == 1 and self._was_refilled(messages):
+            return self._new(turns)
+        return self._after(turns[0], turns[1:])
+
+    def _was_refilled(self, messages: list[Any]) -> bool:
         """Whether a loop that shows one turn has written the next reply into the object of the last."""
         if not self._messages or not _begins_with(messages, self._messages):
             return False
         _, turns = _split(messages, start=0)
         return len(turns) == 1 and _Mark.of(turns[0]).action != self._marks[-1].action
 
-    def _is_stuck(self, messages: list[Any], turns: list[Turn]) -> bool:
-        """Tell a window that has slid over identical turns from a retry, when both give an equal list."""
-        if not 0 < len(turns) < len(self._marks) or len(set(map(_Mark.of, turns))) > 1:
-            return False
-        if turns[-1].source is self._sources[-1]:
-            return False
-        # Any retry looks like a window of one turn. It is a retry if the whole list was built anew.
-        return len(turns) > 1 or (self._messages is not None and messages[0] is self._messages[0])
+    def _keeps_objects(self, messages: list[Any]) -> bool:
+        """Whether the list shares a message with the last, and so has not been built anew."""
+        return not set(map(id, messages)).isdisjoint(map(id, self._messages or ()))
 
-    def _by_content(self, turns: list[Turn], final: bool) -> News:
+    def _only_looks_like_a_retry(self, messages: list[Any], turns: list[Turn], *, same: bool) -> bool:
+        """An agent that repeats itself in a trimmed history gives the `same` list again, or its start."""
+        if not 0 < len(turns) < len(self._marks):
+            return False
+        if any(turns[-1].source is source for source in self._sources):
+            return False
+        if same and len(turns) > 1:  # a window slides into an equal one only if all its turns are alike
+            return len(set(map(_Mark.of, turns))) == 1
+        return self._keeps_objects(messages)
+
+    def _by_content(self, messages: list[Any], turns: list[Turn], final: bool) -> News:
         marks = [_Mark.of(turn) for turn in turns]
         actions = [mark.action for mark in marks]
         known = [mark.action for mark in self._marks]
         count = len(known)
         if len(turns) > count and actions[:count] == known:
             return self._after(turns[count - 1], turns[count:])
-        if len(turns) == 1:
-            return self._new([] if marks[0].agrees_with(self._marks[-1]) else turns)
-        ends = [end for end in range(1, len(turns) + 1) if actions[end - 1] == known[-1]]
+        # These are the places at which the known turns may end. An agent may well repeat an action, so it
+        # takes more than that to conclude that nothing is new.
+        ends = [end for end in range(1, len(turns)) if actions[end - 1] == known[-1]]
+        same_last_two = len(turns) > 1 and actions[-2:] == known[-2:]
+        may_be_a_copy = final or not self._keeps_objects(messages)
+        if len(turns) <= count and (
+            same_last_two or (may_be_a_copy and marks[-1].agrees_with(self._marks[-1]))
+        ):
+            ends.append(len(turns))
         if ends:
             end = max(ends, key=lambda end: (self._evidence(marks, end, final), end))
             return self._after(turns[end - 1], turns[end:])
-        for end in reversed(range(len(turns), count)):  # a late retry of an earlier check
-            if actions == known[end - len(turns) : end]:
-                return News(end)
+        if len(turns) > 1:
+            for end in reversed(range(len(turns), count)):  # a late retry of an earlier check
+                if actions == known[end - len(turns) : end]:
+                    return News(end)
         # The last turn has been rewritten or dropped. What stands before the new turns may be a summary.
         return self._new(turns[-max(self._usual_turns, len(turns) - count) :])
 
     def _evidence(self, marks: list[_Mark], end: int, final: bool) -> float:
-        """Weigh the guess that `marks[:end]` ends with the last known turn. An agent may repeat itself."""
+        """Weigh the guess that `marks[:end]` ends with the last known turn."""
         evidence = 0.0
         for mark, known in zip(reversed(marks[:end]), reversed(self._marks[-_COMPARED_TURNS:]), strict=False):
             if mark.action != known.action:
                 break
             evidence += 1 + mark.agrees_with(known)
         # A list that has changed usually has new turns, which outweighs the agreement of as many old ones.
-        nothing_new_is_likely = final or len(marks) == len(self._marks)
-        if len(marks) - end == self._usual_turns and not (
-            nothing_new_is_likely and marks[-1].agrees_with(self._marks[-1])
-        ):
+        may_be_repeated = final or len(marks) == len(self._marks)
+        is_repeated = may_be_repeated and marks[-1].agrees_with(self._marks[-1])
+        if len(marks) - end == self._usual_turns and not is_repeated:
             evidence += 2 * self._usual_turns + 0.5
         return evidence
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .fields import Record, decoded, is_null
-from .objects import Fields, fields_of, first_given, is_list, json_text, name_of
+from .objects import Fields, fields_of, first_given, given_keys, is_list, json_text, name_of
 from .parts import is_part, read_call, read_content, result_of, text_of, thought_of
 from .types import Message
 from .usage import generated_tokens
@@ -33,6 +33,7 @@ _NOTICES = (
     "reasoning_deadline",
 )
 """These items of the Responses API are neither the model's words nor an answer to them."""
+_ITEM_IDS = ("msg_", "rs_", "fc_", "ws_", "fs_", "ci_", "ig_", "mcp", "lsh")
 _RESULT_IDS = ("fco_", "ctco_")
 """An item that is given only by its id is a part of a reply, unless the id begins like a tool's result."""
 _ROLE_LINE = re.compile(r"(?:^|(?<=</tool_call>))(system|user|assistant|tool)(?:\r?\n|\Z)", re.MULTILINE)
@@ -111,9 +112,13 @@ def read_turn(reply: Any, observations: Iterable[Any]) -> list[Message]:
     The result has one assistant message, and whatever comes before it came before the reply.
     """
     raw = []
-    for each in reply if is_list(reply) and any(map(_is_message, reply)) else [reply]:
-        is_content = isinstance(each, str) or is_list(each) or is_part(each)
-        raw.append({"role": "assistant", "content": each} if is_content and not _is_message(each) else each)
+    for each in (list(reply) or [""]) if is_list(reply) else [reply]:
+        if each is None or isinstance(each, str):
+            raw.append({"role": "assistant", "content": each})
+        elif is_part(each) and not _is_message(each):
+            raw.append({"role": "assistant", "content": [each]})
+        else:
+            raw.append(each)
     for each in observations:
         raw.append(each if _is_message(each) else {"role": "tool", "content": each})
     messages = [message for message, _ in read_messages(raw, any_role=True)]
@@ -216,8 +221,7 @@ def _item_kind(fields: Fields) -> str | None:
         return "call"
     if kind == "reasoning":
         return kind
-    given = {key for key, value in fields.items() if value is not None}
-    if kind == "item_reference" or (given == {"id"} and isinstance(fields["id"], str)):
+    if kind == "item_reference" or (given_keys(fields) == {"id"} and isinstance(fields["id"], str)):
         return "result" if str(fields.get("id")).startswith(_RESULT_IDS) else "reference"
     return None
 
@@ -266,6 +270,8 @@ def _read_message(fields: Fields, speaker: str) -> list[_Piece]:
     role = _ROLES.get(speaker, "user")
     raw_content = first_given(fields, _CONTENT)
     content = read_content(raw_content, is_result=role == "tool" and fields.get("parts") is None)
+    if role != "assistant" and (content.calls or content.reasoning):  # rows that only look like parts
+        content = read_content(raw_content, is_result=True)
     results = [_Piece(_result(result)) for result in content.results]
     if role != "assistant":
         if results and not content.text:
@@ -338,11 +344,16 @@ def _is_message(value: Any) -> bool:
     if is_list(value):
         return len(value) > 0 and all(map(_is_message, value))
     fields = fields_of(value)
-    if _speaker(fields):
+    if _speaker(fields) in _ROLES:
         return not fields.keys().isdisjoint((*_CONTENT, *_REASONING, "tool_calls", "function_call"))
-    if _item_kind(fields):
-        is_item = first_given(fields, ("call_id", "tool_use_id", "id", "summary", "output")) is not None
-        return is_item and fields.get("type") is not None
+    if _speaker(fields):
+        return {"role", "content"} <= fields.keys()
+    kind = _item_kind(fields)
+    if kind == "reasoning":
+        return "summary" in fields
+    if kind:
+        has_items_id = "type" in fields and str(fields.get("id")).startswith(_ITEM_IDS)
+        return has_items_id or first_given(fields, ("call_id", "tool_use_id")) is not None
     inside = _inside(fields)
     if inside is None:
         return False

@@ -50,6 +50,11 @@ def first_given(fields: Fields, keys: tuple[str, ...], default: Any = None) -> A
     return default
 
 
+def given_keys(fields: Fields) -> set[str]:
+    """Clients and Parquet files fill in None for every field that could have been there."""
+    return {key for key, value in fields.items() if value is not None}
+
+
 def name_of(value: Any) -> str:
     """Return a role or a type, which some libraries keep in an enum. It is empty if it is not text."""
     name = value.value if isinstance(value, Enum) else value

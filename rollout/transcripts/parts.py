@@ -4,8 +4,10 @@ import math
 import re
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from .fields import decoded
-from .objects import Fields, fields_of, first_given, is_list, json_text, name_of
+from .objects import Fields, fields_of, first_given, given_keys, is_list, json_text, name_of
 
 _Kind = Literal["text", "reasoning", "call", "result", "media"]
 
@@ -14,8 +16,19 @@ _THOUGHT = ("thinking", "reasoning", "text", "content", "summary")
 _ARGUMENTS = ("arguments", "input", "args", "action", "actions", "operation", "code", "queries")
 _CALL_ID = ("call_id", "tool_call_id", "tool_use_id", "toolCallId", "toolUseId", "id")
 _RESULT = ("content", "response", "result", "output")
-_MEDIA = re.compile("image|audio|video|file|document|redacted|screenshot|blob|uri|upload")
-_MEDIA_DATA = ("source", "data", "base64", "image_url", "file_id", "file_data", "file_url", "modality")
+_TEXT_FIELDS = {
+    "text",
+    "annotations",
+    "citations",
+    "cache_control",
+    "logprobs",
+    "meta",
+    "_meta",
+    "id",
+    "index",
+}
+_MEDIA = re.compile(r"(^|_)(image|audio|video|file|document|redacted|screenshot|blob|uri|upload)(_|$)")
+_MEDIA_LINKS = ("image_url", "file_id", "file_data", "file_url", "base64", "modality")
 _WRAPPERS: dict[str, _Kind] = {
     **dict.fromkeys(["functionCall", "function_call", "toolUse"], "call"),
     **dict.fromkeys(["functionResponse", "function_response", "toolResult"], "result"),
@@ -33,14 +46,20 @@ class Content(NamedTuple):
 
 
 def read_content(content: Any, *, is_result: bool = False) -> Content:
-    """With `is_result`, the content is whatever a tool returned, so only parts with a `type` are parts."""
+    """With `is_result`, the content is whatever a tool returned, and is JSON unless it is plainly parts."""
     if isinstance(content, str):
         return Content(json_text(content))
     if content is None or (isinstance(content, float) and math.isnan(content)):
         return Content(None)
-    parts = content if is_list(content) else [content]
-    kinds = [_kind_of(part, typed_only=is_result) for part in parts]
-    if not any(kinds) and (is_result or not all(isinstance(part, str) for part in parts)):
+    listed = is_list(content) and not _is_picture(content)
+    parts = content if listed else [content]
+    if is_result or not listed:
+        kinds = [_kind_in_result(part) for part in parts]
+        are_parts = "media" in kinds or (bool(kinds) and all(kinds))
+    else:
+        kinds = [_kind_of(part) for part in parts]
+        are_parts = any(kinds) or all(isinstance(part, str) for part in parts)
+    if not are_parts:
         return Content(json_text(content))
     texts = []
     thoughts = []
@@ -72,7 +91,7 @@ def text_of(content: Any) -> str:
 
 
 def is_part(value: Any) -> bool:
-    return _kind_of(value, typed_only=True) is not None
+    return _kind_of(value) is not None
 
 
 def thought_of(reasoning: Any) -> str:
@@ -118,30 +137,55 @@ def result_of(part: Fields) -> Fields:
     }
 
 
-def _kind_of(part: Any, *, typed_only: bool) -> _Kind | None:
-    """A row of a tool's result may have a `type` too, so a part must also have the fields of its type."""
+def _kind_of(part: Any) -> _Kind | None:
+    if _is_picture(part):
+        return "media"
     fields = fields_of(part)
     kind = name_of(fields.get("type")).replace("-", "_")
     if not kind:
-        return None if typed_only else _untyped_kind(fields)
+        return _untyped_kind(fields)
     if kind in ("text", "input_text", "output_text", "refusal"):
-        return "text" if first_given(fields, _TEXT) is not None else None
+        return "text" if not fields.keys().isdisjoint(_TEXT) else None
     if kind in ("thinking", "reasoning"):
         return "reasoning"
     if kind.endswith(("tool_use", "tool_call")):
         return "call"
     if kind.endswith(("tool_result", "tool_call_response")):
         return "result"
-    if _MEDIA.search(kind):
-        given = {key for key, value in fields.items() if value is not None} - {"type"}
-        linked = kind != "file" and given <= {"url", "path"}  # a listing of a folder has files with paths
-        if linked or not given.isdisjoint((kind, *_MEDIA_DATA)):
-            return "media"
-    return None
+    return "media" if _MEDIA.search(kind) and _holds_media(fields, kind) else None
+
+
+def _kind_in_result(part: Any) -> _Kind | None:
+    """A row of a tool's result may have a `type` or a `text` too, so a part must have no other fields."""
+    kind = _kind_of(part)
+    fields = fields_of(part)
+    if kind == "text":
+        return kind if "type" in fields and given_keys(fields) - {"type"} <= _TEXT_FIELDS else None
+    if kind == "result":
+        return kind if first_given(_unwrapped(fields), _RESULT) is not None else None
+    return kind if kind == "media" else None
+
+
+def _holds_media(part: Fields, kind: str) -> bool:
+    """Tell an attachment from a row that describes one, as a search or the listing of a folder returns."""
+    if first_given(part, _MEDIA_LINKS) is not None or isinstance(part.get("data"), str | bytes):
+        return True
+    if fields_of(part.get("source")) or fields_of(part.get(kind)):
+        return True
+    if kind in ("file", "document"):
+        return given_keys(part) <= {"type", "url"}
+    return part.get(kind) is not None or given_keys(part) <= {"type", "url", "path"}
+
+
+def _is_picture(value: Any) -> bool:
+    """Whether it is an array of pixels, or an image of PIL's."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 1 and value.dtype.kind in "uif"
+    return type(value).__module__.startswith("PIL.")
 
 
 def _untyped_kind(fields: Fields) -> _Kind | None:
-    given = {key for key, value in fields.items() if value is not None}
+    given = given_keys(fields)
     for key in given & _WRAPPERS.keys():
         return _WRAPPERS[key]
     if given - {"thought", "thought_signature", "thoughtSignature"} == {"text"}:
