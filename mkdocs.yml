@@ -45,6 +45,7 @@ nav:
       - docs/reference/metrics.md
       - docs/reference/versions.md
       - docs/reference/gate.md
+      - docs/reference/messages.md
       - docs/reference/advantages.md
       - docs/reference/scorers.md
       - docs/reference/calibration.md

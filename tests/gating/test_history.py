@@ -151,6 +151,15 @@ def test_a_reply_that_is_replaced_after_its_check_still_counts():
     assert session.finish(1, turn("c")).turns == 3
 
 
+def test_a_sub_agent_s_turns_count_in_the_same_session():
+    transcript = Transcript()
+    parent = PROMPT + turn("delegate")
+    transcript.read(parent, {})
+    transcript.add("search", ["found"], {})
+    transcript.add("report", [], {})
+    assert transcript.read(parent + turn("answer"), {}, final=True) == 4
+
+
 def test_plain_text_in_a_window():
     lines = [f"Action: open door {number}\nIt leads to room {number}.\n" for number in range(TURNS)]
     transcript = Transcript()
