@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from doomcut import Gate, Outcome
+from doomcut import Gate, Outcome, Session
 from doomcut.rollout import Episode
 from doomcut.rollout.gating.batches import GateBatch
+from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.outcome import advantages_before_skips
-from doomcut.rollout.gating.session import audit_draw
 
 from .replays import gated, run_through
 from .rl.job import GROUP
@@ -80,7 +80,7 @@ def _survivor(batch: GateBatch, episode: Episode) -> Outcome:
     visit = episode.spec.visit
     seed = batch.setup(task, visit).seed
     sample = next(n for n in itertools.count() if audit_draw(seed, task, visit, n) < batch.audit_probability)
-    return run_through(batch.start(task, visit, sample), episode)
+    return run_through(Session(batch, batch.setup(task, visit), task, visit, sample), episode)
 
 
 def _endings(survivors: list[Outcome], index: int) -> Endings:

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from .gating.draws import stable_hash
 from .gating.examples import Example
 from .gating.outcome import Outcome, is_success
-from .gating.session import stable_hash
 from .gating.transcript import Transcript
 from .gating.types import Checkpoint, Message, SessionSetup, Signal
 

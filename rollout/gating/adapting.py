@@ -27,5 +27,16 @@ def as_gate(source: GateSource, spawn: Spawn = inline) -> Gate:
 
 def task_name(prompt: object) -> str:
     """Name a task by its prompt. Equal prompts get the same name, in every process and after a resume."""
-    text = json.dumps(prompt, sort_keys=True, default=lambda each: type(each).__name__)
+    text = json.dumps(prompt, sort_keys=True, default=_content_of)
     return f"prompt-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def _content_of(value: Any) -> object:
+    """Return what tells a value that JSON cannot hold from others. Its `repr` may hold an address."""
+    if hasattr(value, "tolist"):  # an array or a tensor
+        return value.tolist()
+    if hasattr(value, "tobytes"):  # an image
+        value = value.tobytes()
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    return type(value).__name__

@@ -3,18 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
-from ...calibration import Cascade
 from .budget import Allowance, RecallBudget
+from .draws import UsedNames
 from .outcome import Outcome
 from .policy import Policy, threshold_flagging, threshold_losing
 from .refitting import LEAST_OF_EACH_OUTCOME
 from .session import Decider, Session
-from .settings import Settings
 from .state import DEFAULT_GROUP_SIZE, GateState
 from .types import START, Forecast, Metrics, Query, SessionSetup, Verdict
 
@@ -40,6 +39,16 @@ class GateBatch(Decider):
     """The number of episodes that it was opened for."""
     forecasts_are_baselines: bool = False
     skips_tasks: bool = False
+    earlier_visit: int | None = None
+    """The highest visit that the gate had seen when it opened the batch."""
+    serial: int = 0
+    """With the index of a part, this keeps the draws of one batch's repeats apart from another's."""
+    index: int = 0
+    _names: UsedNames = field(init=False)
+    _started: int = field(init=False, default=0)
+
+    def __post_init__(self) -> None:
+        self._names = UsedNames(self.earlier_visit)
 
     @property
     def number(self) -> int:
@@ -70,11 +79,17 @@ class GateBatch(Decider):
         policy = self.policy
         if policy and policy.history and tasks is not None:
             policy = replace(policy, history=policy.history.only(tasks))
-        return replace(self, policy=policy, allowance=Allowance(self.audit_probability, most_aborts))
+        allowance = Allowance(self.audit_probability, most_aborts)
+        return replace(self, policy=policy, allowance=allowance, index=index)
 
     def start(self, task: str, visit: int, sample: int) -> Session:
         """Begin an episode in this process. After `finish`, take its `example()` to `Gate.close_batch`."""
-        return Session(self, self.setup(task, visit), task, visit, sample)
+        setup = self.setup(task, visit)
+        self._started += 1
+        _, is_new = self._names.use(str(task), int(visit), int(sample))
+        if not is_new:
+            setup = replace(setup, repeat=(self.serial, self.index, self._started))
+        return Session(self, setup, task, visit, sample)
 
     def setup(self, task: str, visit: int | None) -> SessionSetup:
         """Return what a session must know. It holds what the task's history says before the first turn."""
@@ -143,15 +158,18 @@ class GateBatch(Decider):
         return Verdict(forecast, flagged=True, chance=chance, audit_batch=charge_to.number)
 
 
-def open_frozen_batch(cascade: Cascade, settings: Settings) -> GateBatch:
+def open_frozen_batch(state: GateState) -> GateBatch:
     """Return the one batch that serves a frozen gate for ever. Its recall needs no limit on aborts."""
-    policy = Policy.of(cascade)
+    assert state.cascade
+    settings = state.settings
+    policy = Policy.of(state.cascade)
     scored = settings.mode != "off"
     may_abort = settings.mode == "abort" and settings.audit_probability < 1
     setup = SessionSetup(
         batch=0,
         seed=settings.seed,
         success_at=settings.success_at,
+        success_at_is_default="success_at" not in state.given,
         scored=scored,
         may_abort=may_abort,
         layer=policy.forecaster.layer if scored else None,
@@ -175,6 +193,7 @@ def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> G
         batch=state.next_batch,
         seed=settings.seed,
         success_at=settings.success_at,
+        success_at_is_default="success_at" not in state.given,
         keep_layers=() if state.kept_layer is None else (state.kept_layer,),
         reads_text=settings.mode != "off",
         default_group=state.default_group,

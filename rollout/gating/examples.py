@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 import numpy as np
 
 from ...probes.history import Past
-from .outcome import Outcome, is_success
+from .outcome import Outcome, checked_reward, checked_success, is_success
 from .transcript import Transcript, as_number
 from .types import Checkpoint, Message
 
@@ -40,12 +40,13 @@ class Example:
     completed_turns: Sequence[int] | None = None
     """What a turn cap counts after each entry of `tokens`, where retries and pauses have entries too."""
 
-    def with_reward(self, reward: float | None, success_at: float) -> Self:
+    def with_reward(self, reward: float | None, success_at: float, success: bool | None = None) -> Self:
         """Add a reward that came after `finish`. An abort keeps none, and None or NaN makes it an error."""
         if reward is None or not math.isfinite(reward) or self.outcome.aborted:
             return replace(self, outcome=replace(self.outcome, reward=None, success=None))
-        success = bool(is_success(reward, success_at))
-        return replace(self, outcome=replace(self.outcome, reward=float(reward), success=success))
+        reward = checked_reward(reward)
+        success = is_success(reward, success_at) if success is None else checked_success(success)
+        return replace(self, outcome=replace(self.outcome, reward=reward, success=success))
 
     def with_layers(self, layers: Collection[int]) -> Self:
         """Keep only these layers' hidden states."""
@@ -57,7 +58,7 @@ class Example:
 
 
 class Logged(Protocol):
-    """An episode of a log. It may also have a `unit` and a `group`, and a dict with these keys serves too."""
+    """An episode of a log. It may also have `success`, `unit` and `group`. A dict serves too."""
 
     @property
     def task(self) -> str: ...
@@ -83,8 +84,13 @@ def examples_of(
     characters: bool = False,
     need_rewards: bool = True,
     errors_by_status: bool = False,
+    relabel: bool = False,
 ) -> list[Example]:
-    """Read episodes that ran without a gate. If any has no counts of tokens, all count in characters."""
+    """Read episodes that ran without a gate. If any has no counts of tokens, all count in characters.
+
+    `success_at` decides only where a log does not say whether it succeeded. With `relabel`, it also replaces
+    the threshold with which the collector's episodes were labelled, unless their environment labelled them.
+    """
     if not logs:
         raise ValueError("the logs hold no episodes")
     examples = []
@@ -96,16 +102,30 @@ def examples_of(
                 example = _read(log, characters)
             if need_rewards:
                 _check_reward(example.outcome)
+            examples.append(example.with_reward(example.outcome.reward, success_at, example.outcome.success))
         except ValueError as error:
             source = getattr(log, "source", None) or f"episode {number} of the logs"
             raise ValueError(f"{source}: {error}") from None
-        examples.append(example.with_reward(example.outcome.reward, success_at))
     units = {example.outcome.counted == "characters" for example in examples}
     if len(units) > 1 and not characters:
         return examples_of(
-            logs, success_at, characters=True, need_rewards=need_rewards, errors_by_status=errors_by_status
+            logs,
+            success_at,
+            characters=True,
+            need_rewards=need_rewards,
+            errors_by_status=errors_by_status,
+            relabel=relabel,
         )
+    if relabel and all(isinstance(log, Recorded) for log in logs) and _follow_a_threshold(examples):
+        return [example.with_reward(example.outcome.reward, success_at) for example in examples]
     return examples
+
+
+def _follow_a_threshold(examples: Sequence[Example]) -> bool:
+    """Whether the rewards alone could have decided which examples are successes."""
+    outcomes = [example.outcome for example in examples if example.outcome.reward is not None]
+    best_failure = max((each.reward or 0 for each in outcomes if not each.success), default=-math.inf)
+    return all((each.reward or 0) > best_failure for each in outcomes if each.success)
 
 
 def _check_reward(outcome: Outcome) -> None:
@@ -129,7 +149,7 @@ def _read(log: Logged | Mapping[str, object], characters: bool) -> Example:
         task=str(field("task")),
         turns=len(transcript.tokens),
         reward=None if field("reward") is None else as_number("the reward", field("reward")),
-        success=None,
+        success=checked_success(field("success")),
         aborted=field("aborted") is True,
         tokens=sum(transcript.tokens),
         counted=transcript.counted,

@@ -39,6 +39,25 @@ def save(state: GateState, folder: Path) -> None:
         (folder / WINDOW).unlink(missing_ok=True)  # an online gate may have been saved here before
 
 
+def check_replaceable(state: GateState, folder: Path) -> None:
+    """Refuse a folder in which saving this state would destroy another gate."""
+    if not (folder / STATE).exists():
+        return
+    try:
+        saved = _read_state(folder)
+    except ValueError:
+        saved = None
+    if saved and saved.identity == state.identity:
+        return
+    # A program that is run again may make the very same gate, and then nothing is lost.
+    if saved and saved.model_dump_json(exclude={"identity"}) == state.model_dump_json(exclude={"identity"}):
+        return
+    raise FileExistsError(
+        f"{folder} holds another gate. Continue that one with Gate.load, save to another folder, or replace "
+        "it with overwrite=True"
+    )
+
+
 def load(
     source: str | PathLike[str] | Cascade | GateState, settings: Mapping[str, object] | None = None
 ) -> GateState:
@@ -58,6 +77,7 @@ def load(
                 f"cannot resume from {origin}: the {name} is {settings[name]!r}, but was {saved[name]!r}"
             )
     state.settings = Settings.model_validate({**saved, **settings})
+    state.given = sorted({*state.given, *settings})
     return state
 
 
@@ -65,7 +85,7 @@ def _frozen(cascade: Cascade) -> GateState:
     settings: dict[str, Any] = {"recall": cascade.recall}
     if cascade.conditions.get("env.success_reward") is not None:
         settings["success_at"] = cascade.conditions["env.success_reward"]
-    return GateState(cascade=cascade, settings=Settings(**settings))
+    return GateState(cascade=cascade, settings=Settings(**settings), given=sorted(settings))
 
 
 def _read(path: Path) -> GateState:
@@ -74,12 +94,16 @@ def _read(path: Path) -> GateState:
         if not file.is_file():
             raise ValueError(f"{path} is neither a cascade, nor a folder with {STATE} or {CASCADE}")
         return _frozen(Cascade.load(file))
-    state = read_versioned(path / STATE, GateState, "gate state", migrate=migrations.gate)
+    state = _read_state(path)
     if state.cascade is None:
         if not (path / WINDOW).is_file():
             raise ValueError(f"{path} holds an online gate, but lacks its {WINDOW}")
         state.window = _read_window(path / WINDOW)
     return state
+
+
+def _read_state(folder: Path) -> GateState:
+    return read_versioned(folder / STATE, GateState, "gate state", migrate=migrations.gate)
 
 
 def _window_bytes(window: Iterable[Example]) -> bytes:

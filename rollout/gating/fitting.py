@@ -50,7 +50,8 @@ class FittedScorer:
 def fit_on_logs(logs: Sequence[Log], settings: Settings, *, method: Method, promise: Promise) -> Cascade:
     """Fit a scorer on half of the logs, and calibrate it on the other half."""
     check_settings(settings.recall, method, promise=promise)
-    data = dataset_of(examples_of(logs, settings.success_at))
+    relabel = "success_at" in settings.model_fields_set
+    data = dataset_of(examples_of(logs, settings.success_at, relabel=relabel))
     check_logs(data, settings.success_at)
     split = split_samples(data.samples(promise), calibrate_share=0.5, test_share=0, seed=settings.seed)
     cascade, _ = fit_cascade(data, split, settings, method=method, promise=promise)

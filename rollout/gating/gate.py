@@ -26,13 +26,14 @@ from .batches import (
     open_online_batch,
 )
 from .budget import Allowance, RecallBudget
+from .draws import UsedNames, later_visit
 from .examples import Example, Log, examples_of
 from .fitting import fit_on_logs, replay
 from .policy import Policy
-from .session import SessionSource
+from .session import Admission, SessionSource
 from .settings import Settings
 from .state import GateState
-from .types import Metrics, Query, SessionSetup, Verdict
+from .types import Metrics, Query, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +76,11 @@ class Gate(SessionSource):
         super().__init__()
         self._spawn = spawn
         self._lock = threading.RLock()
+        self._saving = threading.Lock()
         self._warned = False
         chosen = Settings.model_validate({"recall": recall} | settings)
         budget = RecallBudget(recall=chosen.recall, delta=chosen.delta, guarantee=chosen.guarantee)
-        self._set_state(GateState(settings=chosen, budget=budget))
+        self._set_state(GateState(settings=chosen, given=sorted(settings), budget=budget))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -97,13 +99,13 @@ class Gate(SessionSource):
         """Make a frozen gate from logs. Half of them fit the scorer, and half set its threshold.
 
         Each log is an episode from [`doomcut.read_transcripts`](logs.md) or `doomcut.rollout.read_episodes`,
-        or a dict with `task`, `reward`, `messages` (a list, not plain text), and optionally `unit` and
-        `group`. Every episode must have run to its end. [Calibration](calibration.md) explains `method` and
-        `promise`.
+        or a dict with `task`, `reward`, `messages` (a list, not plain text), and optionally `success`,
+        `unit` and `group`. Every episode must have run to its end. [Calibration](calibration.md) explains
+        `method` and `promise`.
         """
         chosen = Settings.model_validate({"recall": recall} | settings)
         cascade = fit_on_logs(list(logs), chosen, method=method, promise=promise)
-        return cls.load(GateState(settings=chosen, cascade=cascade))
+        return cls.load(GateState(settings=chosen, given=sorted(settings), cascade=cascade))
 
     @classmethod
     def load(
@@ -127,16 +129,24 @@ class Gate(SessionSource):
         if (files.load(folder).cascade is None) != (self.cascade is None):
             raise ValueError(f"of the gate in {folder} and the given gate, only one is frozen")
         with self._lock:
-            self._set_state(files.load(folder, self.settings.model_dump()))
+            state = files.load(folder, self.settings.model_dump())
+            state.given = self._state.given
+            self._set_state(state)
 
-    def save(self, folder: str | PathLike[str]) -> None:
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the gate to a folder, which `Gate.load` opens.
+
+        It replaces its own earlier saves, and those of the gate that it was loaded from. If the folder holds
+        another gate, it raises `FileExistsError`, unless you pass `overwrite`.
 
         In the saved copy, open sessions count as lost, and audits that are still running count as successes.
         That costs some aborts after a resume.
         """
-        with self._lock:  # two threads must not mix their files
-            files.save(self.snapshot(), Path(folder))
+        with self._saving:  # two threads must not mix their files
+            state = self.snapshot()
+            if not overwrite:
+                files.check_replaceable(state, Path(folder))
+            files.save(state, Path(folder))
 
     def snapshot(self) -> GateState:
         """Return a copy of what `save` would write. It is quick to take, and changes nothing."""
@@ -218,6 +228,7 @@ class Gate(SessionSource):
             self.settings.success_at,
             characters=policy is not None and policy.forecaster.characters,
             errors_by_status=self.cascade is not None and self.cascade.errors_by_status,
+            relabel="success_at" in self._state.given,
         )
         replayed = replay(examples, policy)
         return replay_flags(replayed.flags, replayed.table)
@@ -241,13 +252,14 @@ class Gate(SessionSource):
         Send each process its `part` of the batch. `concurrent` batches may be open at once, and share the
         budget of aborts.
         """
+        self._check_process()
         with self._lock:
-            if self._frozen:
-                return self._frozen
-            self._adopt_refit()
-            batch = open_online_batch(self._state, episodes, concurrent)
-            self._opened.add(batch.number)
-            return batch
+            batch = self._frozen
+            if batch is None:
+                self._adopt_refit()
+                batch = open_online_batch(self._state, episodes, concurrent)
+                self._opened.add(batch.number)
+            return replace(batch, earlier_visit=self._state.highest_visit, serial=self._take_serial())
 
     def close_batch(self, batch: GateBatch, examples: Iterable[Example], lost: int = 0) -> None:
         """Learn from the `example()` of each episode of a batch. Close batches in the order of opening.
@@ -262,6 +274,8 @@ class Gate(SessionSource):
             spent = Allowance(batch.audit_probability, batch.allowance.most_aborts)
             for example in examples:
                 self._learn_from(example, scored=batch.scored)
+                if example.group is not None:
+                    self._state.highest_visit = later_visit(self._state.highest_visit, example.group)
                 outcome = example.outcome
                 spent.episodes += 1
                 spent.flagged += outcome.flag_turn is not None
@@ -283,7 +297,7 @@ class Gate(SessionSource):
 
     # Batches that the gate opens and closes by itself, for the sessions of `start`.
 
-    def admit(self, task: str, visit: int | None) -> tuple[SessionSetup, int]:
+    def admit(self, task: str, visit: int | None, sample: int | None) -> Admission:
         with self._lock:
             self._count_dropped()
             if self._frozen and self.cascade:
@@ -293,7 +307,15 @@ class Gate(SessionSource):
                 self._adopt_refit()
                 batch = self._queue.join(task)
             self._latest = batch
-            return batch.setup(task, visit), self.take_visits(1)[0]
+            setup = batch.setup(task, visit)
+            unused_visit = self.take_visits(1)[0]
+            if visit is None:
+                visit = unused_visit
+            self._state.highest_visit = later_visit(self._state.highest_visit, visit)
+            sample, is_new = self._names.use(task, visit, sample)
+            if not is_new:
+                setup = replace(setup, repeat=(self._take_serial(),))
+            return Admission(setup, visit, sample)
 
     def decide(self, queries: list[Query]) -> list[Verdict]:
         with self._lock:
@@ -330,11 +352,16 @@ class Gate(SessionSource):
                 raise ValueError("the scorer `stack` cannot be refitted in training; choose another scorer")
             state.budget.audit_probability = settings.audit_probability or 1
         self._state = state
-        self._frozen = open_frozen_batch(state.cascade, settings) if state.cascade else None
+        self._frozen = open_frozen_batch(state) if state.cascade else None
         self._latest = self._frozen
         self._queue = BatchQueue(state)
+        self._names = UsedNames(state.highest_visit)
         self._opened: set[int] = set()
         self._refit: Future[refitting.Refit] | None = None
+
+    def _take_serial(self) -> int:
+        self._state.next_serial += 1
+        return self._state.next_serial
 
     def _learn_from(self, example: Example, *, scored: bool) -> None:
         state = self._state

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ...calibration.files import digest
 from ...probes.features import OWN_SIGNAL
 from ...probes.history import Past
 from .examples import Example
@@ -104,6 +105,7 @@ def _gate_from_format_1(state: Stored) -> Stored:
 
 def _gate_from_format_3(state: Stored) -> Stored:
     """Format 2 lacks some of these fields, and is otherwise the same."""
+    state["identity"] = digest(state)
     state["format_version"] = 4
     _rename(
         state,
@@ -117,8 +119,11 @@ def _gate_from_format_3(state: Stored) -> Stored:
         next_period="next_default_group_at",
     )
     _rename(state.get("budget", {}), lost_estimate="lost_expected")
+    totals = state.get("payoff", {}).get("totals", {})
+    if "ours" in totals:  # what skipped turns added was not kept apart, so it is charged to the aborts
+        totals["variance_before_skips"] = totals["ours"]
     _rename(
-        state.get("payoff", {}).get("totals", {}),
+        totals,
         run="tokens",
         whole="tokens_without_aborts",
         learnt="learner_tokens",

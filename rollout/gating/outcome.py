@@ -14,10 +14,11 @@ Nothing here needs s(1) to be 1. Skipping an episode, or a whole group, before i
 as aborting one: the gate sets a chance, draws, and whatever runs is weighted by 1 over that chance.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 from .types import Counted
 
@@ -25,6 +26,30 @@ NO_AUDITS = (
     "episodes were aborted with audit_probability=0, so nothing can correct for them and the gradient would "
     "be biased; training needs audit_probability above 0"
 )
+
+LARGEST_REWARD = 1e30
+"""Sums and squares of larger rewards would overflow, and spoil every other episode's figures."""
+
+
+def checked_reward(reward: Any) -> float:
+    try:
+        number = float(reward)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not abs(number) <= LARGEST_REWARD:
+        raise ValueError(
+            f"a reward must be a finite number, of at most {LARGEST_REWARD:g} in size, not {reward!r:.60}"
+        )
+    return number
+
+
+def checked_success(success: Any) -> bool | None:
+    """Take what equals True or False, as a NumPy bool or the number 1 does. None means that it is unknown."""
+    if success is None or (isinstance(success, float) and math.isnan(success)):  # NaN is a table's None
+        return None
+    if success not in (True, False):
+        raise ValueError(f"success must be True or False, not {success!r:.60}")
+    return bool(success)
 
 
 def is_success(reward: float, success_at: float) -> bool:
@@ -48,7 +73,7 @@ class Outcome:
     reward: float | None
     """The reward, or None after an abort or an error."""
     success: bool | None
-    """Whether the reward reached `success_at`. None if there is no reward."""
+    """What `finish` was told, or else whether the reward reached `success_at`. None without a reward."""
     aborted: bool = False
     """Whether the gate stopped the episode."""
     flag_turn: int | None = None

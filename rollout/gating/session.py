@@ -6,44 +6,23 @@ probability of having come that far, which is what `outcome` divides by. A sessi
 runs its episode, and the batch that it asks may live in another.
 """
 
-import hashlib
-import itertools
-import json
 import logging
 import math
+import os
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
+from .draws import Draws, draws_of
 from .examples import Example
-from .outcome import Outcome, is_success
+from .outcome import Outcome, checked_reward, checked_success, is_success
 from .transcript import Transcript
 from .types import START, Checkpoint, Decision, Messages, Query, SessionSetup, Signal, Verdict
 
 log = logging.getLogger(__name__)
 warn_once = lru_cache(maxsize=64)(log.warning)
-
-REMEMBERED_GROUPS = 4096
-"""Sessions whose caller gives no `sample` are numbered within their group, for this many recent groups."""
-
-
-def stable_hash(*parts: str | int) -> int:
-    """Return a seed that is the same in every process."""
-    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:16])
-
-
-def audit_draw(seed: int, task: str, visit: int, sample: int) -> float:
-    """Return the draw of the episode that these name. It goes on while its chance is above this."""
-    return _draws(seed, task, visit, sample)[0]
-
-
-def _draws(seed: int, task: str, visit: int, sample: int) -> list[float]:
-    """Return the episode's draw, and a second one for the learner's skip."""
-    return np.random.default_rng(stable_hash("audit", seed, task, visit, sample)).random(2).tolist()
 
 
 class Decider(ABC):
@@ -61,13 +40,21 @@ class DroppedSession(NamedTuple):
     audit_batch: int | None
 
 
+class Admission(NamedTuple):
+    """A gate's answer to an episode that starts."""
+
+    setup: SessionSetup
+    visit: int
+    sample: int
+
+
 class SessionSource(Decider):
     """A gate that puts each session into a batch by itself, and learns from it when it finishes."""
 
     def __init__(self) -> None:
         # A destructor may neither take a lock nor call Ray, so it leaves its session here to be counted.
         self.dropped: deque[DroppedSession] = deque()
-        self._samples = lru_cache(maxsize=REMEMBERED_GROUPS)(lambda _task, _visit: itertools.count())
+        self._process = os.getpid()
 
     def start(
         self, task: str, visit: int | None = None, sample: int | None = None, *, seed: int | None = None
@@ -77,26 +64,32 @@ class SessionSource(Decider):
         - `visit` is the number of the episode's group (the rollouts of one task that are compared with each
           other), and must rise over time. It keeps a group out of
           [its own task's history](scorers.md#a-tasks-history).
-        - `sample` is the episode's number in its group. By default, it is the order in which this process
-          starts them.
+        - `sample` is the episode's number in its group. By default, it is the order in which they start.
 
         The random draw that chooses between abort and audit follows from the seed, `task`, `visit` and
-        `sample`. To give two runs the same draws, pass both numbers, and use each pair only once in a run.
-        `seed` replaces the gate's seed.
+        `sample`. To give two runs the same draws, pass both numbers. An episode that repeats the numbers of
+        an earlier one gets a fresh draw. `seed` replaces the gate's seed.
         """
+        self._check_process()
         task = str(task)
-        setup, unused_visit = self.admit(task, None if visit is None else int(visit))
+        grouped = visit is not None
+        setup, visit, sample = self.admit(
+            task, None if visit is None else int(visit), None if sample is None else int(sample)
+        )
         if seed is not None:
             setup = replace(setup, seed=seed)
-        if visit is None:
-            return Session(self, setup, task, unused_visit, sample or 0, report_to=self, grouped=False)
-        if sample is None:
-            sample = next(self._samples(task, visit))
-        return Session(self, setup, task, visit, sample, report_to=self)
+        return Session(self, setup, task, visit, sample, report_to=self, grouped=grouped)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "this gate is a copy that a fork made, so the original would never see its episodes. Make "
+                "a gate inside each process, use a SharedGate on Ray, or send each process a part of a batch"
+            )
 
     @abstractmethod
-    def admit(self, task: str, visit: int | None) -> tuple[SessionSetup, int]:
-        """Put a new episode into a batch. Returns its setup, and a visit number that has not been used."""
+    def admit(self, task: str, visit: int | None, sample: int | None) -> Admission:
+        """Put a new episode into a batch, and give it any number that its caller did not."""
 
     @abstractmethod
     def observe(self, example: Example) -> None:
@@ -173,12 +166,13 @@ class Session:
     def check(self, messages: Messages, **signals: Signal) -> Decision:
         """Decide whether the episode goes on. Call it wherever another reply would follow, even after a flag.
 
-        `messages` is the whole episode so far, as dicts in OpenAI's or Anthropic's format, or as one string
-        that grows. A gate that was fitted on dicts does not score a string, nor the other way round. Set
-        `is_error` on a tool's message if its text does not read as an error.
+        `messages` is the episode so far, [in any API's shape](messages.md#shapes), or as one string that
+        grows. It may be [trimmed or summarised](messages.md#histories-that-change). A gate that was fitted on
+        messages does not score a string, nor the other way round. Set `is_error` on a tool's message if its
+        text does not read as an error.
 
-        Every assistant message counts as a turn, so leave out few-shot examples. Asking again about the same
-        turn gives the same answer, so retries are safe.
+        Every assistant message counts as a turn, so mark few-shot examples with `is_demo`. Asking again about
+        the same turn gives the same answer, so retries are safe.
 
         The `signals` are optional, and describe the last turn:
 
@@ -204,6 +198,18 @@ class Session:
         """
         return await self._aanswer(self._prepare(messages, signals))
 
+    def add(self, reply: object, /, *observations: object, **signals: Signal) -> Decision:
+        """Take one new turn, and decide as `check` does. It suits a loop that compacts or trims its history.
+
+        `reply` is what the model said, and the `observations` are what answered it, as messages or as
+        whatever a tool returned. Before the first turn, give the prompt to `check`. Give the last reply to
+        `finish`. Each call is a turn, so do not repeat one. `aadd` is the async form.
+        """
+        return self._answer(self._prepare_turn(reply, observations, signals))
+
+    async def aadd(self, reply: object, /, *observations: object, **signals: Signal) -> Decision:
+        return await self._aanswer(self._prepare_turn(reply, observations, signals))
+
     def check_start(self) -> Decision:
         """Optional, before the first reply: ask whether to skip the episode. `acheck_start` is async.
 
@@ -215,38 +221,51 @@ class Session:
     async def acheck_start(self) -> Decision:
         return await self._aanswer(self._prepare_start())
 
-    def finish(self, reward: float | None, messages: Messages | None = None, **signals: Signal) -> Outcome:
+    def finish(
+        self,
+        reward: float | None,
+        messages: Messages | None = None,
+        *,
+        success: bool | None = None,
+        **signals: Signal,
+    ) -> Outcome:
         """End the episode, let the gate learn from it, and return its `Outcome`.
 
         Pass the final `messages` and `signals`, as for `check`. After an abort or an error, pass None as the
         reward: an error is never a reward of 0. Any reward that comes after an abort is ignored.
+
+        `success` says whether the episode solved its task. Pass it if the reward is shaped, as with a bonus
+        for the format. Without it, a success is a reward of at least `success_at`.
         """
         if self.outcome:
             return self.outcome
-        reward = None if reward is None or self._abort else float(reward)
-        if reward is not None and not math.isfinite(reward):
-            raise ValueError(f"the reward must be a finite number, or None if it is unknown, not {reward}")
+        reward = None if reward is None or self._abort else checked_reward(reward)
+        success = None if reward is None else checked_success(success)
         # In plain text, anything added after an abort would be taken for one more turn.
         if messages is not None and not (self._abort and isinstance(messages, str)):
-            self._transcript.read(messages, signals)
+            self._transcript.read(messages, signals, final=True)
         elif reward is not None:
             self._transcript.read_unseen_reply(signals)
-        self.outcome = self.if_it_ended(reward)
+        if reward is not None and success is None:
+            self._say_if_success_is_guessed(reward)
+        self.outcome = self.if_it_ended(reward, success)
         if self._report_to:
             self._report_to.observe(self.example())
         return self.outcome
 
-    def if_it_ended(self, reward: float | None) -> Outcome:
+    def if_it_ended(self, reward: float | None, success: bool | None = None) -> Outcome:
         """Return the outcome that the episode would have if it ended now with this reward."""
         setup = self.setup
         flagged = self._flag_turn is not None
         by_turn = setup.start_forecast or (setup.gradual and flagged)
         points = self._points if by_turn else []
+        if success is None and reward is not None:
+            success = is_success(reward, setup.success_at)
         return Outcome(
             task=self.task,
             turns=len(self._transcript.tokens),
             reward=reward,
-            success=None if reward is None else is_success(reward, setup.success_at),
+            success=success,
             aborted=self._abort is not None,
             flag_turn=self._flag_turn,
             audit_probability=self._chance if flagged else None,
@@ -258,14 +277,15 @@ class Session:
             variances=[point.variance for point in points] if setup.start_forecast else (),
             chances=[point.chance for point in points],
             skip_below=setup.skip_below,
-            skip_draw=self._draws[1] if setup.skip_below else 0.0,
+            skip_draw=self._draws.skip if setup.skip_below else 0.0,
             within_groups=setup.within_groups,
         )
 
     def example(self) -> Example:
         """After `finish`, return what the gate learns from the episode, for `Gate.close_batch`.
 
-        It can be pickled, and its `with_reward(reward, success_at)` adds a reward that comes late.
+        It can be pickled, and its `with_reward(reward, success_at, success=None)` adds a reward that comes
+        late.
         """
         if self.outcome is None:
             raise RuntimeError("finish the session before you ask for its example")
@@ -283,8 +303,8 @@ class Session:
         )
 
     @cached_property
-    def _draws(self) -> list[float]:
-        return _draws(self.setup.seed, self.task, self.visit, self.sample)
+    def _draws(self) -> Draws:
+        return draws_of(self.setup.seed, self.task, self.visit, self.sample, self.setup.repeat)
 
     @property
     def _chance_may_fall(self) -> bool:
@@ -292,7 +312,17 @@ class Session:
 
     @property
     def _lost_its_draw(self) -> bool:
-        return self._flag_turn is not None and self._draws[0] >= self._chance
+        return self._flag_turn is not None and self._draws.audit >= self._chance
+
+    def _say_if_success_is_guessed(self, reward: float) -> None:
+        """Only the caller knows whether such a reward is partial credit, or a success less a penalty."""
+        is_all_or_nothing = reward <= 0 or math.isclose(reward, 1, rel_tol=1e-6)
+        if self.setup.success_at_is_default and not is_all_or_nothing:
+            warn_once(
+                "Some rewards are neither 0 nor 1, so the gate cannot tell which episodes succeeded. It "
+                "protects those with a reward of at least 1. Say what a success is with "
+                "finish(reward, success=...), or with Gate(success_at=...)"
+            )
 
     def _prepare_start(self) -> Query | Decision:
         if self.outcome or self._transcript.tokens:
@@ -304,10 +334,21 @@ class Session:
         return self._query(START)
 
     def _prepare(self, messages: Messages, signals: dict[str, Signal]) -> Query | Decision:
-        """Read the new messages. Returns the question for the batch, or the answer if none is needed."""
+        self._check_open()
+        return self._question(self._transcript.read(messages, signals))
+
+    def _prepare_turn(
+        self, reply: object, observations: tuple[object, ...], signals: dict[str, Signal]
+    ) -> Query | Decision:
+        self._check_open()
+        return self._question(self._transcript.add(reply, observations, signals))
+
+    def _check_open(self) -> None:
         if self.outcome:
             raise RuntimeError("this session is finished; start another for the next episode")
-        turn = self._transcript.read(messages, signals)
+
+    def _question(self, turn: int) -> Query | Decision:
+        """Return the question for the batch about a turn that has been read, or the answer if it is known."""
         if self._abort and self._decisions.get(turn, self._abort).stop:
             return self._abort
         if turn and turn in self._decisions:
@@ -335,7 +376,7 @@ class Session:
             earlier_scores=earlier_scores,
             flagged=self._flag_turn is not None,
             chance=self._chance,
-            draw=self._draws[0] if self._chance_may_fall else None,
+            draw=self._draws.audit if self._chance_may_fall else None,
             audit_batch=self._audit_batch,
         )
 

@@ -1,14 +1,16 @@
 """Defines all that a gate knows, in the form in which it is saved and sent to other processes."""
 
 from collections import deque
+from uuid import uuid4
 
 from pydantic import BaseModel, Field
 
 from ...calibration import Cascade
 from ...probes.history import History, StoredHistory
-from .accounts import Accounts, Payoff
+from .accounts import Accounts
 from .budget import RecallBudget
 from .examples import Example
+from .payoff import Payoff
 from .policy import Forecaster
 from .settings import Settings
 
@@ -18,10 +20,18 @@ DEFAULT_GROUP_SIZE = 512
 
 class GateState(BaseModel, arbitrary_types_allowed=True):
     format_version: int = 4
+    identity: str = Field(default_factory=lambda: uuid4().hex)
+    """A gate keeps this through saving and loading, so that it never replaces another gate's files."""
     settings: Settings = Settings()
+    given: list[str] = []
+    """The settings that the user has named, as opposed to those that are at their defaults."""
     accounts: Accounts = Accounts()
     payoff: Payoff = Payoff()
     next_visit: int = 0
+    highest_visit: int | None = None
+    """The highest visit that an episode has had. Names up to it may have been used."""
+    next_serial: int = 0
+    """This count makes the draws of names that are used again differ."""
     cascade: Cascade | None = None
     """A gate with a cascade is frozen. It never refits, and uses none of the fields below."""
 

@@ -48,7 +48,11 @@ class SessionSetup:
     batch: int = -1
     """The batch's number."""
     seed: int = 0
+    repeat: tuple[int, ...] = ()
+    """These numbers make the draw fresh, if the task, visit and sample may have been used before."""
     success_at: float = 1.0
+    success_at_is_default: bool = False
+    """Whether the user has never said which rewards are successes."""
     scored: bool = False
     """Whether the batch has a scorer to ask."""
     note: str = "The gate is off."

@@ -5,15 +5,14 @@ right wherever a limit of the caller's cuts the episode, and the mean of each st
 is that step's true reward, which keeps a discounted return and a reward-to-go unbiased too.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from ..gating import Decision, Outcome, Session
 from ..gating.adapting import task_name
+from ..gating.outcome import checked_reward, checked_success
 from ..gating.session import SessionSource
-from ..gating.transcript import as_number
 from ..gating.types import Message, Signal
 
 Text = str | Message | Sequence[Message]
@@ -46,31 +45,42 @@ class GatedEpisode:
         self._turns = 0
         self._earned = 0.0
         self._paid = 0.0
+        self._success: bool | None = None
 
     @property
     def outcome(self) -> Outcome | None:
         """The episode's `Outcome`, or None until it is over."""
         return self._session.outcome if self._session else None
 
-    def step(self, reply: str, answer: Text, reward: Any, done: bool, **signals: Signal) -> tuple[Any, bool]:
+    def step(
+        self,
+        reply: str,
+        answer: Text,
+        reward: Any,
+        done: bool,
+        *,
+        success: bool | None = None,
+        **signals: Signal,
+    ) -> tuple[Any, bool]:
         """Take the policy's reply and what the environment returned, and give the trainer's `(reward, done)`.
 
-        The `signals` are those of `Session.check`. Until the episode risks an abort, and so always in shadow
-        mode, the reward is the very object that was passed.
+        `success` says whether the task is solved. The last value given decides, and without one the rewards
+        do. The `signals` are those of `Session.check`. Until the episode risks an abort, and so always in
+        shadow mode, the reward is the very object that was passed.
         """
         if self.outcome:
             raise RuntimeError("this episode is over; start another")
         if not isinstance(reply, str):
             raise TypeError(f"the gate reads text, so a reply cannot be {type(reply).__name__}")
-        earned = self._earned + as_number("a step's reward", reward)
-        if not math.isfinite(earned):
-            raise ValueError(f"a step's reward must be finite, not {reward!r}")
+        earned = checked_reward(self._earned + checked_reward(reward))
+        if checked_success(success) is not None:
+            self._success = success
         self._messages += [{"role": "assistant", "content": reply}, *as_context(answer)]
         self._turns += 1
         self._earned = earned
         self._session = self._session or self._start()
         if done:
-            self._session.finish(earned, self._messages, **signals)
+            self._session.finish(earned, self._messages, success=self._success, **signals)
         else:
             self.decision = self._session.check(self._messages, **signals)
             if self.decision.stop:
@@ -87,7 +97,8 @@ class GatedEpisode:
     def finish(self) -> Outcome:
         """End an episode that a limit of your trainer has cut. Its reward is what it has earned so far."""
         self._session = self._session or self._start()
-        return self._session.finish(self._earned if self._turns else None, self._messages)
+        reward = self._earned if self._turns else None
+        return self._session.finish(reward, self._messages, success=self._success)
 
     def abandon(self) -> None:
         """End a broken episode with no reward. Like `finish`, it does not change one that is already over."""

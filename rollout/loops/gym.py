@@ -3,6 +3,7 @@
 from typing import Any, SupportsFloat
 
 import gymnasium
+import numpy as np
 
 from ..gating import Outcome
 from ..gating.session import SessionSource, warn_once
@@ -17,8 +18,8 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
     """A Gymnasium wrapper that aborts doomed episodes, and pays out the corrected reward.
 
     Actions are strings, and observations are strings or OpenAI-format messages. Share one gate among all your
-    environments. Across processes, pass a [`SharedGate`](gate.md#sharedgate), or give each process a gate,
-    which then learns alone and keeps its own recall. `examples/gym_wrapper.py` is a whole loop.
+    environments. Across processes, pass a [`SharedGate`](gate.md#sharedgate), or make a gate inside each
+    process, which then learns alone and keeps its own recall. `examples/gym_wrapper.py` is a whole loop.
 
     - An abort sets `truncated`. Its reward includes the forecast for the rest of the episode, so **a critic
       must not bootstrap from it**.
@@ -27,7 +28,8 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
       as doomed, and always in shadow mode.
     - `info["doomcut"]` has the latest `decision`, the environment's own `reward`, and at the end the
       `outcome`, which you can pass to `doomcut.advantages`.
-    - A success is an episode whose own rewards add up to at least the gate's `success_at`.
+    - The last `info["success"]` or `info["is_success"]` says whether an episode succeeded. In an environment
+      that has never given either, a success is an episode whose rewards add up to the gate's `success_at`.
     - Put `TimeLimit` inside the wrapper. An episode that is reset or closed early counts as an error, and the
       gate learns nothing from it.
     - Validate on the environment without the wrapper.
@@ -40,6 +42,8 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
         self._episode: GatedEpisode | None = None
         self._cut_short = False
         """Whether a reset now would cut an episode short: its last step went well, and was not the end."""
+        self._gives_verdicts = False
+        self._verdict: bool | None = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -58,6 +62,9 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
             if unknown:
                 raise ValueError(f"options[{KEY!r}] takes task, visit and sample, not {unknown.pop()!r}")
         observation, info = self.env.reset(seed=seed, options=options)
+        # An environment may give its verdict only with a win, or only at an end that it reaches by itself.
+        self._verdict = False if self._gives_verdicts else None
+        self._read_verdict(info)
         task = (options or {}).get("task", info.get("task"))
         self._episode = GatedEpisode(self.gate, observation, **{"task": task, **own})
         return observation, info
@@ -78,7 +85,9 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
         if "rejected" in info:
             signals.setdefault("error", bool(info["rejected"]))
         ended = terminated or truncated
-        reward, done = episode.step(action if reply is None else reply, observation, earned, ended, **signals)
+        self._read_verdict(info)
+        said = action if reply is None else reply
+        reward, done = episode.step(said, observation, earned, ended, success=self._verdict, **signals)
         self._cut_short = not done
         own = {"decision": episode.decision, "outcome": episode.outcome, "reward": earned}
         if not ended:
@@ -95,6 +104,12 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
     def close(self) -> None:
         self._abandon()
         super().close()
+
+    def _read_verdict(self, info: dict[str, Any]) -> None:
+        verdict = info.get("success", info.get("is_success"))
+        if np.ndim(verdict) == 0 and verdict in (True, False):  # a share of progress is no verdict
+            self._verdict = bool(verdict)
+            self._gives_verdicts = True
 
     def _abandon(self) -> None:
         """End the running episode without a reward. It may have broken, and an error is never a 0."""

@@ -88,9 +88,17 @@ KEYS: dict[str, dict[str, str]] = {
     },
     "Is the gate paying?": {
         "payoff/net_gain_estimated": (
-            "1 / (token ratio x variance ratio). **Above 1, the gate is paying.** It and the ratios cover "
+            "1 / (token ratio x variance ratio). It is what the whole gate gains. It and the ratios cover "
             "about the last 1,000 episodes, and assume that every token adds the same noise to the "
             "gradient. (G)"
+        ),
+        "payoff/abort_gain_estimated": (
+            "The part of the net gain that aborts earn, which is 1 without them. **Above 1, aborts are "
+            "paying.** (G)"
+        ),
+        "payoff/baseline_gain_estimated": (
+            "The rest of the net gain, which shadow mode has too: what the forecast baseline earns, less the "
+            "noise of skipped turns. The net gain is the product of the two. (G)"
         ),
         "payoff/token_ratio_estimated": (
             "Generated tokens, divided by those that there would be without aborts. (G)"

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..gating import Gate, Outcome, Session
 from ..gating.adapting import task_name
+from ..gating.draws import REMEMBERED_GROUPS
 from ..gating.outcome import is_success
-from ..gating.session import REMEMBERED_GROUPS
 from ..gating.types import Metrics
 from ..transcripts.types import Message
 from .conversation import Conversation, count_replies

@@ -14,7 +14,7 @@ from ...calibration import Replay
 from ..gating import Gate, GateBatch
 from ..gating.background import refit_in_background
 from ..gating.examples import Example, Log
-from ..gating.session import Decider, DroppedSession, Session, SessionSource, warn_once
+from ..gating.session import Admission, Decider, DroppedSession, Session, SessionSource, warn_once
 from ..gating.settings import Settings
 from ..gating.state import GateState
 from ..gating.types import Metrics, Query, SessionSetup, Verdict
@@ -59,6 +59,10 @@ class GateActor:
     def call(self, method: str, arguments: tuple[object, ...], dropped: Iterable[DroppedSession]) -> object:
         self._gate.dropped.extend(dropped)
         return getattr(self._gate, method)(*arguments)
+
+    def save(self, folder: Path, overwrite: bool, dropped: Iterable[DroppedSession]) -> None:
+        self._gate.dropped.extend(dropped)
+        self._gate.save(folder, overwrite=overwrite)
 
     def decide(self, queries: bytes) -> bytes:
         return pickle.dumps(self._gate.decide(pickle.loads(queries)))
@@ -171,17 +175,18 @@ class SharedGate(_ActorClient, SessionSource):
     def metrics(self) -> Metrics:
         return self._call("metrics").result()
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        self._call("save", Path(folder).resolve()).result()
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        self.actor.send("save", Path(folder).resolve(), overwrite, self._take_dropped()).result()
 
     def replay(self, logs: Iterable[Log]) -> Replay:
         return self._call("replay", list(logs)).result()
 
-    def admit(self, task: str, visit: int | None) -> tuple[SessionSetup, int]:
-        admitted = self._attempt("call", "admit", (task, visit), self._take_dropped())
+    def admit(self, task: str, visit: int | None, sample: int | None) -> Admission:
+        admitted = self._attempt("call", "admit", (task, visit, sample), self._take_dropped())
         if admitted:
             return admitted
-        return SessionSetup(success_at=self.settings.success_at, note="The gate is not answering."), 0
+        setup = SessionSetup(success_at=self.settings.success_at, note="The gate is not answering.")
+        return Admission(setup, visit=visit or 0, sample=sample or 0)
 
     def observe(self, example: Example) -> None:
         self._attempt("call", "observe", (example,), self._take_dropped())

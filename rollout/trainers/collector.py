@@ -13,7 +13,7 @@ from ..collector import CascadeSource, Collector
 from ..config.files import ConfigSource
 from ..gating.background import stop_refits
 from ..gating.batches import GateBatch
-from ..gating.session import audit_draw
+from ..gating.draws import audit_draw
 from ..gating.types import Metrics, Mode, SessionSetup
 from ..runtime.dispatcher import LEAD, Dispatcher
 from ..runtime.plan import GatePlan
@@ -198,11 +198,11 @@ class TrainingCollector(Collector):
         super().reset_metrics()
         self._seconds_charged = 0.0
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Save the gate, to go with a checkpoint of the trainer. Batches not yet taken are left out."""
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Save the gate as `Gate.save` does, to go with a checkpoint. Batches not yet taken are left out."""
         # The gate's counter of visits is what a checkpoint holds, so it catches up with ours.
         self.gate.take_visits(max(0, self.next_visit - self.gate.next_visit))
-        self.gate.save(folder)
+        self.gate.save(folder, overwrite=overwrite)
 
     def load(self, folder: str | PathLike[str]) -> None:
         """Restore the gate from a folder that `save` wrote. Batches not yet taken are cancelled."""

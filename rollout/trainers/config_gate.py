@@ -40,7 +40,7 @@ _ZERO_BEFORE_AN_AUDIT = (
 _NOT_FOR_A_STEP = ("slots/", "saved/", "audits/", "recall/")
 """One batch has too few audits for these estimates, and its meter does not see the slots."""
 
-_OF_ADVANTAGES = ("payoff/net_gain", "payoff/variance", "payoff/learner")
+_OF_ADVANTAGES = ("payoff/net_", "payoff/abort_", "payoff/baseline_", "payoff/variance", "payoff/learner")
 
 
 def gate_from_config(config: Config, *, layers: tuple[int, ...] = (), background: bool = True) -> Gate:

@@ -12,8 +12,8 @@ import pytest
 import doomcut
 from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn, TurnStatus
 from doomcut.rollout.gating.budget import Allowance
+from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.outcome import advantages_before_skips
-from doomcut.rollout.gating.session import audit_draw
 from doomcut.rollout.trainers import gae, grpo_advantages, learner_weights, make_batch, micro_batches
 from support.gates import turn
 
@@ -74,7 +74,8 @@ def sample_with_draw(task, low, high):
 
 
 def with_draw(batch, task, index, draws):
-    return run(batch.start(task, VISIT, sample_with_draw(task, *draws)), index)
+    session = doomcut.Session(batch, batch.setup(task, VISIT), task, VISIT, sample_with_draw(task, *draws))
+    return run(session, index)
 
 
 def ranges(points):

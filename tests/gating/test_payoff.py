@@ -100,3 +100,20 @@ def test_check_start_is_only_for_the_start():
     session.check(turn())
     with pytest.raises(RuntimeError, match="before the episode's first reply"):
         session.check_start()
+
+
+@pytest.mark.parametrize("group", [1, 8])
+def test_the_gain_from_aborts_stands_apart_from_the_baselines(group):
+    rng = np.random.default_rng(0)
+    logs = [transcript(rng, f"task {number // group}") for number in range(800)]
+    gains = {}
+    for mode in ("shadow", "abort"):
+        gate = Gate(mode=mode, guarantee="expected", seed=0)
+        for number, log in enumerate(logs):
+            run(gate, log, visit=number // group)
+        metrics = gate.metrics()
+        gains[mode] = [metrics[f"payoff/{name}_gain_estimated"] for name in ("abort", "baseline", "net")]
+    assert gains["shadow"][0] == pytest.approx(1)
+    assert gains["abort"][0] > 1.1
+    assert gains["abort"][1] == pytest.approx(gains["shadow"][1], rel=0.3)
+    assert gains["abort"][2] == pytest.approx(gains["abort"][0] * gains["abort"][1])

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from doomcut import Gate, Outcome
+from doomcut.rollout.gating.adapting import task_name
 from doomcut.rollout.gating.transcript import Transcript
 from doomcut.rollout.transcripts.messages import convert
 from support.gates import flags_from, turn
@@ -138,6 +139,7 @@ def test_which_answers_read_as_errors_even_if_they_come_after_the_check(answer, 
 def test_a_visit_s_episodes_have_coins_of_their_own():
     gate = flags_from(1, audit_probability=0.5)
     stops = [gate.start("task", visit=7).check(turn()).stop for _ in range(20)]
+    gate = flags_from(1, audit_probability=0.5)
     assert stops == [gate.start("task", visit=7, sample=n).check(turn()).stop for n in range(20)]
     assert set(stops) == {True, False}
 
@@ -237,3 +239,20 @@ def test_anthropic_s_messages_are_read_live_as_they_are_in_a_log():
     for ours, theirs in zip(live.checkpoints, logged.checkpoints, strict=True):
         assert (ours.signals, ours.text.features) == (theirs.signals, theirs.text.features)
     assert (live.tokens, live.checkpoints[-1].text.errors) == ([7, 7], 1)
+
+
+def test_add_takes_one_turn_at_a_time_and_decides_as_check_does():
+    session = flags_from(3, audit_probability=1e-9).start("task")
+    assert not session.add("go", "ok", tokens=5).stop
+    assert not asyncio.run(session.aadd("go", "ok", tokens=5)).stop
+    assert session.add("go", "ok", tokens=5).stop
+    outcome = session.finish(None)
+    assert (outcome.turns, outcome.tokens, outcome.aborted) == (3, 15, True)
+    with pytest.raises(RuntimeError, match="finished"):
+        session.add("go")
+
+
+def test_tasks_that_differ_only_in_an_array_or_in_bytes_get_names_of_their_own():
+    prompts = [{"seen": each} for each in (np.zeros(3), np.ones(3), b"one", b"two", memoryview(b"three"))]
+    assert len(set(map(task_name, prompts))) == len(prompts)
+    assert task_name({"seen": np.zeros(3)}) == task_name(prompts[0])

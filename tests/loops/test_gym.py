@@ -13,7 +13,8 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 import doomcut
 from doomcut.envs.spaces import AnyText
 from doomcut.rollout.gating.budget import Allowance
-from doomcut.rollout.gating.session import Session, audit_draw, warn_once
+from doomcut.rollout.gating.draws import audit_draw
+from doomcut.rollout.gating.session import Session, warn_once
 from support import REPOSITORY
 from support.gates import flags_from
 from support.manual import examples
@@ -86,7 +87,8 @@ def gradual():
     batch = gate.open_batch(10**6)
     batch.policy = replace(batch.policy, threshold=-3.0)
     batch.allowance = Allowance(batch.audit_probability, most_aborts=10**6)
-    gate.start = batch.start
+    # Unlike `start`, this gives a name the same draw each time.
+    gate.start = lambda task, visit, sample: Session(batch, batch.setup(task, visit), task, visit, sample)
     return gate
 
 
@@ -158,7 +160,7 @@ def test_an_episode_that_a_limit_inside_ends_is_not_aborted_and_has_its_reward()
 
 def test_an_episode_that_is_left_or_breaks_has_no_reward(caplog):
     warn_once.cache_clear()
-    env = doomcut.GatedEnv(Bits(), gate := doomcut.Gate())
+    env = doomcut.GatedEnv(Bits(), gate := doomcut.Gate(success_at=1))
     run(env, [1])
     with pytest.raises(ValueError, match="invalid literal"):
         env.step("two")
@@ -195,7 +197,10 @@ def test_tasks_pairing_and_what_the_gate_is_told(monkeypatch):
     assert outcome().task == outcome().task != outcome(task=7).task == "7"
     assert outcome(task=7, doomcut={"task": "named"}).task == "named"
     assert env.unwrapped.options == {"task": 7}
-    aborts = [[outcome(doomcut={"visit": 3, "sample": n}).aborted for n in range(12)] for _ in range(2)]
+    aborts = []
+    for _ in range(2):
+        env.gate = flags_from(1, audit_probability=0.5)
+        aborts.append([outcome(doomcut={"visit": 3, "sample": n}).aborted for n in range(12)])
     assert aborts[0] == aborts[1] and len(set(aborts[0])) == 2
 
     told = []
@@ -232,7 +237,7 @@ def test_misuse_is_named():
             env.step("1")
         assert len(run(env, [1, 1])) == 1
     episode = doomcut.GatedEpisode(doomcut.Gate(), "Go.")
-    with pytest.raises(ValueError, match="must be finite, not nan"):
+    with pytest.raises(ValueError, match="must be a finite number.*not nan"):
         episode.step("reply", "answer", float("nan"), False)
     with pytest.raises(TypeError, match="a reply cannot be list"):
         episode.step([1, 2], "answer", 0, False)
@@ -290,3 +295,30 @@ def test_the_manual_s_example(capsys):
     [code] = [block for block in examples("own-loop.md") if "GatedEnv" in block]
     exec(code, {})
     assert "still learning" in capsys.readouterr().out
+
+
+class Unpaid(Bits):
+    """It pays nothing, and ends with a win at the first one. `report` makes its `info` from that."""
+
+    def __init__(self, report):
+        self.report = report
+
+    def step(self, action):
+        won = action == "1"
+        return "fine", 0.0, won, False, self.report(won)
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        lambda won: {"success": won},
+        lambda won: {"is_success": np.float32(won)},
+        lambda won: {"success": True} if won else {},
+    ],
+    ids=["always", "is_success", "only with a win"],
+)
+@pytest.mark.parametrize("success_at", [0, 1])
+def test_the_environments_verdict_decides_success(report, success_at):
+    env = doomcut.GatedEnv(TimeLimit(Unpaid(report), 3), doomcut.Gate(success_at=success_at))
+    endings = [run(env, path)[-1][4]["doomcut"]["outcome"] for path in ([0, 1], [0, 0, 0], [1])]
+    assert [outcome.success for outcome in endings] == [True, False, True]

@@ -13,8 +13,8 @@ from doomcut.rollout.agent.chat import Chat
 from doomcut.rollout.agent.episode import run_episode
 from doomcut.rollout.config import LimitsConfig
 from doomcut.rollout.engines import Generation
+from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.examples import examples_of
-from doomcut.rollout.gating.session import audit_draw
 from support.episodes import gating_by
 from support.gates import flags_from
 from support.models import tiny_tokenizer

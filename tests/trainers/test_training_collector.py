@@ -12,7 +12,7 @@ import torch
 from doomcut.probes.history import Past
 from doomcut.rollout import EpisodeSpec, StopReason, Turn, TurnStatus, load_config
 from doomcut.rollout.gating import files
-from doomcut.rollout.gating.session import audit_draw
+from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.runtime.recovery import Supervisor
 from doomcut.rollout.trainers import TrainingCollector, make_batch
 from doomcut.rollout.trainers.clipping import ClipWatch

@@ -5,6 +5,7 @@ import math
 import pickle
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +15,8 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import doomcut
+from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.outcome import Outcome
-from doomcut.rollout.gating.session import audit_draw
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from doomcut.rollout.trainers.trl.rewards import estimate_reward_figures, total_rewards
 from doomcut.rollout.trainers.trl.tool_episodes import name_task
@@ -255,6 +256,9 @@ class Enumerated:
         self.warm = True
         trainer.gate.close_batch = lambda batch, _: trainer.gate.cancel_batch(batch)  # it learns no more
         self.closed = record_outcomes(trainer.gate)
+        # Each visit is chosen for its draws, which a gate would replace once it had seen that visit.
+        open_batch = trainer.gate.open_batch
+        trainer.gate.open_batch = lambda *sizes: replace(open_batch(*sizes), earlier_visit=None)
 
     def play(self, episodes, aborted_above=None):
         """`aborted_above` has the chance of going on of each episode that is to be aborted, or else None."""

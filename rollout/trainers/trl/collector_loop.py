@@ -131,7 +131,7 @@ class CollectorLoop(RolloutLoop):
         return rewards
 
     def save_gate(self, folder: Path) -> None:
-        self.collector.save(folder)
+        self.collector.save(folder, overwrite=True)  # as the trainer replaces the rest of an old checkpoint
 
     def restore_gate(self, folder: Path) -> None:
         self.collector.load(folder)

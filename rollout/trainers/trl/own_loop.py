@@ -127,7 +127,7 @@ class OwnLoop(RolloutLoop):
         return rewards
 
     def save_gate(self, folder: Path) -> None:
-        self.gate.save(folder)
+        self.gate.save(folder, overwrite=True)  # as the trainer replaces the rest of an old checkpoint
 
     def restore_gate(self, folder: Path) -> None:
         if (Gate.load(folder).cascade is None) != (self.gate.cascade is None):

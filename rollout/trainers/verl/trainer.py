@@ -162,7 +162,7 @@ class Trainer(PPOTrainerSync):
 
     def _save_checkpoint(self) -> None:
         # The gate is saved first, since verl ends by marking the checkpoint as the one to resume from.
-        self.gate.save(self._step_folder() / NAME)
+        self.gate.save(self._step_folder() / NAME, overwrite=True)  # as verl does with an old checkpoint
         super()._save_checkpoint()
 
     def _load_checkpoint(self) -> None:

@@ -1,0 +1,97 @@
+"""Estimates whether training gains by the gate, and how much of that gain comes from aborts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pydantic import BaseModel, PrivateAttr
+
+from .accounts import ratio, weighted_tokens
+from .examples import Example
+from .outcome import Outcome, advantages_before_skips, turn_advantages
+from .types import Metrics
+
+HALF_LIFE = 512
+"""An episode's weight in the payoff halves with every so many later episodes."""
+OPEN_GROUPS = 256
+LARGEST_GROUP = 64
+
+
+class Payoff(BaseModel):
+    """Estimates the gradient's variance and its cost in tokens, against plain RLOO without aborts.
+
+    The gate sees no gradients, so it assumes that every token adds equal and independent noise. A turn's
+    variance is then its tokens times the square of its advantage.
+    """
+
+    totals: dict[str, float] = {}
+    _groups: dict[tuple[str, int | None, int], list[tuple[Outcome, Sequence[int]]]] = PrivateAttr(default={})
+    """The groups that may still grow. Advantages can be worked out only for a whole group."""
+
+    def add(self, example: Example) -> None:
+        outcome = example.outcome
+        if outcome.errored or outcome.audit_probability == 0:
+            return
+        groups = self._groups
+        key = (outcome.task, example.group, outcome.rule)
+        groups.setdefault(key, []).append((outcome, example.tokens))
+        if len(groups[key]) == LARGEST_GROUP:
+            self._count(groups.pop(key))
+        elif len(groups) > OPEN_GROUPS:
+            self._count(groups.pop(next(iter(groups))))
+
+    def flush(self) -> None:
+        """Count the open groups, as if they were whole."""
+        for group in self._groups.values():
+            self._count(group)
+        self._groups.clear()
+
+    def metrics(self) -> Metrics:
+        self.flush()
+        totals = defaultdict(float, self.totals)
+        tokens = ratio(totals["tokens"], totals["tokens_without_aborts"])
+        variance = ratio(totals["variance"], totals["variance_of_rloo"])
+        with_aborts = ratio(totals["variance"], totals["variance_without_aborts"])
+        net_gain = 1 / (variance * tokens) if variance and tokens else None
+        added_by_aborts = ratio(totals["variance_before_skips"], totals["variance_without_aborts"])
+        abort_gain = 1 / (added_by_aborts * tokens) if added_by_aborts and tokens else None
+        return {
+            "payoff/token_ratio_estimated": tokens,
+            "payoff/learner_token_ratio_estimated": ratio(
+                totals["learner_tokens"], totals["tokens_without_aborts"]
+            ),
+            "payoff/variance_ratio_estimated": variance,
+            "payoff/variance_added_estimated": with_aborts - 1 if with_aborts else with_aborts,
+            "payoff/net_gain_estimated": net_gain,
+            "payoff/abort_gain_estimated": abort_gain,
+            "payoff/baseline_gain_estimated": net_gain / abort_gain if net_gain and abort_gain else None,
+        }
+
+    def _count(self, group: list[tuple[Outcome, Sequence[int]]]) -> None:
+        fade = 0.5 ** (len(group) / HALF_LIFE)
+        totals = defaultdict(float, {name: fade * total for name, total in self.totals.items()})
+        outcomes = [outcome for outcome, _ in group]
+        rewards = [outcome.steady_reward or 0 for outcome in outcomes]
+        others = len(group) - 1
+        # Plain RLOO has no baseline for a lone episode, so it is given the running mean, to be fair to it.
+        running_mean = ratio(totals["reward"], totals["episodes"]) or 0.0
+        for (outcome, tokens), reward, row in zip(
+            group, rewards, advantages_before_skips(outcomes), strict=True
+        ):
+            group_mean = (sum(rewards) - reward) / others if others else running_mean
+            kept = [value * weight for value, weight in zip(row, outcome.skip_weights(row), strict=True)]
+            totals["episodes"] += 1
+            totals["reward"] += reward
+            totals["tokens"] += sum(tokens)
+            totals["tokens_without_aborts"] += weighted_tokens(tokens, outcome.turn_weights)
+            totals["learner_tokens"] += weighted_tokens(tokens, [value != 0 for value in kept])
+            totals["variance"] += weighted_tokens(tokens, [value**2 for value in kept])
+            totals["variance_before_skips"] += weighted_tokens(tokens, [value**2 for value in row])
+            if outcome.reward is not None:
+                totals["variance_of_rloo"] += (
+                    outcome.weight * sum(tokens) * (outcome.reward - group_mean) ** 2
+                )
+                # The baseline is the one that `row` has, so that only the aborts differ.
+                unstopped = turn_advantages(outcome.without_aborts(), group_mean if others else 0, others)
+                squares = [value**2 for value in unstopped]
+                totals["variance_without_aborts"] += outcome.weight * weighted_tokens(tokens, squares)
+        self.totals = dict(totals)
