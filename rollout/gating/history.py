@@ -50,10 +50,9 @@ class _Mark(NamedTuple):
             answer=hash(turn.answers[0]["content"]) if turn.answers else None,
         )
 
-    def agrees_with(self, other: "_Mark") -> bool:
-        """Whether the two are the same in every detail that both have."""
-        same_answer = self.answer == other.answer or None in (self.answer, other.answer)
-        return self.action == other.action and self.text == other.text and same_answer
+    def agrees_with(self, known: "_Mark") -> bool:
+        """Whether this is the same as a known turn, whose answers may have come after its check."""
+        return self.action == known.action and self.text == known.text and known.answer in (None, self.answer)
 
 
 class History:

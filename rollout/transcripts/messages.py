@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .fields import Record, decoded, is_null
+from .fields import Record, as_text, decoded, is_null
 from .objects import Fields, fields_of, first_given, given_keys, is_list, json_text, name_of
 from .parts import is_part, read_call, read_content, result_of, text_of, thought_of
 from .types import Message
@@ -181,6 +181,11 @@ def joined(replies: list[Message]) -> Message:
 
 
 def _read(raw: Any, any_role: bool) -> Iterator[_Piece]:
+    # Most messages are only a role and a text, and the gate reads them between two turns.
+    is_simple = type(raw) is dict and len(raw) == 2 and type(raw.get("content")) is str
+    if is_simple and raw.get("role") in ("user", "assistant", "tool"):
+        yield _Piece({"role": _ROLES[raw["role"]], "content": as_text(raw["content"])})
+        return
     if is_list(raw):
         for each in raw:
             yield from _read(each, any_role)

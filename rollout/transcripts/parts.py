@@ -52,7 +52,7 @@ def read_content(content: Any, *, is_result: bool = False) -> Content:
     if content is None or (isinstance(content, float) and math.isnan(content)):
         return Content(None)
     listed = is_list(content) and not _is_picture(content)
-    parts = content if listed else [content]
+    parts: Any = content if listed else [content]
     if is_result or not listed:
         kinds = [_kind_in_result(part) for part in parts]
         are_parts = "media" in kinds or (bool(kinds) and all(kinds))

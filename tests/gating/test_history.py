@@ -191,6 +191,12 @@ def test_add_takes_bare_text_and_the_prompt_before_the_first_reply():
     assert features(transcript) == features(read_whole([turn(), turn()]))
 
 
+def test_after_add_the_last_reply_may_repeat_the_one_before():
+    transcript = Transcript()
+    transcript.add("go", ["ok"], {})
+    assert transcript.read(turn()[:1], {}, final=True) == 2
+
+
 def test_after_add_the_end_brings_a_turn_only_with_signals():
     transcript = Transcript()
     transcript.add("go", [], {"tokens": 5})
