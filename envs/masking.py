@@ -13,6 +13,12 @@ HIDDEN = "<hidden>"
 
 _SHORTEST_KNOWN_VALUE = 6
 """A shorter value, such as the `EMPTY` that local servers get for a key, would also match ordinary words."""
+_SHORTEST_KEY = 16
+"""A shorter value without a digit, such as the password `postgres`, may be a word that a task needs."""
+
+_FAILURE = re.compile(r"error|exception|fail|traceback|unauthori[sz]ed|forbidden|\b[45]\d\d\b", re.IGNORECASE)
+_FAILURE_WITHIN = 200
+_URL = re.compile(r"""(?:://|\?(?=[\w-]{1,100}+=))[^\s"']*+""")
 
 # These three read a name in snake case.
 _SECRET_NAME = re.compile(
@@ -84,10 +90,20 @@ def mask_secrets(text: str, also: Iterable[str] = ()) -> str:
     """
     for value in _spellings([*also, *_secret_variables()]):
         text = text.replace(value, HIDDEN)
-    for pattern in _SECRET_PLACES:
-        text = pattern.sub(rf"\1{HIDDEN}", text)
-    text = _KEY.sub(_mask_key, text)
-    return _mask_assignments(text)
+    return _mask_by_form(text)
+
+
+def mask_observation(text: str) -> str:
+    """Hide only what cannot be part of a task, since an agent may have to read a password or use a token.
+
+    That is the keys in this process's environment variables, and those in the URLs of a report of a failure.
+    """
+    keys = [value for value in _secret_variables() if len(value) >= _SHORTEST_KEY or _looks_random(value)]
+    for value in _spellings(keys):
+        text = text.replace(value, HIDDEN)
+    if _FAILURE.search(text[:_FAILURE_WITHIN]):
+        return _URL.sub(lambda url: _mask_by_form(url[0]), text)
+    return text
 
 
 def is_secret_name(name: str) -> bool:
@@ -124,6 +140,13 @@ def _spellings(values: list[str]) -> list[str]:
             raw = value.encode(errors="replace")
             spellings |= {value, quote(raw), quote_plus(raw)}
     return sorted(spellings, key=len, reverse=True)
+
+
+def _mask_by_form(text: str) -> str:
+    for pattern in _SECRET_PLACES:
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    text = _KEY.sub(_mask_key, text)
+    return _mask_assignments(text)
 
 
 def _mask_key(match: re.Match[str]) -> str:

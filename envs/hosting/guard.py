@@ -7,12 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from ..contract import Answer, read_reset, read_step, storable
-from ..masking import mask_secrets
+from ..masking import mask_observation, mask_secrets
 from ..suite import Suite
 
 MOST_ERROR_CHARACTERS = 4000
-NEEDS_MAIN_THREAD = "only works in main thread"
-"""Part of the error that the module `signal` raises on another thread."""
+_ISOLATE = "set env.isolation=process"
+_ONE_LOOP = (
+    "make the object inside an async tool, and await it without `asyncio.run`. In a Gymnasium environment, "
+    "give each instance its own"
+)
+_REMEDIES = {
+    "only works in main thread": _ISOLATE,  # signal
+    "can only be used in that same thread": _ISOLATE,  # sqlite3
+    "cannot switch to a different thread": _ISOLATE,  # greenlet, as under Playwright
+    "bound to a different event loop": _ONE_LOOP,
+    "attached to a different loop": _ONE_LOOP,
+    "event loop is closed": _ONE_LOOP,
+}
+"""Parts of the errors that come from where the user's code runs, and not from what the policy did."""
 _OURS = str(Path(__file__).parent.parent)
 
 
@@ -30,14 +42,25 @@ class Interrupted(BaseException):
 
 
 def describe(error: BaseException) -> str:
-    """Return the error's type and message, without secrets, as a text that can be stored."""
-    kind = type(error).__name__
-    message = "(its message cannot be read)"
+    """Return the error's type and its message."""
+    message = message_of(error)
+    return message if isinstance(error, EnvError) else f"{type(error).__name__}: {message}"
+
+
+def message_of(error: BaseException) -> str:
+    """Return the error's message without secrets, as a text that can be stored."""
     with suppress(BaseException):
         # More is masked than is kept, since a key that the cut divides might not be recognised.
         masked = mask_secrets(str(error)[: 10 * MOST_ERROR_CHARACTERS])
-        message = storable(masked[:MOST_ERROR_CHARACTERS])
-    return message if isinstance(error, EnvError) else f"{kind}: {message}"
+        return storable(masked[:MOST_ERROR_CHARACTERS])
+    return "(its message cannot be read)"
+
+
+def remedy_for(error: BaseException) -> str | None:
+    """Return what the user should do, if the error or its cause comes from a wrong thread or event loop."""
+    causes = filter(None, (error, error.__cause__, error.__context__))
+    text = " ".join(map(message_of, causes)).lower()
+    return next((remedy for words, remedy in _REMEDIES.items() if words in text), None)
 
 
 class GuardedEnv:
@@ -50,13 +73,16 @@ class GuardedEnv:
             answer = getattr(self, f"_{method}")(*arguments)
             if answer is None:
                 return None
+            if not self._suite.instant:  # those are built in, and hold no secrets
+                answer = replace(answer, observation=mask_observation(answer.observation))
             # The rest of its info could be anything, and might not cross to another process.
             return replace(answer, info={key: answer.info[key] for key in self._suite.info_keys})
         except BaseException as error:
             message = describe(error)
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            if NEEDS_MAIN_THREAD in message:
-                message += "; set env.isolation=process"
+            remedy = remedy_for(error)
+            if remedy:
+                message += f"; {remedy}"
             place = None if frame.filename.startswith(_OURS) else f"{frame.filename}, line {frame.lineno}"
             raise EnvError(message, place) from error
 

@@ -48,8 +48,7 @@ class Host:
         with self._lock:
             if self._running and (even_close or self._running != "close"):
                 self._running = None
-                ident = ctypes.c_ulong(self._thread.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
+                interrupt_thread(self._thread)
 
     def abandon(self) -> None:
         """End its process. A thread cannot be ended."""
@@ -93,6 +92,12 @@ class Host:
         finally:
             with self._lock:
                 self._running = None
+
+
+def interrupt_thread(thread: threading.Thread) -> None:
+    """Raise `Interrupted` in the thread, when it next runs Python code."""
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
 
 
 @cache

@@ -1,9 +1,9 @@
 """One episode of calls to tools, which a reply without a call ends."""
 
-import asyncio
+import contextvars
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -26,13 +26,14 @@ class ToolEnv(gymnasium.Env[str, Any]):
         instructions: str,
         tools: Mapping[str, Tool],
         reward: Callable[[list[Message], Row], Any],
+        run_async: Callable[[Awaitable[Any], contextvars.Context], Any],
     ) -> None:
         self._row_of = row_of
         self._instructions = instructions
         self._tools = tools
         self._reward = reward
-        # One event loop serves the whole episode, so that async tools can keep a connection.
-        self._runner = asyncio.Runner()
+        self._run_async = run_async
+        self._context = contextvars.copy_context()  # what one async call sets in it, the next one sees
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[str, dict]:
         super().reset(seed=seed)
@@ -61,9 +62,6 @@ class ToolEnv(gymnasium.Env[str, Any]):
         text = "\n".join(result["content"] for result in results)
         return text, 0.0, False, False, {"messages": results, "rejected": rejected}
 
-    def close(self) -> None:
-        self._runner.close()
-
     def _final_reward(self) -> Any:
         # If a limit ended the episode, the model never saw the last results.
         while self._messages[-1]["role"] == "tool":
@@ -71,4 +69,4 @@ class ToolEnv(gymnasium.Env[str, Any]):
         return self._awaited(self._reward(self._messages, self._task))
 
     def _awaited(self, result: Any) -> Any:
-        return self._runner.run(result) if inspect.iscoroutine(result) else result
+        return self._run_async(result, self._context) if inspect.isawaitable(result) else result

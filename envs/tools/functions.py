@@ -1,64 +1,43 @@
 """A Python function as a tool: its schema for the model, the check of a call, and the call itself."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any, get_type_hints
 
-from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
 from ..adapters import user_code
 from ..contract import storable
-from ..hosting.guard import NEEDS_MAIN_THREAD, describe
-
-TASK = "task"
-"""A parameter of this name gets the task's row, and the model is not told of it."""
-
-
-class _Untitled(GenerateJsonSchema):
-    """Titles only repeat the names, in every prompt."""
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
+from ..hosting.guard import message_of, remedy_for
+from ..masking import mask_observation
+from .row_parameter import TASK, takes_row
+from .schemas import Schema, pydantic_schema, tool_schema
 
 
 class Tool:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.name = name
         self._function = function
-        parameters = inspect.signature(function).parameters
-        self._takes_task = TASK in parameters
-        if self._takes_task and parameters[TASK].annotation in (str, int, "str", "int"):
-            raise ValueError(
-                f"a parameter `task` gets the task's row, as a dict; rename that of the tool {name}"
-            )
-        asked = [each for each in parameters.values() if each.name != TASK]
-        for each in asked:
+        parameters = dict(inspect.signature(function).parameters)
+        for each in parameters.values():
             if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
                 raise ValueError(f"the tool {name} takes `{each}`, and a model passes named arguments alone")
-        self._names = [each.name for each in asked]
         try:
-            hints = get_type_hints(function, include_extras=True)
-            # Under aliases, since pydantic keeps some names for itself.
-            fields: dict[str, Any] = {
-                f"field{index}": (
-                    Annotated[hints.get(each.name, Any), Field(alias=each.name)],
-                    ... if each.default is each.empty else each.default,
-                )
-                for index, each in enumerate(asked)
-            }
-            self._arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-            schema = self._arguments.model_json_schema(schema_generator=_Untitled)
+            self._takes_row = takes_row(function, name)
+            if self._takes_row:
+                del parameters[TASK]
+            self._arguments = _arguments_model(function, name, parameters)
+            self._arguments_schema = pydantic_schema(self._arguments)
         except (PydanticUserError, NameError, TypeError) as error:
             cause = str(error).partition("\n")[0].partition(". ")[0]
             raise ValueError(f"the arguments of the tool {name} cannot be given as JSON: {cause}") from None
-        described = {
-            key: value for key, value in schema.items() if key not in ("title", "additionalProperties")
-        }
-        about = {"name": name, "description": inspect.getdoc(function) or "", "parameters": described}
-        self.schema = {"type": "function", "function": about}
+        self._names = list(parameters)
+
+    @cached_property
+    def schema(self) -> Schema:
+        """What the model is told. It loads torch, which a process that only runs tools should be spared."""
+        return tool_schema(self._function, self.name, self._arguments_schema)
 
     def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Convert the arguments to the function's types. The `ValueError` is written for the model."""
@@ -72,19 +51,43 @@ class Tool:
     def run(
         self, arguments: Mapping[str, Any], task: dict[str, Any], awaited: Callable[[Any], Any] = lambda r: r
     ) -> tuple[str, bool]:
-        """Return the result as text, and whether the tool raised. The model is shown an error as a result."""
+        """Return the result as TRL would write it, and whether the tool raised. An error is a result too."""
         try:
             checked = self.check(arguments)
-            if self._takes_task:
+            if self._takes_row:
                 checked[TASK] = task
             result = awaited(self._function(**checked))
         except Exception as error:
-            cause = describe(error)
-            if NEEDS_MAIN_THREAD in cause:  # no fault of the model's
+            if remedy_for(error):  # no fault of the model's
                 raise
-            return f"Error: {cause}", True
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        return storable(text), False
+            return str({"error": message_of(error)}), True
+        return mask_observation(storable(_result_text(result))), False
+
+
+def _arguments_model(
+    function: Callable[..., Any], name: str, parameters: Mapping[str, inspect.Parameter]
+) -> type[BaseModel]:
+    hints = get_type_hints(function, include_extras=True)
+    # The fields go under aliases, since pydantic keeps some names for itself.
+    fields: dict[str, Any] = {
+        f"field{index}": (
+            Annotated[hints.get(each.name, Any), Field(alias=each.name)],
+            ... if each.default is each.empty else each.default,
+        )
+        for index, each in enumerate(parameters.values())
+    }
+    return create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+
+
+def _result_text(result: object) -> str:
+    """TRL leaves a list to the chat template, which joins blocks of text and prints any other list."""
+    if isinstance(result, list) and result and all(map(_is_text_block, result)):
+        return "".join(block["text"] for block in result)
+    return str(result)
+
+
+def _is_text_block(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() == {"type", "text"} and value["type"] == "text"
 
 
 @cache

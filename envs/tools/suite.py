@@ -13,6 +13,7 @@ from ..cache import digest
 from ..prompt import Prompt
 from ..suite import Suite
 from .env import ToolEnv
+from .event_loop import run_on_shared_loop, run_on_this_thread
 from .functions import Tool, load_tool, reference_to, tool_name
 from .tasks import Row, fingerprint, read_tasks
 
@@ -65,7 +66,13 @@ class ToolSuite(Suite):
     def make(self) -> ToolEnv:
         tools = {tool_name(reference): load_tool(reference) for reference in self.tools}
         reward = user_code.load_function(self.reward)
-        return ToolEnv(row_of=self.row, instructions=self.instructions, tools=tools, reward=reward)
+        return ToolEnv(
+            row_of=self.row,
+            instructions=self.instructions,
+            tools=tools,
+            reward=reward,
+            run_async=run_on_this_thread if self.isolation == "process" else run_on_shared_loop,
+        )
 
     def task_names(self) -> list[str]:
         return list(self._rows())
@@ -112,7 +119,8 @@ class ToolSuite(Suite):
 
     def check_available(self) -> None:
         self._rows()
-        self.schemas()
+        for reference in self.tools:
+            load_tool(reference)
         user_code.check_function(self.reward, ("messages", "task"))
 
     def _rows(self) -> dict[str, Row]:

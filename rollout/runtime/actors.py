@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
+from ...envs.hosting import describe
+from ...envs.masking import mask_secrets
 from ..types import last_line
 from .streaks import Streak
 
@@ -60,7 +62,7 @@ class Actor(ABC):
         raise ActorError("runtime=local cannot replace it")
 
     def _explained(self, error: Exception) -> ActorError:
-        return ActorError(f"{type(error).__name__}: {error}")
+        return ActorError(describe(error))
 
 
 class RayActor(Actor):
@@ -129,7 +131,7 @@ class RayActor(Actor):
 
         if isinstance(error, RayActorError):
             return ActorDied(last_line(error))
-        return ActorError(last_line(error))
+        return ActorError(mask_secrets(last_line(error)))
 
 
 class LoopThread:

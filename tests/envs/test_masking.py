@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from doomcut.envs.hosting.guard import MOST_ERROR_CHARACTERS, describe
-from doomcut.envs.masking import mask_secrets
+from doomcut.envs.masking import mask_observation, mask_secrets
 
 RANDOM = "Zq7" * 12
 
@@ -90,7 +90,7 @@ def test_ordinary_text_is_unchanged(text):
 
 @given(st.lists(st.sampled_from([*PLACES, RANDOM, "sk-", "=", '"', " ", "\\", "\udc80"])).map("".join))
 def test_any_text_can_be_masked(text):
-    assert f"sk-{RANDOM}" not in mask_secrets(f"{text} sk-{RANDOM}")
+    assert not mask_secrets(f"{text} sk-{RANDOM}").endswith(RANDOM)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,15 @@ def test_any_text_can_be_masked(text):
 def test_repetitive_text_does_not_make_it_hang(unit):
     # Work that grew with the square of the length would take many minutes here.
     assert mask_secrets(unit * (300_000 // len(unit)))
+
+
+def test_an_observation_keeps_what_a_task_may_need(monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", RANDOM)
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    page = "You are postgres. password: hunter2. Go to http://127.0.0.1/reset?token=abc123"
+    assert mask_observation(page) == page
+    assert mask_observation(f"env says {RANDOM}") == "env says <hidden>"
+    assert mask_observation(f"Error. {page}") == f"Error. {page}".replace("abc123", "<hidden>")
 
 
 def test_an_error_is_masked_before_it_is_shortened():

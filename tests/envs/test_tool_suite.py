@@ -1,13 +1,17 @@
 """An environment of tools: its functions, and its file of tasks."""
 
+import enum
 import json
 import signal
+import sqlite3
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 import pandas as pd
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
+from transformers.utils import get_json_schema
 
 from doomcut.envs import ToolSuite, check_suite
 from doomcut.envs.tools.functions import Tool
@@ -97,8 +101,8 @@ def test_each_episode_has_its_own_copy_of_the_task(make):
         env = suite.make()
         _, info = env.reset(options={"task": suite.task_names()[0]})
         assert info["messages"][0] == {"role": "system", "content": "Be brief.\n\nTake notes."}
-        assert env.step([noting])[0] == '{"notes": ["é"]}'
-        assert env.step([noting])[0] == '{"notes": ["é", "é"]}'
+        assert env.step([noting])[0] == "{'notes': ['é']}"
+        assert env.step([noting])[0] == "{'notes': ['é', 'é']}"
         assert env.step("Done.")[1:3] == (2, True)
         env.close()
 
@@ -118,7 +122,7 @@ def test_a_schema_follows_the_signature():
     about = tool.schema["function"]
     assert (about["description"], about["parameters"]["required"]) == ("Find things.", ["json"])
     assert about["parameters"]["properties"]["json"] == {"description": "How many.", "type": "integer"}
-    assert tool.run({"json": "2", "copy": {}}, {}) == ('[2, "a", {}]', False)
+    assert tool.run({"json": "2", "copy": {}}, {}) == ("[2, 'a', {}]", False)
     with pytest.raises(ValueError, match="_kind: Input should be 'a' or 'b'"):
         tool.check({"json": 1, "_kind": "c"})
 
@@ -129,23 +133,133 @@ def test_a_default_may_be_a_field():
 
     tool = Tool(find, "find")
     assert tool.schema["function"]["parameters"]["required"] == ["words"]
-    assert tool.run({"words": "a"}, {}) == ('["a", 5]', False)
+    assert tool.run({"words": "a"}, {}) == ("['a', 5]", False)
 
 
-def test_a_tool_that_needs_a_main_thread_is_not_the_model_s_mistake():
-    tool = Tool(lambda: signal.signal(signal.SIGALRM, signal.SIG_DFL), "timer")
-    with ThreadPoolExecutor(1) as thread, pytest.raises(ValueError, match="main thread"):
-        thread.submit(tool.run, {}, {}).result()
+class Colour(enum.Enum):
+    RED = "red"
+
+
+def test_a_documented_tool_has_the_schema_that_transformers_gives_it():
+    def paint(
+        walls: list[int], colour: Colour, finish: str = "matt", coats: int | None = None, tip: str | float = 0
+    ) -> dict[str, int]:
+        """Paint some walls.
+
+        It takes a day to dry.
+
+        Args:
+            walls: Their numbers, counted
+                from the door.
+            colour (Colour): Which paint.
+            finish: The look (choices: ["matt", "gloss"])
+            coats: How many.
+            tip: For the painter.
+
+        Returns:
+            The litres used.
+
+        Raises:
+            ValueError: For a wet wall.
+        """
+
+    def rest():
+        """Do nothing."""
+
+    for function in (paint, rest):
+        assert json.dumps(Tool(function, function.__name__).schema) == json.dumps(get_json_schema(function))
+
+
+def test_a_tool_that_transformers_refuses_is_described_in_the_same_form():
+    class Room(BaseModel):
+        floor: int
+
+    def paint(room: Room, task: dict, coats: int | None = None, note=""):
+        """Paint a room.
+
+        Args:
+            room: Where.
+            task: The row.
+        """
+
+    about = Tool(paint, "paint").schema["function"]
+    assert about["description"] == "Paint a room."
+    assert about["parameters"]["properties"] == {
+        "room": {"$ref": "#/$defs/Room", "description": "Where."},
+        "coats": {"type": "integer", "nullable": True},
+        "note": {},
+    }
+    assert about["parameters"]["required"] == ["room"]
+    assert about["parameters"]["$defs"]["Room"]["required"] == ["floor"]
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (None, "None"),
+        ({"ok": True}, "{'ok': True}"),
+        ([], "[]"),
+        ([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "ab"),
+        ([{"type": "text", "text": "a", "row": 1}], "[{'type': 'text', 'text': 'a', 'row': 1}]"),
+    ],
+)
+def test_a_result_is_written_as_in_trl(result, text):
+    assert Tool(lambda: result, "tool").run({}, {}) == (text, False)
+
+
+def echo_of(hint, default=None):
+    def echo(task=default):
+        return task
+
+    if hint:
+        echo.__annotations__ = {"task": hint}
+    return Tool(echo, "echo")
+
+
+@pytest.mark.parametrize("hint", [str, str | None, list[str], Literal["a"], Annotated[int, Field()], Colour])
+def test_a_task_of_another_type_than_dict_is_the_model_s_argument(hint):
+    tool = echo_of(hint)
+    assert "task" in tool.schema["function"]["parameters"]["properties"]
+    assert tool.run({}, {"answer": 42}) == ("None", False)
+
+
+def test_only_a_task_that_is_plainly_the_row_gets_it():
+    class Chore(TypedDict):
+        title: str
+
+    assert echo_of(str | None).run({"task": "sweep"}, {"answer": 42}) == ("sweep", False)
+    assert echo_of(None, default="sweep").run({}, {"answer": 42}) == ("sweep", False)
+    for hint in (dict, dict[str, Any] | None, Mapping[str, int]):
+        assert echo_of(hint).run({}, {"answer": 42}) == ("{'answer': 42}", False)
+    for hint in (None, Any, str | dict, Chore):
+        with pytest.raises(ValueError, match="`task` of the tool echo is ambiguous"):
+            echo_of(hint)
+
+
+def test_a_key_in_a_tool_s_failure_is_hidden_whether_raised_or_returned():
+    def raising():
+        raise OSError("429 for url: http://127.0.0.1/?api_key=abc123&q=a")
+
+    def returning():
+        return "Search failed: http://127.0.0.1/?api_key=abc123&q=a"
+
+    for function in (raising, returning):
+        assert "/?api_key=<hidden>&q=a" in Tool(function, "search").run({}, {})[0]
+
+
+def test_a_tool_on_the_wrong_thread_is_not_the_model_s_mistake():
+    database = sqlite3.connect(":memory:")
+    for function in (lambda: signal.signal(signal.SIGALRM, signal.SIG_DFL), lambda: database.cursor()):
+        with ThreadPoolExecutor(1) as thread, pytest.raises(Exception, match="thread"):
+            thread.submit(Tool(function, "tool").run, {}, {}).result()
+    database.close()
 
 
 def test_a_function_that_a_model_cannot_call_is_refused():
     def opaque(tool: Tool): ...
 
-    def add_to_list(task: str): ...
-
     for function, message in (
         (opaque, "cannot be given as JSON"),
-        (add_to_list, "gets the task's row"),
         (lambda *words: 0, "named arguments alone"),
     ):
         with pytest.raises(ValueError, match=message):
