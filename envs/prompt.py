@@ -28,6 +28,9 @@ REMINDERS: dict[ActionFormat, str] = {
 CUT_OFF_NOTICE = "Your reply was too long, so nothing was done."
 
 _ACTION_LINE = re.compile(r"Action:\s*(.*)")
+_QUOTED = re.compile(
+    r"""(?s:```.*?```|\"{3}.*?\"{3})|`[^`\n]*+`|(?<![\d\\])"(?:[^"\\\n]|\\.)*+"|(?<!\w)'[^'\n]*+'(?!\w)"""
+)
 _NEXT_PART = re.compile(r"^(?:Observation|Thought):", re.MULTILINE)
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
@@ -71,9 +74,22 @@ class _JsonReply(BaseModel):
 
 def after_thinking(reply: str) -> str | None:
     """Return what follows the thinking block, or None if the reply never stopped thinking."""
-    # Some chat templates open the thinking block in the prompt, so only its end is certain to be here.
-    answer = reply.rpartition("</think>")[2]
+    # A reply may end a block that it did not open. One that quotes the tag, as in code, does not end it.
+    ends = _unquoted(reply, "</think>")
+    answer = reply
+    if ends:
+        answer = reply[ends[-1] :]
+    elif reply.lstrip().startswith("<think>"):
+        answer = reply.rpartition("</think>")[2]  # a stray quotation mark may have hidden the end
     return None if answer.lstrip().startswith("<think>") else answer
+
+
+def _unquoted(text: str, marker: str) -> list[int]:
+    """Return where the marker ends, each time that it stands outside quotation marks and code."""
+    if marker not in text:
+        return []
+    blanked = _QUOTED.sub(lambda quoted: " " * len(quoted[0]), text)
+    return [found.end() for found in re.finditer(re.escape(marker), blanked)]
 
 
 def parse_action(reply: str, action_format: ActionFormat, one_line: bool = True) -> str | None:
@@ -92,9 +108,12 @@ def parse_action(reply: str, action_format: ActionFormat, one_line: bool = True)
             return None
     if action_format == "bare":
         return answer.partition("\n")[0].strip()
-    if len(_ACTION_LINE.findall(answer)) != 1:
+    starts = [found.start() + len("Action:") for found in _ACTION_LINE.finditer(answer)]
+    if len(starts) > 1:
+        starts = _unquoted(answer, "Action:")
+    if len(starts) != 1:
         return None
-    action = answer.partition("Action:")[2]
+    action = answer[starts[0] :]
     if one_line:
         return action.lstrip().partition("\n")[0].strip() or None
     return textwrap.dedent(_NEXT_PART.split(action)[0].lstrip(" ")).strip() or None

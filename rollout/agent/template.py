@@ -1,5 +1,8 @@
 """A model's chat template, and what can be learnt of it by rendering placeholders."""
 
+import re
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -8,6 +11,11 @@ _SYSTEM = "@@doomcut-system@@"
 _THOUGHT = "@@doomcut-thought@@"
 _REPLY = "@@doomcut-answer@@"
 _ASKING = {"role": "user", "content": "?"}
+_ANSWERING = {"role": "assistant", "content": _REPLY}
+
+TAGS = re.compile(r"</?(?:think|tool_call|tool_response)>")
+"""Control tokens that open no turn, and that a task's instructions may well name."""
+_BRACKETED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
 class Template:
@@ -18,6 +26,9 @@ class Template:
             self._has_system = _SYSTEM in self._render([{"role": "system", "content": _SYSTEM}, _ASKING])
         except TemplateError:
             self._has_system = False
+        self.controls = self._control_tokens()
+        self.control = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
+        """Matches the name of any control token."""
 
     def __call__(self, messages: list[dict[str, Any]], **options: Any) -> str:
         """Render up to the next reply. Without a system role, the first user message takes that text."""
@@ -29,24 +40,47 @@ class Template:
         except TemplateError as error:
             raise ValueError(f"the chat template of {self._tokenizer.name_or_path} failed: {error}") from None
 
-    def final_marker(self, end_of_message: str | None) -> str | None:
-        """If reasoning is a message of its own, as for gpt-oss: the text that opens the answer."""
-        thinking = {
-            "role": "assistant",
-            "content": _REPLY,
-            "thinking": _THOUGHT,
-            "reasoning_content": _THOUGHT,
-        }
-        whole = self._render([_ASKING, thinking], add_generation_prompt=False)
-        between = whole.partition(_THOUGHT)[2].partition(_REPLY)[0]
-        if not end_of_message or end_of_message not in between:
-            return None
-        # A reply that does not reason opens with the last part of it alone.
-        direct = self._render(
-            [_ASKING, {"role": "assistant", "content": _REPLY}], add_generation_prompt=False
-        )
-        opening = direct.partition(_REPLY)[0].removeprefix(self._render([_ASKING]))
-        return opening if opening and between.endswith(opening) else between
+    def _control_tokens(self) -> dict[int, str]:
+        """Return the tokens that give a conversation its structure, whether or not they are flagged special.
+
+        Other added tokens, such as runs of spaces or a field's terms, are ordinary text.
+        """
+        # A template may put a marker together from a role's name, so its source does not show them all.
+        written = str(self._tokenizer.chat_template)
+        for role in ("system", "user", "tool"):
+            message = {"role": role, "content": "?"}
+            conversation = [message, _ASKING] if role == "system" else [_ASKING, _ANSWERING, message]
+            with suppress(Exception):  # templates refuse a role in many ways
+                written += self._render(conversation)
+        controls = {}
+        for index, token in self._tokenizer.added_tokens_decoder.items():
+            name = token.content
+            is_marker = name in written and len(name.strip()) > 1 and not name.strip().isalnum()
+            if token.special or is_marker or TAGS.fullmatch(name) or _BRACKETED.fullmatch(name):
+                controls[index] = name
+        return controls
+
+    def answer_header(self) -> str:
+        """Return what the template puts before an answer, and leaves to the model to write."""
+        return self._after_prompt(self._render_reply(_ANSWERING).partition(_REPLY)[0])
+
+    def around_thought(self) -> tuple[str, str]:
+        """Return what a reply has before its reasoning, and between that and its answer, if any is shown."""
+        whole = self._render_reply(_ANSWERING | {"thinking": _THOUGHT, "reasoning_content": _THOUGHT})
+        before, found, after = whole.partition(_THOUGHT)
+        if not found or _REPLY not in after:
+            return "", ""
+        return self._after_prompt(before), after.partition(_REPLY)[0]
+
+    def _render_reply(self, reply: dict[str, Any]) -> str:
+        return self._render([_ASKING, reply], add_generation_prompt=False)
+
+    def _after_prompt(self, text: str) -> str:
+        """Return the text from the first token at which it departs from the prompt for a first reply."""
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        prompt = self._tokenizer.encode(self._render([_ASKING]), add_special_tokens=False)
+        shared = list(takewhile(lambda pair: pair[0] == pair[1], zip(ids, prompt, strict=False)))
+        return self._tokenizer.decode(ids[len(shared) :], clean_up_tokenization_spaces=False)
 
     def _render(self, messages: list[dict[str, Any]], **options: Any) -> str:
         options = {"add_generation_prompt": True} | self._settings | options

@@ -24,7 +24,7 @@ class ToolChat(Chat):
         if name is None and tools and not model.chat_template:
             name = renderer_for(model.name)
         self.format: ToolFormat = (
-            Rendered(name, tokenizer, tools, model.template_kwargs)
+            Rendered(name, self, tokenizer, tools, model.template_kwargs)
             if name not in (None, "template")
             else Templated(self, tools)
         )
@@ -37,9 +37,15 @@ class ToolChat(Chat):
         first = starts[-replies] if replies else len(whole)
         return whole[:first], whole[first:]
 
-    def as_text(self, messages: list[Message]) -> list[Message]:
-        """A result may quote the policy, whose text must not turn into control tokens."""
-        return [each | {"content": self.defused(each["content"])} for each in messages]
+    def as_text(self, messages: list[Message], is_prompt: bool = False) -> list[Message]:
+        """Keep the messages' text from turning into control tokens. A prompt may name tags like `<think>`."""
+        protect = self.defused if isinstance(self.format, Rendered) else self.quoted
+        return [
+            each | {"content": protect(each["content"])}
+            if self.has_control(each["content"], but_tags=is_prompt)
+            else each
+            for each in messages
+        ]
 
 
 class ToolDialogue(Dialogue):
@@ -59,7 +65,7 @@ class ToolDialogue(Dialogue):
     def begin(self, first: Answer) -> list[int]:
         self._messages = list(first.info["messages"])
         self._given = self._replied = len(self._messages)
-        return self._chat.format.begin(self._chat.as_text(self._messages))
+        return self._chat.format.begin(self._chat.as_text(self._messages, is_prompt=True))
 
     async def handle(self, prompt: list[int], reply: list[int], cut_off: bool) -> Handled:
         parsed = self._chat.format.parse(prompt, reply)

@@ -1,6 +1,7 @@
 """Which part of a reply is its action, and chat templates that differ from the usual."""
 
 import asyncio
+import re
 from importlib import resources
 
 import pytest
@@ -40,7 +41,7 @@ class Writer:
         self.start = self.start or len(request.token_ids)
         rest = self.ids[len(request.token_ids) - self.start :][: request.max_tokens]
         end = next((place + 1 for place, token in enumerate(rest) if token in request.stop_tokens), None)
-        if rest[:end][-1] == self.ids[-1]:
+        if len(request.token_ids) + len(rest[:end]) - self.start == len(self.ids):
             self.start = None
         return Generation(rest[:end], [self.logprob] * len(rest[:end]), end is None, 0, None)
 
@@ -82,6 +83,11 @@ def play(tmp_path):
         ("<think>\ndraft\n</think>\n\nreal\nmore", {"action_format": "bare"}, "real"),
         ("<think>so</think>\nreal", {"action_format": "bare"}, "real"),
         ("<think>\n" + "draft\n" * 99, {"action_format": "bare"}, None),
+        ("Action: reply.split('</think>')", {}, "reply.split('</think>')"),
+        ('<think>I\'d cut at `</think>`.</think>Action: cut("</think>")', {}, 'cut("</think>")'),
+        ('<think>Say "hi</think>Action: say "hi"', {}, 'say "hi"'),
+        ('{"action": "echo </think>"}', {"action_format": "json"}, "echo </think>"),
+        ('Action: print(1)\nprint("Action: 2")', {}, 'print(1)\nprint("Action: 2")'),
         ('"a \\ud83d"', {"parser": "from_json"}, "a ?"),
     ],
 )
@@ -131,6 +137,43 @@ def test_where_reasoning_is_a_message_of_its_own_the_action_is_read_from_the_las
     assert play(f"{thought}{final}real", tokenizer, action_format="bare").steps[0].action == "real"
     assert play(f"{final}Action: real", tokenizer).steps[0].action == "real"
     assert play(thought, tokenizer).steps[0].action is None
+
+
+@pytest.mark.parametrize("eos", ["<|return|>", "<|end|>"])
+@pytest.mark.parametrize("header", ["{% if m.role == 'assistant' %}<|channel|>final{% endif %}", ""])
+def test_channels_are_read_where_the_template_renders_no_reasoning(play, header, eos):
+    template = (
+        "{% for m in messages %}<|start|>{{ m.role }}" + header + "<|message|>{{ m.content }}<|end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+    )
+    tokenizer = tiny_tokenizer(template, ["<|start|>", eos, "<|end|>", "<|channel|>", "<|message|>"])
+    thought = "<|channel|>analysis<|message|>Action: draft"
+    reply = f"{thought}<|end|><|start|>assistant<|channel|>final<|message|>Action: real"
+    chat = Chat(tokenizer, TextCraftSuite().build_prompt())
+    assert chat.said(tokenizer.encode(thought + eos)) is None
+    assert chat.said(chat.write("Action: shown in a warm start")) == "Action: shown in a warm start"
+    episode = play(reply, tokenizer, task="tenths", turns=2)
+    assert [turn.action for turn in episode.replies] == ["real"] * 2
+    assert f"Action: real{eos}<|start|>user<|message|>ok<|end|>" in tokenizer.decode(episode.token_ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "eos", "thought", "answer"),
+    [
+        ("muse_glimmer", "<|eot|>", " to=self<|message|>{}", "<|eom|><|start|>assistant to=user<|message|>"),
+        ("gemma4", "<turn|>", "<|channel>thought\n{}", "<channel|>"),
+    ],
+)
+def test_reasoning_that_other_tokens_mark_is_not_parsed(play, name, eos, thought, answer):
+    template = resources.files("trl").joinpath("chat_templates", f"{name}.jinja").read_text()
+    tokenizer = tiny_tokenizer(
+        template, ["<s>", eos, *sorted({*re.findall(r"<\|\w+\|?>|<\w+\|>", template)})]
+    )
+    tokenizer.bos_token = "<s>"
+    draft = thought.format("Action: draft\n")
+    assert play(draft, tokenizer).steps[0].action is None
+    assert play(f"{draft}{answer}Action: real", tokenizer).steps[0].action == "real"
+    assert play(f"{draft}{answer}real", tokenizer, action_format="bare").replies[0].action == "real"
 
 
 def test_a_log_probability_that_is_not_a_number_is_warned_of_and_reaches_no_trainer(play, caplog):
