@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ..gating import Gate, Outcome, Session
@@ -14,29 +14,42 @@ from ..gating.adapting import task_name
 from ..gating.draws import REMEMBERED_GROUPS
 from ..gating.outcome import is_success
 from ..gating.types import Metrics
+from ..transcripts.limits import LARGEST_RECORD, MIB
 from ..transcripts.types import Message
+from . import restarts
 from .conversation import Conversation, count_replies
-from .errors import abort_error, warn_once, without_text
-from .folder import REMEMBERED_EPISODES, Ending, Folder
+from .dialects import Request
+from .errors import RefusalError, abort_error, warn_once, without_text
+from .folder import Ending, Folder
 from .recording import Recording
 
 COUNTS = ("requests", "ungated", "repeats", "gate_errors")
-DISK_SECONDS = 2.0
+DISK_SECONDS = 20.0
 """An agent's answer waits this long for its transcript to be written."""
+LARGEST_TRANSCRIPT = LARGEST_RECORD // 4
+"""This leaves room for the last turn, so that every line of the log can be read back."""
 
 
 class Names(NamedTuple):
-    """What a request's headers say of it. The task and the group may be empty."""
+    """What a request's headers say of it. All but the episode may be empty."""
 
     episode: str
-    task: str
-    group: str
+    task: str = ""
+    group: str = ""
+    attempt: str = ""
+
+    def contradict(self, others: "Names") -> bool:
+        return any(own and other and own != other for own, other in zip(self, others, strict=True))
 
 
 @dataclass
 class Episode:
     names: Names
+    task: str
+    """The task that the headers name, or else the one that the first prompt does."""
     conversation: Conversation
+    replaced: list[Message] | None = None
+    """The last request of the attempt whose name this one took."""
     session: Session | None = None
     """It is None if the gate has failed."""
     calls_in_flight: int = 0
@@ -55,71 +68,78 @@ class Episodes:
         # This must forget a group no later than the gate forgets how many samples it had. Otherwise a group's
         # name that came back would repeat its draws.
         self._visit = lru_cache(maxsize=REMEMBERED_GROUPS)(lambda _task, _group: gate.take_visits(1)[0])
-        self._writing: dict[str, asyncio.Future[bool]] = {}
-        """The transcripts that are not known to be on disk, by episode."""
+        self._writing: dict[str, asyncio.Future[None]] = {}
+        """The writes of transcripts that are under way, by episode."""
 
-    def admit(
-        self, names: Names, request: list[Message], recording: Recording, *, retried: bool
-    ) -> Episode | None:
-        """Return the open episode that a request belongs to, if any. Raises `RefusalError` to abort it."""
+    def admit(self, names: Names, request: Request, recording: Recording, *, retried: bool) -> Episode | None:
+        """Return the open episode that a request belongs to, if any. Raises `RefusalError` to stop it."""
         episode = self.open.get(names.episode)
         if episode is None:
-            ending = self.ended.get(names.episode)
-            # Once its outcome has been collected, a name may begin another episode.
-            if ending is None or (ending.collected and count_replies(request) <= ending.examples):
-                return self._start(names, request, recording)
-            if ending.stop:
-                raise abort_error(ending.stop)
-            warn_once("Requests of episodes that have been rewarded or lost are passed on ungated")
-            return None
-        if episode.conversation.add(request, recording, retried=retried):
-            self._check(episode)
-        else:
+            return self._admit_to_closed(names, request, recording)
+        if self._restarts(episode, names, request.messages):
+            warn_once("An agent started again under an open episode's name. Its earlier attempt is lost")
+            self._end(episode, outcome=None, loss="its name began another episode")
+            successor = self._start(names, request, recording)
+            successor.replaced = episode.conversation.last_request
+            return successor
+        if not episode.conversation.add(request, recording, retried=retried):
             self.counts["repeats"] += 1
-        if names.task not in ("", episode.names.task):
-            warn_once("An open episode was named with another task; give each episode a name of its own")
+        elif episode.conversation.size > LARGEST_TRANSCRIPT:
+            self.lose(names, f"its transcript grew over the limit of {LARGEST_TRANSCRIPT // MIB} MiB")
+            return None
+        else:
+            self._check(episode)
         return episode
 
-    def finish(self, episode: Episode, reward: float | None, stop: str = "") -> None:
+    def finish(
+        self, episode: Episode, reward: float | None, *, success: bool | None = None, stop: str = ""
+    ) -> None:
         """End an episode with its reward, or with the gate's reason to stop it."""
         messages = self._last_messages(episode)
         outcome = None
         if episode.session:
             with self._surviving():
-                episode.session.finish(reward, messages)
+                episode.session.finish(reward, messages, success=success)
             outcome = episode.session.outcome
         if outcome is None:  # the gate has failed, but the reward must still be stored
+            if reward is not None and success is None:
+                success = is_success(reward, self.gate.settings.success_at)
             outcome = Outcome(
-                task=episode.names.task,
+                task=episode.task,
                 turns=count_replies(messages),
                 reward=reward,
-                success=None if reward is None else is_success(reward, self.gate.settings.success_at),
+                success=None if reward is None else success,
                 aborted=bool(stop),
             )
-        self._end(episode, messages, outcome, stop)
+        self._end(episode, outcome, stop=stop, success=None if reward is None else success)
+
+    def lose(self, names: Names, loss: str) -> None:
+        """Give up an episode of which a turn goes unseen. Its other turns would get wrong advantages."""
+        warn_once("An episode is lost, and its requests are passed on ungated, since %s", loss)
+        ending = self.ended.get(names.episode)
+        if names.episode in self.open:
+            self._end(self.open[names.episode], outcome=None, loss=loss).collected = False
+        elif ending is None or ending.collected:
+            ending = Ending(names.episode, examples=0, collected=False, loss=loss, task=names.task)
+            self._folder.remember(ending)
+            self._folder.write_start(ending)
 
     def expire(self, idle_seconds: float) -> None:
         """Give up the episodes that have been idle for this long."""
         deadline = time.monotonic() - idle_seconds
         for episode in list(self.open.values()):
             if not episode.calls_in_flight and episode.last_active <= deadline:
-                self._end(episode, self._last_messages(episode), outcome=None)
+                with self._surviving():
+                    self._end(episode, outcome=None)
 
-    async def stored(self, name: str) -> bool:
-        """Whether the transcript of an episode that has ended is in the file."""
+    async def wait_for_disk(self, name: str) -> None:
+        """Wait for the transcript of an episode that has ended. If its write failed, try again."""
         writing = self._writing.get(name)
-        if writing is None:
-            return True
-        await asyncio.wait([writing], timeout=DISK_SECONDS)
-        return writing.done() and writing.result()
-
-    async def sync(self) -> None:
-        """Write whatever an earlier failure of the disk left waiting."""
-        earlier = list(self._writing.items())
-        if await self._folder.sync():
-            for name, writing in earlier:
-                if self._writing.get(name) is writing:
-                    del self._writing[name]
+        ending = self.ended.get(name)
+        if writing is None and ending and not ending.stored and not ending.dropped:
+            writing = self._folder.sync()
+        if writing:
+            await asyncio.wait([writing], timeout=DISK_SECONDS)
 
     def metrics(self) -> Metrics:
         metrics: Metrics = {}
@@ -131,16 +151,50 @@ class Episodes:
         metrics["proxy/transcripts_dropped"] = self._folder.dropped
         return metrics
 
-    def _start(self, names: Names, request: list[Message], recording: Recording) -> Episode:
-        task = names.task or task_name(request)
-        episode = Episode(names._replace(task=task), Conversation(request, recording))
+    def _admit_to_closed(self, names: Names, request: Request, recording: Recording) -> Episode | None:
+        ending = self.ended.get(names.episode)
+        if ending is None:
+            return self._start(names, request, recording)
+        if _begins_another(ending, names, request.messages):
+            return self._start(names, request, recording)
+        if ending.stop:
+            raise abort_error(ending.stop)
+        warn_once("Requests of episodes that have been rewarded or lost are passed on ungated")
+        return None
+
+    def _restarts(self, episode: Episode, names: Names, request: list[Message]) -> bool:
+        """Whether a request begins another episode under this one's name. Refuses it if that is unclear."""
+        conversation = episode.conversation
+        if episode.replaced and restarts.is_from_replaced_attempt(conversation, episode.replaced, request):
+            if names.contradict(episode.names):  # the new attempt is known apart, and can go on
+                raise _name_in_use(names, "Another agent has taken it.")
+            self.lose(names, "two agents used its name at once")
+            raise _name_in_use(names, "Two agents are using it at once, so the episode is lost.")
+        if names.contradict(episode.names):
+            if count_replies(request) > conversation.examples:
+                raise _name_in_use(names, "It is open with another task, group or attempt.")
+            return True
+        if names.attempt and episode.names.attempt:
+            return False
+        start = restarts.classify(conversation, request)
+        if start == "unclear":
+            raise _name_in_use(
+                names,
+                "It is open, and this request has another prompt and none of its history. If the request "
+                "does belong to it, send one value in X-Doomcut-Attempt with all its requests.",
+            )
+        return start == "restarts"
+
+    def _start(self, names: Names, request: Request, recording: Recording) -> Episode:
+        task = names.task or task_name(request.sent)
+        episode = Episode(names=names, task=task, conversation=Conversation(request, recording))
         with self._surviving():
             visit = self._visit(task, names.group) if names.group else None
             episode.session = self.gate.start(task, visit=visit)
         self.open[names.episode] = episode
         self.ended.pop(names.episode, None)
-        # After a restart, this marks the episode as lost. Its turns so far would else be taken for a prompt.
-        self._folder.write_ending(Ending(names.episode, examples=episode.conversation.examples))
+        # Without this mark, a restarted proxy would take the episode's turns so far for a prompt.
+        self._folder.write_start(_ending(episode, outcome=None))
         return episode
 
     def _check(self, episode: Episode) -> None:
@@ -158,10 +212,17 @@ class Episodes:
         return episode.conversation.messages
 
     def _end(
-        self, episode: Episode, messages: list[Message], outcome: Outcome | None, stop: str = ""
-    ) -> None:
-        name, task, group = episode.names
-        del self.open[name]
+        self,
+        episode: Episode,
+        outcome: Outcome | None,
+        *,
+        stop: str = "",
+        success: bool | None = None,
+        loss: str = Ending.loss,
+    ) -> Ending:
+        """`success` is what the agent said of the episode, apart from its reward."""
+        names = episode.names
+        del self.open[names.episode]
         episode.session = None  # the gate counts a session that is let go unfinished as lost
         if outcome is None:
             stop_reason = "lost"
@@ -170,22 +231,25 @@ class Episodes:
         else:
             stop_reason = "error" if outcome.reward is None else "rewarded"
         transcript = {
-            "episode": name,
-            "task": task,
-            "unit": task,
-            "group": group or None,
+            "episode": names.episode,
+            "task": episode.task,
+            "unit": episode.task,
+            "group": names.group or None,
             "reward": outcome.reward if outcome else None,
+            **({} if success is None else {"success": success}),
             "stop_reason": stop_reason,
             "outcome": vars(outcome) if outcome else None,
-            "messages": messages,
+            "messages": episode.conversation.messages if outcome else self._last_messages(episode),
         }
-        self._writing[name] = self._folder.write_transcript(transcript)
-        if len(self._writing) > REMEMBERED_EPISODES:
-            del self._writing[next(iter(self._writing))]
-        examples = episode.conversation.examples
-        ending = Ending(name, examples=examples, outcome=outcome, stop=stop, collected=not stop)
-        self._folder.remember(ending)
-        self._folder.write_ending(ending)
+        ending = replace(_ending(episode, outcome), stop=stop, collected=not stop, loss=loss)
+        writing = self._folder.write_end(ending, transcript)
+        self._writing[names.episode] = writing
+        writing.add_done_callback(partial(self._written, names.episode))
+        return ending
+
+    def _written(self, name: str, writing: asyncio.Future[None]) -> None:
+        if self._writing.get(name) is writing:
+            del self._writing[name]
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -195,3 +259,32 @@ class Episodes:
         except Exception as error:
             self.counts["gate_errors"] += 1
             warn_once("The gate failed, and episodes run on without it: %s", without_text(error))
+
+
+def _begins_another(ending: Ending, names: Names, request: list[Message]) -> bool:
+    """Whether a request under the name of an episode that has ended is the first of a new one."""
+    if names.contradict(Names(names.episode, task=ending.task, attempt=ending.attempt)):
+        return True
+    if not ending.collected or count_replies(request) > ending.examples:
+        return False
+    return not ending.opening or ending.opening == restarts.fingerprint(request)
+
+
+def _ending(episode: Episode, outcome: Outcome | None) -> Ending:
+    conversation = episode.conversation
+    may_go_on_unseen = outcome is None and not conversation.sends_replies
+    return Ending(
+        episode=episode.names.episode,
+        examples=conversation.examples,
+        outcome=outcome,
+        task=episode.names.task,
+        attempt=episode.names.attempt,
+        opening=restarts.fingerprint(conversation.opening) if may_go_on_unseen else "",
+    )
+
+
+def _name_in_use(names: Names, cause: str) -> RefusalError:
+    advice = "Give each episode a name of its own."
+    return RefusalError(
+        409, "doomcut_name_in_use", f"The name {names.episode!r:.80} is in use. {cause} {advice}"
+    )

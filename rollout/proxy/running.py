@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import time
 from collections.abc import AsyncIterator
@@ -21,7 +22,7 @@ from ..metrics.tracking import Tracker
 from ..runtime.process import collect_garbage_seldom
 from .access import Access
 from .episodes import Episodes
-from .errors import server_log, warn_once, without_text
+from .errors import server_log
 from .folder import GATE, Folder
 from .opening import open_gate
 from .server import Proxy
@@ -51,7 +52,7 @@ class Served(NamedTuple):
 
 
 def serve(upstream: Upstream, access: Access, options: Options) -> None:
-    """Run the proxy until SIGINT, SIGTERM or SIGHUP."""
+    """Run the proxy until SIGINT, SIGTERM or SIGHUP. Raises `OSError` if it then cannot save everything."""
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
         signals.append(signal.SIGHUP)
@@ -67,6 +68,8 @@ def serve(upstream: Upstream, access: Access, options: Options) -> None:
                 log.info("W&B: %s", served.wandb_location)
             await signalled.wait()
 
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    os.umask(0o077)  # whatever the proxy and W&B write from here on is the user's alone
     allow_open_files()  # each call in flight takes two
     try:
         asyncio.run(run())
@@ -138,17 +141,16 @@ class _Upkeep:
 
     async def tick(self, *, lost_after: float, save: bool) -> None:
         episodes = self._proxy.episodes
-        try:
-            episodes.expire(lost_after)
-            await episodes.sync()
-            metrics = self._proxy.metrics()
-            if metrics != self._logged:
-                self._logged = metrics
-                await asyncio.to_thread(self._folder.attempt, self._tracker.log, metrics)
-            if save and metrics != self._saved:
-                # `Gate.save` would hold the gate's lock, and with it every request, while it writes.
-                state = episodes.gate.snapshot()
-                if await asyncio.to_thread(self._folder.attempt, files.save, state, self._folder.path / GATE):
-                    self._saved = metrics
-        except Exception as error:
-            warn_once("The gate or the metrics could not be saved: %s", without_text(error))
+        episodes.expire(lost_after)
+        await self._folder.sync()
+        metrics = self._proxy.metrics()
+        if metrics != self._logged:
+            self._logged = metrics
+            await asyncio.to_thread(self._folder.attempt, "the metrics", self._tracker.log, metrics)
+        if save and metrics != self._saved:
+            saved = await asyncio.to_thread(self._folder.attempt, "the gate", self._save_gate)
+            self._saved = metrics if saved else None
+
+    def _save_gate(self) -> None:
+        # `Gate.save` would hold the gate's lock, and with it every request, while it writes.
+        files.save(self._proxy.episodes.gate.snapshot(), self._folder.path / GATE)

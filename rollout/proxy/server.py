@@ -1,18 +1,20 @@
 """Handles each request: answers it, stops its episode, or passes it on to the upstream."""
 
-import json
 import time
+from functools import partial
 
 import aiohttp
 from aiohttp import web
 
 from ..gating.types import Metrics
+from ..transcripts.limits import LimitError
 from . import endpoints
 from .access import Access
-from .dialects import UngatedError, dialect_of
+from .bodies import parse_request, read_body
+from .dialects import GATED, dialect_of
 from .episodes import Episode, Episodes, Names
-from .errors import RefusalError, warn_once, without_text
-from .recording import Recording, decompressed
+from .errors import RefusalError, cause_of, warn_once
+from .recording import Recording
 from .upstream import Upstream
 
 EPISODE_HEADER = "X-Doomcut-Episode"
@@ -48,10 +50,18 @@ class Proxy:
             return await self._pass_on(request)
         except RefusalError as refusal:
             return refusal.response()
+        except LimitError as error:
+            return RefusalError(413, "doomcut_limit", f"The request is refused, since {error}.").response()
 
     async def _answer(self, request: web.BaseRequest, path: str) -> web.Response:
         if request.method == "POST" and path in POST_ROUTES:
-            return web.json_response(await POST_ROUTES[path](self.episodes, await request.content.read()))
+            try:
+                body = parse_request(request, await read_body(request))
+            except LimitError:
+                raise
+            except ValueError as error:
+                raise RefusalError(400, "doomcut_bad_request", f"The body is not JSON ({error}).") from None
+            return web.json_response(await POST_ROUTES[path](self.episodes, body))
         if request.method == "GET" and path == METRICS_ROUTE:
             return web.json_response(self.metrics())
         status = 405 if path in POST_ROUTES or path == METRICS_ROUTE else 404
@@ -60,46 +70,61 @@ class Proxy:
 
     async def _pass_on(self, request: web.BaseRequest) -> web.StreamResponse:
         names = Names(
-            episode=request.headers.get(EPISODE_HEADER, "").strip(),
-            task=request.headers.get("X-Doomcut-Task", "").strip(),
-            group=request.headers.get("X-Doomcut-Group", "").strip(),
+            episode=_header(request, EPISODE_HEADER),
+            task=_header(request, "X-Doomcut-Task"),
+            group=_header(request, "X-Doomcut-Group"),
+            attempt=_header(request, "X-Doomcut-Attempt"),
         )
         self.episodes.counts["requests"] += 1
         dialect = dialect_of(request.path) if request.method == "POST" else None
-        body = None
         if names.episode and dialect:
-            body = await request.content.read()
-            recording = Recording(dialect)
-            episode = await self._admit(request, names, body, recording)
-            if episode:
-                episode.calls_in_flight += 1
-                try:
-                    return await self._upstream.relay(self._client, request, body, recording)
-                finally:
-                    episode.calls_in_flight -= 1
-                    episode.last_active = time.monotonic()
-                    recording.end()
-        elif dialect:
+            return await self._gate(request, names, Recording(dialect))
+        if dialect:
             warn_once("Requests without the header %s are passed on ungated", EPISODE_HEADER)
         elif names.episode and request.method == "POST":
-            warn_once("Only chat completions, completions and responses are gated; other calls are passed on")
+            warn_once("Only %s are gated; other calls are passed on", GATED)
         self.episodes.counts["ungated"] += 1
-        return await self._upstream.relay(self._client, request, body)
+        return await self._upstream.relay(self._client, request)
 
-    async def _admit(
+    async def _gate(self, request: web.BaseRequest, names: Names, recording: Recording) -> web.StreamResponse:
+        body = await read_body(request)
+        try:
+            episode = self._admit(request, names, body, recording)
+        except RefusalError:
+            await self.episodes.wait_for_disk(names.episode)  # so that a kill cannot lose a known abort
+            raise
+        if episode is None:
+            self.episodes.counts["ungated"] += 1
+            watched = recording if recording.on_begin else None
+            return await self._upstream.relay(self._client, request, body, watched)
+        episode.calls_in_flight += 1
+        try:
+            return await self._upstream.relay(self._client, request, body, recording)
+        finally:
+            episode.calls_in_flight -= 1
+            episode.last_active = time.monotonic()
+            recording.end()
+
+    def _admit(
         self, request: web.BaseRequest, names: Names, body: bytes, recording: Recording
     ) -> Episode | None:
+        retried = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # the official clients set it
         try:
-            fields = json.loads(decompressed(body, request.headers.get("Content-Encoding")))
-            retried = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # OpenAI's clients set it
-            return self.episodes.admit(
-                names, recording.dialect.read_request(fields), recording, retried=retried
-            )
-        except RefusalError:
-            await self.episodes.stored(names.episode)  # an agent learns of an abort only once it is on disk
+            read = recording.dialect.read_request(parse_request(request, body))
+            return self.episodes.admit(names, read, recording, retried=retried)
+        except (RefusalError, LimitError):
             raise
-        except UngatedError as error:
-            warn_once("Some requests are passed on ungated: %s", str(error))
-        except Exception as error:  # the upstream will tell the client what is wrong with the request
-            warn_once("Requests that cannot be read are passed on ungated: %s", without_text(error))
-        return None
+        except Exception as error:
+            # If the upstream refuses the request too, no turn goes unseen, and the episode can go on.
+            loss = f"one of its requests could not be read: {cause_of(error)}"
+            recording.on_begin = partial(self.episodes.lose, names, loss)
+            return None
+
+
+def _header(request: web.BaseRequest, name: str) -> str:
+    """Return a header's text. httpx sends UTF-8, while requests and urllib send Latin-1."""
+    sent = request.headers.get(name, "").encode(errors="surrogateescape")
+    try:
+        return sent.decode().strip()
+    except UnicodeDecodeError:
+        return sent.decode("latin-1").strip()

@@ -18,7 +18,7 @@ _HOP_BY_HOP = re.compile(
 """These headers describe one connection, and are not passed on."""
 _API = re.compile(
     r"/(v1|chat|completions|responses|conversations|models|embeddings|moderations|audio|images|files|uploads"
-    r"|batches|fine_tuning|vector_stores)(?=[/?]|$)"
+    r"|batches|messages|fine_tuning|vector_stores)(?=[/?]|$)"
 )
 """Other paths, such as /health and /tokenize, lie beside /v1 and not under it."""
 CONNECT_SECONDS = 30
@@ -99,13 +99,19 @@ class Upstream:
                 await response.prepare(request)
                 async for chunk in answer.content.iter_any():
                     if recording:
-                        recording.chunks.append(chunk)
+                        recording.add(chunk)
+                        # With a Content-Length, the agent can go on as soon as it has the last chunk.
+                        recording.complete = answer.content.at_eof()
                     await response.write(chunk)
+                if recording:
+                    recording.complete = True
                 await response.write_eof()
                 return response
         except (aiohttp.ClientError, OSError) as error:
             if request.transport and not request.transport.is_closing():  # or else the client has left
                 self.errors += 1
+                if recording:
+                    recording.broken = True
                 warn_once("A call to %s failed with %s", self.origin, type(error).__name__)
             if response is None:
                 failure = f"The call to {self.origin} failed with {type(error).__name__}."

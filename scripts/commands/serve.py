@@ -16,8 +16,9 @@ def serve(
     upstream: Annotated[
         str,
         typer.Option(
-            help="The URL of your model's OpenAI-compatible endpoint, with or without `/v1`. Its query is "
-            "added to each request, and a user and password in it replace the client's `Authorization`."
+            help="The URL of your model's endpoint, which speaks OpenAI's or Anthropic's API, with or "
+            "without `/v1`. Its query is added to each request, and a user and password in it replace the "
+            "client's `Authorization`."
         ),
     ],
     out: Annotated[
@@ -92,8 +93,9 @@ def serve(
     it learns from the traffic, and aborts nothing until it has seen 20 successes and 20 failures and the
     recall target leaves room.
 
-    It stores messages, but never an API key or a query string. It speaks plain HTTP, so put TLS in front of
-    it on a network that you do not trust. It needs the extra `serve`.
+    It stores messages, in files that only you can read, but never a request's API key or query string. It
+    speaks plain HTTP, so put TLS in front of it on a network that you do not trust. It needs the extra
+    `serve`.
     """
     from ...envs.extras import from_extra
 

@@ -135,6 +135,7 @@ def test_no_key_is_shown_or_stored_and_a_kill_loses_no_reward(model, out):
         client.headers.update(headers)
         assert client.reward("a", 1).json() == outcome
     said = proxy.said + again.said + failed.text
+    assert [each for each in (out, *out.rglob("*")) if each.exists() and each.stat().st_mode & 0o077] == []
     assert_absent(out, said, KEY, TOKEN, login, "url-password", "url-path", "url-query")
 
 
@@ -220,6 +221,7 @@ def test_only_loopback_goes_without_a_token():
 def test_what_is_refused_at_the_start(model, out, cascade, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", sys.argv[:])
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
+    monkeypatch.setattr(os, "umask", lambda _: None)
 
     def refusal(*flags, folder=out):
         return invoke(

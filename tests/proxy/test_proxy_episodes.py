@@ -9,6 +9,7 @@ import pytest
 
 from doomcut import Gate, Outcome, advantages, read_transcripts
 from doomcut.rollout.gating import Session, files
+from doomcut.rollout.metrics import journal
 from doomcut.rollout.metrics.journal import Journal
 from doomcut.rollout.proxy.dialects import dialect_of
 from doomcut.rollout.proxy.episodes import Episodes, Names
@@ -76,9 +77,10 @@ def test_a_group_s_name_that_comes_back_every_epoch_repeats_no_draw(out):
     tasks, draws = 5000, set()
     with Folder(out, aborts=True) as folder:
         episodes, call = Episodes(flags_from(2), folder), Recording(dialect_of("/chat/completions"))
+        request = call.dialect.read_request({"messages": history(0)})
         for number in range(tasks + 10):
             names = Names(str(number), task := str(number % tasks), group=task)
-            session = episodes.admit(names, history(0), call, retried=False).session
+            session = episodes.admit(names, request, call, retried=False).session
             draws.add((session.task, session.visit, session.sample))
     assert len(draws) == tasks + 10
 
@@ -105,6 +107,12 @@ def test_shadow_mode_is_the_default_even_after_aborts(model, out, aborting):
             (b'{"episode": "a", "reward": %b}' % each, 400, "finite")
             for each in (b"NaN", b"1e999", b'"1"', b"[1]")
         ),
+        *(
+            (b'{"episode": "a", "reward": %b}' % each, 400, "is refused")
+            for each in (b"-1e308", b"1e200", b"9" * 400)
+        ),
+        (b'{"episode": "a", "reward": 1, "success": "yes"}', 400, "true, false or null"),
+        (b'{"episode": "a", "reward": 1, "success": 0.5}', 400, "true, false or null"),
         (b'{"episode": "b", "reward": 1}', 404, "No recent request"),
     ],
 )
@@ -135,6 +143,19 @@ def test_rewards_that_repeat_or_differ_and_names_that_are_used_again(client, out
     assert [client.get(f"/doomcut/{path}").status_code for path in ("reward", "other")] == [405, 404]
 
 
+def test_success_may_be_given_apart_from_the_reward(client, out):
+    for name, reward, success in [("a", 0.4, True), ("b", 1.2, False)]:
+        play(client, name, 2)
+        body = {"episode": name, "reward": reward, "success": success}
+        outcome = client.post("/doomcut/reward", json=body).json()
+        assert (outcome["reward"], outcome["success"]) == (reward, success)
+        assert client.post("/doomcut/reward", json=body).json() == outcome
+        assert client.post("/doomcut/reward", json=body | {"success": not success}).status_code == 409
+    assert client.metrics()["episodes/succeeded"] == 1
+    lines = (out / "transcripts.jsonl").read_text().splitlines()
+    assert [json.loads(line)["success"] for line in lines] == [True, False]
+
+
 def test_an_episode_without_a_reward_is_lost_and_let_go(model, out):
     with proxied(model.url, out, lost_after=0.01) as client:
         play(client, "a", 1)
@@ -161,26 +182,85 @@ def test_a_disk_that_fails_stops_nothing_and_is_caught_up_with(model, out):
     with proxied(model.url, out) as client:
         out.rename(away := out.with_name("away"))
         assert play(client, "a") == 4
-        assert client.reward("a", 1).json()["stored"] is False
+        waiting = client.reward("a", 1)
+        assert (waiting.status_code, waiting.json()["stored"], waiting.json()["turns"]) == (503, False, 4)
+        assert "X-Should-Retry" not in waiting.headers
         assert client.metrics()["proxy/disk_errors"] > 0
         away.rename(out)
-        until(lambda: client.reward("a", 1).json()["stored"])
+        assert client.reward("a", 1).json()["stored"]
     assert [each.reward for each in read_transcripts(out)] == [1]
+
+
+@pytest.fixture
+def full_disk(monkeypatch):
+    """While the list that it returns is not empty, transcripts cannot be written. Smaller files can."""
+    full = [True]
+    write = Journal._write
+
+    def fail(journal):
+        if full and journal.path.name.startswith("transcripts"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(journal)
+
+    monkeypatch.setattr(Journal, "_write", fail)
+    return full
+
+
+def test_transcripts_that_never_reach_the_disk_fail_the_proxy_and_are_not_vouched_for(model, out, full_disk):
+    with (
+        pytest.raises(OSError, match=r"No space left.* 2 of the episodes"),
+        proxied(model.url, out) as client,
+    ):
+        play(client, "a")
+        play(client, "open")
+        assert client.reward("a", 1).status_code == 503
+    full_disk.clear()
+    with proxied(model.url, out) as client:
+        assert client.reward("a", 1).status_code == 410
+
+
+def test_a_transcript_that_was_dropped_is_not_stored_once_the_disk_recovers(
+    model, out, full_disk, monkeypatch
+):
+    monkeypatch.setattr(journal, "BACKLOG_BYTES", 1)
+    with pytest.raises(OSError, match="1 of the episodes"), proxied(model.url, out) as client:
+        play(client, "a")
+        assert client.reward("a", 1).status_code == 507
+        full_disk.clear()
+        play(client, "b")
+        assert client.reward("b", 1).json()["stored"]
+        assert client.reward("a", 1).json()["stored"] is False
+
+
+def test_a_gate_that_cannot_be_saved_fails_the_proxy(model, out):
+    with pytest.raises(OSError, match=r"the gate.*No transcript is lost"), proxied(model.url, out) as client:
+        (out / "gate").write_text("in the way")
+        play(client, "a")
+
+
+def test_the_folder_is_made_private_even_if_it_was_not(model, out):
+    with proxied(model.url, out) as client:
+        play(client, "a")
+    paths = [out, *(each for each in out.rglob("*") if each.name != ".lock")]
+    for path in paths:
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    with proxied(model.url, out):
+        assert {path.stat().st_mode & 0o777 for path in paths} == {0o700, 0o600}
 
 
 def test_a_line_that_does_not_fit_is_taken_back(tmp_path):
     resource = pytest.importorskip("resource")
-    journal, limits = Journal(tmp_path / "a"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    journal.append(b"1\n")
+    lines, limits = Journal(tmp_path / "a"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    lines.append(b"1\n")
     resource.setrlimit(resource.RLIMIT_FSIZE, (4, limits[1]))
     try:
         with pytest.raises(OSError) as failure:
-            journal.append(b"23456\n")
+            lines.append(b"23456\n")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (failure.value.errno, journal.path.read_bytes()) == (errno.EFBIG, b"1\n")
-    journal.append(b"7\n")
-    assert journal.path.read_bytes() == b"1\n23456\n7\n"
+    assert (failure.value.errno, lines.path.read_bytes()) == (errno.EFBIG, b"1\n")
+    lines.append(b"7\n")
+    assert lines.path.read_bytes() == b"1\n23456\n7\n"
 
 
 def test_a_restart_resumes_appends_and_knows_the_outcomes(model, out, aborting):

@@ -26,6 +26,8 @@ CHAT = "/v1/chat/completions"
         *((base, "/v1/models", "/v1/models") for base in ("", "/", "/v1", "/v1/")),
         *((base, "/health", "/health") for base in ("", "/v1")),
         ("/v1", "/chat/completions", CHAT),
+        ("/v1", "/v1/messages?beta=true", "/v1/messages?beta=true"),
+        ("/anthropic", "/v1/messages", "/anthropic/v1/messages"),
         ("/api", CHAT, "/api" + CHAT),
         ("/v1beta/openai", CHAT, "/v1beta/openai/chat/completions"),
         ("/openai/deployments/m?version=2", "/chat/completions?a=1", None),
@@ -165,8 +167,8 @@ def test_an_upstream_that_is_down_is_a_502_that_clients_retry(out):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b'{"messages": 3}', b'{"messages": [{"role": "king"}]}', b"[" * 10**5],
-    ids=range(6),
+    [b"", b"{", b"[]", b'{"messages": 3}', b'{"messages": [3]}'],
+    ids=range(5),
 )
 def test_a_request_that_cannot_be_read_is_the_upstream_s_to_judge(model, client, body):
     model.answers(b"no", status=422)

@@ -65,9 +65,10 @@ def test_a_repeat_adds_no_turn_and_the_reply_that_was_kept_counts(client, out):
     client.ask("a", GO, temperature=0.5)
     client.ask("a", GO, R1, O1)
     client.ask("a", GO, R1, O1)
-    client.ask("a", GO)  # it was held up on its way
+    client.ask("a", GO, R1, O1, assistant("reply 3"), O2)
+    client.ask("a", GO, R1, O1)  # it was held up on its way
     assert client.metrics()["proxy/repeats"] == 3
-    assert texts(client, out) == ["go", "reply 1", "one", "reply 4"]
+    assert texts(client, out) == ["go", "reply 1", "one", "reply 3", "two", "reply 5"]
     assert client.metrics()["episodes/total"] == 1
 
 

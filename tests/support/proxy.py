@@ -48,6 +48,44 @@ def events(*values):
     return b"".join(f"data: {json.dumps(each)}\n\n".encode() for each in values)
 
 
+def anthropic_message(blocks, tokens=5):
+    return {
+        "id": "msg_1",
+        "type": "message",
+        "role": "assistant",
+        "model": "m",
+        "content": blocks,
+        "stop_reason": "end_turn",
+        "usage": {"input_tokens": 3, "output_tokens": tokens},
+    }
+
+
+def anthropic_events(message):
+    """Return a message as Anthropic streams it, four characters at a time."""
+    opening = message | {"content": [], "stop_reason": None, "usage": {"input_tokens": 3, "output_tokens": 1}}
+    stream = [{"type": "message_start", "message": opening}, {"type": "ping"}]
+    for index, block in enumerate(message["content"]):
+        if block["type"] == "tool_use":
+            empty = block | {"input": {}}
+            kind = "input_json_delta"
+            field = "partial_json"
+            text = json.dumps(block["input"], separators=(",", ":")) if block["input"] else ""
+        else:
+            field = block["type"]
+            empty = block | {field: ""}
+            kind = f"{field}_delta"
+            text = block[field]
+        stream.append({"type": "content_block_start", "index": index, "content_block": empty})
+        for start in range(0, len(text) + 1, 4):
+            delta = {"type": kind, field: text[start : start + 4]}
+            stream.append({"type": "content_block_delta", "index": index, "delta": delta})
+        stream.append({"type": "content_block_stop", "index": index})
+    usage = {"output_tokens": message["usage"]["output_tokens"]}
+    stream.append({"type": "message_delta", "delta": {"stop_reason": message["stop_reason"]}, "usage": usage})
+    stream.append({"type": "message_stop"})
+    return b"".join(f"event: {each['type']}\n".encode() + events(each) for each in stream)
+
+
 class Model:
     """It keeps each request with its body, and answers by `respond`, which a test may replace."""
 
