@@ -129,21 +129,6 @@ def read_turn(reply: Any, observations: Iterable[Any]) -> list[Message]:
     return [*messages[: replies[0]], joined([messages[index] for index in replies]), *answers]
 
 
-def role_of(raw: Any) -> str | None:
-    """Return the role of a raw message or item, or None if it has no known one."""
-    fields = fields_of(raw)
-    speaker = _speaker(fields)
-    if speaker:
-        return _ROLES.get(speaker)
-    kind = _item_kind(fields)
-    if kind:
-        return "tool" if kind == "result" else "assistant"
-    inside = _inside(fields)
-    if inside is None:
-        return None
-    return role_of(inside[0]) if inside else "assistant"
-
-
 def are_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     if not isinstance(first, dict):

@@ -8,6 +8,7 @@ import pytest
 from doomcut import Gate
 from doomcut.rollout.gating.transcript import Transcript
 from support.gates import turn
+from support.manual import blocks
 
 PROMPT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Book a room."}]
 TURNS = 11
@@ -218,3 +219,9 @@ def test_a_bad_turn_is_named_and_changes_nothing(reply, signals, problem):
     with pytest.raises(ValueError, match=problem):
         transcript.add(reply, ["ok"], signals)
     assert transcript.read(turn(), {}) == 1
+
+
+def test_the_manual_s_example_of_add(capsys):
+    [script] = [block for block in blocks("docs/own-loop.md") if block.title == "turns.py"]
+    exec(script.text, {})
+    assert capsys.readouterr().out == "2 44\n"
