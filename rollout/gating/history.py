@@ -106,7 +106,7 @@ class History:
             return news
         _, turns = _split(messages, start=0)
         if last and _begins_with(last, messages):
-            if not final and self._only_looks_like_a_retry(messages, turns, same=len(messages) == len(last)):
+            if self._only_looks_like_a_retry(messages, turns, same=len(messages) == len(last), final=final):
                 return self._new(turns[-1:])
             return News(len(self._marks) - len(_split(last, start=len(messages))[1]))
         if turns:
@@ -152,14 +152,16 @@ class History:
         """Whether the list shares a message with the last, and so has not been built anew."""
         return not set(map(id, messages)).isdisjoint(map(id, self._messages or ()))
 
-    def _only_looks_like_a_retry(self, messages: list[Any], turns: list[Turn], *, same: bool) -> bool:
+    def _only_looks_like_a_retry(
+        self, messages: list[Any], turns: list[Turn], *, same: bool, final: bool
+    ) -> bool:
         """An agent that repeats itself in a trimmed history gives the `same` list again, or its start."""
         if not 0 < len(turns) < len(self._marks):
             return False
         if any(turns[-1].source is source for source in self._sources):
             return False
         if same and len(turns) > 1:  # a window slides into an equal one only if all its turns are alike
-            return len(set(map(_Mark.of, turns))) == 1
+            return not final and len(set(map(_Mark.of, turns))) == 1
         return self._keeps_objects(messages)
 
     def _by_content(self, messages: list[Any], turns: list[Turn], final: bool) -> News:
@@ -173,7 +175,7 @@ class History:
         # takes more than that to conclude that nothing is new.
         ends = [end for end in range(1, len(turns)) if actions[end - 1] == known[-1]]
         same_last_two = len(turns) > 1 and actions[-2:] == known[-2:]
-        may_be_a_copy = final or not self._keeps_objects(messages)
+        may_be_a_copy = not self._keeps_objects(messages)
         if len(turns) <= count and (
             same_last_two or (may_be_a_copy and marks[-1].agrees_with(self._marks[-1]))
         ):
