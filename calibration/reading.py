@@ -18,6 +18,7 @@ from .table import ScoreTable
 
 COLUMNS = ("task", "episode", "round", "score", "tokens", "success")
 MAX_BYTES = 10**9
+MAX_ROWS = 3 * 10**7
 MAX_CELLS = 10**8
 """The most episodes times the turns of the longest, since a table is held padded."""
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
@@ -63,7 +64,14 @@ def read_scores(path: str | PathLike[str], *, missing_scores: bool = False) -> S
 def _read_parquet(path: Path) -> Any:
     """Return the cells as text, indexed by row numbers from 1."""
     import pandas as pd
+    import pyarrow.parquet as pq
 
+    # Parquet stores a repeated value once, so a small file may hold a vast table.
+    metadata = pq.read_metadata(path)
+    if metadata.num_rows > MAX_ROWS:
+        raise ValueError(f"it has {metadata.num_rows:,} rows, and the limit is {MAX_ROWS:,}")
+    if sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)) > MAX_BYTES:
+        raise ValueError(f"it expands beyond the limit of {MAX_BYTES:,} bytes")
     frame = pd.read_parquet(path)
     indexed = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(indexed).astype("string").fillna("")

@@ -6,7 +6,7 @@ priority exceeds the threshold, so `calibration` can choose the threshold from t
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -23,8 +23,11 @@ from ...probes.combined import Ranking, simple_counts
 from ...probes.history import History, Past, TypicalEpisode
 from ...probes.rows import folds_of
 from ...probes.scorer import TurnModels
+from ..transcripts import LoggedEpisode
+from ..transcripts.copies import Print, find_copies, labels_of
+from ..transcripts.fields import digest
 from .dataset import Dataset, dataset_of, decisions_of, table_of
-from .examples import Example, Log, examples_of
+from .examples import Example, Log, Recorded, examples_of
 from .policy import Policy
 from .settings import Settings
 
@@ -51,13 +54,47 @@ def fit_on_logs(logs: Sequence[Log], settings: Settings, *, method: Method, prom
     """Fit a scorer on half of the logs, and calibrate it on the other half."""
     check_settings(settings.recall, method, promise=promise)
     relabel = "success_at" in settings.model_fields_set
-    data = dataset_of(examples_of(logs, settings.success_at, relabel=relabel))
+    if relabel:
+        logs = [each.by_reward() if isinstance(each, LoggedEpisode) else each for each in logs]
+    for each in logs:
+        if isinstance(each, LoggedEpisode) and each.doubt:
+            raise ValueError(each.doubt)
+    data = dataset_of(_without_copies(logs, examples_of(logs, settings.success_at, relabel=relabel)))
     check_logs(data, settings.success_at)
     split = split_samples(data.samples(promise), calibrate_share=0.5, test_share=0, seed=settings.seed)
     cascade, _ = fit_cascade(data, split, settings, method=method, promise=promise)
     if cascade.note:
         log.warning("%s", cascade.note)
     return cascade
+
+
+def _without_copies(logs: Sequence[Log], examples: list[Example]) -> list[Example]:
+    """A copy of a calibration episode in the fit part would make that episode look easier than new ones."""
+    copies = find_copies([_print_of(each, example) for each, example in zip(logs, examples, strict=True)])
+    if copies:
+        log.warning(
+            "%d of the %d episodes are copies of others, and count once. If they are rollouts of their own, "
+            "give each an `episode_id`",
+            len(copies),
+            len(logs),
+        )
+    return [example for index, example in enumerate(examples) if index not in copies]
+
+
+def _print_of(logged: Log, example: Example) -> Print:
+    if isinstance(logged, LoggedEpisode):
+        messages = logged.messages
+        labels = logged.labels
+    elif isinstance(logged, Recorded):  # The collector's episodes are named by their seed, visit and sample.
+        messages = example.checkpoints[-1].signals if example.checkpoints else None
+        labels = {"episode_id": repr(getattr(logged, "spec", id(logged)))}
+    else:
+        fields = logged if isinstance(logged, Mapping) else getattr(logged, "__dict__", {})
+        messages = logged["messages"] if isinstance(logged, Mapping) else logged.messages
+        labels = labels_of(fields)
+    outcome = example.outcome
+    content = digest([repr(messages), list(example.tokens), outcome.reward, example.group])
+    return Print(task=outcome.task, content=content, labels=labels)
 
 
 def check_logs(data: Dataset, success_at: float) -> None:

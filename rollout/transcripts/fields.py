@@ -10,16 +10,20 @@ from contextlib import suppress
 from typing import Any
 
 from ...calibration.csv_header import folded
+from .limits import check_structure, parse_json
 
 MISSING: Any = object()
 """A field that is not there, as opposed to one that is null."""
 
+MESSAGES = {"messages": "chat messages", "conversations": "conversations", "traj": "tau-bench"}
+"""Fields that can mean nothing else, so that anything but messages in them is damage."""
 IDS = ("task_id", "instance_id", "example_id", "item_id", "problem_id", "question_id", "prompt_id")
 NAMES = ("task", "task_name", "outcome.task")
 """Unlike an id, such a field may name the whole benchmark."""
 TASKS = (*IDS, *NAMES, "info.task_id", "info.instance_id", "metadata.task_id", "extra_info.index")
 GROUPS = ("group", "group_id", "visit", "step", "global_step")
 REWARDS = (
+    "doomcut_reward",
     "reward",
     "final_reward",
     "total_reward",
@@ -34,6 +38,8 @@ REWARDS = (
     "correct",
     "is_correct",
 )
+_MOST_LITERALS = 500_000
+"""Python's parser takes about a kilobyte for each value, so a longer literal stays text."""
 _WORDS = {
     **dict.fromkeys(["true", "yes", "pass", "passed", "success"], 1.0),
     **dict.fromkeys(["false", "no", "fail", "failed", "failure"], 0.0),
@@ -63,6 +69,10 @@ class Record:
                 value = value.get(key, MISSING) if isinstance(value, dict) else MISSING
         return default if value is MISSING else value
 
+    def add(self, fields: dict[str, Any]) -> None:
+        self.fields = self.fields | fields
+        self._folded |= {folded(name): value for name, value in fields.items()}
+
     def has(self, path: str) -> bool:
         return self.get(path, MISSING) is not MISSING
 
@@ -88,10 +98,20 @@ def decoded(value: Any) -> Any:
     """The list or dict that a string holds as JSON, or as pandas writes one to a CSV; else the value."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError):
-            return json.loads(value)
-        with suppress(ValueError, SyntaxError, TypeError):
-            return ast.literal_eval(value.strip())
+            return parse_json(value)
+        if value.count(",") <= _MOST_LITERALS:
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(value.strip())
     return value
+
+
+def as_list(value: Any, field: str) -> list[Any]:
+    items = decoded(value)
+    if not isinstance(items, list):
+        if isinstance(value, str):
+            check_structure(value)  # A limit may be why it stayed text.
+        raise ValueError(f"{field!r} must be a list of messages, or one as valid JSON, not {value!r:.60}")
+    return items
 
 
 def is_null(value: Any) -> bool:

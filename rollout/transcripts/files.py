@@ -3,24 +3,28 @@
 import csv
 import json
 import re
+import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ...calibration.csv_header import HEADER_WITHIN, find_header
-from .fields import REWARDS, TASKS
-from .formats import MESSAGES
+from . import limits
+from .fields import MESSAGES, REWARDS, TASKS
 
 TABLES = (".csv", ".tsv", ".parquet")
-KINDS = (".jsonl", ".ndjson", ".json", ".traj", ".eval", *TABLES)
+_JSON_LINES = (".jsonl", ".ndjson")
+KINDS = (*_JSON_LINES, ".json", ".traj", ".eval", *TABLES)
 PROXY_MARK = "proxy.json"
 """The file that marks a folder of `doomcut serve`."""
 PROXY_LOGS = ("transcripts.jsonl", "transcripts-abort.jsonl")
 """That folder's logs of shadow mode and of abort mode."""
 _USUAL_COLUMNS = (*TASKS, *REWARDS, *MESSAGES, "id", "prompt", "completion", "response", "input", "output")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
+_DOCUMENT = "one JSON value. Save each record on a line of its own"
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
@@ -49,7 +53,7 @@ def _is_proxy_log(path: Path) -> bool:
 def is_whole(line: str | bytes) -> bool:
     """False for the part of a line of JSON that its writer has got to, or was killed in."""
     try:
-        return line[-1:] in ("\n", "\r", b"\n") or json.loads(line) is not None
+        return line[-1:] in ("\n", "\r", b"\n") or limits.parse_json(line) is not None
     except ValueError:
         return False
 
@@ -80,9 +84,15 @@ def values(path: Path) -> Iterator[tuple[str, Any]]:
                 raise ValueError(f"{place}: it has {len(cells)} cells, but {names}")
             yield place, dict(zip(header, cells, strict=False))
     elif _is_proxy_log(path):
-        yield from _json_values(line for line in _lines(path) if not line.startswith("{") or is_whole(line))
+        lines = _lines(path, limits.LARGEST_RECORD)
+        whole_lines = (line for line in lines if not line.startswith("{") or is_whole(line))
+        yield from _json_values(whole_lines, limits.MOST_VALUES)
+    elif kind(path) in _JSON_LINES:
+        yield from _json_values(_lines(path, limits.LARGEST_RECORD), limits.MOST_VALUES)
     else:
-        yield from _json_values(_lines(path))
+        # One value may hold all the records. It can hardly take less than two bytes of the disk for each.
+        most_values = max(limits.MOST_VALUES, path.stat().st_size // 2)
+        yield from _json_values(_lines(path, limits.LARGEST_DOCUMENT), most_values)
 
 
 def rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
@@ -93,13 +103,13 @@ def rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
         with _opened(path, mode="rb") as file:
             table = pq.ParquetFile(file)
             yield "", table.schema_arrow.names
-            records = chain.from_iterable(batch.to_pylist() for batch in table.iter_batches(256))
+            records = _parquet_records(table, size=path.stat().st_size)
             yield from ((f"row {number}", list(row.values())) for number, row in enumerate(records, 1))
         return
-    lines = _lines(path)
+    lines = _lines(path, limits.LARGEST_RECORD)
     first_lines = list(islice(lines, HEADER_WITHIN))
     above, delimiter = find_header(first_lines, _USUAL_COLUMNS, at_least=2)
-    csv.field_size_limit(2**31 - 1)  # a whole episode is one cell
+    csv.field_size_limit(limits.LARGEST_RECORD)  # a whole episode is one cell
     table = chain(first_lines[above:], lines)
     reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True, strict=True)
     start = above + 1
@@ -112,13 +122,36 @@ def rows(path: Path) -> Iterator[tuple[str, list[Any]]]:
         raise ValueError(f"line {start}: it is not valid CSV ({error})") from None
 
 
+def _parquet_records(table: Any, size: int) -> Iterator[dict[str, Any]]:
+    """Parquet stores a repeated value once, so its true size shows only as it is read."""
+    groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+    columns = [group.column(index) for group in groups for index in range(group.num_columns)]
+    limits.check_expansion(sum(group.total_byte_size for group in groups), size)
+    limits.check_expansion(8 * sum(column.num_values for column in columns), size)
+    # No row is larger than its group, so this many rows are safe to read at once.
+    largest_group = max((group.total_byte_size for group in groups), default=0)
+    at_once = min(256, 1 + limits.LARGEST_RECORD // (1 + largest_group))
+    expanded = 0
+    for batch in table.iter_batches(at_once):
+        expanded += batch.nbytes
+        limits.check_expansion(expanded, size)
+        yield from batch.to_pylist()
+
+
 @contextmanager
 def _opened(path: Path, **options: Any) -> Iterator[Any]:
     from fsspec.implementations.local import LocalFileSystem
 
+    # Unlike fsspec.open, this takes brackets and stars in a name literally.
+    open_file = partial(LocalFileSystem().open, str(path), compression="infer")
     try:
-        # Unlike fsspec.open, this takes brackets and stars in a name literally.
-        with LocalFileSystem().open(str(path), compression="infer", **options) as file:
+        if _COMPRESSED.search(path.name):  # Measuring it first makes a refusal quick, and takes no memory.
+            with open_file(mode="rb") as file:
+                expanded = 0
+                for block in iter(partial(file.read, limits.MIB), b""):
+                    expanded += len(block)
+                    limits.check_expansion(expanded, path.stat().st_size)
+        with open_file(**options) as file:
             yield file
     except (ValueError, MemoryError):
         raise
@@ -126,25 +159,51 @@ def _opened(path: Path, **options: Any) -> Iterator[Any]:
         raise ValueError(f"the file is damaged or cannot be read ({error})") from None
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Path, longest: int) -> Iterator[str]:
+    what = "a record" if longest == limits.LARGEST_RECORD else _DOCUMENT
     with _opened(path, mode="rt", encoding="utf-8-sig", newline="") as file:
         read = 0
         try:
-            for line in file:
+            for line in iter(partial(file.readline, longest + 1), ""):
                 read += 1
+                if len(line) > longest:
+                    with naming(f"line {read}"):
+                        limits.check_size(len(line), longest, what)
                 yield line
         except UnicodeDecodeError as error:
             number = read + error.object.count(b"\n", 0, error.start) + 1
             raise ValueError(f"line {number}: it is not UTF-8 text; save the file in UTF-8") from None
 
 
-def _json_values(lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
+def _json_values(lines: Iterator[str], most_values: int) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                yield f"line {number}", json.loads(line)
-        except json.JSONDecodeError:  # a value may span lines, so only the whole of the rest can tell
-            yield from _spanning_values("".join(chain([line], lines)), number)
+            with naming(f"line {number}"):
+                limits.check_structure(line, most_values=most_values)
+            yield f"line {number}", json.loads(line)
+        except json.JSONDecodeError as error:
+            text = line
+            if error.pos >= len(line.rstrip()) or error.msg.startswith(("Extra data", "Unexpected UTF-8")):
+                text = _rest(chain([line], lines), number, most_values)  # a value may span lines
+            yield from _spanning_values(text, number)
+
+
+def _rest(lines: Iterator[str], number: int, most_values: int) -> str:
+    blocks = []
+    size = 0
+    while size <= limits.LARGEST_DOCUMENT:
+        block = "".join(islice(lines, 8))  # few enough to be small, and enough to spare an object a line
+        if not block:
+            break
+        blocks.append(block)
+        size += len(block)
+    with naming(f"line {number}"):
+        limits.check_size(size, limits.LARGEST_DOCUMENT, _DOCUMENT)
+        whole = "".join(blocks)
+        limits.check_structure(whole, most_values=most_values)
+    return whole
 
 
 def _spanning_values(text: str, first_line: int) -> Iterator[tuple[str, Any]]:
@@ -165,6 +224,10 @@ def _spanning_values(text: str, first_line: int) -> Iterator[tuple[str, Any]]:
 
 
 def _inspect_log(path: Path) -> dict[str, Any]:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # Inspect says what is damaged
+        sizes = [member.file_size for member in archive.infolist()]
+        limits.check_expansion(sum(sizes), path.stat().st_size)
+        limits.check_size(max(sizes, default=0))
     try:
         from inspect_ai.log import read_eval_log  # pyright: ignore[reportMissingImports]
     except ImportError:

@@ -109,7 +109,7 @@ def _rewards(
         )
     name = row.first(keys)
     if name or not mapping:
-        field = row.first(rewards) or rewards[0]
+        field = row.first(rewards) or reward or "reward"
         if not row.has(field):
             raise ValueError(row.lacks(field))
         return [(row.need_id(name or keys[0]), as_reward(row.get(field), field))]

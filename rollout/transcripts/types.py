@@ -1,8 +1,8 @@
 """What reading a log returns."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 Message = dict[str, Any]
 
@@ -26,6 +26,16 @@ class LoggedEpisode:
     """Whether the record says that a gate aborted it."""
     group: str | None = None
     """With the task, it names the rollouts that were made together, where the record says."""
+    success: bool | None = None
+    """Whether it succeeded, where the record says so apart from its reward."""
+    doubt: str = ""
+    """Why a reward of 1 may not mean a success, if so. A fit then needs to be given `success_at`."""
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    """The record's other fields, as text. They tell [a copy](#copies) from a rollout that is the same."""
+
+    def by_reward(self) -> Self:
+        """Return the episode for a caller who says which rewards are successes."""
+        return replace(self, success=None, doubt="")
 
 
 class Transcripts(list[LoggedEpisode]):

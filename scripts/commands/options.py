@@ -72,7 +72,12 @@ Seed = Annotated[
 Task = Annotated[
     str | None, _option("Logs", "The field that names the task, as a dotted path such as `meta.id`.")
 ]
-Reward = Annotated[str | None, _option("Logs", "The field that holds the episode's final reward.")]
+Reward = Annotated[
+    str | None,
+    _option(
+        "Logs", "The field that holds the episode's final reward, or a sum such as `correct + 0.2*format`."
+    ),
+]
 Messages = Annotated[str | None, _option("Logs", "The field that holds the episode's messages.")]
 Unit = Annotated[
     str | None,
@@ -156,6 +161,10 @@ class Options:
 
         return Job(**self.among(JOB))
 
+    def success_at(self) -> float | None:
+        """Give the least reward of a success, if the user has said it."""
+        return self.job().success_at if "success_at" in self._given else None
+
     def read(self) -> "Source":
         """Read the finished episodes of a run or of logs."""
         from .sources import read_logs, read_run, source_of_logs
@@ -163,7 +172,7 @@ class Options:
         if self.kind == "run":
             return read_run(self.path, **self.among(JOB))
         job = self.job()
-        return source_of_logs(read_logs(self.path, job.success_at, **self.among(FIELDS)), job)
+        return source_of_logs(read_logs(self.path, self.success_at(), **self.among(FIELDS)), job)
 
     def judge(self, folder: Path | None = None) -> "Recipe | None":
         from .training_judge import Recipe

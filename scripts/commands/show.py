@@ -3,6 +3,7 @@
 import textwrap
 from pathlib import Path
 
+from ...envs.masking import mask_secrets
 from ...rollout.gating import Gate
 from ..console import results, say
 from ..report.findings import Sheet
@@ -45,7 +46,8 @@ def show_episodes(options: Options, wanted: str | None, cascade: Path | None, fu
             source = source_of_logs(logs, options.job()) if logs else options.read()
             verdicts = held_out_verdicts(source, [record.name for record in records])
         except ValueError as error:  # A transcript is worth reading even where no gate can be fitted.
-            results.print(f"No scores without --cascade, since {error}.", style="yellow", soft_wrap=True)
+            reason = mask_secrets(str(error))
+            results.print(f"No scores without --cascade, since {reason}.", style="yellow", soft_wrap=True)
             verdicts = [Verdict()] * len(records)
 
     judged = list(zip(records, verdicts, strict=True))
@@ -58,8 +60,8 @@ def show_episodes(options: Options, wanted: str | None, cascade: Path | None, fu
 
 def _read_logs(options: Options, gate: Gate | None) -> Logs:
     """Under a gate, the logs are counted and labelled as the gate's own episodes were."""
-    success_at = options.job().success_at
-    if gate and not options.among(("success_at",)):
+    success_at = options.success_at()
+    if gate and success_at is None and gate.settings.success_at != 1:
         success_at = gate.settings.success_at
     policy = gate.policy() if gate else None
     characters = policy is not None and policy.forecaster.characters
@@ -104,7 +106,7 @@ def _print_list(judged: list[tuple[Record, Verdict]], most: int | None) -> None:
     for record, verdict in judged:
         outcome = record.example.outcome
         flag = str(verdict.flag_turn or "")
-        row = [record.name, outcome.task[:40], ending(record.example), str(outcome.turns), flag]
+        row = [record.name, mask_secrets(outcome.task)[:40], ending(record.example), str(outcome.turns), flag]
         if not verdict.flag_turn:
             unflagged.append(row)
         elif outcome.success:

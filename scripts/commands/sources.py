@@ -10,12 +10,15 @@ import numpy as np
 
 from ...calibration.calibrate import MORE_DECISIONS
 from ...calibration.types import Cost, Method, Promise, check_choice, check_settings
+from ...envs.masking import mask_secrets
 from ...probes import ScorerKind
 from ...rollout.gating.dataset import Dataset, dataset_of
 from ...rollout.gating.examples import Example, examples_of
 from ...rollout.gating.fitting import check_logs, scorer_kind
+from ...rollout.gating.outcome import is_success
 from ...rollout.gating.settings import Settings
 from ...rollout.transcripts import read_transcripts
+from ...rollout.transcripts.fields import digest
 from ..console import results
 from ..report.stories import Record, record_of
 
@@ -144,13 +147,20 @@ class Logs(NamedTuple):
 
     records: list[Record]
     notes: list[str]
+    doubt: str = ""
+    """Why it is unclear which episodes succeeded, if it is."""
 
 
-def read_logs(path: Path, success_at: float = 1.0, characters: bool = False, **fields: Any) -> Logs:
-    """Read logs, and print what was understood. `fields` are those of `read_transcripts`."""
+def read_logs(path: Path, success_at: float | None = None, characters: bool = False, **fields: Any) -> Logs:
+    """Read logs, and print what was understood. `fields` are those of `read_transcripts`.
+
+    Without `success_at`, a success is what the record calls one, or else has a reward of at least 1.
+    """
     logs = read_transcripts(path, **fields)
+    is_given = success_at is not None
+    success_at = 1.0 if success_at is None else success_at
     replied = {
-        number: log
+        number: log.by_reward() if is_given else log
         for number, log in enumerate(logs, 1)
         if any(message["role"] == "assistant" for message in log.messages)
     }
@@ -167,9 +177,16 @@ def read_logs(path: Path, success_at: float = 1.0, characters: bool = False, **f
     notes = [*logs.notes, *_describe(examples, success_at)]
     if len(replied) < len(logs):
         notes.append(f"Left out: {len(logs) - len(replied):,} episodes without a reply.")
+    repeats = len(replied) - len({digest([log.task, log.messages]) for log in replied.values()})
+    if repeats:
+        notes.append(
+            f"{repeats:,} episodes repeat another of their task word for word. Nothing shows them to be "
+            "copies, so they count as rollouts of their own."
+        )
+    notes = list(map(mask_secrets, notes))
     for note in notes:
         results.print(note, soft_wrap=True)
-    return Logs(records, notes)
+    return Logs(records, notes, doubt=max(log.doubt for log in replied.values()))
 
 
 def source_of_logs(logs: Logs, job: Job) -> Source:
@@ -186,6 +203,8 @@ def source_of_logs(logs: Logs, job: Job) -> Source:
             "the logs hold no rewards. Name their field with --reward, or give a table of them with "
             "--rewards; or else collect episodes with each one's final reward"
         )
+    if logs.doubt:
+        raise ValueError(logs.doubt)
     longest = max(records, key=lambda record: record.example.outcome.turns)
     turns = longest.example.outcome.turns
     if len(records) * turns > MOST_CELLS:
@@ -227,9 +246,9 @@ def _describe(examples: list[Example], success_at: float) -> list[str]:
     rewarded = ends[True] + ends[False]
     rate = "None has a reward."
     if rewarded:
-        rate = (
-            f"Success rate: {ends[True] / rewarded:.1%} ({ends[True]:,} rewards of at least {success_at:g})."
-        )
+        by_reward = all(each.success in (None, is_success(each.reward or 0, success_at)) for each in outcomes)
+        kind = f"rewards of at least {success_at:g}" if by_reward else "that the logs call successes"
+        rate = f"Success rate: {ends[True] / rewarded:.1%} ({ends[True]:,} {kind})."
     counted = "Tokens are counted by each reply's usage.completion_tokens."
     if outcomes[0].counted == "characters":
         counted = "Tokens are counted as characters, since not every episode has usage.completion_tokens."

@@ -115,7 +115,7 @@ def test_notes_stay_short(write, tmp_path):
         ("a.json", [RECORDS[0], {"messages": "[{"}], "a.json, record 2: 'messages' must be a list"),
         ("a.json", {"messages": [CHAT[0], "hello"]}, "a.json, line 1: message 2 must be an object"),
         ("a.json", {"messages": [{"role": "critic"}]}, "message 1 has the role 'critic'"),
-        ("a.json", "[" * 100_000, "a.json: .*recursion"),
+        ("a.json", "[" * 100_000, "a.json, line 1: .*limit of 200 levels"),
         ("a.json", "", "holds no episodes"),
         ("a.csv", table()[:-9], "a.csv, line 3: it is not valid CSV"),
         ("a.csv", "A title\n" + table(header="abc"), "line 2: .*must name the columns"),
