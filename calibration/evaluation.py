@@ -54,6 +54,9 @@ class Result(BaseModel):
     """The same aborts, by the more generous count of Ruan et al."""
     limit: int | None = None
     """For a simple rule: the count at which to stop, set on all the episodes."""
+    limit_recall: list[float] = []
+    limit_saved: list[float] = []
+    """The figures of that one limit. `recall` and `saved` are of the limit that each split set for itself."""
 
 
 class Auc(BaseModel, frozen=True):
@@ -124,6 +127,12 @@ class Evaluation(BaseModel, frozen=True):
         mean = float(np.mean(values))
         return mean - margin, mean + margin
 
+    def of_limit(self, result: Result) -> Result:
+        """Return a simple rule's result with the figures of its `limit`, or else with no limit to name."""
+        if result.limit is None or not result.limit_saved:
+            return result.model_copy(update={"limit": None})
+        return result.model_copy(update={"recall": result.limit_recall, "saved": result.limit_saved})
+
     def saved_at(self, scorer: str, rule: str, recall: float) -> float:
         """Read the saving off the rule's mean curve, so that it gains nothing by missing its targets."""
         points = [
@@ -153,6 +162,8 @@ class Evaluation(BaseModel, frozen=True):
             "saved_high": min(1.0, high),
             "saved_as_published": np.mean(result.saved_as_published or math.nan),
             "limit": result.limit,
+            "limit_recall": np.mean(result.limit_recall or math.nan),
+            "limit_saved": np.mean(result.limit_saved or math.nan),
         }
 
     def summary(self) -> pd.DataFrame:

@@ -59,6 +59,8 @@ def evaluate(
     if splits < 1:
         raise ValueError(f"splits must be at least 1, not {splits}")
 
+    if samples is None and promise == "pool":  # The promise is for more episodes of these same tasks.
+        samples = np.arange(len(table))
     trials = _Trials(table, counters or cap_counts(table), promise=promise, cost=cost, delta=delta)
     for index in track(range(splits)):
         if samples is None:
@@ -166,9 +168,20 @@ class _Trials:
         nothing_held_out = replace(self.splits[0], test=np.zeros(len(self._table), dtype=bool))
         for rule, counts in self._counters.items():
             for target in CURVE:
-                limit = calibrate_limit(counts, self._table, nothing_held_out, target)
-                self._results[NO_SCORER, rule, target].limit = limit
+                result = self._results[NO_SCORER, rule, target]
+                result.limit = calibrate_limit(counts, self._table, nothing_held_out, target)
+                if result.limit is not None:
+                    self._replay_limit(result, reaches_limit(counts, result.limit))
         return list(self._results.values())
+
+    def _replay_limit(self, result: Result, flags: np.ndarray) -> None:
+        """A split may have set another limit, so the one that is named needs figures of its own."""
+        avoided = avoided_rounds(flags, self._table)
+        kept = avoided.sum(axis=1) == 0
+        costs = self._table.costs(self._cost)
+        for split in self.splits:
+            result.limit_recall.append(float(kept[split.test & self._table.success].mean()))
+            result.limit_saved.append(share_of(costs[split.test], avoided[split.test]))
 
     def aucs(self) -> list[Auc]:
         alive = self._table.decisions[:, :AUC_TURNS].mean(axis=0)

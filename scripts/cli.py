@@ -234,5 +234,7 @@ def main() -> None:
     except MISTAKES as error:
         if os.environ.get("DOOMCUT_DEBUG"):
             raise
-        messages.print(f"error: {_explain(error)}", style="red", soft_wrap=True)
+        from ..envs.masking import mask_secrets  # An error may quote a log.
+
+        messages.print(f"error: {mask_secrets(_explain(error))}", style="red", soft_wrap=True)
         sys.exit(1)

@@ -220,7 +220,7 @@ def report(
 
     It also sets runs side by side: the settings in which they differ, their success rate, their wasted model
     calls and their cost. A run without aborts that has no evaluation yet is evaluated first. The report is
-    one file with no scripts. It quotes your episodes, so share it as you would them.
+    one file with no scripts. It quotes your episodes, with their keys and passwords hidden.
     """
     from ..report.files import EVALUATION
     from ..report.page import check_report, write_report

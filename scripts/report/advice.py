@@ -22,6 +22,7 @@ ENOUGH_OF_THE_BEST = 0.8
 LEAST_LEAD = 0.02
 """In the share of tokens saved less that of successes lost: what a gate must add to a simple rule."""
 FEW_SUCCESSES = 100
+FEW_SPLITS = 10
 FEW_GO_ON = 0.25
 """With a smaller share of episodes that go on after one reply, as after a retry, a task has one turn."""
 AUDITS = 0.1
@@ -60,6 +61,8 @@ class _Outlook:
     rule: str
     recall: np.ndarray
     saved: np.ndarray
+    limit: int | None = None
+    """For a simple rule, the count that these figures are of."""
 
     @property
     def gain(self) -> np.ndarray:
@@ -83,14 +86,21 @@ def advise(evaluation: Evaluation) -> Advice:
     audits = AUDITS if evaluation.audit_probability is None else evaluation.audit_probability
     gates = {target: _with_gate(evaluation, target, audits) for target in TARGETS}
     limits = {target: _with_best_limit(evaluation, target) for target in TARGETS}
-    gate = _choose(gates.values())
-    limit = _choose(limits.values())
+    gate = _choose(each for each in gates.values() if _is_shown(evaluation, each))
+    limit = _choose(each for each in limits.values() if _is_shown(evaluation, each))
     target = (gate or limit or gates[TARGETS[0]]).target
 
     reasons = [_expectation(evaluation, gates[target], audits), _against(evaluation, limit or limits[target])]
     reasons += _better_method(evaluation, target)
     reasons += _cautions(evaluation)
     sheet = _sheet(evaluation, limits)
+    hoped = _choose(gates.values()) or _choose(limits.values())
+    if not gate and hoped and (not limit or hoped.net - limit.net >= LEAST_LEAD):
+        more = "Collect more episodes, of more tasks."
+        if evaluation.splits < FEW_SPLITS:
+            more = "Evaluate over more splits, with --splits or calibration.splits."
+        reason = f"The figures look good, but their 95% interval allows for no gain at all. {more}"
+        return Advice(None, "This evaluation cannot say whether aborts would pay.", [reason, *reasons], sheet)
     if limit and (not gate or gate.net - limit.net < LEAST_LEAD):
         count = evaluation.result(NO_SCORER, limit.rule, limit.target).limit
         if count is not None:  # Format version 1 stores no limits.
@@ -123,8 +133,15 @@ def _with_gate(evaluation: Evaluation, target: float, audits: float) -> _Outlook
 
 def _with_best_limit(evaluation: Evaluation, target: float) -> _Outlook:
     results = [each for each in evaluation.results if each.rule in SIMPLE_STOPS and each.target == target]
-    best = max(results, key=lambda each: float(np.mean(each.saved)))
-    return _Outlook(target, best.rule, recall=np.array(best.recall), saved=np.array(best.saved))
+    best = max(map(evaluation.of_limit, results), key=lambda each: float(np.mean(each.saved)))
+    recall = np.array(best.recall)
+    return _Outlook(target, best.rule, recall=recall, saved=np.array(best.saved), limit=best.limit)
+
+
+def _is_shown(evaluation: Evaluation, outlook: _Outlook) -> bool:
+    """Return whether the 95% intervals rule out that it saves nothing, and that it loses what it saves."""
+    figures = (outlook.saved, outlook.recall + outlook.saved - 1)
+    return all(evaluation.interval(each)[0] > 0 for each in figures)
 
 
 def _choose(outlooks: Iterable[_Outlook]) -> _Outlook | None:
@@ -158,9 +175,11 @@ def _set_a_limit(
 ) -> tuple[str, list[str]]:
     setting, condition = _SETTINGS[limit.rule]
     setting = setting.format(limit=count, unit=" characters" if evaluation.unit == "characters" else "")
+    # An evaluation that an earlier release stored has only the figures of each split's own limit.
+    subject = "That" if limit.limit == count else "A limit that is set in this way"
     how = [
-        f"Start no new turn once an episode has {condition}. That keeps {limit.recall.mean():.1%} of the "
-        f"successes, and saves {limit.saved.mean():.1%} of the {evaluation.unit}."
+        f"Start no new turn once an episode has {condition}. {subject} keeps {limit.recall.mean():.1%} of "
+        f"the successes, and saves {limit.saved.mean():.1%} of the {evaluation.unit}."
         + _CAVEATS.get(limit.rule, "")
     ]
     if gate_pays:
@@ -243,7 +262,7 @@ def _sheet(evaluation: Evaluation, limits: dict[float, _Outlook]) -> Sheet:
     rows = []
     for target, limit in limits.items():
         ours = evaluation.figures(evaluation.result(evaluation.default_scorer, evaluation.method, target))
-        theirs = evaluation.figures(evaluation.result(NO_SCORER, limit.rule, target))
+        theirs = evaluation.figures(evaluation.of_limit(evaluation.result(NO_SCORER, limit.rule, target)))
         name = LABELS[limit.rule]
         if theirs["limit"] is not None:
             name += f" {theirs['limit']:,}"
@@ -253,7 +272,8 @@ def _sheet(evaluation: Evaluation, limits: dict[float, _Outlook]) -> Sheet:
     header = ["Target", "doomcut saves", "Recall", "Best simple rule", "It saves", "Recall"]
     note = (
         f"{RECALL}, and the target is the recall that you ask for. Savings are the share of "
-        f"{counted(evaluation)} that aborts avoid on held-out episodes{interval}. {SIMPLE_RULE}."
+        f"{counted(evaluation)} that aborts avoid on held-out episodes{interval}. {SIMPLE_RULE}. "
+        "Its limit is set on all the episodes, and its figures are those of that limit."
     )
     if evaluation.unit == "characters" and any(limit.rule == "token_cap" for limit in limits.values()):
         note += " Here the token cap counts characters."

@@ -6,6 +6,7 @@ import pandas as pd
 
 from ...calibration.evaluation import Evaluation
 from ...calibration.files import write_atomically, write_json
+from ...envs.masking import mask_secrets
 from ..console import printable
 from .stories import SAMPLES, Record, Stories, Verdict, tell
 
@@ -80,7 +81,8 @@ def write_episodes(records: list[Record], verdicts: list[Verdict], recall: float
 
 
 def _cell(text: str) -> str:
-    """Quote a cell that begins like a formula, which a spreadsheet would run."""
+    """Hide a cell's secrets, and quote it if it begins like a formula, which a spreadsheet would run."""
+    text = mask_secrets(text)
     if text.lstrip().startswith(("=", "+", "-", "@")):
         return "'" + printable(text)
     return printable(text)

@@ -13,6 +13,7 @@ from jinja2 import Environment, StrictUndefined
 
 from ...calibration.evaluation import NO_SCORER, SIMPLE_STOPS, TARGETS, Evaluation
 from ...calibration.files import write_atomically
+from ...envs.masking import mask_secrets
 from ..console import printable
 from . import findings
 from .advice import Advice
@@ -45,6 +46,7 @@ def write_report(card: Scorecard | None, out: Path, subjects: Sequence[Subject] 
     source = resources.files("doomcut.scripts.report").joinpath("page.html").read_text(encoding="utf-8")
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     jinja.filters["escape_with_code"] = _escape_with_code
+    jinja.filters["mask_secrets"] = mask_secrets
     page = jinja.from_string(source).render(
         subjects=subjects, evidence_of=_evidence, card=card, footnote=FOOTNOTE, card_terms=TERMS
     )

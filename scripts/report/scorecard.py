@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...envs.masking import HIDDEN, is_secret_name, mask_secrets
+
 UNKNOWN = "n/a"
 
 MEASURES: dict[str, list[tuple[str, str, str]]] = {
@@ -78,11 +80,11 @@ def scorecard(folders: list[Path]) -> Scorecard:
     summaries = [_summary(folder) for folder in folders]
     sections = {"Run": []}
     for key, label in _ALWAYS_SHOWN.items():
-        sections["Run"].append((label, [_text(each, key) for each in settings]))
+        sections["Run"].append((label, _masked(key, [_text(each, key) for each in settings])))
     for key in dict.fromkeys(key for each in settings for key in each if key not in _ALWAYS_SHOWN):
         row = [_text(each, key) for each in settings]
         if len(set(row)) > 1:
-            sections.setdefault("Settings that differ", []).append((key, row))
+            sections.setdefault("Settings that differ", []).append((key, _masked(key, row)))
     for title, measures in MEASURES.items():
         sections[title] = [
             (label, [UNKNOWN if each.get(key) is None else format(each[key], form) for each in summaries])
@@ -97,6 +99,12 @@ def scorecard(folders: list[Path]) -> Scorecard:
 def _text(settings: dict[str, Any], key: str) -> str:
     value = settings.get(key, UNKNOWN)
     return "not set" if value is None else str(value)
+
+
+def _masked(key: str, texts: list[str]) -> list[str]:
+    if is_secret_name(key.rpartition(".")[2]):
+        return [text if text in (UNKNOWN, "not set") else HIDDEN for text in texts]
+    return list(map(mask_secrets, texts))
 
 
 def _settings(folder: Path) -> dict[str, Any]:

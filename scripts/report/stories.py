@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Annotated
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
+from ...envs.masking import mask_secrets
 from ...rollout.gating.examples import Example
 from ...rollout.gating.types import Message
 from ...rollout.transcripts.messages import prompt_of, read_reply, text_of
@@ -18,6 +20,9 @@ SAMPLES = 3
 EXCERPT = 400
 """A report shows this many characters of a message."""
 LEAST_RISE = 0.05
+
+Masked = Annotated[str, AfterValidator(mask_secrets)]
+"""People share stories, and those that an earlier release stored may hold keys."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,21 +51,21 @@ class Verdict:
 
 
 class Step(BaseModel, frozen=True):
-    reply: str
-    answer: str
+    reply: Masked
+    answer: Masked
     score: float | None
 
 
 class Story(BaseModel, frozen=True):
     name: str
     """`doomcut show` finds the episode by this name."""
-    title: str
+    title: Masked
     success: bool | None
-    prompt: str
+    prompt: Masked
     steps: list[Step]
     flag_turn: int | None
     wrong_turn: int | None
-    explanation: list[str]
+    explanation: list[Masked]
 
 
 class Stories(BaseModel, frozen=True):
@@ -173,6 +178,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _shorten(text: str, most: int | None) -> str:
+    text = mask_secrets(text)  # first, since half a key would not be recognised
     if most is None or len(text) <= most:
         return text
     return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-most // 2 :]}"

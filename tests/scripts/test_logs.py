@@ -217,3 +217,35 @@ def test_a_simple_rule_gets_credit_for_the_recall_that_its_whole_steps_leave_unu
         > rows.saved_at_target["error_count"]
         > rows.saved["error_count"] + 0.02
     )
+
+
+def test_what_people_share_holds_no_key(tmp_path):
+    key = "sk-proj-" + "Zx9" * 200  # It is long enough for an excerpt to cut it in two.
+    logs = episodes(120)
+    for log in logs:
+        log["task"] += f" https://host/?api_key={key}"
+        log["messages"][0]["content"] = f"Use {key}"
+        log["messages"][-1]["content"] = f'{{"password": "Zx9Zx9", "out": "{key}"}}'
+        log["messages"][-2]["content"] = f"curl -H 'Authorization: Bearer {key}'"
+    source = write(tmp_path / "a.jsonl", logs)
+    out = tmp_path / "out"
+    shown = invoke("evaluate", source, "--out", out, "--splits", 1)
+    shown += invoke("show", source, 1, "--full") + invoke("show", source)
+    assert "Zx9" not in shown and "<hidden>" in shown
+    assert [path.name for path in out.iterdir() if b"Zx9Zx9" in path.read_bytes()] == []
+    assert "Use &lt;hidden&gt;" in (out / "report.html").read_text()
+
+    stories = out / "episodes.json"  # as an earlier release left it
+    stories.write_text(stories.read_text().replace("<hidden>", key))
+    invoke("report", out, "--out", out / "again.html")
+    assert "Zx9Zx9" not in (out / "again.html").read_text()
+
+
+def test_a_greeting_without_usage_leaves_the_count_in_tokens(tmp_path):
+    logs = episodes(60)
+    for log in logs:
+        for message in log["messages"][1::2]:
+            message["usage"] = {"completion_tokens": 50}
+        log["messages"].insert(0, {"role": "assistant", "content": "How can I help?", "usage": None})
+    shown = invoke("evaluate", write(tmp_path / "a.jsonl", logs), "--out", tmp_path / "out", "--splits", 1)
+    assert "counted by each reply's usage" in shown and "What aborts would save" in shown

@@ -9,6 +9,8 @@ import pytest
 
 from benchmarks.invented_scores import simulated_table
 from doomcut.calibration.evaluation import LABELS
+from doomcut.calibration.replay import replay
+from doomcut.calibration.splits import split_episodes
 from doomcut.calibration.trials import Scored, evaluate
 from doomcut.calibration.types import Method, Promise
 from doomcut.rollout import EpisodeSpec, StopReason, Turn
@@ -143,3 +145,40 @@ def test_where_the_tokens_went_counts_each_episode_and_each_token_once(monkeypat
     }
     assert whole[:5] == ["All", "9", str(19 * TURN.tokens), "100.0%", str(10 * TURN.tokens)]
     assert sum(int(row[2]) for row in rows) == int(whole[2])
+
+
+def test_a_limit_is_printed_beside_its_own_figures():
+    table = simulated_table(np.random.default_rng(0), 150, 3)
+    counts = np.broadcast_to(table.turn_numbers, table.tokens.shape) * 100 + table.tokens % 100
+    found = evaluate(table, 4, counters={"error_count": counts})
+    tests = [split_episodes(table.unit, "new_tasks", 0.375, 0.25, seed).test for seed in range(4)]
+    named = [row for row in advise(found).sheet.rows if row[3] != "error limit"]
+    for *_, label, saved, recall in named:
+        limit = int(label.removeprefix("error limit ").replace(",", ""))
+        replays = [replay(counts[test] >= limit, table.take(test)) for test in tests]
+        assert saved.startswith(f"{np.mean([each.saved_fraction for each in replays]):.1%}")
+        assert recall == f"{np.mean([each.recall for each in replays]):.3f}"
+    assert named
+
+
+@pytest.mark.parametrize(("saved", "advised"), [([0.6], False), ([0.5, 0.7], False), ([0.5, 0.7] * 9, True)])
+def test_nothing_is_advised_on_an_interval_that_allows_for_no_gain(evaluation, saved, advised):
+    results = []
+    for each in evaluation.results:
+        figures = {"recall": [0.9] * len(saved), "saved": saved, "overhead": [0] * len(saved)}
+        results.append(each.model_copy(update=figures) if each.rule == "expected" else each)
+    advice = advise(evaluation.model_copy(update={"results": results, "splits": len(saved)}))
+    assert (advice.target is not None) == advised
+    assert ("cannot say" in advice.headline) != advised
+
+
+def test_under_pool_a_table_is_tested_on_the_tasks_that_were_fitted():
+    table = simulated_table(np.random.default_rng(0), 20, 20)
+    splits = []
+
+    def score(split):
+        splits.append(split)
+        return Scored({"scores": table})
+
+    evaluate(table, 1, "pool", score=score)
+    assert set(table.task[splits[0].test]) <= set(table.task[splits[0].fit])
