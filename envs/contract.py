@@ -1,5 +1,6 @@
 """Checks what an environment's `reset` and `step` return, and turns it into an `Answer`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,8 +8,6 @@ import numpy as np
 
 MAX_OBSERVATION_LENGTH = 1_000_000
 """In characters. A longer one would hold up the worker's other episodes while it is tokenised."""
-MAX_REWARD = 1e30
-"""In size. Sums and squares of larger ones would overflow, and spoil every other episode's figures."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,12 @@ def read_reset(result: Any) -> Answer:
 def read_step(result: Any) -> Answer:
     names = "observation", "reward", "terminated", "truncated", "info"
     observation, reward, terminated, truncated, info = _parts(result, "step", names)
-    if not hasattr(reward, "__float__") or not abs(float(reward)) <= MAX_REWARD:
-        raise ValueError(f"a reward must be a finite number, not {reward!r:.60}; the most is {MAX_REWARD:g}")
+    if not hasattr(reward, "__float__") or not math.isfinite(float(reward)):
+        raise ValueError(f"a reward must be a finite number, not {reward!r:.60}")
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         if not isinstance(flag, int | np.bool_):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
-    success = info.get("success")
+    success = info.get("success", info.get("is_success"))
     is_verdict = isinstance(success, int | float | np.bool_ | np.number) and success in (0, 1)
     return Answer(
         observation=_text(observation),

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from ..calibration import Cascade
 from .config.files import ConfigSource, load_config
@@ -22,7 +22,6 @@ from .gating.types import Metrics, Mode, SessionSetup
 from .metrics.meter import Meter
 from .runtime.dispatcher import Dispatcher
 from .runtime.plan import GatePlan, Plan
-from .runtime.worker import WorkerInfo
 from .runtime.worker_pool import WorkerPool
 from .types import Episode, EpisodeSpec, Group
 
@@ -94,7 +93,7 @@ class Collector:
         return self._pool
 
     @property
-    def workers(self) -> list[WorkerInfo]:
+    def workers(self) -> list[Any]:
         """For each worker, its Ray `node`, its `engine`, `device` and `gpus`, and their `capabilities`."""
         return list(self.pool.info)
 

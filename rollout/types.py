@@ -11,7 +11,7 @@ import numpy as np
 
 from .gating.draws import stable_hash
 from .gating.examples import Example
-from .gating.outcome import Outcome, is_success
+from .gating.outcome import Outcome, checked_reward, checked_success, is_success
 from .gating.transcript import Transcript
 from .gating.types import Checkpoint, Message, SessionSetup, Signal
 
@@ -300,18 +300,22 @@ class Episode:
         """The prompt tokens computed for it, leaving out those found in a cache."""
         return sum(turn.prefilled_tokens for turn in self.steps)
 
-    def with_reward(self, reward: float, success_at: float) -> Self:
-        """Return the episode with another reward, which is a success if it reaches `success_at`.
+    def with_reward(self, reward: float, success_at: float, success: bool | None = None) -> Self:
+        """Return the episode with another reward. Unless `success` is given, reaching `success_at` decides.
 
-        An episode without a reward stays so. A reward that is not finite makes the episode an error.
+        An episode without a reward stays so. A reward that is not finite, or is too large, makes it an error.
         """
         if self.reward is None:
             return self
-        if not math.isfinite(reward):
+        try:
+            reward = checked_reward(reward)
+        except ValueError:
             outcome = replace(self.outcome, reward=None, success=None)
             error = f"its reward is {reward}"
             return replace(self, outcome=outcome, stop_reason=StopReason.ERROR, error=error)
-        success = is_success(reward, success_at)
+        success = checked_success(success)
+        if success is None:
+            success = is_success(reward, success_at)
         stop_reason = self.stop_reason
         if stop_reason in TERMINATED:
             stop_reason = StopReason.SUCCEEDED if success else StopReason.FAILED

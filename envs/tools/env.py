@@ -49,7 +49,10 @@ class ToolEnv(gymnasium.Env[str, Any]):
             action = [{"role": "assistant", "content": action}]
         self._messages += copy.deepcopy(action)
         if not action or not action[-1].get("tool_calls"):
-            return "", self._final_reward(), True, False, {"messages": []}
+            marks = self._final_reward()
+            if not (isinstance(marks, Mapping) and "reward" in marks):
+                marks = {"reward": marks}
+            return "", marks["reward"], True, False, {"messages": [], "success": marks.get("success")}
         results = []
         rejected = False
         for call in action[-1]["tool_calls"]:

@@ -34,7 +34,7 @@ class ToolSuite(Suite):
     )
     reward: Function = Field(
         description="A `module:function` or `file.py:function` that takes the episode's messages and the "
-        "task's row, and returns the reward.",
+        "task's row, and returns the reward, or a dict of `reward` and `success`.",
     )
     tasks: str = Field(description="A JSONL or Parquet file, with a `prompt` in each row.")
     instructions: str = Field(

@@ -1,5 +1,6 @@
 """A JSONL or Parquet file with a row for each task."""
 
+import copy
 import json
 from collections.abc import Iterator
 from functools import lru_cache
@@ -10,6 +11,8 @@ from ..cache import digest
 
 Row = dict[str, Any]
 Message = dict[str, Any]
+
+_TOO_DEEP = "it is nested too deeply"
 
 
 def read_tasks(path: Path) -> dict[str, Row]:
@@ -60,6 +63,7 @@ def _read(path: Path, _changed: int) -> dict[str, Row]:
         try:
             if not isinstance(row, dict):
                 raise ValueError("it is not a JSON object")
+            copy.deepcopy(row)  # as each episode will, which takes more of the stack than parsing did
             content = fingerprint(row)
             name = next((str(row[key]) for key in ("id", "task") if row.get(key) is not None), content)
             json.dumps([name, row["prompt"]], ensure_ascii=False, default=str).encode()  # a lone surrogate
@@ -67,6 +71,8 @@ def _read(path: Path, _changed: int) -> dict[str, Row]:
                 raise ValueError(f"another task is already named {name!r}, by its column `id` or `task`")
         except ValueError as error:
             raise ValueError(f"{path}, {place}: {error}") from None
+        except RecursionError:
+            raise ValueError(f"{path}, {place}: {_TOO_DEEP}") from None
     if not tasks:
         raise ValueError(f"{path} holds no tasks")
     return tasks
@@ -83,6 +89,8 @@ def _json_rows(path: Path) -> Iterator[tuple[str, object]]:
                 yield f"line {number}", json.loads(line)
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {number}: it is not one JSON object ({error.msg})") from None
+        except RecursionError:
+            raise ValueError(f"{path}, line {number}: {_TOO_DEEP}") from None
 
 
 def _parquet_rows(path: Path) -> Iterator[tuple[str, object]]:

@@ -10,6 +10,7 @@ from ...envs import Suite
 from ...envs.contract import Answer
 from ...envs.hosting import EnvError, Host
 from ...envs.hosting.guard import GuardedEnv
+from ..gating.outcome import checked_reward
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class AsyncEnv:
         self._host = None
         self._instant = GuardedEnv(suite) if suite.instant and suite.isolation == "thread" else None
         self._busy = False
+        self._earned = 0.0
         self.spinning = False
         """After `close`: whether a call goes on computing, which only the end of the process will stop."""
 
@@ -36,7 +38,9 @@ class AsyncEnv:
         return await self._call("reset", task, seed)
 
     async def step(self, action: Any) -> Answer:
-        return await self._call("step", action)
+        answer = await self._call("step", action)
+        self._earned = checked_reward(self._earned + checked_reward(answer.reward))
+        return answer
 
     async def close(self, seconds: float = CLOSE_SECONDS, overdue: bool = False) -> bool:
         """Whether it closed cleanly and in time. A failure is logged, never raised.

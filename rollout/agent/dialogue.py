@@ -52,9 +52,9 @@ class Dialogue:
         """The ids that close the reply, show its answer and open the next."""
         return self.chat.follow(reply, answer.observation)
 
-    async def last_reward(self) -> float:
-        """What is still due, once a limit of ours has ended the episode."""
-        return 0.0
+    async def last_answer(self) -> Answer:
+        """Return the reward and success that are still due, once a limit of ours has ended the episode."""
+        return Answer("", None)
 
     async def step(self, action: str, given: object) -> Handled:
         """The environment is `given` the action in its own form."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from ...envs import Suite, ToolSuite, hosting
+from ...envs import GymSuite, Suite, ToolSuite, hosting
 from ...envs.contract import Answer
 from ...envs.grammar import Constraint, reply_grammar
 from ..config import LimitsConfig
@@ -48,6 +48,11 @@ _SUCCESS_WITHOUT_REWARD = (
 _SUCCESS_BY_DEFAULT = (
     "Episodes that run into a limit with no reward count as successes, since env.success_reward is %g. If "
     "they are not, have the environment say so in info['success']."
+)
+_SUCCESS_IS_GUESSED = (
+    "Some rewards are neither 0 nor 1, so it is not known which episodes succeeded, and those with a reward "
+    "of at least 1 are counted. Set env.success_reward, or give `success` in the environment's info or in "
+    "what the reward function returns."
 )
 
 
@@ -257,8 +262,10 @@ class _EpisodeLoop:
                 if not self._has_room(context):
                     limit = StopReason.CONTEXT_LIMIT
             if limit is not None:
-                last = self.steps[-1]
-                self.steps[-1] = replace(last, reward=last.reward + await self.dialogue.last_reward())
+                due = await self.dialogue.last_answer()
+                self.steps[-1] = replace(self.steps[-1], reward=self.steps[-1].reward + due.reward)
+                if due.success is not None:
+                    self.reported_success = due.success
                 return limit
             if await self.gate.aborts_after(self.steps[-1], generation.activations):
                 return StopReason.ABORTED
@@ -428,6 +435,10 @@ class _EpisodeLoop:
         return is_success(self._reward, self.suite.success_reward)
 
     def _warn_of_doubtful_success(self, reason: StopReason) -> None:
+        is_own = isinstance(self.suite, GymSuite | ToolSuite)
+        was_told = self.reported_success is not None or "success_reward" in self.suite.model_fields_set
+        if is_own and not was_told and self._reward > 0 and not math.isclose(self._reward, 1, rel_tol=1e-6):
+            warn_once(_SUCCESS_IS_GUESSED)
         if self._reward > 0 or not self._succeeded:
             return
         if self.reported_success and self.suite.success_reward > 0:

@@ -87,9 +87,9 @@ class ToolDialogue(Dialogue):
     def follow(self, prompt: list[int], reply: list[int], answer: Answer) -> list[int]:
         return self._chat.format.follow(prompt, reply, self._chat.as_text(self._messages[self._replied :]))
 
-    async def last_reward(self) -> float:
+    async def last_answer(self) -> Answer:
         """The tools may have done the task, and a reward's scale need not put a failure at 0."""
-        return (await self.env.step(self._messages[self._given : self._replied])).reward
+        return await self.env.step(self._messages[self._given : self._replied])
 
     def _message(self, parsed: Parsed) -> Message:
         """Raises ValueError unless every call can be made: a reply is carried out whole, or not at all."""

@@ -36,7 +36,9 @@ def shipped_configs() -> list[str]:
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """Read a UTF-8 YAML file, a shipped config, a mapping or a `Config`; then apply `key=value` texts."""
     if isinstance(source, Config):
-        source = source.model_dump(mode="json", exclude=None if source.env_given else {"env"})
+        # These two stay unset, since a job warns where it has to fall back on their defaults.
+        unset = {"success_reward"} - source.env.model_fields_set
+        source = source.model_dump(mode="json", exclude={"env": unset} if source.env_given else {"env"})
     place = "the config" if isinstance(source, Mapping) else str(source)
     try:
         tree = _plain(dict(source)) if isinstance(source, Mapping) else read_yaml(_read(source)) or {}

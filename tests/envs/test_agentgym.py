@@ -3,12 +3,12 @@
 import itertools
 import json
 import threading
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from doomcut.envs import AgentGymSuite, check_suite
-from doomcut.envs.adapters import agentgym
 from doomcut.envs.adapters.agentgym import AgentGymError
 
 STEPPED = {"observation": "next", "reward": 1, "done": False}
@@ -37,6 +37,7 @@ SERVERS = {
 def server():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
+            self.path = self.path.removeprefix(http.prefix)
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             http.calls.append((self.command, self.path, json.loads(body or "null")))
             answer = http.answers.get(self.path, {"detail": "Not Found"})
@@ -53,14 +54,15 @@ def server():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         http.calls, http.statuses, http.answers = [], [], dict(SERVERS["textcraft"])
+        # The client keeps spare environments by URL, and a later server may get the same port.
+        http.prefix = f"/{uuid.uuid4().hex}"
         threading.Thread(target=http.serve_forever, args=(0.01,)).start()
         yield http
         http.shutdown()
-    agentgym._idle.clear()  # a later server may get the same port
 
 
 def suite(server, kind="textcraft"):
-    return AgentGymSuite(url=f"http://127.0.0.1:{server.server_port}/", server=kind, tasks=5)
+    return AgentGymSuite(url=f"http://127.0.0.1:{server.server_port}{server.prefix}/", server=kind, tasks=5)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,8 @@ def test_the_tasks_are_the_same_however_the_file_was_saved(make, tmp_path):
         ("", "holds no tasks"),
         (LINES[0].encode("utf-16"), "not UTF-8"),
         (f"{LINES[0]}\n{{", "line 2: it is not one JSON object"),
+        pytest.param("[" * 10**5, "line 1: it is nested too deeply", id="too deep to parse"),
+        pytest.param(f'{{"prompt": "a", "b": {"[" * 600}{"]" * 600}}}', "too deeply", id="too deep to copy"),
         ("[]", "line 1: it is not a JSON object"),
         ('{"question": "Why?"}', "line 1: it needs a `prompt`"),
         ('{"prompt": [{"role": "user", "content": [1]}]}', "must be a text"),

@@ -251,6 +251,16 @@ def test_a_reward_that_fails_is_an_error_and_not_a_zero(tmp_path):
     assert (episode.stop_reason, episode.reward, episode.error) == ("error", None, "KeyError: 'absent'")
 
 
+@pytest.mark.parametrize("reply", ["Done.", tagged(call("apple"))], ids=["answered", "at the limit"])
+def test_a_reward_may_give_the_success_apart(tmp_path, reply):
+    (tmp_path / "marks.py").write_text("def reward(*_):\n    return {'reward': 0.7, 'success': True}")
+    suite = SHOP.model_copy(update={"reward": f"{tmp_path}/marks.py:reward"})
+    episode, _ = play(qwen_tokenizer(), None, [reply], suite=suite, turns=1)
+    assert (episode.reward, episode.success) == (0.7, True)
+    assert episode.with_reward(0.2, 1.0, success=True).success
+    assert episode.with_reward(-1e308, 1.0).stop_reason == StopReason.ERROR
+
+
 def test_a_format_that_we_cannot_read_is_refused():
     with pytest.raises(ValueError, match=r"name it in model\.renderer"):
         play(llama_tokenizer(), None, [])

@@ -13,6 +13,7 @@ import pytest
 
 from doomcut.envs import GymSuite, check_suite
 from doomcut.rollout import Collector, EpisodeSpec, StopReason, load_config, read_episodes
+from doomcut.rollout.gating.session import warn_once
 from doomcut.rollout.runtime.streaks import Streak
 from doomcut.rollout.storage.records import from_parquet, to_parquet
 from doomcut.scripts.commands import pipeline
@@ -220,6 +221,17 @@ def test_what_counts_as_a_success(config, caplog):
         assert not caplog.text
         assert play(collector, "costs")[0].success
     assert "info['success']" in caplog.text
+
+
+def test_a_shaped_reward_is_not_judged_in_silence(config, caplog):
+    warn_once.cache_clear()
+    with Collector(config("env.success_reward=1")) as collector:
+        assert play(collector, "shaped")[0].success is False
+    with Collector(config()) as collector:
+        assert play(collector, "shaped, and says")[0].success
+        assert not caplog.text
+        assert play(collector, "shaped")[0].success is False
+    assert "Some rewards are neither 0 nor 1" in caplog.text
 
 
 def findings(tmp_path, task, **settings):

@@ -120,6 +120,8 @@ class Named(TextEnv):
         self.steps += 1
         if self.task == "tenths":
             return "ok", 0.1, self.steps == 10, False, {}
+        if self.task.startswith("shaped"):
+            return "ok", 0.7, True, False, {"is_success": True} if self.task == "shaped, and says" else {}
         if self.task.startswith("costs"):
             return "ok", 0, False, False, {"success": False} if self.task == "costs, and says" else {}
         if self.task in ("slow", "slow to close"):
