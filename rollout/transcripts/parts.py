@@ -55,7 +55,9 @@ def read_content(content: Any, *, is_result: bool = False) -> Content:
     parts: Any = content if listed else [content]
     if is_result or not listed:
         kinds = [_kind_in_result(part) for part in parts]
-        are_parts = "media" in kinds or (bool(kinds) and all(kinds))
+        # A bare link may be a row too, so it decides nothing.
+        telling = {kind for part, kind in zip(parts, kinds, strict=True) if not _is_bare_link(part)}
+        are_parts = "media" in telling or (bool(telling) and all(kinds))
     else:
         kinds = [_kind_of(part) for part in parts]
         are_parts = any(kinds) or all(isinstance(part, str) for part in parts)
@@ -175,6 +177,12 @@ def _holds_media(part: Fields, kind: str) -> bool:
     if kind in ("file", "document"):
         return given_keys(part) <= {"type", "url"}
     return part.get(kind) is not None or given_keys(part) <= {"type", "url", "path"}
+
+
+def _is_bare_link(part: Any) -> bool:
+    fields = fields_of(part)
+    is_inline = name_of(fields.get("url")).startswith("data:")
+    return "type" in fields and given_keys(fields) <= {"type", "url", "path"} and not is_inline
 
 
 def _is_picture(value: Any) -> bool:

@@ -142,6 +142,8 @@ def test_the_results_of_a_server_s_tools_are_not_the_model_s_words():
         [{"name": "id", "type": "text"}],
         [{"type": "file", "path": "a.txt"}],
         [{"type": "document", "source": "wiki", "text": "a passage"}],
+        [{"type": "file"}, {"size": 2}],
+        [{"type": "image", "url": "https://example.com/nut.png"}],
         [{"type": "profile", "data": "x"}],
         [{"type": "pull_request", "id": 7}],
         [{"type": "reasoning", "text": "a puzzle"}],
@@ -169,6 +171,7 @@ def test_a_structured_result_reads_as_its_json(result):
         (KeyError("nut"), "'nut'"),
         (np.zeros((8, 8, 3), np.uint8), ""),
         ([{"type": "text", "text": "Seen."}, {"type": "image", "source": {"data": "AAAA"}}], "Seen."),
+        ([{"type": "image"}, {"type": "text", "text": "Seen."}], "Seen."),
         ({"type": "computer_screenshot", "image_url": "data:AAAA"}, ""),
     ],
 )
