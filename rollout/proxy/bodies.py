@@ -15,6 +15,8 @@ from .errors import UnreadableError
 
 EVENTS_AT_ONCE = 256
 """Parsing a stream's events in batches is several times faster than one by one, and takes little memory."""
+MARKS_PER_VALUE = 8
+"""A value with its key takes at most 7 of JSON's brackets, commas and quotes."""
 
 
 def check_size(size: int) -> None:
@@ -33,13 +35,14 @@ async def read_body(request: web.BaseRequest) -> bytes:
 
 def parse_request(request: web.BaseRequest, body: bytes) -> Any:
     text = decompressed(body, request.headers.get("Content-Encoding"))
-    return limits.parse_json(text, most_values=limits.MOST_REQUEST_VALUES)
+    _check_structure(text, most_values=limits.MOST_REQUEST_VALUES)
+    return json.loads(text)
 
 
 def parse_reply(body: bytes, encoding: str | None) -> Iterator[Any]:
     """Yield the one object of a plain response, or the events of a stream. The last event may be cut off."""
     text = decompressed(body, encoding).removeprefix(codecs.BOM_UTF8).lstrip()
-    limits.check_structure(text, most_values=limits.MOST_REPLY_VALUES)
+    _check_structure(text, most_values=limits.MOST_REPLY_VALUES)
     if text.startswith(b"{"):
         yield json.loads(text)
         return
@@ -68,6 +71,14 @@ def decompressed(body: bytes, encoding: str | None) -> bytes:
     except DecodeError:
         raise UnreadableError("it cannot be decompressed") from None
     return expanded.getvalue()
+
+
+def _check_structure(text: bytes, *, most_values: int) -> None:
+    # A string may hold JSON that is parsed in its turn, so the marks inside strings are bounded too.
+    most_marks = MARKS_PER_VALUE * most_values
+    if len(text) > most_marks and sum(map(text.count, b'[]{},"')) > most_marks:
+        raise limits.LimitError(f"it is over the limit of {most_values:,} values, with those in its strings")
+    limits.check_structure(text, most_values=most_values)
 
 
 def _event_data(stream: bytes) -> Iterator[bytes]:

@@ -44,7 +44,7 @@ class Conversation:
         self.examples = count_replies(request.messages)
         """The number of assistant messages in a few-shot prompt. They are not turns."""
         self.size = _size(self.messages)
-        self.last_request = request.messages
+        self.last_request = request
         self.sends_history = False
         """Whether a request has been seen to hold an earlier one, or its reply."""
         self.opening = request.messages
@@ -78,7 +78,7 @@ class Conversation:
                 self._rewound = (key, recording)
             return False
 
-        last = self.last_request
+        last = self.last_request.messages
         unchanged = _common_length(last, messages)
         start = after_reply if unchanged == len(messages) else max(after_reply, unchanged)
         answers = [dict(message) for message in messages[start:end]]
@@ -105,7 +105,7 @@ class Conversation:
         self.sends_replies |= has_replies
         self.sends_history |= has_replies or (sequel.only_appends and bool(replies))
         self._rewrites_history |= unchanged < len(last)
-        self.last_request = messages
+        self.last_request = request
         self._waiting[key] = [recording]
         self._seen.add(key)
         return True

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ..transcripts.messages import convert
+from ..transcripts.messages import read_messages
 from ..transcripts.types import Message
 from .errors import UnreadableError
 from .replies import Json, Reply, read_completion, read_message, read_response
@@ -23,58 +23,68 @@ class Request(NamedTuple):
 
 
 class Dialect(NamedTuple):
-    read_request: Callable[[Json], Request]
+    find_messages: Callable[[Json], list[Any]]
     read_reply: Callable[[Iterable[Json]], Reply]
     """It takes the events of a stream, or the one object of a plain response."""
+
+    def read_request(self, fields: Json, earlier: Request | None = None) -> Request:
+        """Read a request. Most only append to the episode's `earlier` one, which is then not read again."""
+        sent = self.find_messages(fields)
+        known = Request(messages=[], sent=[])
+        # New items could join a reply at the earlier request's end.
+        can_reuse = earlier and earlier.messages and earlier.messages[-1]["role"] != "assistant"
+        if earlier and can_reuse and sent[: len(earlier.sent)] == earlier.sent:
+            known = earlier
+        new = read_messages(sent, start=len(known.sent), any_role=True)
+        return Request(messages=known.messages + [message for message, _ in new], sent=sent)
 
 
 def dialect_of(path: str) -> Dialect | None:
     path = path.rstrip("/")
     if path.endswith("/chat/completions"):
-        return Dialect(_read_messages, read_completion)
+        return Dialect(_find_messages, read_completion)
     if path.endswith("/completions"):
-        return Dialect(_read_prompt, read_completion)
+        return Dialect(_find_prompt, read_completion)
     if path.endswith("/responses"):
-        return Dialect(_read_input, read_response)
+        return Dialect(_find_input, read_response)
     if path.endswith("/messages") and "/threads/" not in path:  # that is OpenAI's Assistants API
-        return Dialect(_read_messages, read_message)
+        return Dialect(_find_messages, read_message)
     return None
 
 
-def _read_messages(fields: Json) -> Request:
-    return _request(fields["messages"], system=fields.get("system"))
+def _find_messages(fields: Json) -> list[Any]:
+    return [*_system(fields.get("system")), *_objects(fields["messages"])]
 
 
-def _read_prompt(fields: Json) -> Request:
+def _find_prompt(fields: Json) -> list[Any]:
     prompt = fields["prompt"]
     if isinstance(prompt, list) and len(prompt) == 1:
         prompt = prompt[0]
     if not isinstance(prompt, str):
         raise UnreadableError("its prompt is a batch, or token ids")
-    return _request([{"role": "user", "content": prompt}], system=None)
+    return [{"role": "user", "content": prompt}]
 
 
-def _read_input(fields: Json) -> Request:
+def _find_input(fields: Json) -> list[Any]:
     if fields.get("conversation") or fields.get("background"):
         raise UnreadableError(
             "with `conversation` or `background`, the turns do not all pass through the proxy"
         )
+    messages = _system(fields.get("instructions"))
+    if fields.get("previous_response_id"):
+        # This stands for the history that the upstream keeps. The id tells equal inputs of two turns apart.
+        messages.append({"role": "assistant", "reasoning_content": fields["previous_response_id"]})
     items = fields.get("input") or []
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
-    request = _request(items, system=fields.get("instructions"))
-    if fields.get("previous_response_id"):
-        # This stands for the history that the upstream keeps, and tells equal inputs of two turns apart.
-        earlier = {"role": "assistant", "content": None, "id": fields["previous_response_id"]}
-        place = 1 if fields.get("instructions") else 0
-        request.messages.insert(place, earlier)
-        request.sent.insert(place, earlier)
-    return request
+    return messages + _objects(items)
 
 
-def _request(messages: Any, *, system: Any) -> Request:
+def _system(content: Any) -> list[Json]:
+    return [{"role": "system", "content": content}] if content else []
+
+
+def _objects(messages: Any) -> list[Json]:
     if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
         raise UnreadableError("its messages are not a list of objects")
-    if system:
-        messages = [{"role": "system", "content": system}, *messages]
-    return Request(messages=convert(messages, any_role=True), sent=messages)
+    return messages

@@ -80,7 +80,7 @@ class Episodes:
             warn_once("An agent started again under an open episode's name. Its earlier attempt is lost")
             self._end(episode, outcome=None, loss="its name began another episode")
             successor = self._start(names, request, recording)
-            successor.replaced = episode.conversation.last_request
+            successor.replaced = episode.conversation.last_request.messages
             return successor
         if not episode.conversation.add(request, recording, retried=retried):
             self.counts["repeats"] += 1

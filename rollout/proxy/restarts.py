@@ -53,7 +53,7 @@ def is_from_replaced_attempt(
     conversation: Conversation, replaced: list[Message], request: list[Message]
 ) -> bool:
     """Whether a request goes on from `replaced`, the last request of an attempt that was taken for dead."""
-    skips_turns = count_replies(request) > count_replies(conversation.last_request) + 1
+    skips_turns = count_replies(request) > count_replies(conversation.last_request.messages) + 1
     return skips_turns and request[: len(replaced)] == replaced
 
 
@@ -62,7 +62,7 @@ def _refers_back(conversation: Conversation, prompt: str) -> bool:
     first = prompt_of(conversation.opening)
     if first.strip() in prompt:
         return True
-    last_answer = text_of(conversation.last_request[-1]["content"]).strip()
+    last_answer = text_of(conversation.last_request.messages[-1]["content"]).strip()
     if prompt.strip() == last_answer or (len(last_answer) >= TELLING_CHARACTERS and last_answer in prompt):
         return True
     if any(quotes(prompt, reply) for reply in conversation.latest_replies()):

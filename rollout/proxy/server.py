@@ -109,8 +109,10 @@ class Proxy:
         self, request: web.BaseRequest, names: Names, body: bytes, recording: Recording
     ) -> Episode | None:
         retried = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # the official clients set it
+        episode = self.episodes.open.get(names.episode)
+        earlier = episode.conversation.last_request if episode else None
         try:
-            read = recording.dialect.read_request(parse_request(request, body))
+            read = recording.dialect.read_request(parse_request(request, body), earlier)
             return self.episodes.admit(names, read, recording, retried=retried)
         except (RefusalError, LimitError):
             raise

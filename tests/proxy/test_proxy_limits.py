@@ -58,7 +58,14 @@ def test_a_request_over_a_limit_is_refused_and_its_episode_goes_on(model, client
     too_large = gzip.compress(bytes(MIB)) * 65
     too_many = gzip.compress(b"[%b]" % (b"[]," * limits.MOST_REQUEST_VALUES))
     too_deep = gzip.compress(b"[" * 201 + b"]" * 201)
-    for body, words in [(too_large, "64 MiB"), (too_many, "1,000,000 values"), (too_deep, "200 levels")]:
+    in_a_string = gzip.compress(b'"%b"' % (b"[]," * 3 * limits.MOST_REQUEST_VALUES), compresslevel=1)
+    refusals = {
+        too_large: "64 MiB",
+        too_many: "1,000,000 values",
+        too_deep: "200 levels",
+        in_a_string: "in its strings",
+    }
+    for body, words in refusals.items():
         response = client.post(path, content=body, headers=NAMES | {"Content-Encoding": "gzip"})
         assert (response.status_code, response.headers["X-Should-Retry"]) == (413, "false")
         assert words in response.json()["error"]["message"]
