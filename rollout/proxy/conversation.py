@@ -39,21 +39,21 @@ class _Sequel(NamedTuple):
 
 
 class Conversation:
-    def __init__(self, request: Request, recording: Recording) -> None:
-        self.messages = convert(request.messages, prompt=len(request.messages))
+    def __init__(self, request: Request, calls: list[Recording]) -> None:
+        """`calls` are those that were made with the first request."""
+        self._set_opening(request.messages)
         self.examples = count_replies(request.messages)
         """The number of assistant messages in a few-shot prompt. They are not turns."""
-        self.size = _size(self.messages)
         self.last_request = request
         self.sends_history = False
         """Whether a request has been seen to hold an earlier one, or its reply."""
-        self.opening = request.messages
         self.sends_replies = False
         """Whether a request has been seen to hold a reply as an assistant's message."""
         self._rewrites_history = False
+        self._prompt_grew = False
         key = request.key()
         self._seen = {key}
-        self._waiting = {key: [recording]}
+        self._waiting = {key: calls}
         """For each request whose reply is not yet a turn, this holds the calls that were made with it."""
         self._rewound: tuple[int, Recording] | None = None
         """The latest call that repeated an earlier turn's request."""
@@ -96,11 +96,11 @@ class Conversation:
         self._follow_rewind(echo)
         replies = self._take_replies(sequel)
         if replies and history_in_prompt:
-            grew = _text(answers[0]).startswith(earlier)
-            telling = grew or len(_text(replies[-1])) >= TELLING_CHARACTERS
-            self.sends_history |= telling and quotes(sequel.new_text, replies[-1])
+            self._note_growth(replies[-1], earlier=earlier, now=_text(answers[0]), new_text=sequel.new_text)
             answers[0]["content"] = sequel.new_text.removeprefix(_text(replies[-1]).strip()).lstrip()
-        if replies or sequel.only_appends:  # otherwise the answers are old ones, trimmed after a failure
+        if not (replies or has_replies or self._waiting or self.turns):
+            self._set_opening(messages)  # the first prompt got no reply that was kept
+        elif replies or sequel.only_appends:  # otherwise the answers are old ones, trimmed after a failure
             self._extend(replies + answers)
         self.sends_replies |= has_replies
         self.sends_history |= has_replies or (sequel.only_appends and bool(replies))
@@ -114,13 +114,31 @@ class Conversation:
         """Add the last replies, which no request has answered."""
         self._extend(self._take_replies(_Sequel(), closing=True))
 
+    def take_last_calls(self) -> list[Recording]:
+        """Give up the calls of the last request, which turn out to be another episode's."""
+        return self._waiting.pop(self.last_request.key(), [])
+
     def latest_replies(self) -> list[Message]:
         """Return the replies that are not yet turns."""
         calls = (call for calls in self._waiting.values() for call in calls)
         return [choice for call in calls for choice in call.reply().choices]
 
+    def _set_opening(self, request: list[Message]) -> None:
+        self.opening = request
+        self.messages = convert(request, prompt=len(request))
+        self.size = _size(self.messages)
+        self.turns = 0
+
+    def _note_growth(self, reply: Message, *, earlier: str, now: str, new_text: str) -> None:
+        """Learn whether the agent writes its history into its prompt, or sends only its observation."""
+        grew = len(now) > len(earlier) > 0 and now.startswith(earlier)
+        telling = grew or len(_text(reply)) >= TELLING_CHARACTERS
+        self.sends_history |= (grew and self._prompt_grew) or (telling and quotes(new_text, reply))
+        self._prompt_grew = grew
+
     def _extend(self, messages: list[Message]) -> None:
         self.messages += messages
+        self.turns += count_replies(messages)
         self.size += _size(messages)
 
     def _has_looped(self, key: int, echo: Message | None) -> bool:

@@ -76,12 +76,14 @@ class Episodes:
         episode = self.open.get(names.episode)
         if episode is None:
             return self._admit_to_closed(names, request, recording)
+        conversation = episode.conversation
         if self._restarts(episode, names, request.messages):
-            warn_once("An agent started again under an open episode's name. Its earlier attempt is lost")
-            self._end(episode, outcome=None, loss="its name began another episode")
-            successor = self._start(names, request, recording)
-            successor.replaced = episode.conversation.last_request.messages
+            successor = self._start_again(episode, names, request, [recording])
+            successor.replaced = conversation.last_request.messages
             return successor
+        if not names.attempt and restarts.began_with_last_request(conversation, request.messages):
+            calls = conversation.take_last_calls()
+            episode = self._start_again(episode, names, conversation.last_request, calls)
         if not episode.conversation.add(request, recording, retried=retried):
             self.counts["repeats"] += 1
         elif episode.conversation.size > LARGEST_TRANSCRIPT:
@@ -154,9 +156,9 @@ class Episodes:
     def _admit_to_closed(self, names: Names, request: Request, recording: Recording) -> Episode | None:
         ending = self.ended.get(names.episode)
         if ending is None:
-            return self._start(names, request, recording)
+            return self._start(names, request, [recording])
         if _begins_another(ending, names, request.messages):
-            return self._start(names, request, recording)
+            return self._start(names, request, [recording])
         if ending.stop:
             raise abort_error(ending.stop)
         warn_once("Requests of episodes that have been rewarded or lost are passed on ungated")
@@ -185,9 +187,16 @@ class Episodes:
             )
         return start == "restarts"
 
-    def _start(self, names: Names, request: Request, recording: Recording) -> Episode:
+    def _start_again(
+        self, episode: Episode, names: Names, request: Request, calls: list[Recording]
+    ) -> Episode:
+        warn_once("An agent started again under an open episode's name. Its earlier attempt is lost")
+        self._end(episode, outcome=None)
+        return self._start(names, request, calls)
+
+    def _start(self, names: Names, request: Request, calls: list[Recording]) -> Episode:
         task = names.task or task_name(request.sent)
-        episode = Episode(names=names, task=task, conversation=Conversation(request, recording))
+        episode = Episode(names=names, task=task, conversation=Conversation(request, calls))
         with self._surviving():
             visit = self._visit(task, names.group) if names.group else None
             episode.session = self.gate.start(task, visit=visit)

@@ -44,6 +44,20 @@ def classify(conversation: Conversation, request: list[Message]) -> Start:
     return "continues" if _refers_back(conversation, prompt_of(request)) else "unclear"
 
 
+def began_with_last_request(conversation: Conversation, request: list[Message]) -> bool:
+    """Whether a request shows that the one before it was a first request, though turns had been counted.
+
+    An agent that starts again during its first turn looks like one that sends no history, until it does.
+    """
+    if conversation.sends_replies or not conversation.turns:
+        return False
+    last = conversation.last_request.messages
+    if count_replies(request) != conversation.examples + 1 or request[: len(last)] != last:
+        return False
+    pairs = zip(conversation.opening, last, strict=False)
+    return all(_is_alike(_text(first), _text(second)) for first, second in pairs)
+
+
 def fingerprint(request: list[Message]) -> str:
     """Return a short text that is the same for one prompt with other details, in every process."""
     return digest([_DETAIL.sub("0", _text(message)) for message in request])

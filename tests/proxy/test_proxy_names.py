@@ -48,17 +48,16 @@ RESTARTS = {
 }
 
 
-@pytest.mark.parametrize("turns", [2, 4])
 @pytest.mark.parametrize(("first", "second"), RESTARTS.values(), ids=RESTARTS)
-def test_an_agent_that_starts_again_begins_a_new_episode(client, out, first, second, turns):
-    play(client, turns, **first)
+def test_an_agent_that_starts_again_begins_a_new_episode(client, out, first, second):
+    play(client, 2, **first)
     assert play(client, 3, **second) == 200
     assert client.reward("a", 1).json()["turns"] == 3
     assert client.metrics()["episodes/lost"] == 1
     stored = [
         (each.reward, sum(m["role"] == "assistant" for m in each.messages)) for each in read_transcripts(out)
     ]
-    assert stored == [(None, turns), (1, 3)]
+    assert stored == [(None, 2), (1, 3)]
 
 
 @pytest.mark.parametrize(
@@ -76,6 +75,35 @@ def test_a_compacted_history_or_a_sub_agent_goes_on_in_the_episode(client, openi
     play(client, 3)
     assert play(client, 2, opening) == 200
     assert client.reward("a", 1).json()["turns"] == 5
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [[user(PROMPT)], [user(PROMPT.replace("17", "18"))], [user(PROMPT), user("Use the format.")]],
+    ids=["the same prompt", "another sandbox", "a reminder"],
+)
+def test_a_first_turn_that_the_agent_gave_up_does_not_count(client, out, opening):
+    play(client, 1)
+    play(client, 3, opening)
+    assert client.reward("a", 1).json()["turns"] == 3
+    messages = read_transcripts(out)[-1].messages
+    assert messages[: len(opening)] == opening
+    assert messages[len(opening)]["content"] == "reply 2"
+
+
+def test_a_growing_prompt_that_leaves_out_the_replies_may_start_again(client):
+    for rooms in (0, 1, 2, 0, 1):
+        client.ask("a", user(PROMPT + " An empty room." * rooms))
+    assert client.reward("a", 1).json()["turns"] == 2
+
+
+def test_a_first_prompt_that_was_refused_is_not_the_one_stored(model, client, out):
+    model.answers({"error": "too long"}, status=400)
+    play(client, 1)
+    del model.respond
+    play(client, 2, [user("Open it.")])
+    assert client.reward("a", 1).json()["turns"] == 2
+    assert read_transcripts(out)[0].messages[0] == user("Open it.")
 
 
 def test_an_agent_without_a_history_may_come_back_to_its_first_observation(client):

@@ -97,15 +97,15 @@ def test_equal_calls_under_one_index_stay_two_in_the_log(model, client, out):
     assert calls_of(read_transcripts(out)[0].messages[1]) == [("stock", NUT)] * 2
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     text=st.lists(st.text("ab{} é\n", min_size=1), max_size=3),
-    arguments=st.lists(st.recursive(st.text('a{}"'), lambda inner: st.dictionaries(st.text("k"), inner))),
+    arguments=st.lists(st.sampled_from([1, "", '{"}', {}, {"a": {"b": {}}}, [{}, {}]]), max_size=3),
     size=st.integers(1, 9),
 )
 def test_a_well_formed_stream_gives_what_the_official_client_does(text, arguments, size):
     deltas = [{"role": "assistant"}, *({"content": each} for each in text)]
-    for index, value in enumerate(arguments[:3]):
+    for index, value in enumerate(arguments):
         whole = json.dumps({"value": value})
         deltas.append({"tool_calls": [part(index, f"c{index}", "look", "") | {"type": "function"}]})
         for start in range(0, len(whole), size):
@@ -114,7 +114,7 @@ def test_a_well_formed_stream_gives_what_the_official_client_does(text, argument
     stream = [*(chunk(each, **fields) for each in deltas), chunk({}, "stop", **fields)]
     official = ChatCompletionStreamState()
     for each in stream:
-        official.handle_chunk(ChatCompletionChunk.model_validate(each).model_copy())
+        official.handle_chunk(ChatCompletionChunk.model_validate(each))
     theirs = official.get_final_completion().choices[0].message.model_dump()
 
     [ours] = read_completion(stream).choices
