@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -241,6 +242,8 @@ class Episodes:
             stop_reason = "error" if outcome.reward is None else "rewarded"
         transcript = {
             "episode": names.episode,
+            # A name may come back with the same messages, and the log's reader must not take that for a copy.
+            "uuid": uuid.uuid4().hex,
             "task": episode.task,
             "unit": episode.task,
             "group": names.group or None,

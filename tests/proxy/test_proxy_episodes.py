@@ -287,12 +287,14 @@ def test_a_restart_resumes_appends_and_knows_the_outcomes(model, out, aborting):
 
 
 def test_a_last_line_is_left_out_only_if_it_is_a_proxy_s_and_unfinished(client, out, tmp_path):
-    play(client, "a", 1)
-    client.reward("a", 1)
-    line = (out / "transcripts.jsonl").read_text()
-    (out / "transcripts.jsonl").write_text(line + line.strip())
+    for name in "ab":
+        play(client, name, 1)
+        client.reward(name, 1)
+    lines = (out / "transcripts.jsonl").read_text()
+    line = lines.splitlines(keepends=True)[0]
+    (out / "transcripts.jsonl").write_text(lines.strip())
     assert len(read_transcripts(out)) == 2
-    assert Journal(out / "transcripts.jsonl").path.read_text() == line * 2
+    assert Journal(out / "transcripts.jsonl").path.read_text() == lines
     (tmp_path / "transcripts.jsonl").write_text(line + line[:30])
     with pytest.raises(ValueError, match="line 2"):
         read_transcripts(tmp_path / "transcripts.jsonl")

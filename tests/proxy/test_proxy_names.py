@@ -3,7 +3,7 @@
 import pytest
 
 from doomcut import read_transcripts
-from support.proxy import assistant, proxied, user
+from support.proxy import assistant, completion, proxied, user
 
 PROMPT = "Find the key and open the door of the cellar, in the sandbox box-17."
 NO_TASK = {"X-Doomcut-Task": ""}
@@ -104,6 +104,14 @@ def test_a_first_prompt_that_was_refused_is_not_the_one_stored(model, client, ou
     play(client, 2, [user("Open it.")])
     assert client.reward("a", 1).json()["turns"] == 2
     assert read_transcripts(out)[0].messages[0] == user("Open it.")
+
+
+def test_equal_episodes_under_one_name_are_not_copies(model, client, out):
+    model.answers(completion({"content": "look"}))
+    for _ in range(6):
+        play(client, 2)
+        client.reward("a", 1)
+    assert len(read_transcripts(out)) == 6
 
 
 def test_an_agent_without_a_history_may_come_back_to_its_first_observation(client):
