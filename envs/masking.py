@@ -5,8 +5,9 @@ No pattern here scans the same stretch of text twice, so the time is linear in t
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 from urllib.parse import quote, quote_plus
 
 HIDDEN = "<hidden>"
@@ -104,6 +105,17 @@ def mask_observation(text: str) -> str:
     if _FAILURE.search(text[:_FAILURE_WITHIN]):
         return _URL.sub(lambda url: _mask_by_form(url[0]), text)
     return text
+
+
+def mask_settings(value: Any, name: str = "") -> Any:
+    """Return nested settings with each text masked, or hidden whole if its name is that of a secret."""
+    if isinstance(value, Mapping):
+        return {key: mask_settings(each, str(key)) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [mask_settings(each, name) for each in value]
+    if isinstance(value, str):
+        return HIDDEN if is_secret_name(name) else mask_secrets(value)
+    return value
 
 
 def is_secret_name(name: str) -> bool:

@@ -147,7 +147,9 @@ class Chat:
 
     def write(self, text: str) -> list[int]:
         """The ids of a reply as the model should give it: for demonstrations."""
-        ender = self.end_of_turn if self.end_of_turn in self.enders else self._eos
+        ender = self._eos
+        if self.end_of_turn is not None and self.end_of_turn in self.enders:
+            ender = self.end_of_turn
         if self._final:
             text = self._final + text
         text = f"</think>\n\n{text}" if self.opens_thinking and "</think>" not in text else text

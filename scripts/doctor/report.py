@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...calibration.files import write_json
-from ...envs.masking import HIDDEN, is_secret_name, mask_secrets
+from ...envs.masking import HIDDEN, is_secret_name, mask_secrets, mask_settings
 from ...rollout import Config
 from .lines import Result
 
@@ -35,10 +35,7 @@ class Scrubber:
     def tree(self, value: Any) -> Any:
         """Scrub nested values, and write infinities as text, since JSON has none."""
         if isinstance(value, Mapping):
-            return {
-                key: HIDDEN if isinstance(each, str) and is_secret_name(str(key)) else self.tree(each)
-                for key, each in value.items()
-            }
+            return {key: self.tree(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return list(map(self.tree, value))
         if isinstance(value, str):
@@ -61,7 +58,7 @@ def write_report(path: Path, config: Config, results: list[Result], finished: bo
         "config": settings,
         "checks": [{**vars(result), "lines": [vars(line) for line in result.lines]} for result in results],
     }
-    write_json(path, Scrubber(config).tree(content))
+    write_json(path, Scrubber(config).tree(mask_settings(content)))
 
 
 def _secrets(value: Any, secret: bool = False) -> Iterator[str]:

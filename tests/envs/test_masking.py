@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from doomcut.envs.hosting.guard import MOST_ERROR_CHARACTERS, describe
-from doomcut.envs.masking import mask_observation, mask_secrets
+from doomcut.envs.masking import mask_observation, mask_secrets, mask_settings
+from doomcut.rollout import load_config
 
 RANDOM = "Zq7" * 12
 
@@ -109,6 +110,14 @@ def test_an_observation_keeps_what_a_task_may_need(monkeypatch):
     assert mask_observation(page) == page
     assert mask_observation(f"env says {RANDOM}") == "env says <hidden>"
     assert mask_observation(f"Error. {page}") == f"Error. {page}".replace("abc123", "<hidden>")
+
+
+def test_settings_lose_their_secrets_and_nothing_else():
+    defaults = load_config("quickstart").model_dump(mode="json")
+    assert mask_settings(defaults) == defaults
+    settings = {"env": {"url": "http://me:pw@127.0.0.1", "kwargs": {"api_keys": ["a"], "max_tokens": 9}}}
+    masked = {"url": "http://<hidden>@127.0.0.1", "kwargs": {"api_keys": ["<hidden>"], "max_tokens": 9}}
+    assert mask_settings(settings) == {"env": masked}
 
 
 def test_an_error_is_masked_before_it_is_shortened():
