@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...calibration.csv_header import folded
 from .fields import TASKS, Record, as_reward, listed
 from .types import LoggedEpisode
 
@@ -16,7 +17,11 @@ _TERM = re.compile(
     rf"\s*(?P<sign>[+-]?)\s*(?:(?P<before>{_NUMBER})\s*\*)?(?P<name>.+?)(?:\*\s*(?P<after>{_NUMBER})\s*)?"
     r"(?=\+|\s-|$)"
 )
-_NOT_REWARDS = ("step", "advantage", "prompt", "completion", "doomcut_aborted", "image", "id", *TASKS)
+_NUMBER_CELL = re.compile(r"|nan|[+-]?[.,]?\d[\d.,]*(?:e[+-]?\d+)?", re.IGNORECASE)
+_NOT_REWARDS = {
+    *map(folded, ("step", "advantage", "prompt", "completion", "doomcut_aborted", "image", "id", *TASKS)),
+    *map(folded, ("", "Unnamed: 0")),  # the index that pandas adds to a CSV
+}
 
 
 class Summed(NamedTuple):
@@ -51,10 +56,12 @@ def trl_columns(record: Record) -> dict[str, float | None]:
     is_csv = isinstance(record.get("step"), str)
     columns = {}
     for name, value in record.fields.items():
-        is_number = value is None or type(value) in (int, float) or (is_csv and isinstance(value, str))
-        if is_number and name and name.lower() not in _NOT_REWARDS:
-            with suppress(ValueError):
-                columns[name] = as_reward(float(value or "nan") if is_csv else value, name)
+        is_number = value is None or type(value) in (int, float)
+        if is_csv and isinstance(value, str):
+            is_number = bool(_NUMBER_CELL.fullmatch(value.strip()))
+        if is_number and folded(name) not in _NOT_REWARDS:
+            with suppress(ValueError):  # A logged answer may look like a number, and be none.
+                columns[name] = as_reward(value, name)
     return columns
 
 

@@ -62,6 +62,7 @@ def cascade(labelled):
     ):
         assert words in shown
     assert "held-out tasks" not in shown.lower()  # its promise is `pool`
+    assert "successes) of 12 tasks." in " ".join(shown.split())  # so it is tested on the tasks that it learnt
     return path
 
 

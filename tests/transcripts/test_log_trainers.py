@@ -104,6 +104,15 @@ def test_a_number_that_trl_only_logged_is_no_reward(trl_log):
     assert set(rewards(logs)) == {None}
 
 
+def test_trl_s_table_as_a_spreadsheet_saves_it(write):
+    rows = [
+        "; Step; Prompt; Completion; Correct; Format; Advantage",
+        "0;1;a;b;1;0,25;0,7",
+        "1;1;a;c;0;0,25;-0,7",
+    ]
+    assert rewards(read_transcripts(write("a.csv", "\n".join(rows)))) == [1.25, 0.25]
+
+
 def test_a_gated_run_of_trl_is_refused(trl_log, tmp_path):
     extra = {"doomcut_aborted": [number == 7 for number in range(8)]}
     folder = trl_log({"solved": FORMAT}, [1], extra=extra)
