@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...envs.masking import HIDDEN, is_secret_name, mask_secrets
+from ...envs.masking import mask_settings
 
 UNKNOWN = "n/a"
 
@@ -80,11 +80,11 @@ def scorecard(folders: list[Path]) -> Scorecard:
     summaries = [_summary(folder) for folder in folders]
     sections = {"Run": []}
     for key, label in _ALWAYS_SHOWN.items():
-        sections["Run"].append((label, _masked(key, [_text(each, key) for each in settings])))
+        sections["Run"].append((label, [_text(each, key) for each in settings]))
     for key in dict.fromkeys(key for each in settings for key in each if key not in _ALWAYS_SHOWN):
         row = [_text(each, key) for each in settings]
         if len(set(row)) > 1:
-            sections.setdefault("Settings that differ", []).append((key, _masked(key, row)))
+            sections.setdefault("Settings that differ", []).append((key, row))
     for title, measures in MEASURES.items():
         sections[title] = [
             (label, [UNKNOWN if each.get(key) is None else format(each[key], form) for each in summaries])
@@ -101,19 +101,13 @@ def _text(settings: dict[str, Any], key: str) -> str:
     return "not set" if value is None else str(value)
 
 
-def _masked(key: str, texts: list[str]) -> list[str]:
-    if is_secret_name(key.rpartition(".")[2]):
-        return [text if text in (UNKNOWN, "not set") else HIDDEN for text in texts]
-    return list(map(mask_secrets, texts))
-
-
 def _settings(folder: Path) -> dict[str, Any]:
     # The light install lacks what reads a run, and its reports need this module's types.
     from ...rollout.config.files import flatten
     from ...rollout.storage.runs import read_manifest
 
     manifest = read_manifest(folder)
-    return {"mode": _MODES[manifest.mode]} | flatten(manifest.config | {"wandb": None})
+    return {"mode": _MODES[manifest.mode]} | flatten(mask_settings(manifest.config | {"wandb": None}))
 
 
 def _summary(folder: Path) -> dict[str, Any]:
