@@ -19,6 +19,7 @@ BENCHMARKS = (
     "faults",
     "isolation",
     "logs",
+    "long-episodes",
     "memory",
     "online",
     "proxy",

@@ -93,26 +93,46 @@ class _WordMatrix:
     def __init__(
         self, sets: WordSets, fit: np.ndarray, spans: tuple[np.ndarray, np.ndarray] | None = None
     ) -> None:
-        ones = np.ones(len(sets.words), np.float32)
-        present = sparse.csr_array((ones, sets.words, sets.bounds), shape=(len(fit), BUCKETS))[fit]
-        self.words = np.flatnonzero(present.sum(axis=0) > 1)  # a word that is seen once teaches nothing
-        self._present = present[:, self.words].astype(float)
+        counts = np.zeros(BUCKETS, int)
+        for rows, block in sets.blocks():
+            counts += np.bincount(block.words[fit[rows].repeat(np.diff(block.bounds))], minlength=BUCKETS)
+        self.words = np.flatnonzero(counts > 1)  # a word that is seen once teaches nothing
+        self._blocks = _presence_blocks(sets, fit, self.words)
         self._spans = spans
-        sizes = self._with_earlier_rows(self._present.sum(axis=1))
+        sizes = self._with_earlier_rows(np.concatenate([np.diff(block.indptr) for block in self._blocks]))
         self._scale = 1 / np.sqrt(np.maximum(1, sizes))[:, None]
 
     def times(self, weights: np.ndarray) -> np.ndarray:
-        return self._scale * self._with_earlier_rows(self._present @ weights)
+        products = np.concatenate([block @ weights for block in self._blocks])
+        return self._scale * self._with_earlier_rows(products)
 
     def transposed_times(self, values: np.ndarray) -> np.ndarray:
         values = values * self._scale
         if self._spans:  # each row takes the sum over itself and its episode's later rows
             totals = values.cumsum(axis=0)
             values = totals[self._spans[1]] - totals + values
-        return self._present.T @ values
+        product = np.zeros((len(self.words), values.shape[1]))
+        first = 0
+        for block in self._blocks:
+            rows = len(block.indptr) - 1
+            product += block.T @ values[first : first + rows]
+            first += rows
+        return product
 
     def _with_earlier_rows(self, values: np.ndarray) -> np.ndarray:
         return running_totals(values, self._spans[0]) if self._spans else values
+
+
+def _presence_blocks(sets: WordSets, fit: np.ndarray, words: np.ndarray) -> list[sparse.csr_array]:
+    """Return the `[rows, words]` matrix of ones for the rows in `fit`, in blocks that share their ones."""
+    ones = np.ones(max(len(block.words) for _, block in sets.blocks()))
+    blocks = []
+    for rows, block in sets.blocks():
+        entries = (ones[: len(block.words)], block.words.astype(np.int32), block.bounds.astype(np.int32))
+        present = sparse.csr_array(entries, shape=(len(fit[rows]), BUCKETS))[fit[rows]][:, words]
+        present.data = ones[: len(present.data)]
+        blocks.append(present)
+    return blocks
 
 
 def _fit_words(

@@ -1,7 +1,7 @@
 """Holds the features of many episodes as arrays, with one row for each decision of a gate."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Self
@@ -11,6 +11,7 @@ import numpy as np
 from .features import TEXT_FEATURES, Text
 
 FOLDS = 5
+BLOCK_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +29,21 @@ class WordSets:
             bounds=np.cumsum([0, *map(len, rows)]),
         )
 
+    def blocks(self) -> Iterator[tuple[slice, "WordSets"]]:
+        """Yield a few rows at a time. Working on all of them at once would take many times their memory."""
+        for first in range(0, max(1, len(self.bounds) - 1), BLOCK_ROWS):
+            bounds = self.bounds[first : first + BLOCK_ROWS + 1]
+            block = WordSets(words=self.words[bounds[0] : bounds[-1]], bounds=bounds - bounds[0])
+            yield slice(first, first + BLOCK_ROWS), block
+
     def sums(self, weights: np.ndarray) -> np.ndarray:
         """Sum `[BUCKETS, columns]` integer weights over each row's words, giving `[rows, columns]`."""
-        totals = np.zeros((len(self.words) + 1, weights.shape[1]), np.int64)
-        np.cumsum(weights.take(self.words, axis=0), axis=0, out=totals[1:])
-        return np.diff(totals[self.bounds], axis=0)
+        sums = []
+        for _, block in self.blocks():
+            totals = np.zeros((len(block.words) + 1, weights.shape[1]), np.int64)
+            np.cumsum(weights.take(block.words, axis=0), axis=0, out=totals[1:])
+            sums.append(np.diff(totals[block.bounds], axis=0))
+        return np.concatenate(sums)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from doomcut.rollout.gating import schedule
+from doomcut.rollout.gating.background import inline
 from doomcut.rollout.runtime.process import collect_garbage_seldom
 from support import REPOSITORY
 
@@ -22,6 +24,18 @@ collect_garbage_seldom()
 def scratch_caches(tmp_path_factory):
     for name in ("DOOMCUT_CACHE", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def refits_end_at_once():
+    """A test's loop is faster than any fit, so its results would depend on the machine.
+
+    A default gate still takes each fit up at its usual count. `test_background.py` uses the real process.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "refit_in_background", inline)
+        patch.setattr(schedule, "warm_up", lambda: None)
+        yield
 
 
 @pytest.fixture(scope="session")

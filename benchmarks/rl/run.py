@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
+from doomcut import Gate
 from doomcut.rollout import Collector, Config, EpisodeSpec, Group, load_config
+from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.types import Metrics
 from doomcut.rollout.runtime.process import collect_garbage_seldom
 from doomcut.rollout.trainers import TrainingCollector, make_batch
@@ -88,6 +90,8 @@ def train(run: Run) -> Result:
         spent[part] += time.perf_counter() - started
 
     with TrainingCollector(capped) as collector, Collector(load_config(config, ["gate.mode=off"])) as judge:
+        # A run has one core, and a refit in the background would use another for nothing.
+        collector.gate = Gate.load(collector.gate.snapshot(), spawn=inline)
 
         def validated() -> Point:
             judge.update_weights(learner.policy)

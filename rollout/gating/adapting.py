@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-from .gate import Gate, Spawn, inline
+from .background import Spawn
+from .gate import Gate
 
 GateSource = Gate | Mapping[str, Any] | str | PathLike[str] | None
 """A gate, the settings of a new online one, or the path of a saved one. None means `Gate()`."""
 
 
-def as_gate(source: GateSource, spawn: Spawn = inline) -> Gate:
+def as_gate(source: GateSource, spawn: Spawn | None = None) -> Gate:
     """Return the gate that a user's setting describes. The key `path` names a saved gate or a cascade."""
     if isinstance(source, Gate):
         return source

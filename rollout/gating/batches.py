@@ -12,10 +12,10 @@ from .budget import Allowance, RecallBudget
 from .draws import UsedNames
 from .outcome import Outcome
 from .policy import Policy, threshold_flagging, threshold_losing
-from .refitting import LEAST_OF_EACH_OUTCOME
 from .session import Decider, Session
 from .state import DEFAULT_GROUP_SIZE, GateState
 from .types import START, Forecast, Metrics, Query, SessionSetup, Verdict
+from .window import LEAST_OF_EACH_OUTCOME
 
 LEAST_BATCH = 16
 MOST_BATCHES = 32

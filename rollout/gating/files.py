@@ -20,6 +20,7 @@ from .outcome import Outcome
 from .settings import Settings
 from .state import GateState
 from .types import Checkpoint
+from .window import Window
 
 STATE = "gate.json"
 WINDOW = "window.parquet"
@@ -144,25 +145,22 @@ def _example_fields(example: Example) -> dict[str, Any]:
     }
 
 
-def _read_window(path: Path) -> deque[Example]:
+def _read_window(path: Path) -> Window:
     import pyarrow.parquet as pq
 
     try:
         table = pq.read_table(path)
         if "example" not in table.column_names:
-            return deque(map(migrations.example_of_record, table.to_pylist()))
-        window: deque[Example] = deque()
-        for text, states in zip(table["example"].to_pylist(), table["activations"], strict=True):
-            fields = migrations.example(json.loads(text))
-            window.append(_example_from(fields, [np.array(state.values) for state in states]))
-        return window
+            return Window(map(migrations.example_of_record, table.to_pylist()))
+        return Window(map(_example_from, table["example"].to_pylist(), table["activations"]))
     except (OSError, KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not doomcut's: {error}") from None
 
 
-def _example_from(fields: dict[str, Any], states: list[np.ndarray]) -> Example:
+def _example_from(row: str, states: Iterable[Any]) -> Example:
+    fields = migrations.example(json.loads(row))
     episode_words = array("H", fields["episode_words"])
-    waiting_states = deque(states)
+    waiting_states = deque(np.array(state.values) for state in states)
     checkpoints = []
     for stored in fields["checkpoints"]:
         stored["activations"] = {layer: waiting_states.popleft() for layer in stored["activations"]}

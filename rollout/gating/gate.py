@@ -3,9 +3,7 @@
 import logging
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -15,8 +13,9 @@ from ...calibration import Cascade, Replay
 from ...calibration.replay import replay as replay_flags
 from ...calibration.types import Method, Promise
 from ...probes.history import Past
-from . import files, refitting
+from . import files
 from .accounts import Accounts
+from .background import Spawn
 from .batches import (
     NO_BATCH_METRICS,
     BatchQueue,
@@ -30,6 +29,7 @@ from .draws import UsedNames, later_visit
 from .examples import Example, Log, examples_of
 from .fitting import fit_on_logs, replay
 from .policy import Policy
+from .schedule import RECENT_SUCCESSES, RefitSchedule
 from .session import Admission, SessionSource
 from .settings import Settings
 from .state import GateState
@@ -37,25 +37,8 @@ from .types import Metrics, Query, Verdict
 
 log = logging.getLogger(__name__)
 
-Spawn = Callable[..., Future]
-"""Starts a refit, as `Executor.submit` does."""
-
-RECENT_SUCCESSES = 500
-"""An online gate sets its threshold on this many of the latest successes."""
-WINDOWS_ON_ONE_LAYER = 4
-"""After choosing a layer, the gate keeps only that one for this many windows, and then compares all again."""
 PATIENCE = 100
 """The gate warns if this many episodes hold no success."""
-
-
-def inline(function: Callable[..., refitting.Refit], *arguments: object) -> Future[refitting.Refit]:
-    """Run a refit at once, in the caller's thread."""
-    future: Future[refitting.Refit] = Future()
-    try:
-        future.set_result(function(*arguments))
-    except Exception as error:
-        future.set_exception(error)
-    return future
 
 
 class Gate(SessionSource):
@@ -65,13 +48,13 @@ class Gate(SessionSource):
     or `SharedGate`.
     """
 
-    def __init__(self, recall: float = 0.9, *, spawn: Spawn = inline, **settings: float | str) -> None:
+    def __init__(self, recall: float = 0.9, *, spawn: Spawn | None = None, **settings: float | str) -> None:
         """`Gate(...)` makes an online gate. Its other keyword arguments are the fields of
         [`Settings`](#settings).
 
-        The scorer is refitted inside whichever `finish` call is due, which takes longer with wide
-        activations. To refit in the background, pass an executor's `submit` as `spawn`; a seed then no longer
-        repeats a run exactly.
+        The scorer is [refitted in the background](#refits), so `check` and `finish` never wait for it. To
+        run the refits on an executor of your own, pass its `submit` as `spawn`; a seed then no longer repeats
+        a run exactly.
         """
         super().__init__()
         self._spawn = spawn
@@ -112,7 +95,7 @@ class Gate(SessionSource):
         cls,
         path: str | PathLike[str] | Cascade | GateState,
         *,
-        spawn: Spawn = inline,
+        spawn: Spawn | None = None,
         **settings: float | str,
     ) -> Self:
         """Open a saved gate, a cascade, or a run's folder that holds a cascade.
@@ -149,9 +132,10 @@ class Gate(SessionSource):
             files.save(state, Path(folder))
 
     def snapshot(self) -> GateState:
-        """Return a copy of what `save` would write. It is quick to take, and changes nothing."""
+        """Return a copy of what `save` would write. It changes nothing in this gate."""
+        self._refits.wait()
         with self._lock:
-            self._adopt_refit()
+            self._refits.adopt_early()
             accounts = self.accounts
             accounts.lost += self._queue.open_sessions
             copy = self._state.model_copy()
@@ -159,9 +143,8 @@ class Gate(SessionSource):
             copy.payoff = copy.payoff.model_copy(deep=True)
             copy.budget = self._queue.settled_budget()
             copy.history = copy.history.copy()
-            copy.window = deque(copy.window)
-            if self._refit:  # the copy will never get its result
-                copy.next_fit_at = 0
+            copy.window = copy.window.copy()
+            self._refits.hand_over(copy)
             return copy
 
     @property
@@ -212,7 +195,7 @@ class Gate(SessionSource):
         with self._lock:
             if self._frozen:
                 return self._frozen.policy
-            self._adopt_refit()
+            self._refits.adopt_early()
             allowance = self._state.budget.model_copy().allow(episodes=1)
             return online_policy(self._state, allowance.flag_share, gradual=False)
 
@@ -253,10 +236,10 @@ class Gate(SessionSource):
         budget of aborts.
         """
         self._check_process()
+        self._refits.before_batch()
         with self._lock:
             batch = self._frozen
             if batch is None:
-                self._adopt_refit()
                 batch = open_online_batch(self._state, episodes, concurrent)
                 self._opened.add(batch.number)
             return replace(batch, earlier_visit=self._state.highest_visit, serial=self._take_serial())
@@ -286,7 +269,7 @@ class Gate(SessionSource):
             self._latest = batch
             if not self._frozen:
                 self._state.budget.settle(spent)
-        self._refit_if_due()
+        self._refits.start_if_due()
 
     def cancel_batch(self, batch: GateBatch) -> None:
         """Give back the aborts of an open batch that will not be trained on."""
@@ -298,13 +281,13 @@ class Gate(SessionSource):
     # Batches that the gate opens and closes by itself, for the sessions of `start`.
 
     def admit(self, task: str, visit: int | None, sample: int | None) -> Admission:
+        self._refits.before_batch()
         with self._lock:
             self._count_dropped()
             if self._frozen and self.cascade:
                 self._state.accounts.unseen_tasks += not self.cascade.has_seen(task)
                 batch = self._frozen
             else:
-                self._adopt_refit()
                 batch = self._queue.join(task)
             self._latest = batch
             setup = batch.setup(task, visit)
@@ -329,7 +312,7 @@ class Gate(SessionSource):
             self._learn_from(example, scored=batch is not None and batch.scored)
             if not self._frozen:
                 self._queue.leave(example.outcome.rule, example.audit_batch, example.outcome)
-        self._refit_if_due()
+        self._refits.start_if_due()
 
     def _count_dropped(self) -> None:
         while self.dropped:
@@ -357,7 +340,7 @@ class Gate(SessionSource):
         self._queue = BatchQueue(state)
         self._names = UsedNames(state.highest_visit)
         self._opened: set[int] = set()
-        self._refit: Future[refitting.Refit] | None = None
+        self._refits = RefitSchedule(state, self._lock, self._spawn)
 
     def _take_serial(self) -> int:
         self._state.next_serial += 1
@@ -382,9 +365,10 @@ class Gate(SessionSource):
             state.success_priorities = [*earlier, (highest, outcome.weight)]
         past = self._add_to_history(example)
         if outcome.reward is not None and outcome.turns:
-            state.window.append(self._without_unused_layers(replace(example, past=past, scores=())))
-            while len(state.window) > state.settings.window:
-                state.window.popleft()
+            kept = replace(example, past=past, scores=())
+            if state.settings.scorer == "behaviour":
+                kept = kept.with_layers(())
+            state.window.add(kept, most_episodes=state.settings.window, layer=state.kept_layer)
 
     def _add_to_history(self, example: Example) -> Past | None:
         """Add the episode to its task's history, and return that history as the episode could see it."""
@@ -418,65 +402,14 @@ class Gate(SessionSource):
 
     def cancel_refit(self) -> None:
         """Stop waiting for a refit whose executor is going away. The next episode starts another."""
-        with self._lock:
-            if self._refit:
-                self._refit = None
-                self._state.next_fit_at = 0
+        self._refits.cancel()
 
     def drop_activations(self) -> None:
         """Forget all hidden states, and go on with a scorer that needs none. No batch may be open."""
         with self._lock:
+            self._refits.cancel()
             state = self._state
-            self._refit = None
             state.forecaster = None
             state.kept_layer = None
             state.next_fit_at = 0
-            state.window = deque(example.with_layers(()) for example in state.window)
-
-    def _refit_if_due(self) -> None:
-        with self._lock:
-            self._adopt_refit()
-            state = self._state
-            seen = state.accounts.episodes
-            if self._frozen or self._refit or seen < state.next_fit_at:
-                return
-            # Counting is cheap next to a fit, but not free, so a long wait counts less and less often.
-            if not refitting.enough_to_fit(state.window):
-                state.next_fit_at = seen + len(state.window) // 100
-                return
-            state.next_fit_at = seen + min(seen, state.settings.refit_every)
-            examples = list(state.window)
-            self._refit = placeholder = Future()  # it keeps other threads from starting a second fit
-        try:  # outside the lock, so that other threads go on during an inline fit
-            self._refit = self._spawn(refitting.refit, examples, state.settings)
-        finally:
-            if self._refit is placeholder:
-                self.cancel_refit()
-
-    def _adopt_refit(self) -> None:
-        """Take up the result of a refit that has ended. Batches that are open keep their own scorer."""
-        future = self._refit
-        if future is None or not future.done():
-            return
-        self._refit = None
-        try:
-            refit = future.result()
-        except Exception as error:
-            log.warning("Refitting failed, so the gate keeps its last scorer: %r", error)
-            return
-        state = self._state
-        state.forecaster = refit.forecaster
-        state.success_priorities = refit.success_priorities[-RECENT_SUCCESSES:]
-        state.fits += 1
-        if refit.compared_layers:
-            state.kept_layer = refit.forecaster.layer
-            state.window = deque(map(self._without_unused_layers, state.window))
-            state.compare_layers_at = state.accounts.episodes + WINDOWS_ON_ONE_LAYER * state.settings.window
-
-    def _without_unused_layers(self, example: Example) -> Example:
-        if self.settings.scorer == "behaviour":
-            return example.with_layers(())
-        layer = self._state.kept_layer
-        if layer is None or not example.checkpoints or layer not in example.checkpoints[0].activations:
-            return example
-        return example.with_layers((layer,))
+            state.window.drop_states()

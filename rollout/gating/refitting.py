@@ -4,19 +4,17 @@ Aborted episodes have no outcome to learn from, so each audit is weighted to sta
 """
 
 import sys
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...calibration import ScoreTable
 from .dataset import Dataset, dataset_of
-from .examples import Example
 from .fitting import fit_scorer
 from .policy import Forecaster, gradual_chance
 from .settings import Settings
+from .window import Window
 
-LEAST_OF_EACH_OUTCOME = 20
 WITHIN_GROUPS = 0.7
 """The value of `Forecaster.within_groups` that is assumed until the window holds groups."""
 TOLERANCE = 1.05
@@ -31,24 +29,12 @@ class Refit(NamedTuple):
     """Whether the probe's layer was chosen among several, on a full window."""
 
 
-def enough_to_fit(window: Iterable[Example]) -> bool:
-    successes = [example.outcome.success for example in window if _has_decision(example)]
-    return min(successes.count(True), successes.count(False)) >= LEAST_OF_EACH_OUTCOME
-
-
-def _has_decision(example: Example) -> bool:
-    first = example.checkpoints[0] if example.checkpoints else None
-    return first is not None and first.text is not None and first.turn < len(example.tokens)
-
-
-def refit(window: Sequence[Example], settings: Settings) -> Refit:
-    # A stored window may hold episodes whose text was not read, for a scorer that did not need it.
-    examples = [example for example in window if not example.checkpoints or example.checkpoints[0].text]
-    data = dataset_of(examples)
+def refit(window: Window, settings: Settings) -> Refit:
+    data = _dataset_of(window)
     gradual = settings.stopping == "gradual"
     fitted = fit_scorer(
         data,
-        np.ones(len(examples), bool),
+        np.ones(len(data.table), bool),
         same_tasks=True,
         cost=settings.cost,
         seed=settings.seed,
@@ -80,12 +66,16 @@ def refit(window: Sequence[Example], settings: Settings) -> Refit:
         best = _best_threshold(forecaster, table, priorities, data.weights, settings)
         forecaster = forecaster.model_copy(update={"best_threshold": best})
     highest = table.highest_by_success(priorities).tolist()
-    layers = [len(example.checkpoints[0].activations) for example in window if example.checkpoints]
     return Refit(
         forecaster=forecaster,
         success_priorities=list(zip(highest, data.weights[table.success].tolist(), strict=True)),
-        compared_layers=len(window) == settings.window and min(layers) > 1,
+        compared_layers=window.is_full and len(data.rows.activations) > 1,
     )
+
+
+def _dataset_of(window: Window) -> Dataset:
+    # A stored window may hold episodes whose text was not read, for a scorer that did not need it.
+    return dataset_of([each for each in window if not each.checkpoints or each.checkpoints[0].text])
 
 
 def _start_cost(priorities: np.ndarray, scores: np.ndarray) -> float:
@@ -118,7 +108,11 @@ def _best_threshold(
         return np.pad(after_each_turn[:, :-1], ((0, 0), (1, 0)), constant_values=np.nan)
 
     assert forecaster.success_rate is not None
-    failure = np.nan_to_num(before_each_turn(table.scores), nan=1 - forecaster.success_rate)
+    # A turn that has no score, as the window does not keep every turn, goes by the last score before it.
+    turns = np.arange(table.scores.shape[1])
+    last_scored = np.maximum.accumulate(np.where(np.isnan(table.scores), 0, turns), axis=1)
+    scores = np.take_along_axis(table.scores, last_scored, axis=1)
+    failure = np.nan_to_num(before_each_turn(scores), nan=1 - forecaster.success_rate)
     return best_gradual_threshold(
         priorities=before_each_turn(priorities),
         variances=forecaster.variance(failure) * weights[:, None] * (table.tokens > 0),

@@ -135,6 +135,8 @@ class Session:
         self._history_before = self.visit if grouped else setup.default_group - 1
         self._transcript = Transcript(characters=setup.characters, reads_text=setup.reads_text)
         self._decisions: dict[int, Decision] = {}
+        self._awaited: list[int] = []
+        """The turns whose answers are on their way."""
         self._abort: Decision | None = None
         self._chance = 1.0
         self._flag_turn: int | None = None
@@ -193,8 +195,7 @@ class Session:
     async def acheck(self, messages: Messages, **signals: Signal) -> Decision:
         """The async form of `check`, which does not block the event loop on a `SharedGate`.
 
-        Await it before the next check and before `finish`. A late answer is not used, which biases the
-        advantages.
+        Await it before the next check and before `finish`, which raise `RuntimeError` otherwise.
         """
         return await self._aanswer(self._prepare(messages, signals))
 
@@ -241,6 +242,8 @@ class Session:
             return self.outcome
         reward = None if reward is None or self._abort else checked_reward(reward)
         success = None if reward is None else checked_success(success)
+        if reward is not None:
+            self._check_answered()
         # In plain text, anything added after an abort would be taken for one more turn.
         if messages is not None and not (self._abort and isinstance(messages, str)):
             self._transcript.read(messages, signals, final=True)
@@ -341,11 +344,17 @@ class Session:
         self, reply: object, observations: tuple[object, ...], signals: dict[str, Signal]
     ) -> Query | Decision:
         self._check_open()
+        self._check_answered()
         return self._question(self._transcript.add(reply, observations, signals))
 
     def _check_open(self) -> None:
         if self.outcome:
             raise RuntimeError("this session is finished; start another for the next episode")
+
+    def _check_answered(self, retried_turn: int | None = None) -> None:
+        """A forecast that counted only if it came in time would depend on what followed, and be a bias."""
+        if any(turn != retried_turn for turn in self._awaited):
+            raise RuntimeError("an earlier `acheck` has not returned; await it first")
 
     def _question(self, turn: int) -> Query | Decision:
         """Return the question for the batch about a turn that has been read, or the answer if it is known."""
@@ -355,6 +364,7 @@ class Session:
             return self._decisions[turn]
         if not turn or turn < len(self._transcript.tokens):
             return self._no_decision("There is no new reply to score.")
+        self._check_answered(retried_turn=turn)
         if not self.setup.scored:
             return self._record(turn, score=None, reason=self.setup.note)
         checkpoint = self._transcript.checkpoints[-1]
@@ -388,7 +398,12 @@ class Session:
     async def _aanswer(self, prepared: Query | Decision) -> Decision:
         if isinstance(prepared, Decision):
             return prepared
-        return self._decide(prepared.checkpoint, await self._decider.adecide(prepared))
+        self._awaited.append(prepared.checkpoint.turn)
+        try:
+            verdict = await self._decider.adecide(prepared)
+        finally:
+            self._awaited.remove(prepared.checkpoint.turn)
+        return self._decide(prepared.checkpoint, verdict)
 
     def _decide(self, checkpoint: Checkpoint, verdict: Verdict) -> Decision:
         turn = checkpoint.turn
@@ -399,13 +414,10 @@ class Session:
             return self._record(
                 turn, score=None, reason=f"It runs on without a score, since {verdict.cause}."
             )
-        if self.setup.start_forecast and (self.outcome or turn < max(self._decisions, default=0)):
-            warn_once("An answer came late, which biases the advantages; await each acheck")
         if not self.outcome and not self._abort:
             if self._audit_batch is None:
                 self._audit_batch = verdict.audit_batch
-            if turn >= len(self._points) - 1:  # or else the answer about a later turn has overtaken it
-                self._apply(turn, verdict)
+            self._apply(turn, verdict)
         return self._record(turn, score=verdict.forecast.score, reason=self._explain(checkpoint, verdict))
 
     def _apply(self, turn: int, verdict: Verdict) -> None:

@@ -20,7 +20,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     recall: float = Field(default=0.9, gt=0, lt=1)
     """The target: the share of the would-be successes to keep."""
     seed: int = Field(default=0, ge=0)
-    """With the same episodes in the same order, the same seed repeats a run."""
+    """With the same episodes in the same order, a seed that you give [repeats a run exactly](#refits)."""
     success_at: float = 1.0
     """The least reward that counts as a success. Rewards may be any real numbers."""
     audit_probability: float = Field(default=0.1, ge=0, le=1)
@@ -36,7 +36,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     cost: Cost = "generated"
     """The tokens to save: `generated`, or `total` for prompt tokens too."""
     window: int = Field(default=2048, ge=32)
-    """How many of the latest episodes the scorer is refitted on."""
+    """How many of the latest episodes the scorer is refitted on, within [limits on memory](#refits)."""
     refit_every: int = Field(default=512, ge=1)
     """The number of episodes between refits. Early in a run, refits come sooner."""
     baseline: Baseline = "turn"

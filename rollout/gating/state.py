@@ -1,6 +1,5 @@
 """Defines all that a gate knows, in the form in which it is saved and sent to other processes."""
 
-from collections import deque
 from uuid import uuid4
 
 from pydantic import BaseModel, Field
@@ -9,10 +8,10 @@ from ...calibration import Cascade
 from ...probes.history import History, StoredHistory
 from .accounts import Accounts
 from .budget import RecallBudget
-from .examples import Example
 from .payoff import Payoff
 from .policy import Forecaster
 from .settings import Settings
+from .window import Window
 
 DEFAULT_GROUP_SIZE = 512
 """Sessions that name no group may be of one group if they start within this many of each other."""
@@ -44,7 +43,7 @@ class GateState(BaseModel, arbitrary_types_allowed=True):
     default_group: int = 0
     next_default_group_at: int = DEFAULT_GROUP_SIZE
     """The visit from which the next default group begins."""
-    window: deque[Example] = Field(default_factory=deque, exclude=True)
+    window: Window = Field(default_factory=Window, exclude=True)
     """The latest episodes, which the next scorer is fitted on."""
     fits: int = 0
     next_fit_at: int = 0

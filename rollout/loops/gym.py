@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from ..gating import Outcome
-from ..gating.session import SessionSource, warn_once
+from ..gating.session import SessionSource
 from ..gating.types import Signal
 from .episode import GatedEpisode, check_gate
 
@@ -30,8 +30,8 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
       `outcome`, which you can pass to `doomcut.advantages`.
     - The last `info["success"]` or `info["is_success"]` says whether an episode succeeded. In an environment
       that has never given either, a success is an episode whose rewards add up to the gate's `success_at`.
-    - Put `TimeLimit` inside the wrapper. An episode that is reset or closed early counts as an error, and the
-      gate learns nothing from it.
+    - If you reset in mid-episode, as at a limit of your own, the episode's reward is what it has earned so
+      far. One whose step raised, or that is closed early, counts as an error, and teaches the gate nothing.
     - Validate on the environment without the wrapper.
     """
 
@@ -53,6 +53,8 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
         `options["doomcut"]` may hold `task`, `visit` and `sample` for [`Gate.start`](gate.md#gatestart). The
         environment does not see it.
         """
+        if self._cut_short:
+            self.finish()
         self._abandon()
         own = {}
         if options and KEY in options:
@@ -95,7 +97,7 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
         return observation, reward, terminated, truncated, {**info, KEY: own}
 
     def finish(self) -> Outcome:
-        """Call this if a limit in your own loop ends the episode. Its reward is what it has earned so far."""
+        """End an episode that a limit in your own loop has cut, as `reset` would, and return its outcome."""
         if self._episode is None:
             raise gymnasium.error.ResetNeeded("no episode is running; call reset() before finish()")
         self._cut_short = False
@@ -113,11 +115,6 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
 
     def _abandon(self) -> None:
         """End the running episode without a reward. It may have broken, and an error is never a 0."""
-        if self._cut_short:
-            warn_once(
-                "An episode was reset or closed before its end, so the gate learns nothing from it. If a "
-                "limit ended it, put TimeLimit inside GatedEnv, or call finish() first"
-            )
         if self._episode:
             self._episode.abandon()
         self._episode = None

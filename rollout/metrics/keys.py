@@ -117,8 +117,8 @@ KEYS: dict[str, dict[str, str]] = {
             "In a trainer: what the last batch added to `total/saved_tokens_estimated`."
         ),
         "payoff/gate_seconds": (
-            "In a trainer: the gate's time in the trainer's process for the last batch, including any "
-            "refit there."
+            "In a trainer: the gate's time in the trainer's process for the last batch. Refits run "
+            "elsewhere, and count only if they are waited for."
         ),
         "payoff/seconds_saved_estimated": (
             "In a trainer: the time that the avoided tokens would have taken, less `payoff/gate_seconds`. "

@@ -73,7 +73,7 @@ class TrainingCollector(Collector):
         self._gap_watch = GapWatch()
         self._gap_metrics = self._gap_watch.close()
         super().__init__(config)
-        self.gate = gate_from_config(self.config, background=self.config.runtime == "ray")
+        self.gate = gate_from_config(self.config)
 
     def set_gate(self, cascade: CascadeSource, mode: Mode | None = None) -> None:
         if cascade is not None or mode is not None:

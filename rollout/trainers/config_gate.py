@@ -43,10 +43,10 @@ _NOT_FOR_A_STEP = ("slots/", "saved/", "audits/", "recall/")
 _OF_ADVANTAGES = ("payoff/net_", "payoff/abort_", "payoff/baseline_", "payoff/variance", "payoff/learner")
 
 
-def gate_from_config(config: Config, *, layers: tuple[int, ...] = (), background: bool = True) -> Gate:
-    """Make an online gate for episodes that can record the hidden states of these `layers`.
+def gate_from_config(config: Config) -> Gate:
+    """Make a job's online gate.
 
-    With `background`, it is refitted in another process. No step waits, but a seed does not repeat a run.
+    On Ray, a seed does not repeat a run in any case, so no step waits for a refit to end.
     """
     settings = {
         **config.calibration.model_dump(include={"recall", "delta", "cost"}),
@@ -57,9 +57,7 @@ def gate_from_config(config: Config, *, layers: tuple[int, ...] = (), background
         "mode": config.gate.mode or "abort",
         "seed": config.seed,
     }
-    if background:
-        return Gate(spawn=refit_in_background, **settings)
-    return Gate(**settings)
+    return Gate(spawn=refit_in_background if config.runtime == "ray" else None, **settings)
 
 
 def restore_gate(gate: Gate, folder: str | PathLike[str], layers: tuple[int, ...] = ()) -> None:

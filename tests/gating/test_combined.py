@@ -95,7 +95,7 @@ def test_an_online_gate_learns_from_earlier_groups(tmp_path):
             each.start(f"task {n}", 10**6).check(turn("step 1234", "It is plain.")).score for n in (0, 1)
         ]
         assert scores[0] > 0.8 > 0.2 > scores[1]
-        assert each.snapshot().window[-1].past.episodes > 2
+        assert list(each.snapshot().window)[-1].past.episodes > 2
 
 
 @pytest.mark.parametrize("numbered", [True, False])

@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.online import trial
 from doomcut import Gate, Outcome
+from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.examples import Example
-from doomcut.rollout.gating.gate import inline
 from support.gates import flags_from, run, transcript, turn
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from doomcut import Gate, advantages
-from doomcut.rollout.gating.gate import inline
+from doomcut.rollout.gating.background import inline
 from support.gates import run, transcript, turn
 
 

@@ -14,7 +14,7 @@ import doomcut
 from doomcut.envs.spaces import AnyText
 from doomcut.rollout.gating.budget import Allowance
 from doomcut.rollout.gating.draws import audit_draw
-from doomcut.rollout.gating.session import Session, warn_once
+from doomcut.rollout.gating.session import Session
 from support import REPOSITORY
 from support.gates import flags_from
 from support.manual import examples
@@ -158,8 +158,7 @@ def test_an_episode_that_a_limit_inside_ends_is_not_aborted_and_has_its_reward()
     assert (terminated, truncated, outcome.aborted, outcome.reward) == (False, True, False, 0.25)
 
 
-def test_an_episode_that_is_left_or_breaks_has_no_reward(caplog):
-    warn_once.cache_clear()
+def test_an_episode_that_is_left_or_breaks_has_no_reward():
     env = doomcut.GatedEnv(Bits(), gate := doomcut.Gate(success_at=1))
     run(env, [1])
     with pytest.raises(ValueError, match="invalid literal"):
@@ -168,13 +167,22 @@ def test_an_episode_that_is_left_or_breaks_has_no_reward(caplog):
     with pytest.raises(ValueError, match="invalid literal"):
         env.step("two")
     assert [env.step("1")[2] for _ in range(3)] == [False, False, True]  # a loop may catch it and go on
-    assert not caplog.text
     run(env, [1])
     env.close()
-    assert "put TimeLimit inside GatedEnv" in caplog.text
     assert env.unwrapped.closed
     totals = [gate.metrics()[key] for key in ("episodes/total", "stop/error", "reward/mean_estimated")]
     assert totals == [3, 2, 4.0]
+
+
+def test_a_limit_outside_the_wrapper_counts_as_one_inside():
+    inside, outside = doomcut.Gate(), doomcut.Gate()
+    for env in (
+        doomcut.GatedEnv(TimeLimit(Bits(), 2), inside),
+        TimeLimit(doomcut.GatedEnv(Bits(), outside), 2),
+    ):
+        run(env, [1, 1, 1])
+        env.reset()
+    assert outside.metrics()["reward/mean_estimated"] == inside.metrics()["reward/mean_estimated"] == 0.25
 
 
 def test_a_reset_that_no_step_follows_is_no_episode():
@@ -237,7 +245,7 @@ def test_misuse_is_named():
             env.step("1")
         assert len(run(env, [1, 1])) == 1
     episode = doomcut.GatedEpisode(doomcut.Gate(), "Go.")
-    with pytest.raises(ValueError, match="must be a finite number.*not nan"):
+    with pytest.raises(ValueError, match=r"must be a finite number.*not nan"):
         episode.step("reply", "answer", float("nan"), False)
     with pytest.raises(TypeError, match="a reply cannot be list"):
         episode.step([1, 2], "answer", 0, False)

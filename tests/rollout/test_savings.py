@@ -58,7 +58,7 @@ def test_seconds_and_money_saved_are_those_of_a_paired_run(paired):
 
 def test_so_are_those_of_a_training_run(paired):
     config, episodes, spent, saved, _, tokens = paired
-    gate = gate_from_config(config, background=False)
+    gate = gate_from_config(config)
     metrics = close_step(gate, gate.open_batch(len(episodes)), episodes, config, seconds=spent, devices=1)
     seconds = metrics["total/saved_gpu_seconds_estimated"]
     estimated = metrics["total/saved_tokens_estimated"]

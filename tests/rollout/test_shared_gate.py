@@ -35,6 +35,23 @@ def test_waiting_sessions_share_one_call():
     actor.kill()
 
 
+def test_an_answer_must_be_awaited_before_the_episode_moves_on():
+    actor = LocalActor(Slow(0.01))
+    session = SharedGate(actor, Gate().settings, 30).start("task")
+
+    async def main():
+        asking = asyncio.create_task(session.acheck(turn()))
+        await asyncio.sleep(0)
+        for move_on in (lambda: session.finish(1), lambda: session.add("go")):
+            with pytest.raises(RuntimeError, match="await it first"):
+                move_on()
+        await asking
+
+    asyncio.run(main())
+    assert session.finish(1).turns == 2
+    actor.kill()
+
+
 def test_each_thread_may_have_an_event_loop():
     actor = LocalActor(Slow(0.05))
     gate = SharedGate(actor, Gate().settings, 30)

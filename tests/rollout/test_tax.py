@@ -85,7 +85,7 @@ def test_in_training_each_audit_counts_by_its_own_chance():
     flags = [(True, 1.0)] * 3 + [(False, 0.25)] + [(None, 0.25)] * 3
     episodes = [episode("mooo", won, flag_turn=1, audit_probability=chance) for won, chance in flags]
     config = load_config("quickstart")
-    gate = gate_from_config(config, background=False)
+    gate = gate_from_config(config)
     found = close_step(gate, gate.open_batch(8), [*episodes, episode("oooo", False)], config)
     assert found["success/rate_estimated"] == 3 / 8
     assert found["tax/adjusted_accuracy_estimated"] == pytest.approx(3 / 8 * (1 - 7 / 25))

@@ -1,5 +1,6 @@
 """The benchmarks run, at a toy size. Their figures are not asserted here."""
 
+import gc
 import math
 import re
 import subprocess
@@ -14,6 +15,7 @@ from benchmarks import (
     check,
     clipping,
     isolation,
+    long_episodes,
     memory,
     online,
     replays,
@@ -171,6 +173,13 @@ def test_step_time(tiny_model, capsys):
     small = ["runtime=local", "workers.slots=8", "limits={turns: 2, reply_tokens: 2, context_tokens: 1024}"]
     step_time.main(tiny_model, [*small, "probes.layers=[1]"], steps=1, warm_up=0)
     assert re.search(r"4 x 8, no aborts +32 +[\d.]+( +1\.00){3}", capsys.readouterr().out)
+
+
+def test_long_episodes(capsys):
+    threshold = gc.get_threshold()
+    long_episodes.main(episodes=4)
+    gc.set_threshold(*threshold)
+    assert re.search(r"check\D+396\b", capsys.readouterr().out)
 
 
 def test_check(capsys):

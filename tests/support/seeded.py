@@ -25,6 +25,7 @@ import pandas as pd
 
 import doomcut
 from doomcut.calibration import calibrate, read_scores
+from doomcut.rollout.gating.background import inline
 
 FOLDER = Path(__file__).parents[1] / "stored" / "seeded"
 PARTS = ("behaviour", "reasons", "metrics")
@@ -174,7 +175,7 @@ def made_up_groups(rng, count, **options):
 
 
 def default(recording, rng):
-    gate = doomcut.Gate()
+    gate = doomcut.Gate(spawn=inline)
     for _ in range(3):
         scripts = [made_up(rng, f"task {rng.randint(0, 99)}", usage=False) for _ in range(150)]
         run_alone(gate, scripts, recording)
@@ -182,7 +183,7 @@ def default(recording, rng):
 
 
 def in_groups(recording, rng, check_start=False, graded=False, signals=False, **settings):
-    gate = doomcut.Gate(recall=0.8, seed=3, **settings)
+    gate = doomcut.Gate(spawn=inline, recall=0.8, seed=3, **settings)
     groups = made_up_groups(rng, 80, graded=graded, signals=signals)
     run_groups(gate, groups[:40], recording, check_start=check_start)
     run_groups(gate, groups[40:], recording, first_visit=40, check_start=check_start)
@@ -190,18 +191,18 @@ def in_groups(recording, rng, check_start=False, graded=False, signals=False, **
 
 def resumed(recording, rng):
     """The window is small, so the gate settles on one layer, and refits after it is loaded."""
-    gate = doomcut.Gate(recall=0.8, guarantee="expected", window=96, refit_every=64)
+    gate = doomcut.Gate(spawn=inline, recall=0.8, guarantee="expected", window=96, refit_every=64)
     groups = made_up_groups(rng, 60, signals=True)
     run_groups(gate, groups[:40], recording)
     with tempfile.TemporaryDirectory() as folder:
         gate.save(folder)
-        gate = doomcut.Gate.load(folder)
+        gate = doomcut.Gate.load(folder, spawn=inline)
     run_groups(gate, groups[40:], recording, first_visit=40)
 
 
 def interleaved(recording, rng):
     """Up to twelve episodes run at once, and take their turns in a random order. A few end in an error."""
-    gate = doomcut.Gate(recall=0.75, seed=5)
+    gate = doomcut.Gate(spawn=inline, recall=0.75, seed=5)
     groups = made_up_groups(rng, 100)
     outcomes = [[] for _ in groups]
     waiting = [(visit, sample) for visit in range(len(groups)) for sample in range(4)]

@@ -6,6 +6,8 @@ import time
 import trl
 from transformers import PrinterCallback
 
+from doomcut import Gate
+from doomcut.rollout.gating.background import inline
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from support.trl_safes import job, teach
 
@@ -29,7 +31,8 @@ if __name__ == "__main__":
         for seed in range(2):
             *plain, _ = run(trl.GRPOTrainer, model, folder, seed)
             for guarantee in ("anytime", "expected"):
-                *gated, trainer = run(GRPOTrainer, model, folder, seed, gate={"guarantee": guarantee})
+                gate = Gate(guarantee=guarantee, spawn=inline)  # so that its refits are timed too
+                *gated, trainer = run(GRPOTrainer, model, folder, seed, gate=gate)
                 metrics = trainer.gate.metrics()
                 print(
                     f"seed {seed}, {guarantee}: time x{gated[0] / plain[0]:.2f} of {plain[0]:.0f} s, "

@@ -171,7 +171,7 @@ def test_a_batch_with_aborts_and_no_audit_still_has_figures_to_print(tiny_model)
         make_episode(EpisodeSpec("a", 0, 1), StopReason.ABORTED, steps=steps, **flag),
     ]
     config = load_config(cue_config(tiny_model))
-    gate = gate_from_config(config, background=False)
+    gate = gate_from_config(config)
     metrics = close_step(gate, gate.open_batch(2), episodes, config)
     assert metrics["reward/mean_estimated"] == pytest.approx(0.6)
     assert metrics["success/rate_estimated"] == 0.5

@@ -31,7 +31,7 @@ from verl.workers.rollout.router import get_router_handle
 from verl.workers.utils.losses import ppo_loss, value_loss
 
 from doomcut.rollout import StopReason
-from doomcut.rollout.gating.gate import inline
+from doomcut.rollout.gating.background import inline
 from doomcut.rollout.trainers import config_gate, grpo_advantages, make_batch
 from doomcut.rollout.trainers.verl import env_rollouts
 from doomcut.rollout.trainers.verl.env_loop import EnvLoop, output_of

@@ -61,7 +61,7 @@ class EnvRollouts:
         reads_hidden_states = config.probes.scorer != "behaviour" and config.gate.mode != "off"
         if config.engine.activations == "observer" and reads_hidden_states:
             self.layers = inspect_policy(config).layers
-        self.gate = gate_from_config(config, layers=self.layers)
+        self.gate = gate_from_config(config)
         if saved_gate:
             self.restore(Path(saved_gate))
 

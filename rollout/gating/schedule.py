@@ -1,0 +1,123 @@
+"""Decides when an online gate starts a refit, and when it takes up the result.
+
+A refit runs in the background, so when it ends depends on the machine. For a seed to repeat a run, the gate
+therefore takes it up at a fixed count of episodes, half-way to the next refit. A loop that runs a model
+takes far longer over those episodes than the fit does. Only a loop that is faster, such as a simulation,
+finds the fit unfinished there.
+"""
+
+import logging
+from concurrent.futures import Future, wait
+from threading import RLock
+
+from .background import Spawn, refit_in_background, warm_up
+from .refitting import Refit, refit
+from .state import GateState
+
+log = logging.getLogger(__name__)
+
+RECENT_SUCCESSES = 500
+"""An online gate sets its threshold on this many of the latest successes."""
+WINDOWS_ON_ONE_LAYER = 4
+"""After choosing a layer, the gate keeps only that one for this many windows, and then compares all again."""
+WARM_UP_AFTER = 8
+"""The fitting process starts after this many episodes, well before the first fit can."""
+
+
+class RefitSchedule:
+    """Under a caller's own `spawn`, a refit is taken up as soon as it has ended, and never waited for."""
+
+    def __init__(self, state: GateState, lock: RLock, spawn: Spawn | None) -> None:
+        self._state = state
+        self._lock = lock
+        self._spawn = spawn
+        self._running: Future[Refit] | None = None
+        self._due_at = 0
+        """The count of episodes from which the running refit is taken up."""
+        self._needs_warm_up = spawn is None
+
+    def start_if_due(self) -> None:
+        """Call this without the lock, so that other threads go on while `spawn` runs."""
+        state = self._state
+        if self._needs_warm_up and len(state.window) >= WARM_UP_AFTER:
+            self._needs_warm_up = False
+            warm_up()
+        with self._lock:
+            self.adopt_early()
+            seen = state.accounts.episodes
+            if self._running or seen < state.next_fit_at or not state.window.can_be_fitted:
+                return
+            interval = min(seen, state.settings.refit_every)
+            state.next_fit_at = seen + interval
+            self._due_at = 0 if self._spawn else seen + interval // 2
+            window = state.window.copy()
+            placeholder: Future[Refit] = Future()
+            self._running = placeholder  # it keeps other threads from starting a second fit
+        try:
+            self._running = (self._spawn or refit_in_background)(refit, window, state.settings)
+        finally:
+            if self._running is placeholder:
+                self.cancel()
+            placeholder.set_exception(RuntimeError("it was replaced"))  # this wakes a thread that waits
+
+    def wait(self) -> None:
+        """Wait for the running refit, if the gate must not go on without it. Call this without the lock.
+
+        A gate that was given a seed must not. Nor must one that has no scorer yet, as a fast loop could else
+        be over before the gate had scored anything.
+        """
+        running = self._running
+        must_wait = "seed" in self._state.given or self._state.forecaster is None
+        if running and must_wait and not self._spawn:
+            wait([running])
+
+    def before_batch(self) -> None:
+        """Take up a refit that is due. Call this without the lock, since it may wait."""
+        if self._running and self._state.accounts.episodes >= self._due_at:
+            self.wait()
+            with self._lock:
+                if self._state.accounts.episodes >= self._due_at:
+                    self._adopt()
+
+    def hand_over(self, copy: GateState) -> None:
+        """Give a copy of the state the refit that is not yet due, or else have it start one of its own."""
+        running = self._running
+        if running and running.done() and not running.cancelled() and not running.exception():
+            _apply(running.result(), copy)
+        elif running:
+            copy.next_fit_at = 0
+
+    def adopt_early(self) -> None:
+        """Take up a refit that has ended, unless it has a fixed time."""
+        if self._spawn:
+            self._adopt()
+
+    def cancel(self) -> None:
+        """Give up the running refit. The next episode starts another."""
+        with self._lock:
+            if self._running:
+                self._running = None
+                self._state.next_fit_at = 0
+
+    def _adopt(self) -> None:
+        """Batches that are open keep their own scorer."""
+        future = self._running
+        if future is None or not future.done():
+            return
+        self._running = None
+        try:
+            fitted = future.result()
+        except Exception as error:
+            log.warning("Refitting failed, so the gate keeps its last scorer: %r", error)
+            return
+        _apply(fitted, self._state)
+
+
+def _apply(fitted: Refit, state: GateState) -> None:
+    state.forecaster = fitted.forecaster
+    state.success_priorities = fitted.success_priorities[-RECENT_SUCCESSES:]
+    state.fits += 1
+    if fitted.compared_layers:
+        state.kept_layer = fitted.forecaster.layer
+        state.window.keep_layer(state.kept_layer)
+        state.compare_layers_at = state.accounts.episodes + WINDOWS_ON_ONE_LAYER * state.settings.window
