@@ -178,7 +178,7 @@ def test_the_light_install_runs_the_commands_on_logs(light):
     assert "600 episodes" in light.run("doomcut", "evaluate", "logs.jsonl", "--out", "answer", "--splits=1")
     light.run("doomcut", "report", "answer", "--out", "report.html")
     light.run("doomcut", "calibrate", "logs.jsonl", "--out", "cascade.json")
-    assert "search_orders" in light.run("doomcut", "show", "logs.jsonl", "--cascade", "cascade.json")
+    assert "are flagged" in light.run("doomcut", "show", "logs.jsonl", "--cascade", "cascade.json")
     assert "data:image/png" in (light.folder / "report.html").read_text()
 
 

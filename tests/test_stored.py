@@ -12,6 +12,7 @@ from doomcut import Gate, read_transcripts
 from doomcut.calibration import Cascade, read_scores
 from doomcut.calibration.evaluation import Evaluation
 from doomcut.rollout import load_config, read_episodes
+from doomcut.rollout.gating.background import inline
 from doomcut.rollout.trainers import TrainingCollector
 from support import seeded, stored
 from support.commands import invoke
@@ -83,7 +84,8 @@ def test_a_gate_decides_as_it_did_and_survives_saving(release, folder):
 
 @pytest.mark.parametrize("folder", [name for name in GATES if "frozen" not in name])
 def test_an_online_gate_refits_on_its_stored_episodes_and_goes_on_aborting(release, folder, caplog):
-    gate = Gate.load(folder, audit_probability=0.4)  # a refit needs failures that ran to their end
+    # A refit needs failures that ran to their end.
+    gate = Gate.load(folder, audit_probability=0.4, spawn=inline)
     before = gate.metrics()
     seeded.run_groups(gate, stored.more_groups(folder, 60), seeded.Recording(), first_visit=1000)
     after = gate.metrics()

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 import numpy as np
 
 from ...probes.history import Past
+from ..transcripts.types import LoggedEpisode
 from .outcome import Outcome, checked_reward, checked_success, is_success
 from .transcript import Transcript, as_number
 from .types import Checkpoint, Message
@@ -88,11 +89,13 @@ def examples_of(
 ) -> list[Example]:
     """Read episodes that ran without a gate. If any has no counts of tokens, all count in characters.
 
-    `success_at` decides only where a log does not say whether it succeeded. With `relabel`, it also replaces
-    the threshold with which the collector's episodes were labelled, unless their environment labelled them.
+    `success_at` decides only where a log does not say whether it succeeded. With `relabel`, it also overrules
+    the verdicts in log files, and those of the collector's episodes unless their environment gave them.
     """
     if not logs:
         raise ValueError("the logs hold no episodes")
+    if relabel:
+        logs = [each.by_reward() if isinstance(each, LoggedEpisode) else each for each in logs]
     examples = []
     for number, log in enumerate(logs, 1):
         try:

@@ -86,7 +86,10 @@ def _frozen(cascade: Cascade) -> GateState:
     settings: dict[str, Any] = {"recall": cascade.recall}
     if cascade.conditions.get("env.success_reward") is not None:
         settings["success_at"] = cascade.conditions["env.success_reward"]
-    return GateState(cascade=cascade, settings=Settings(**settings), given=sorted(settings))
+    chosen = Settings(**settings)
+    # Every cascade records a success_at, so only one that is not the default shows a choice.
+    given = sorted(chosen.model_dump(exclude_defaults=True))
+    return GateState(cascade=cascade, settings=chosen, given=given)
 
 
 def _read(path: Path) -> GateState:

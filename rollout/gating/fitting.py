@@ -54,10 +54,8 @@ def fit_on_logs(logs: Sequence[Log], settings: Settings, *, method: Method, prom
     """Fit a scorer on half of the logs, and calibrate it on the other half."""
     check_settings(settings.recall, method, promise=promise)
     relabel = "success_at" in settings.model_fields_set
-    if relabel:
-        logs = [each.by_reward() if isinstance(each, LoggedEpisode) else each for each in logs]
     for each in logs:
-        if isinstance(each, LoggedEpisode) and each.doubt:
+        if isinstance(each, LoggedEpisode) and each.doubt and not relabel:
             raise ValueError(each.doubt)
     data = dataset_of(_without_copies(logs, examples_of(logs, settings.success_at, relabel=relabel)))
     check_logs(data, settings.success_at)

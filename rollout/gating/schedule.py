@@ -32,8 +32,10 @@ class RefitSchedule:
         self._lock = lock
         self._spawn = spawn
         self._running: Future[Refit] | None = None
-        self._due_at = 0
-        """The count of episodes from which the running refit is taken up."""
+        if state.waiting_refit:
+            self._running = Future()
+            self._running.set_result(state.waiting_refit)
+            state.waiting_refit = None
         self._needs_warm_up = spawn is None
 
     def start_if_due(self) -> None:
@@ -49,7 +51,7 @@ class RefitSchedule:
                 return
             interval = min(seen, state.settings.refit_every)
             state.next_fit_at = seen + interval
-            self._due_at = 0 if self._spawn else seen + interval // 2
+            state.adopt_refit_at = 0 if self._spawn else seen + interval // 2
             window = state.window.copy()
             placeholder: Future[Refit] = Future()
             self._running = placeholder  # it keeps other threads from starting a second fit
@@ -73,17 +75,17 @@ class RefitSchedule:
 
     def before_batch(self) -> None:
         """Take up a refit that is due. Call this without the lock, since it may wait."""
-        if self._running and self._state.accounts.episodes >= self._due_at:
+        if self._running and self._state.accounts.episodes >= self._state.adopt_refit_at:
             self.wait()
             with self._lock:
-                if self._state.accounts.episodes >= self._due_at:
+                if self._state.accounts.episodes >= self._state.adopt_refit_at:
                     self._adopt()
 
     def hand_over(self, copy: GateState) -> None:
         """Give a copy of the state the refit that is not yet due, or else have it start one of its own."""
         running = self._running
         if running and running.done() and not running.cancelled() and not running.exception():
-            _apply(running.result(), copy)
+            copy.waiting_refit = running.result()
         elif running:
             copy.next_fit_at = 0
 
@@ -110,14 +112,11 @@ class RefitSchedule:
         except Exception as error:
             log.warning("Refitting failed, so the gate keeps its last scorer: %r", error)
             return
-        _apply(fitted, self._state)
-
-
-def _apply(fitted: Refit, state: GateState) -> None:
-    state.forecaster = fitted.forecaster
-    state.success_priorities = fitted.success_priorities[-RECENT_SUCCESSES:]
-    state.fits += 1
-    if fitted.compared_layers:
-        state.kept_layer = fitted.forecaster.layer
-        state.window.keep_layer(state.kept_layer)
-        state.compare_layers_at = state.accounts.episodes + WINDOWS_ON_ONE_LAYER * state.settings.window
+        state = self._state
+        state.forecaster = fitted.forecaster
+        state.success_priorities = fitted.success_priorities[-RECENT_SUCCESSES:]
+        state.fits += 1
+        if fitted.compared_layers:
+            state.kept_layer = fitted.forecaster.layer
+            state.window.keep_layer(state.kept_layer)
+            state.compare_layers_at = state.accounts.episodes + WINDOWS_ON_ONE_LAYER * state.settings.window

@@ -10,6 +10,7 @@ from .accounts import Accounts
 from .budget import RecallBudget
 from .payoff import Payoff
 from .policy import Forecaster
+from .refitting import Refit
 from .settings import Settings
 from .window import Window
 
@@ -47,7 +48,10 @@ class GateState(BaseModel, arbitrary_types_allowed=True):
     """The latest episodes, which the next scorer is fitted on."""
     fits: int = 0
     next_fit_at: int = 0
+    waiting_refit: Refit | None = None
+    """In a saved gate: a refit that has ended, and is not yet due."""
+    adopt_refit_at: int = 0
     kept_layer: int | None = None
     """The one layer whose hidden states the window keeps. While this is None, it keeps all of them."""
     compare_layers_at: int = 0
-    """This and `next_fit_at` are counts of episodes."""
+    """This, `next_fit_at` and `adopt_refit_at` are counts of episodes."""

@@ -51,7 +51,8 @@ def test_parts_in_other_processes_teach_the_gate_and_keep_within_the_batch_s_abo
 
 def test_a_cancelled_batch_gives_its_aborts_back_and_cannot_be_closed():
     gate, rng = Gate(recall=0.8), np.random.default_rng(0)
-    step(gate, [transcript(rng) for _ in range(200)])
+    for _ in range(2):
+        step(gate, [transcript(rng) for _ in range(100)])
     first, second = gate.open_batch(1000), gate.open_batch(1000)
     allowed = first.metrics()["gate/aborts_allowed"]
     assert allowed > 0 == second.metrics()["gate/aborts_allowed"]
