@@ -132,10 +132,11 @@ class TrainingCollector(Collector):
             self.sleep()
         return _grouped(episodes)
 
-    def set_rewards(self, rewards: Sequence[float]) -> None:
+    def set_rewards(self, rewards: Sequence[float], successes: Sequence[bool | None] | None = None) -> None:
         """Give the trainer's own reward for each episode of the batch last taken. The gate learns from these.
 
-        A success is then a reward of at least `env.success_reward`. An abort or an error keeps no reward.
+        If the rewards are shaped, say in `successes` which episodes solved their task. Without it, a success
+        is a reward of at least `env.success_reward`. An abort or an error keeps no reward.
         """
         submission = self._unrewarded
         if submission is None or submission.episodes is None:
@@ -143,11 +144,15 @@ class TrainingCollector(Collector):
         episodes = submission.episodes
         if len(rewards) != len(episodes):
             raise ValueError(f"the batch has {len(episodes)} episodes, but got {len(rewards)} rewards")
+        if successes is None:
+            successes = [None] * len(episodes)
+        if len(successes) != len(episodes):
+            raise ValueError(f"the batch has {len(episodes)} episodes, but got {len(successes)} successes")
         rewarded = []
-        for episode, reward in zip(episodes, map(float, rewards), strict=True):
+        for episode, reward, success in zip(episodes, map(float, rewards), successes, strict=True):
             if episode.reward is not None and not math.isfinite(reward):
                 raise ValueError(f"the reward of a finished episode must be a finite number, not {reward}")
-            rewarded.append(episode.with_reward(reward, self.config.env.success_reward))
+            rewarded.append(episode.with_reward(reward, self.config.env.success_reward, success))
         self._unrewarded = None
         self._close_batch(submission, rewarded)
 

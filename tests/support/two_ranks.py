@@ -11,6 +11,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+from trl.distributed import DistributedBackend
+from trl.generation import vllm_generation
 from trl.generation.vllm_generation import VLLMGeneration
 
 from doomcut import Gate
@@ -18,7 +24,7 @@ from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from support.envs import cue_config
 from support.models import assert_played_by
-from support.trl_safes import arguments, job, record_outcomes
+from support.trl_safes import arguments, job, record, record_outcomes
 
 PATIENCE = 8
 """Seconds, in place of `ddp_timeout`, which would also limit the wait for a rank's imports."""
@@ -85,36 +91,130 @@ def collecting(folder, model):
     return trainer, seen | {"uses_ray": "ray" in sys.modules and trainer.collector.next_visit > 0}
 
 
+def sample(model, prompt):
+    """Return a reply's tokens, and the log-probability of each."""
+    options = {"max_new_tokens": 4, "do_sample": True, "top_k": 0, "synced_gpus": False}
+    made = model.generate(torch.tensor([prompt]), output_scores=True, return_dict_in_generate=True, **options)
+    reply = made.sequences[0, len(prompt) :].tolist()
+    pairs = zip(made.scores, reply, strict=True)
+    return reply, [scores[0].log_softmax(0)[token].item() for scores, token in pairs]
+
+
+def use_vllm(trainer, mode):
+    """Give the trainer TRL's real side of vLLM, with its collective calls, and as yet no engine."""
+    client = VLLMGeneration.__new__(VLLMGeneration)
+    unused = "temperature top_p top_k min_p repetition_penalty max_completion_length logprobs"
+    vars(client).update(dict.fromkeys([*unused.split(), "structured_outputs_regex", "return_sampling_mask"]))
+    vars(client).update(accelerator=trainer.accelerator, mode=mode, generation_kwargs={})
+    vars(trainer).update(vllm_generation=client, use_vllm=True, vllm_mode=mode, _last_loaded_step=-1)
+    trainer.vllm_importance_sampling_mode = "token_mask"
+    return client
+
+
 def serve_like_vllm(trainer):
-    """TRL's real client side of vLLM's server mode, with its collective calls. The model is the server."""
+    """The trainer's model stands in for vLLM's server."""
 
     def generate(prompts, n, **_):
-        replies, logprobs, end = [], [], trainer.processing_class.eos_token_id
-        for prompt in (prompt for prompt in prompts for _ in range(n)):
-            options = {"max_new_tokens": 4, "do_sample": True, "top_k": 0, "eos_token_id": end}
-            made = trainer.model.generate(
-                torch.tensor([prompt]), output_scores=True, return_dict_in_generate=True, **options
-            )
-            replies.append(made.sequences[0, len(prompt) :].tolist())
-            pairs = zip(made.scores, replies[-1], strict=True)
-            logprobs.append([[scores[0].log_softmax(0)[token].item()] for scores, token in pairs])
-        return {"prompt_ids": prompts, "completion_ids": replies, "logprobs": logprobs}
+        replies = [sample(trainer.model, prompt) for prompt in prompts for _ in range(n)]
+        return {
+            "prompt_ids": prompts,
+            "completion_ids": [tokens for tokens, _ in replies],
+            "logprobs": [[[each] for each in logprobs] for _, logprobs in replies],
+        }
 
-    client = trainer.vllm_generation = VLLMGeneration.__new__(VLLMGeneration)
-    unused = (
-        "temperature top_p top_k min_p repetition_penalty max_completion_length logprobs generation_kwargs"
-    )
-    vars(client).update(dict.fromkeys([*unused.split(), "structured_outputs_regex", "return_sampling_mask"]))
-    client.accelerator, client.mode, client.sync_weights = trainer.accelerator, "server", lambda: None
+    client = use_vllm(trainer, "server")
+    client.sync_weights = lambda: None
     client.vllm_client = SimpleNamespace(generate=generate)
-    trainer.use_vllm, trainer.vllm_mode, trainer._last_loaded_step = True, "server", -1
-    trainer.vllm_importance_sampling_mode = "token_mask"
 
 
-def own_loop(folder, model, gate):
-    """Three steps by transformers, and after a resume, three as by a vLLM server."""
+class SleepingEngine:
+    """Stands in for a colocated vLLM. It has its own copy of the model, whose weights it loses in sleep."""
+
+    def __init__(self, folder):
+        self.model = AutoModelForCausalLM.from_pretrained(folder)
+        worker = SimpleNamespace(model_runner=SimpleNamespace(model=self))
+        self.llm_engine = SimpleNamespace(
+            model_executor=SimpleNamespace(driver_worker=worker),
+            model_config=SimpleNamespace(max_model_len=2048),
+        )
+
+    def load_weights(self, weights):
+        self.model.load_state_dict(dict(weights), strict=False)
+
+    def sleep(self, level):
+        for weight in self.model.parameters():
+            weight.data.zero_()
+
+    def wake_up(self, tags):
+        pass
+
+    def reset_prefix_cache(self):
+        pass
+
+    def generate(self, prompts, **_):
+        results = []
+        for prompt in prompts:
+            tokens, logprobs = sample(self.model, prompt["prompt_token_ids"])
+            pairs = zip(tokens, logprobs, strict=True)
+            ranked = [{token: SimpleNamespace(rank=1, logprob=logprob)} for token, logprob in pairs]
+            reply = SimpleNamespace(token_ids=tokens, logprobs=ranked)
+            results.append(SimpleNamespace(**prompt, outputs=[reply]))
+        return results
+
+
+def colocate_like_vllm(trainer, model):
+    vllm_generation.SamplingParams = dict
+    client = use_vllm(trainer, "colocate")
+    vars(client).update(llm=SleepingEngine(model), model=trainer.model, tensor_parallel_size=1)
+    vars(client).update(enable_sleep_mode=True, _llm_weights_sleeping=True)
+    client._dist = DistributedBackend(trainer.accelerator)
+    trainer.args.vllm_enable_sleep_mode = True
+
+
+def under_fsdp(**trainer_arguments):
+    """accelerate's own FSDP2 runs on a CPU, though it would never choose that there."""
+    trainer = GRPOTrainer(**trainer_arguments)
+    state = AcceleratorState()
+    state.distributed_type = DistributedType.FSDP
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["LlamaDecoderLayer"],
+        reshard_after_forward=True,
+    )
+    trainer.is_fsdp_enabled = True
+    return trainer
+
+
+def sharded(folder, model, gate, tiny_model):
+    """Train under FSDP with each generator. Return how many rows each of its calls had, and the log."""
+    # Ranks that are out of step then fail, and do not wait for half an hour.
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=100))
+    seen = {}
+    for generator in ("transformers", "colocate"):
+        sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_steps": 4}
+        trainer = under_fsdp(**job(model, folder, ddp_backend="gloo", **sizes), gate=gate)
+        if generator == "colocate":
+            colocate_like_vllm(trainer, model)
+        calls = record(trainer, "_generate_single_turn")
+        trainer.train()
+        assert all(isinstance(weight, DTensor) for weight in trainer.model.parameters())
+        seen[generator] = {
+            "rows": [sum(len(prompt) > 1 for prompt in given[0]) for given, _ in calls],
+            "aborted": trainer.gate.metrics()["episodes/aborted"],
+            "log": trainer.state.log_history[-2],
+        }
+
+    args = arguments(folder, ddp_backend="gloo", max_steps=2)
+    trainer = under_fsdp(model=tiny_model, args=args, doomcut=cue_config(tiny_model))
+    trainer.train()
+    return seen | {"collector": trainer.state.log_history[-2]}
+
+
+def own_loop(folder, model, gate_folder, tiny_model):
+    """Three steps by transformers, and after a resume, three as by a vLLM server. Then the sharded jobs."""
     first_advantages = []
-    gate = Gate.load(gate)
+    gate = Gate.load(gate_folder)
     closed = record_outcomes(gate)
 
     class Recording(GRPOTrainer):
@@ -138,6 +238,7 @@ def own_loop(folder, model, gate):
         "outcomes": [[vars(outcome) for outcome in outcomes] for outcomes in closed],
         "metrics": gate.metrics(),
         "log": trainer.state.log_history[-2],
+        "sharded": sharded(folder, model, gate_folder, tiny_model),
     }
 
 

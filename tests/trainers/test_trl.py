@@ -105,6 +105,19 @@ def test_reward_functions_see_true_rewards_and_are_weighted_once(tmp_path, tiny_
     assert toy.error(found, toy.true_gradient(toy.toy_model(), rewards)) < 1e-3
 
 
+@pytest.mark.parametrize("success", [None, "environment", "bonus"])
+def test_the_environment_says_what_is_a_success_unless_a_function_is_named(tmp_path, tiny_model, success):
+    def bonus(completions, **_):
+        return [1.0] * len(completions)
+
+    args = arguments(tmp_path, max_steps=1, per_device_train_batch_size=16)
+    trainer = Watched(tiny_model, bonus, args, doomcut=cue_config(tiny_model), success=success)
+    trainer.train()
+    won = sum(episode.success for episode in trainer.seen[0])
+    assert 0 < won < 16
+    assert trainer.gate.metrics()["episodes/succeeded"] == (16 if success == "bonus" else won)
+
+
 def test_the_kl_term_gets_the_audit_weight(tmp_path, tiny_model):
     gated, whole = (
         expected_gradient(tmp_path, tiny_model, aborts=aborts, beta=2.0) for aborts in (True, False)

@@ -6,8 +6,10 @@ import pickle
 import random
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import trl
@@ -18,8 +20,14 @@ import doomcut
 from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.outcome import Outcome
 from doomcut.rollout.trainers.trl import GRPOTrainer
-from doomcut.rollout.trainers.trl.rewards import estimate_reward_figures, total_rewards
-from doomcut.rollout.trainers.trl.tool_episodes import name_task
+from doomcut.rollout.trainers.trl.lockstep import needs_lockstep
+from doomcut.rollout.trainers.trl.rewards import (
+    estimate_reward_figures,
+    judge_successes,
+    success_rule,
+    total_rewards,
+)
+from doomcut.rollout.trainers.trl.tool_episodes import column_names_tasks, name_task
 from support import REPOSITORY, toy, two_ranks
 from support.tracking import wandb_points
 from support.trl_safes import (
@@ -131,7 +139,11 @@ def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, c
 
     judge = AutoModelForSequenceClassification.from_pretrained(agent, num_labels=1)
     options = job(agent, tmp_path, per_device_train_batch_size=64, max_steps=1, reward_weights=[0.5, 2, 0.01])
-    trainer = GRPOTrainer(reward_funcs=[opened, first_safe_only, judge], **options, gate=eager)
+    options["args"].log_completions = True
+    options["args"].num_completions_to_print = 1
+    trainer = GRPOTrainer(
+        reward_funcs=[opened, first_safe_only, judge], **options, gate=eager, success=opened
+    )
     generated = record(trainer, "_generate_single_turn")
     closed = record_outcomes(trainer.gate)
     trainer.train()
@@ -149,7 +161,9 @@ def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, c
     assert np.isnan(by_function[aborted]).all()
     totals = np.nansum(by_function[~aborted] * [0.5, 2, 0.01, 1], axis=1)
     assert [each.reward for each in outcomes if not each.aborted] == pytest.approx(totals, abs=1e-4)
-    assert [each.success for each in outcomes if not each.aborted] == (totals >= 1).tolist()
+    assert [each.success for each in outcomes if not each.aborted] == (by_function[~aborted, 0] == 1).tolist()
+    [dump] = (tmp_path / "completions").iterdir()
+    assert pd.read_parquet(dump)["doomcut_aborted"].tolist() == aborted.tolist()
     logged = trainer.state.log_history[0]
     audits = [each for each in outcomes if each.weight > 1]
     per_abort = np.average([each.reward for each in audits], weights=[each.weight - 1 for each in audits])
@@ -192,7 +206,8 @@ def test_rows_without_advantages_do_not_pull_trls_figures_to_zero(agent, tmp_pat
 
     # TRL sorts the rows by length, so 7 of these 8 batches have nothing to learn from.
     options = job(agent, tmp_path, max_steps=1, per_device_train_batch_size=4, gradient_accumulation_steps=8)
-    trainer = GRPOTrainer(reward_funcs=one_group_differs, **options | {"environment_factory": Unrewarded})
+    options["environment_factory"] = Unrewarded
+    trainer = GRPOTrainer(reward_funcs=one_group_differs, **options, success="one_group_differs")
     two_ranks.serve_like_vllm(trainer)
     passes = record(trainer, "_get_per_token_logps_and_entropies")
     trainer.train()
@@ -205,6 +220,20 @@ def test_rows_without_advantages_do_not_pull_trls_figures_to_zero(agent, tmp_pat
         entropies[batch["advantages"][:, : entropies.size(1)] != 0].mean().item()
     )
     assert logged["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
+
+
+def test_skipped_tokens_leave_the_loss_finite_over_several_iterations(agent, tmp_path):
+    def one_group_differs(completions, **_):
+        return [float(row == 0) for row in range(len(completions))]
+
+    # At this temperature, a tool's result has log-probabilities far under -88, where exp(-x) overflows.
+    options = job(agent, tmp_path, num_iterations=2, temperature=0.02, max_steps=2)
+    gate = {"baseline": "group", "success_at": 1}
+    trainer = GRPOTrainer(reward_funcs=one_group_differs, **options, gate=gate)
+    losses = record(trainer, "_compute_loss")
+    trainer.train()
+    assert [loss.isfinite().item() for _, loss in losses] == [True, True]
+    assert all(math.isfinite(point["grad_norm"]) for point in trainer.state.log_history[:-1])
 
 
 def test_a_reward_just_at_the_threshold_is_a_success():
@@ -399,9 +428,58 @@ def test_a_resume_from_what_a_release_or_plain_trl_saved(agent, tmp_path, caplog
         assert trainer.gate.metrics()["episodes/total"] == online.metrics()["episodes/total"] + 16
 
 
+@pytest.fixture(scope="module")
+def seen_by_two_ranks(agent, eager, tiny_model, tmp_path_factory):
+    return two_ranks.launch("own_loop", tmp_path_factory.mktemp("ranks"), agent, eager, tiny_model)
+
+
 @pytest.mark.slow
-def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(agent, eager, tmp_path):
-    first, second = two_ranks.launch("own_loop", tmp_path, agent, eager)
+@pytest.mark.parametrize("generator", ["transformers", "colocate"])
+def test_two_ranks_under_fsdp_generate_in_step(seen_by_two_ranks, eager, generator):
+    first, second = (rank["sharded"][generator] for rank in seen_by_two_ranks)
+    assert first["aborted"] > doomcut.Gate.load(eager).metrics()["episodes/aborted"]
+    rows = np.array([first["rows"], second["rows"]])  # which needs as many calls on each rank
+    assert (rows == 0).any()  # a rank whose episodes had ended kept the other company
+    assert rows.any(axis=0).all()  # and never for longer than it had to
+    assert math.isfinite(first["log"]["loss"])
+    if generator == "colocate":  # the engine had the weights again after each sleep
+        assert first["log"]["doomcut/sampler/logprob_gap"] < 1e-3
+
+
+@pytest.mark.slow
+def test_the_collector_gets_whole_weights_under_fsdp(seen_by_two_ranks):
+    assert seen_by_two_ranks[0]["sharded"]["collector"]["doomcut/sampler/logprob_gap"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("zero_stage", "vllm", "needed"),
+    [
+        (3, {}, True),
+        (2, {}, False),
+        (3, {"vllm_mode": "colocate", "vllm_enable_sleep_mode": True}, True),
+        (3, {"vllm_mode": "colocate"}, False),
+        # In these two, TRL keeps the ranks together itself.
+        (3, {"vllm_mode": "colocate", "vllm_enable_sleep_mode": True, "vllm_tensor_parallel_size": 2}, False),
+        (3, {"vllm_mode": "server"}, False),
+    ],
+)
+def test_under_deepspeed_ranks_wait_only_where_a_turn_gathers_weights(tmp_path, zero_stage, vllm, needed):
+    args = arguments(tmp_path, **vllm)
+    state = SimpleNamespace(deepspeed_plugin=SimpleNamespace(zero_stage=zero_stage))
+    trainer = SimpleNamespace(
+        accelerator=SimpleNamespace(num_processes=2, state=state),
+        model=torch.nn.Linear(1, 1),
+        args=args,
+        is_fsdp_enabled=False,
+        use_vllm=bool(vllm),
+        vllm_mode=args.vllm_mode,
+    )
+    assert needs_lockstep(trainer) == needed
+
+
+@pytest.mark.slow
+def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(seen_by_two_ranks, eager):
+    first, second = seen_by_two_ranks
     assert first["weights"] == second["weights"]
     steps = [[Outcome(**each) for each in step] for step in first["outcomes"]]
     # Groups of 4 with 10 rows on each rank: the middle group spans them.
@@ -467,7 +545,7 @@ def test_an_episode_with_no_room_for_a_reply_is_not_aborted(agent, eager, tmp_pa
 def test_a_reward_function_that_raises_costs_the_gate_nothing(agent, eager, tmp_path):
     gate = doomcut.Gate.load(eager)
     options = job(agent, tmp_path, per_device_train_batch_size=64)  # enough to be sure of an abort
-    trainer = GRPOTrainer(reward_funcs=lambda **_: [1.0] * 64, **options, gate=gate)
+    trainer = GRPOTrainer(reward_funcs=lambda **_: [1.0] * 64, **options, gate=gate, success="Safe")
     opened = record(gate, "open_batch")
     with pytest.raises(ValueError, match="not shown those that were aborted"):
         trainer.train()
@@ -520,11 +598,74 @@ def test_a_gate_that_sees_no_success_says_so(agent, tmp_path, caplog):
 
 def test_tasks_are_named_by_their_column_or_by_all_that_they_begin_with():
     prompt, other = PUZZLES[0]["prompt"], PUZZLES[1]["prompt"]
-    assert name_task({"task": 7, "code": [1]}, prompt) == "7"
+    assert name_task({"task": 7, "code": [1]}, prompt, by_column=True) == "7"
     rows = [({"code": [1]}, prompt), ({"code": [2]}, prompt), ({"code": [1]}, other), ({"code": [1]}, prompt)]
     names = [name_task(*row) for row in rows]
     assert len(set(names)) == 3
     assert names[0] == names[3]
+
+
+@pytest.mark.parametrize("column", [["math", "math", "code"], ["a", "b", "c"]])
+def test_a_category_in_the_column_task_does_not_join_its_prompts(agent, tmp_path, column):
+    rows = [row | {"task": task} for row, task in zip(PUZZLES, column, strict=True)]
+    options = job(agent, tmp_path, max_steps=1, per_device_train_batch_size=12, num_generations=2)
+    trainer = GRPOTrainer(**options | {"train_dataset": Dataset.from_list(rows * 2)})
+    closed = record_outcomes(trainer.gate)
+    trainer.train()
+    tasks = {outcome.task for outcome in closed[0]}
+    assert len(tasks) == 3
+    assert (tasks == set(column)) == (column[0] == "a")
+
+
+def test_the_column_task_is_trusted_only_where_it_can_be_checked():
+    rows = Dataset.from_dict({"task": ["math", "math", "code"], "prompt": ["1", "2", "3"]})
+    assert not column_names_tasks(rows)
+    assert column_names_tasks(rows.select([1, 2]))
+    assert not column_names_tasks(rows.select([1, 2]).to_iterable_dataset())
+    assert not column_names_tasks(None)
+
+
+def tidy(completions, **_):
+    return [1.0] * len(completions)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"success": "Safe"}, {"gate": {"success": "Safe"}}, {"gate": {"success_at": 2}}],
+    ids=["argument", "setting", "threshold"],
+)
+def test_a_bonus_for_the_format_makes_no_success(agent, tmp_path, given):
+    trainer = GRPOTrainer(reward_funcs=tidy, **job(agent, tmp_path, max_steps=1), **given)
+    closed = record_outcomes(trainer.gate)
+    trainer.train()
+    assert {(each.reward, each.success) for each in closed[0]} == {(1, False), (2, True)}
+
+
+def test_summed_rewards_are_refused_until_a_success_is_defined(agent, tmp_path):
+    options = job(agent, tmp_path, max_steps=1, per_device_train_batch_size=4)
+    with pytest.raises(ValueError, match=r"parts 'tidy', 'Safe'.*Set success to"):
+        GRPOTrainer(reward_funcs=tidy, **options).train()
+    for wrong in ("correct", 0.5, [tidy, "correct"]):
+        with pytest.raises(ValueError, match=r"one of the reward functions \['tidy', 'Safe'\]"):
+            GRPOTrainer(reward_funcs=tidy, **options, success=wrong)
+    GRPOTrainer(reward_funcs=tidy, **options, gate={"mode": "off"}).train()
+
+
+@pytest.mark.parametrize(
+    ("names", "weights", "success", "rows", "expected"),
+    [
+        # Each kind of task has its own function, and the last row was aborted.
+        (["math", "code"], [1, 1], None, [[1, None], [None, 0], [None, None]], [True, False, None]),
+        (["math", "code", "tidy"], [1, 1, 1], ["math", "code"], [[0, None, 1], [None, 1, 0]], [False, True]),
+        (["math", "length"], [1, 0], None, [[1, 70], [0, 90]], [True, False]),
+        (["success", "tidy"], [0.5, 1], None, [[1, 0], [0, 1]], [True, False]),
+        (["math", "tidy"], [0, 1], "math", [[1, 0], [None, 1]], [True, False]),
+    ],
+)
+def test_success_comes_from_the_one_function_that_can_say(names, weights, success, rows, expected):
+    trainer = SimpleNamespace(reward_funcs=[], reward_func_names=names, reward_weights=torch.tensor(weights))
+    rule = success_rule(success, trainer, doomcut.Gate())
+    assert judge_successes(rule, np.array(rows, float), trainer) == expected
 
 
 def test_an_environment_that_owns_the_tasks(agent, eager, tmp_path):

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from trl.trainer.grpo_config import GRPOConfig
 
 from ...agent.chat import Chat
@@ -26,17 +27,18 @@ from ..batch import completion, make_batch
 from ..collector import TrainingCollector
 from ..sampling import unreplayed
 from .collector_config import USE_OWN_LOOP, check_tasks, config_from_args, config_from_trainer, group_tasks
+from .lockstep import is_sharded, uses_dtensors
 from .loop import Conversation, RolloutLoop, Rollouts, Rows, Tensors
 from .loss import group_size
 from .options import adapt_to_collector, sampler_ratio
 from .ranks import Ranks
-from .rewards import add_environment_reward, total_rewards
+from .rewards import add_environment_reward, environment, judge_successes, success_rule, total_rewards
 
 
 class CollectorLoop(RolloutLoop):
     totals_prefix = "total/"
 
-    def __init__(self, source: ConfigSource, arguments: dict[str, Any]) -> None:
+    def __init__(self, source: ConfigSource, arguments: dict[str, Any], success: Any) -> None:
         """Check the `arguments` of TRL's trainer, and change them in place to suit the collector."""
         for name in ("tools", "rollout_func", "environment_factory"):
             if arguments.get(name):
@@ -55,11 +57,14 @@ class CollectorLoop(RolloutLoop):
         notices += unreplayed(config.sampling)
         if torch.cuda.is_available() and not (config.workers.devices or config.ray.address):
             notices.append("Without workers.devices or ray.address, the workers may take the trainer's GPUs.")
-        if arguments["reward_funcs"] and config.gate.mode != "off":
-            notices.append(
-                "For the gate, a success is an episode whose total reward, reward_funcs included, is at "
-                f"least env.success_reward={config.env.success_reward:g}."
-            )
+        # The environment knows whether its task was solved, unless the user has chosen another test.
+        by_total = bool(arguments["reward_funcs"]) and config.env.success_reward != 1
+        self._environment_judges = success == environment.__name__ or not (success or by_total)
+        if arguments["reward_funcs"] and not success and config.gate.mode != "off":
+            test = "the environment's own, whatever reward_funcs add"
+            if by_total:
+                test = f"a total reward of at least env.success_reward={config.env.success_reward:g}"
+            notices.append(f"For the gate, a success is {test}. success= can name a reward function instead.")
 
         if arguments["train_dataset"] is None:
             arguments["train_dataset"] = Dataset.from_dict({"task": list(config.env.task_names())})
@@ -69,6 +74,7 @@ class CollectorLoop(RolloutLoop):
         self.stale = config.training.max_staleness > 0
         self._config = config
         self._notices = notices
+        self._success_given = success
         self._tokenizer_given = arguments.get("processing_class") is not None
         self._synced_step: int | None = None
         self._submitted: deque[Rows] = deque()  # the rows of the batches that run ahead, on rank 0
@@ -81,12 +87,12 @@ class CollectorLoop(RolloutLoop):
     def attach(self, trainer: Any, ranks: Ranks) -> list[str]:
         self._trainer = trainer
         self._ranks = ranks
-        self._sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-        if self._sharded and hasattr(trainer.model, "peft_config"):
+        if (is_sharded(trainer) or trainer.is_deepspeed_enabled) and hasattr(trainer.model, "peft_config"):
             raise ValueError("LoRA works with one rank or with DDP, and not with FSDP or DeepSpeed")
         self._config = config_from_trainer(self._config, trainer, tokenizer_given=self._tokenizer_given)
         self.collector = TrainingCollector(self._config)
         self.gate = self.collector.gate
+        self._success = success_rule(self._success_given, trainer, self.gate, threshold_given=True)
         trainer.rollout_func = self._rollout_func  # as an argument, it would bring a warning from TRL
         return self._notices
 
@@ -105,11 +111,15 @@ class CollectorLoop(RolloutLoop):
             tensors["old_per_token_logps"] = tensors["sampling_per_token_logps"]
 
         totals = self._total_rewards()
+        if self._environment_judges:
+            successes = [episode.success for episode in self._episodes]
+        else:
+            successes = judge_successes(self._success, self._rewards, self._trainer)
         if training:
-            self._ranks.on_main(lambda: self.collector.set_rewards(totals))
+            self._ranks.on_main(lambda: self.collector.set_rewards(totals, successes))
         outcomes = [
-            episode.with_reward(total, self._config.env.success_reward).outcome
-            for episode, total in zip(self._episodes, totals, strict=True)
+            episode.with_reward(total, self._config.env.success_reward, success).outcome
+            for episode, total, success in zip(self._episodes, totals, successes, strict=True)
         ]
         return Rollouts(
             tensors,
@@ -145,8 +155,12 @@ class CollectorLoop(RolloutLoop):
         trainer = self._trainer
         if self._synced_step == trainer.state.global_step:
             return
-        if self._sharded:
-            weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)  # every rank must take part
+        # Every rank must take part in gathering the weights of a sharded model.
+        if uses_dtensors(trainer.model):  # accelerate does not know if transformers sharded it on loading
+            options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+            weights = get_model_state_dict(trainer.model, options=options)
+        elif trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            weights = trainer.accelerator.get_state_dict(trainer.model_wrapped)
         else:
             weights = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
 

@@ -49,6 +49,11 @@ def set_advantages(trainer: Any, rollouts: Rollouts, by_turn: list[list[float]],
         needed = has_advantage.flip(1).cumsum(1).flip(1) > 0
         needed[:, 0] = True  # for a rank without a token, TRL would log the sampler's ratio as 0
         tensors["completion_mask"] = completion_mask * needed
+    if "old_per_token_logps" in tensors:
+        # TRL takes the ratio to these at every token, and masks it only afterwards. At a low temperature it
+        # overflows for a token that is hidden or was not sampled, and infinity times 0 is NaN.
+        counted = (tensors["completion_mask"] * tensors["tool_mask"]).bool()
+        tensors["old_per_token_logps"] = tensors["old_per_token_logps"].where(counted, 0.0)
 
 
 def aborted_kl(trainer: Any, inputs: Tensors, logprobs: torch.Tensor) -> torch.Tensor:

@@ -23,8 +23,8 @@ from .loop import Conversation, RolloutLoop, Rollouts, Rows, Tensors
 from .loss import can_skip_tokens
 from .options import unbias
 from .ranks import Ranks
-from .rewards import finished_only, total_rewards
-from .tool_episodes import ToolEpisodes, name_task
+from .rewards import finished_only, judge_successes, success_rule, total_rewards
+from .tool_episodes import ToolEpisodes, column_names_tasks, name_task
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,12 @@ class OwnLoop(RolloutLoop):
     stale = False
     totals_prefix = ""  # all of a gate's own metrics are totals
 
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: Gate, success: Any) -> None:
         self._aborts = gate.settings.mode == "abort"
         if self._aborts and not gate.settings.audit_probability:  # a frozen gate allows that
             raise ValueError("training needs audit_probability above 0, since audits correct the gradient")
         self.gate = gate
+        self._success_given = success
 
         # The state of the training batch that TRL is generating, if any.
         self.episodes: ToolEpisodes | None = None
@@ -55,6 +56,7 @@ class OwnLoop(RolloutLoop):
     def attach(self, trainer: Any, ranks: Ranks) -> list[str]:
         self._trainer = trainer
         self._ranks = ranks
+        self._success = success_rule(self._success_given, trainer, self.gate)
         self.samples_from_policy = not (
             trainer.top_p < 1
             or (trainer.top_k or 0) > 0
@@ -66,6 +68,7 @@ class OwnLoop(RolloutLoop):
             return [NO_TOOLS]
         if trainer.max_completion_length is None:
             raise ValueError("with tools, TRL needs max_completion_length: it limits the whole episode")
+        self._by_column = column_names_tasks(trainer.train_dataset)
         return unbias(trainer.args, trainer) if self._aborts else []
 
     def run(self, rows: Rows, generate_and_score: Callable[[Rows], Tensors]) -> Rollouts:
@@ -83,7 +86,10 @@ class OwnLoop(RolloutLoop):
 
     def start_sessions(self, prompts: list[Conversation]) -> list[Session]:
         """Start a session for each of this rank's rows, given their prompts after `reset`."""
-        own_tasks = [name_task(row, prompt) for row, prompt in zip(self._rows, prompts, strict=True)]
+        own_tasks = [
+            name_task(row, prompt, by_column=self._by_column)
+            for row, prompt in zip(self._rows, prompts, strict=True)
+        ]
         tasks = self._ranks.gather(own_tasks)
         visits, parts = self._ranks.on_main(lambda: self._open_batch(tasks))
 
@@ -148,9 +154,10 @@ class OwnLoop(RolloutLoop):
     def _close_batch(self, tensors: Tensors) -> Rollouts:
         assert self.episodes is not None
         totals = total_rewards(self._rewards, self._trainer.reward_weights)
+        successes = judge_successes(self._success, self._rewards, self._trainer)
         examples = [
-            example.with_reward(total, self.gate.settings.success_at)
-            for example, total in zip(self._examples, totals, strict=True)
+            example.with_reward(total, self.gate.settings.success_at, success)
+            for example, total, success in zip(self._examples, totals, successes, strict=True)
         ]
         if not can_skip_tokens(self._trainer):
             # Skipping small advantages adds noise, which pays only if the learner leaves those tokens out.

@@ -22,6 +22,10 @@ class Ranks:
         """Return the lists of all ranks, joined in the order of the ranks."""
         return gather_object(own)
 
+    def any(self, own: bool) -> bool:
+        """Return whether `own` is true on any rank."""
+        return any(self.gather([own]))
+
     def own_rows(self, total: int) -> slice:
         """Return this rank's place in a gathered list of `total` rows."""
         each = total // self.count

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from trl.trainer.utils import is_async_callable
 
+from ...gating import Gate
 from ...gating.accounts import Accounts
+from ...gating.named_rewards import SuccessRule
 from ...gating.outcome import Outcome
 
 # TRL warns of an episode that no function scores. One without a reward gets this, and NaN afterwards.
@@ -78,6 +80,33 @@ def total_rewards(rewards: np.ndarray, weights: torch.Tensor) -> list[float]:
     return [float(f"{total:.6g}") for total in totals]
 
 
+def success_rule(success: Any, trainer: Any, gate: Gate, threshold_given: bool | None = None) -> SuccessRule:
+    """Check the trainer's argument `success`, in which a reward function may stand for its name."""
+    known = trainer.reward_func_names
+    names = []
+    for each in [] if success is None else _as_list(success):
+        name = known[trainer.reward_funcs.index(each)] if each in trainer.reward_funcs else each
+        if known.count(name) != 1:
+            raise ValueError(f"success must name just one of the reward functions {known}, not {name!r:.60}")
+        names.append(name)
+    return SuccessRule.of(names, gate, threshold_given=threshold_given)
+
+
+def judge_successes(rule: SuccessRule, rewards: np.ndarray, trainer: Any) -> list[bool | None]:
+    """Return whether each row of `rewards`, `[episodes, functions]`, succeeded. None means no reward."""
+    names = trainer.reward_func_names
+    weighted = trainer.reward_weights.numpy() != 0
+    successes: list[bool | None] = []
+    for row, total in zip(rewards, total_rewards(rewards, trainer.reward_weights), strict=True):
+        if not math.isfinite(total):
+            successes.append(None)
+            continue
+        # In a job with several kinds of task, a function gives None to those that are not its own.
+        summed = [names[column] for column in np.flatnonzero(weighted & ~np.isnan(row))]
+        successes.append(rule.judge(total, dict(zip(names, row.tolist(), strict=True)), summed))
+    return successes
+
+
 def estimate_reward_figures(
     rewards: np.ndarray, outcomes: Sequence[Outcome], *, names: Sequence[str], group_size: int
 ) -> dict[str, float]:
@@ -122,4 +151,4 @@ def _reward_std(outcomes: Sequence[Outcome]) -> float:
 
 
 def _as_list(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [given]
+    return list(given) if isinstance(given, list | tuple) else [given]

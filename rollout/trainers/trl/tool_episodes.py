@@ -4,15 +4,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from datasets import Dataset
+
 from ...gating.adapting import task_name
 from ...gating.session import Session
 from ...gating.types import Signal
 from .loop import Conversation
 
 
-def name_task(row: dict[str, Any], prompt: Conversation) -> str:
+def column_names_tasks(dataset: Any) -> bool:
+    """Return whether the column `task` has a name for each row, and not a category such as "math"."""
+    # A stream cannot be checked, and a transform may make a column that is not stored.
+    if not isinstance(dataset, Dataset) or "task" not in dataset.column_names:
+        return False
+    stored = dataset.with_format(None)
+    first_rows: dict[str, int] = {}
+    for row, task in enumerate(stored.select_columns("task")[:]["task"]):
+        first = first_rows.setdefault(str(task), row)
+        # A data set may repeat its rows.
+        if first != row and stored[first] != stored[row]:
+            return False
+    return True
+
+
+def name_task(row: dict[str, Any], prompt: Conversation, *, by_column: bool = False) -> str:
     """Return the row's column `task`, or else a name made from all that its episode begins with."""
-    if row.get("task") is not None:
+    if by_column and row.get("task") is not None:
         return str(row["task"])
     # Equal prompts may be different tasks, which only another column tells apart.
     return task_name(row | {"prompt": prompt})

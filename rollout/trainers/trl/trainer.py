@@ -3,6 +3,7 @@
 import inspect
 import logging
 import math
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ..clipping import ClipWatch
 from ..collector import TrainingCollector
 from ..gap import GapWatch
 from .collector_loop import CollectorLoop
+from .lockstep import generate_nothing, needs_lockstep
 from .loop import Conversation, RolloutLoop, Rows, Tensors
 from .loss import aborted_kl, can_skip_tokens, group_size, set_advantages
 from .own_loop import OwnLoop
@@ -41,6 +43,8 @@ class GRPOTrainer(TRLTrainer):
       keeps its `mode`, so after a shadow run pass `{"path": folder, "mode": "abort"}`.
     - `doomcut` is [a config](settings.md), which needs no `model.name`. doomcut's collector then runs the
       episodes, in the config's environment.
+
+    `success` names the reward function that says whether an episode [succeeded](#success).
     """
 
     args: GRPOConfig  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -56,6 +60,7 @@ class GRPOTrainer(TRLTrainer):
         *others: Any,
         doomcut: ConfigSource | None = None,
         gate: GateSource = None,
+        success: Any = None,
         **options: Any,
     ) -> None:
         _check_overrides()
@@ -64,11 +69,15 @@ class GRPOTrainer(TRLTrainer):
         by_position = inspect.signature(TRLTrainer).bind(model, reward_funcs, args, train_dataset, *others)
         arguments = dict(**by_position.arguments, **options)
 
+        if isinstance(gate, Mapping):  # as in verl and verifiers, it may stand among the gate's settings
+            gate = dict(gate)
+            success = gate.pop("success", success)
+
         self._rollout_loop: RolloutLoop
         if doomcut is None:
-            self._rollout_loop = OwnLoop(as_gate(gate))
+            self._rollout_loop = OwnLoop(as_gate(gate), success)
         else:
-            self._rollout_loop = CollectorLoop(doomcut, arguments)  # which adds to the arguments
+            self._rollout_loop = CollectorLoop(doomcut, arguments, success)  # which adds to the arguments
         super().__init__(**arguments)
 
         self._ranks = Ranks(self.accelerator)
@@ -79,6 +88,7 @@ class GRPOTrainer(TRLTrainer):
         self._gap_watch = GapWatch()
         self._gate_metrics: Metrics = {}
         self._latest_logprobs: torch.Tensor | None = None
+        self._announces_turns = False
 
     @property
     def gate(self) -> Gate:
@@ -115,6 +125,9 @@ class GRPOTrainer(TRLTrainer):
         if rollouts.metrics:
             self._gate_metrics = rollouts.metrics
             self._log_metrics(rollouts.metrics, totals=self._rollout_loop.totals_prefix)
+        # Without this column in TRL's table of completions, a reader would take an abort for a failure.
+        aborted = [outcome.aborted for outcome in rollouts.outcomes]
+        self._logs["extra"]["doomcut_aborted"].extend(aborted or [False] * len(inputs) * self._ranks.count)
         if not rollouts.outcomes:
             return rollouts.tensors
 
@@ -159,12 +172,25 @@ class GRPOTrainer(TRLTrainer):
                 logprobs=logprobs,
                 token_limits=[loop.token_limit(len(ids)) for ids in prompt_ids],
             )
-        result = super()._tool_call_loop(
-            prompts, prompt_ids, completion_ids, completions, logprobs, *args, **kwargs
-        )
+        in_lockstep = needs_lockstep(self)
+        self._announces_turns = in_lockstep
+        try:
+            result = super()._tool_call_loop(
+                prompts, prompt_ids, completion_ids, completions, logprobs, *args, **kwargs
+            )
+        finally:
+            self._announces_turns = False
+        while in_lockstep and self._ranks.any(False):
+            generate_nothing(self)
         if loop.episodes:
             loop.episodes.finish(tool_mask=result[0])
         return result
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        # This tells the ranks that have left TRL's loop that another turn follows.
+        if self._announces_turns:
+            self._ranks.any(True)
+        return super()._generate_single_turn(*args, **kwargs)
 
     def _get_tool_suffix_ids(self, tool_messages: Conversation) -> list[int]:
         # TRL calls this once a turn for each episode, between its tools and its next reply. To abort one, we
@@ -216,7 +242,7 @@ class GRPOTrainer(TRLTrainer):
         if corrected and self.model.training and can_skip_tokens(self):
             # A micro-batch whose tokens were all skipped must not count in TRL's mean of the entropy.
             has_advantage = bool(inputs["advantages"].any())
-            if not any(self._ranks.gather([has_advantage])):
+            if not self._ranks.any(has_advantage):
                 self._metrics["train"]["entropy"][-1] = math.nan
         if self.model.training and "sampling_per_token_logps" in inputs:
             # Where a batch serves several updates, TRL has kept the model's values from before the first.
@@ -272,6 +298,7 @@ def _check_overrides() -> None:
     for method in (
         GRPOTrainer._generate_and_score_completions,
         GRPOTrainer._tool_call_loop,
+        GRPOTrainer._generate_single_turn,
         GRPOTrainer._get_tool_suffix_ids,
         GRPOTrainer._calculate_rewards,
         GRPOTrainer._get_per_token_logps_and_entropies,
