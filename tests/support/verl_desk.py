@@ -32,7 +32,8 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
     task = next(each["content"] for each in extra_info["messages"] if each["role"] == "user")
     assert extra_info["messages"][-1]["role"] == "assistant"
     assert extra_info["environment_reward"] == task.endswith("wins")
-    return float(task.endswith("loses"))
+    score = float(task.endswith("loses"))
+    return {"score": score, "acc": score, "won": task.endswith("wins")}
 
 
 if "Desk-v0" not in gymnasium.registry:  # verl loads this file again, by its path

@@ -27,15 +27,19 @@ from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.workers.rollout.llm_server import LLMServerClient
+from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.router import get_router_handle
-from verl.workers.utils.losses import ppo_loss, value_loss
+from verl.workers.utils.losses import ppo_loss
 
 from doomcut.rollout import StopReason
+from doomcut.rollout.engines import Request
 from doomcut.rollout.gating.background import inline
 from doomcut.rollout.trainers import config_gate, grpo_advantages, make_batch
 from doomcut.rollout.trainers.verl import env_rollouts
+from doomcut.rollout.trainers.verl.critic import WEIGHTS
 from doomcut.rollout.trainers.verl.env_loop import EnvLoop, output_of
 from doomcut.rollout.trainers.verl.records import RECORD, Record
+from doomcut.rollout.trainers.verl.server import ServerEngine, keeps_prefix_cache
 from support import REPOSITORY, toy, verl_cpu
 from support.commands import DOOMCUT, doomcut
 from support.envs import cue_config, cue_wins, gym_config
@@ -132,21 +136,34 @@ def losses(trainer, model, head, keys):
         "values",
         "advantages",
         "returns",
+        WEIGHTS,
     ]
     data = get(SimpleNamespace(keys=keys, partition_id="train"), *fields)
     tokens = int(data["response_mask"].values().sum())
     tensordict_utils.assign_non_tensor(data, dp_size=1, batch_num_tokens=tokens, global_batch_size=len(keys))
     logprobs, values = map(torch.cat, forward(model, head, data))
     actor = omega_conf_to_dataclass(trainer.config.actor_rollout_ref.actor)
-    return ppo_loss(actor, {"log_probs": logprobs}, data)[0], value_loss(
-        trainer.config.critic, {"values": values}, data
-    )[0]
+    policy_loss, _ = ppo_loss(actor, {"log_probs": logprobs}, data)
+    if not trainer.use_critic:
+        return policy_loss, 0 * head
+    critic_loss, _ = critic_loss_of(trainer)({"values": values}, data)
+    return policy_loss, critic_loss
+
+
+def critic_loss_of(trainer):
+    """Return the function that the trainer sends to the critic's workers."""
+    sent = []
+    trainer.critic_wg = SimpleNamespace(set_loss_fn=sent.append)
+    trainer.checkpoint_manager = SimpleNamespace(update_weights=lambda _: None)
+    trainer.on_init_end()
+    return sent[0]
 
 
 def expected_gradients(trainer, aborts=True):
     """Return those of the policy and of the critic, over every group of two that the toy problem has."""
     model = toy.toy_model()
-    head = torch.tensor(1.0, requires_grad=True)
+    # The step's values came from a head of 1. As in any mini-batch but the first, it has moved since.
+    head = torch.tensor(1.3, requires_grad=True)
     groups = []
     rows = []
     for chance, episodes in toy.pairs(model, aborts):
@@ -360,6 +377,7 @@ def test_options_that_bias_or_go_unused_are_set_or_named(queue, job, tiny_model,
     ("setting", "message"),
     [
         ("+doomcut.model.revision=v2", "model.revision"),
+        (f"+{GATE}.success=acc", "but the job has none"),
         ("+doomcut.model.tokenizer=other", "model.tokenizer"),
         ("+doomcut.gate.every_tokens=64", "gate.every_tokens"),
         ("+doomcut.training.estimator=drop", "training.estimator"),
@@ -400,6 +418,7 @@ def test_fit_with_a_reward_function_errors_and_router_replay(queue, job, tiny_mo
     settings = [
         f"reward.custom_reward_function.path={REPOSITORY}/tests/support/verl_desk.py",
         "actor_rollout_ref.rollout.enable_rollout_routing_replay=true",
+        f"+{GATE}.success=won",
         "data.val_batch_size=1",  # so that a whole batch fails
     ]
     tasks = [{"task": task} for task in ("wins", "loses", "loses", "raises", "loses")]
@@ -419,7 +438,7 @@ def test_fit_with_a_reward_function_errors_and_router_replay(queue, job, tiny_mo
             # The reward function wants the opposite of the environment.
             assert row["rm_scores"].sum() == (row["task"] == "loses")
         validation, point = wandb_points(tmp_path)
-        assert (point["doomcut/episodes/succeeded"], point["doomcut/stop/error"]) == (6, 2)
+        assert (point["doomcut/episodes/succeeded"], point["doomcut/stop/error"]) == (2, 2)
         assert point["critic/score/mean"] == validation["val-core/gym/acc/mean@1"] == 0.75
         assert validation["doomcut/validation/errors"] == 1
 
@@ -430,9 +449,45 @@ def test_fit_with_a_reward_function_errors_and_router_replay(queue, job, tiny_mo
             with pytest.raises(RuntimeError, match=f"every {what} failed; the last: .*the desk is closed"):
                 machine.fit(machine.trainer(config))
 
+        config = desk_job(job, tiny_model, tasks[:2], *settings, f"++{GATE}.success=right")
+        config.trainer.val_before_train = False
+        with pytest.raises(ValueError, match="names 'right', but the rewards are 'acc', 'score', 'won'"):
+            machine.fit(machine.trainer(config))
+
         mixed = [{"task": "wins", "agent_name": name} for name in ("doomcut", "tool_agent")]
         with pytest.raises(ValueError, match="agent_name names the loop tool_agent"):
             machine.trainer(desk_job(job, tiny_model, mixed, *settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "reported", "prefilled"),
+    [
+        (["name=sglang"], None, [3, 3]),
+        (["name=sglang", "engine_kwargs.sglang.disable_radix_cache=true"], None, [3, 7]),
+        (["name=trtllm", "enable_prefix_caching=false"], None, [3, 7]),
+        (["name=vllm"], 0, [3, 7]),
+    ],
+)
+def test_a_server_without_counts_of_cached_tokens_or_that_gives_up(settings, reported, prefilled):
+    config = verl_cpu.verl_config(*(f"++actor_rollout_ref.rollout.{each}" for each in settings))
+    reasons = iter(["stop", "stop", "abort", "aborted"])
+
+    async def generate(**_):
+        extra = {} if reported is None else {"num_cached_tokens": reported}
+        return TokenOutput(
+            token_ids=[4, 5], log_probs=[-1, -1], stop_reason=next(reasons), extra_fields=extra
+        )
+
+    caches = keeps_prefix_cache(config.actor_rollout_ref.rollout)
+    engine = ServerEngine(SimpleNamespace(generate=generate), {}, None, caches=caches)
+
+    def reply(prompt):
+        return asyncio.run(engine.generate(Request("episode", prompt, 8, frozenset([5]), 0)))
+
+    assert [reply(prompt).prefilled_tokens for prompt in ([1, 2, 3], [1, 2, 3, 4, 5, 6, 7])] == prefilled
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="gave up"):
+            reply([1, 2, 3])
 
 
 def test_slots_limit_the_open_environments_and_waiting_is_not_timed(queue, job, tiny_model):

@@ -1,5 +1,6 @@
 """The gate in verl's own tool loop: examples/verl_tools through the real `fit()` and FSDP workers."""
 
+import json
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.verl
 pytest.importorskip("verl", reason="run by `make test-verl`")
 
 import ray
+import transfer_queue as tq
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.trainer.ppo.core_algos import compute_gae_advantage_return
@@ -23,10 +25,13 @@ from verl.utils import tensordict_utils
 from verl.utils.config import validate_config
 
 import doomcut
+from doomcut.rollout.gating.named_rewards import SuccessRule
 from doomcut.rollout.gating.outcome import Outcome
 from doomcut.rollout.trainers.advantages import gae_of_outcomes
 from doomcut.rollout.trainers.verl.advantages import group_advantages
 from doomcut.rollout.trainers.verl.records import RECORD, Record
+from doomcut.rollout.trainers.verl.rows import Rows
+from doomcut.rollout.trainers.verl.success import succeeded
 from support import REPOSITORY, verl_cpu, verl_pages
 from support.models import tiny_llama
 from support.tracking import wandb_points
@@ -111,7 +116,7 @@ def groups_of(rows):
 
 
 def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
-    trainer, steps = train(machine, configure())
+    trainer, steps = train(machine, configure(f"trainer.rollout_data_dir={tmp_path}/dump"))
     outcomes = [outcome_of(row) for row in steps[1]]
     aborted = [row for row, outcome in zip(steps[1], outcomes, strict=True) if outcome.aborted]
     assert len(aborted) > 5
@@ -124,6 +129,11 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
         for row, expected in zip(group, doomcut.advantages(map(outcome_of, group)), strict=True):
             for found, number in zip(by_turn(row, "advantages"), expected, strict=True):
                 assert found == pytest.approx(number, abs=1e-5)
+
+    dump = {row["uid"]: row for row in map(json.loads, (tmp_path / "dump/2.jsonl").read_text().splitlines())}
+    for row, outcome in zip(steps[1], outcomes, strict=True):
+        assert dump[row["key"]]["doomcut_aborted"] is outcome.aborted
+        assert dump[row["key"]]["doomcut_reward"] == outcome.reward
 
     first, last = wandb_points(tmp_path)
     assert (first["doomcut/episodes/aborted"], last["doomcut/episodes/aborted"]) == (0, len(aborted))
@@ -225,6 +235,38 @@ def test_an_episode_in_parts_counts_once_and_an_error_not_at_all():
     keys, rewards = ["a_0_1", "a_0_0", "a_1_0", "a_2_0", "a_3_0", "b_0_0"], [1.0, 9.0, 0.0, 0.5, None, 1.0]
     found = group_advantages(keys, [Outcome("", 1, reward, None) for reward in rewards])
     assert found == [[0.75], [0.75], [-0.75], [0.0], [0.0], [1.0]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reward", "result", "expected"),
+    [
+        ({}, 1.0, {"acc": 1.0}, True),  # a bare number
+        ({}, 0.6, {"acc": 1.0, "overlong_reward": -0.4, "overlong": True}, True),
+        ({}, 1.0, {"score": 1.0, "acc": np.False_, "format": 1.0, "pred": "7"}, False),
+        ({}, 0.5, {"score": 0.5, "success": True, "format": -0.5}, True),
+        ({}, 1.0, {"score": 1.0, "calls": 3, "errors": 1}, True),
+        ({"success_at": 1.5}, 1.2, {"score": 1.2, "acc": 1.0}, False),
+    ],
+)
+def test_success_follows_verls_own_conventions(settings, reward, result, expected):
+    assert succeeded(SuccessRule.of(None, doomcut.Gate(**settings)), reward, result) is expected
+
+
+def test_a_shaped_result_that_does_not_say_what_is_a_success_is_refused():
+    with pytest.raises(ValueError, match="parts 'right', 'format'"):
+        succeeded(SuccessRule.of(None, doomcut.Gate()), 0.2, {"score": 0.2, "right": 0, "format": 0.2})
+
+
+def test_the_keys_of_a_reward_model_that_shares_the_gpus_are_read(machine):
+    masks = torch.nested.as_nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    # As verl writes them.
+    fields = {"uid": ["a", "b"], "response_mask": masks, "acc": np.array([True, False])}
+    keys = ["a_0_0", "b_0_0"]
+    batch = tq.kv_batch_put(keys, "train", fields=tensordict_utils.get_tensordict(fields), tags=[{}, {}])
+    try:
+        assert Rows(batch).values_of(["acc", "success"]) == [{"acc": True}, {"acc": False}]
+    finally:
+        tq.kv_clear(keys=keys, partition_id="train")
 
 
 def test_a_frozen_gate_aborts_in_the_first_step(machine, configure, tmp_path):

@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 from ...gating.outcome import Outcome, advantages
 from ..advantages import gae_of_outcomes
 from ..batch import spread
+from .critic import WEIGHTS
 from .rows import Rows
 
 
@@ -28,17 +29,16 @@ def write_advantages(
     # verl logs the mean of `rm_scores`, which an error must not move.
     rewards[failed] = rewards[~failed].mean()
 
-    values = rows.read("values") if has_critic else np.zeros(rows.mask.shape)
-    if algorithm.adv_estimator == "gae":
-        by_token, _ = gae_of_outcomes(
-            outcomes, turn_starts, rows.mask, values, gamma=algorithm.gamma, lam=algorithm.lam
+    fields = {"rm_scores": rows.on_last_token(rewards)}
+    if has_critic:
+        fields[WEIGHTS] = spread([outcome.turn_weights for outcome in outcomes], turn_starts, rows.mask)
+        fields["advantages"], fields["returns"] = gae_of_outcomes(
+            outcomes, turn_starts, rows.mask, rows.read("values"), gamma=algorithm.gamma, lam=algorithm.lam
         )
-    else:
-        by_token = spread(group_advantages(rows.keys, outcomes), turn_starts, rows.mask)
-
-    # verl's value loss takes no weights. These advantages hold the audits' weights, so a target that is made
-    # from them has the gradient of the weighted loss.
-    return rows.write(advantages=by_token, returns=values + by_token, rm_scores=rows.on_last_token(rewards))
+    if algorithm.adv_estimator != "gae":
+        fields["advantages"] = spread(group_advantages(rows.keys, outcomes), turn_starts, rows.mask)
+        fields.setdefault("returns", fields["advantages"])
+    return rows.write(**fields)
 
 
 def group_advantages(keys: Sequence[str], outcomes: Sequence[Outcome]) -> list[list[float]]:

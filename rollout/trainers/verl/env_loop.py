@@ -19,7 +19,7 @@ from ...runtime.recovery import with_retries
 from ...types import VALIDATION, Episode, EpisodeSpec
 from ..batch import completion, make_batch
 from .records import ASSIGNMENT, ERROR, LACKS_ROUTES, RECORD, Assignment, Record, scorer_client
-from .server import ServerEngine
+from .server import ServerEngine, keeps_prefix_cache
 from .settings import NAME, NO_TASKS, RESOLVED, has_own_reward
 
 
@@ -88,9 +88,10 @@ class EnvLoop(AgentLoopBase):
             if assignment.observer:
                 observer = _actor_named(assignment.observer)
         engines: list[ServerEngine] = []
+        caches = keeps_prefix_cache(self.rollout_config)
 
         async def attempt(_is_last: bool) -> Episode:
-            engines.append(ServerEngine(self.server_manager, sampling_params, observer))
+            engines.append(ServerEngine(self.server_manager, sampling_params, observer, caches=caches))
             return await run_episode(
                 spec=spec,
                 suite=config.env,

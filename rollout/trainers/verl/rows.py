@@ -36,6 +36,19 @@ class Rows:
     def read(self, field: str) -> np.ndarray:
         return self._padded(self._get(field, self._batch.keys))
 
+    def values_of(self, fields: list[str]) -> list[dict[str, Any]]:
+        """Return, for each episode, those of these fields that the rows have. Each holds one value a row."""
+        # A request fails unless at least one of its fields exists.
+        selected = sorted({"uid", *fields})
+        data = transfer_queue.kv_batch_get(
+            keys=self.keys, partition_id=self._batch.partition_id, select_fields=selected
+        )
+        values: list[dict[str, Any]] = [{} for _ in self.keys]
+        for field in set(fields) & set(data.keys()):
+            for row, value in zip(values, data[field], strict=True):
+                row[field] = value.item() if isinstance(value, torch.Tensor) else value
+        return values
+
     def rewards(self) -> list[float]:
         # verl keeps rewards as float32, in which 0.7 is under a `success_at` of 0.7. Printing one gives back
         # the digits that the reward function returned.

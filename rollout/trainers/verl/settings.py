@@ -23,7 +23,7 @@ NO_TASKS = (
     f"to gate a loop of your own, remove +{NAME}"
 )
 
-_GATE_KEYS = {*Settings.model_fields, "path", "timeout"}
+_GATE_KEYS = {*Settings.model_fields, "path", "timeout", "success"}
 _CONFIG_KEYS = {
     "recall": "calibration.recall",
     "delta": "calibration.delta",
@@ -51,7 +51,7 @@ def check_trainer_mode(verl: DictConfig) -> None:
 
 
 def gate_settings(verl: DictConfig) -> dict[str, Any]:
-    """Return what the job gives under `GATE`: a `Gate`'s settings, and perhaps `path` and `timeout`."""
+    """Return what the job gives under `GATE`: a `Gate`'s settings, `path`, `timeout` and `success`."""
     settings = _plain(OmegaConf.select(verl, GATE)) or {}
     if not isinstance(settings, dict):
         raise ValueError(

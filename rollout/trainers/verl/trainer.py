@@ -19,6 +19,7 @@ from verl.utils.tensordict_utils import assign_non_tensor_stack
 
 from ...gating import Gate
 from ...gating.batches import GateBatch
+from ...gating.named_rewards import SuccessRule
 from ...gating.outcome import Outcome
 from ...gating.types import Metrics
 from ...overrides import check_override
@@ -29,10 +30,12 @@ from ..config_gate import setup_for, without_gain
 from ..gap import GapWatch
 from . import tool_loop  # as a module, since importing it loads verl, which loads this one
 from .advantages import write_advantages
+from .critic import WeightedValueLoss
 from .env_rollouts import EnvRollouts
 from .records import ASSIGNMENT, ERROR, RECORD, Assignment, Record
 from .rows import Rows, column
-from .settings import NAME, gate_settings
+from .settings import GATE, NAME, gate_settings, has_own_reward
+from .success import succeeded
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +51,18 @@ class Trainer(PPOTrainerSync):
         if OmegaConf.select(config, "skip.rollout_tq.enable"):
             raise ValueError("skip.rollout_tq replays rollouts that this gate has not seen; turn it off")
         kind = tool_loop.ToolRollouts if config.get(NAME) is None else EnvRollouts
-        self.rollouts = kind(config, gate_settings(config))
+        settings = gate_settings(config)
+        success = settings.pop("success", None)
+        self.rollouts = kind(config, settings)
         """All that depends on which agent loop runs. It has adapted verl's config to that loop."""
+        threshold_given = None
+        if isinstance(self.rollouts, EnvRollouts):
+            if success and not has_own_reward(config):
+                raise ValueError(f"{GATE}.success names a key of a reward function, but the job has none")
+            threshold_given = "success_at" in settings or self.gate.settings.success_at != 1
+        self._success = SuccessRule.of(
+            success, self.gate, spelling=f"+{GATE}.{{}}", threshold_given=threshold_given
+        )
         config.trainer.v1.trainer_mode = "sync"  # verl compares with this name in several places
         super().__init__(config)
 
@@ -60,10 +73,22 @@ class Trainer(PPOTrainerSync):
         self._gate_batch: GateBatch | None = None
         self._episodes_started = 0
         self._opening_seconds = 0.0
+        self._outcomes: dict[str, Outcome] = {}  # of the latest step, by verl's key
 
     @property
     def gate(self) -> Gate:
         return self.rollouts.gate
+
+    def on_init_end(self) -> None:
+        super().on_init_end()
+        if self.use_critic and self.rollouts.replaces_advantages:
+            critic = self.config.critic
+            loss = WeightedValueLoss(
+                cliprange_value=critic.cliprange_value,
+                loss_agg_mode=critic.loss_agg_mode,
+                loss_scale_factor=critic.get("loss_scale_factor"),
+            )
+            self.critic_wg.set_loss_fn(loss)
 
     def _submit_batch_to_rollout(self, batch: Any) -> int:
         # Only training prompts come this way, so validation is never gated.
@@ -108,12 +133,13 @@ class Trainer(PPOTrainerSync):
         gated = []
         outcomes = []
         turn_starts = []
-        for extra, reward in zip(rows.extra_fields, rows.rewards(), strict=True):
+        for extra, reward, result in zip(rows.extra_fields, rows.rewards(), self._results(rows), strict=True):
             if RECORD in extra:
                 record = Record.decode(extra[RECORD])
                 episode = record.episode
                 if record.awaits_reward:
-                    episode = episode.with_reward(reward, self.gate.settings.success_at)
+                    success = succeeded(self._success, reward, result) if math.isfinite(reward) else None
+                    episode = episode.with_reward(reward, self.gate.settings.success_at, success)
                 gated.append(episode)
                 outcomes.append(episode.outcome)
                 turn_starts.append(record.turn_starts)
@@ -122,10 +148,24 @@ class Trainer(PPOTrainerSync):
                 outcomes.append(Outcome(task="", turns=1, reward=known, success=None))
                 turn_starts.append([0])
 
+        self._outcomes = dict(zip(rows.keys, outcomes, strict=True))
         metrics.update(_prefixed(self._close_gate_batch(gated)))
         if not self.rollouts.replaces_advantages:
             return batch
         return write_advantages(rows, outcomes, turn_starts, self.config.algorithm, self.use_critic)
+
+    def _results(self, rows: Rows) -> list[dict[str, Any]]:
+        """Return what the reward function gave each row. Raise `ValueError` if `success` is in none."""
+        reward_model = self.config.reward.reward_model
+        if reward_model.enable and not reward_model.enable_resource_pool:
+            # A reward model that shares the GPUs runs after the loops, and its keys become the rows' fields.
+            results = rows.values_of([*self._success.names, "success", "acc"])
+        else:
+            results = [extra.get("reward_extra_info") or {} for extra in rows.extra_fields]
+        keys = sorted({key for result in results for key in result} - {ERROR})
+        if keys:
+            self._success.check_names(keys)
+        return results
 
     def _close_gate_batch(self, episodes: list[Any]) -> Metrics:
         assert self._gate_batch is not None
@@ -159,6 +199,19 @@ class Trainer(PPOTrainerSync):
         batch = super()._update_actor(batch, metrics)
         self._clipping.see(metrics.get("actor/grad_norm"), self.gate.metrics())
         return batch
+
+    def _dump_generations(
+        self, inputs: Any, outputs: Any, gts: Any, scores: Any, reward_extra_infos_dict: Any, dump_path: Any
+    ) -> None:
+        # A training step's `score` is the corrected reward, so whoever reads the dump needs these columns.
+        # verl's padding rows have no outcome, and nor has a validation.
+        outcomes = [self._outcomes.get(key) for key in reward_extra_infos_dict.get("uid", [])]
+        if any(outcomes):
+            reward_extra_infos_dict = reward_extra_infos_dict | {
+                "doomcut_aborted": [outcome is not None and outcome.aborted for outcome in outcomes],
+                "doomcut_reward": [outcome.reward if outcome else None for outcome in outcomes],
+            }
+        super()._dump_generations(inputs, outputs, gts, scores, reward_extra_infos_dict, dump_path)
 
     def _save_checkpoint(self) -> None:
         # The gate is saved first, since verl ends by marking the checkpoint as the one to resume from.
@@ -241,10 +294,12 @@ class Trainer(PPOTrainerSync):
 
 def _check_overrides() -> None:
     for method in (
+        Trainer.on_init_end,
         Trainer._submit_batch_to_rollout,
         Trainer._compute_advantage,
         Trainer._compute_old_log_prob,
         Trainer._update_actor,
+        Trainer._dump_generations,
         Trainer._save_checkpoint,
         Trainer._load_checkpoint,
         Trainer._init_dataloader,
