@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 from pydantic import ValidationError
 
 from ...calibration.files import write_atomically
+from ...envs.masking import mask_secrets, mask_settings
 from ..config import WandbConfig
 from ..gating.types import Metrics
 from ..types import last_line
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+METRICS = "metrics.jsonl"
 START_SECONDS = 30.0
 FINISH_SECONDS = 120.0
 """W&B keeps on disk what it could not send, for `wandb sync`."""
@@ -41,16 +43,12 @@ class Tracker:
     """Logs every point to the file, and to W&B if it can. No setting or failure of W&B ends a job."""
 
     def __init__(self, folder: Path, config: Tracked) -> None:
-        self._lines = folder / "metrics.jsonl"
+        self._lines = folder / METRICS
         self._warned = False
         self._journal = Journal(self._lines)
         self.run: Run | None = None
-        if config.wandb.mode == "disabled":
-            return
-        try:
-            self.run = _start_wandb(folder, config)
-        except Exception as error:  # most often a bad value in one of its environment variables
-            log.warning("W&B cannot start, so the metrics go to %s alone: %s", self._lines, _cause(error))
+        if config.wandb.mode != "disabled":
+            self.run = self._start(folder, config)
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +82,9 @@ class Tracker:
     def log_cascade(self, path: Path) -> None:
         self._send(lambda run: run.log_artifact(str(path), name="cascade", type="cascade"))
 
+    def _start(self, folder: Path, config: Tracked) -> Any:
+        return start_wandb(folder, config)
+
     def _send(self, call: Callable[["Run"], object]) -> None:
         """Make a call to the W&B run, if there is one, and survive its failure."""
         try:
@@ -95,8 +96,17 @@ class Tracker:
             self._warned = True
 
 
-def _start_wandb(folder: Path, config: Tracked) -> "Run":
-    """Start or resume the folder's run. It is online only with a login at hand, so nothing ever prompts."""
+def start_wandb(folder: Path, config: Tracked) -> "Run | None":
+    """Start or resume the folder's run, or else say why that failed and return None."""
+    try:
+        return _init(folder, config)
+    except Exception as error:  # most often a bad value in one of its environment variables
+        log.warning("W&B cannot start, so the metrics go to %s alone: %s", folder / METRICS, _cause(error))
+        return None
+
+
+def _init(folder: Path, config: Tracked) -> "Run":
+    """The run is online only with a login at hand, so nothing ever prompts."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even an offline run would call out
     if os.environ.get("WANDB_PROJECT"):  # W&B checks it even where a setting replaces it
         os.environ["WANDB_PROJECT"] = _project(os.environ["WANDB_PROJECT"])
@@ -113,7 +123,7 @@ def _start_wandb(folder: Path, config: Tracked) -> "Run":
         if not earlier or run_id == defaults.run_id:
             stored.parent.mkdir(exist_ok=True)
             write_atomically(stored, run_id.encode())
-        return wandb.init(
+        run = wandb.init(
             mode=mode,
             dir=folder,
             id=run_id,
@@ -121,12 +131,15 @@ def _start_wandb(folder: Path, config: Tracked) -> "Run":
             project=project,
             entity=settings.entity,
             name=settings.name or defaults.run_name or folder.resolve().name,
-            config=config.model_dump(mode="json"),
+            config=mask_settings(config.model_dump(mode="json")),
             reinit="create_new",
             settings=wandb.Settings(
                 silent=True, console="off", init_timeout=START_SECONDS, finish_timeout=FINISH_SECONDS
             ),
         )
+        # Otherwise a tool or reward of the user's that calls `wandb.init()` would be handed this run.
+        wandb.setup().remove_active_run(run)
+        return run
 
     if defaults.mode not in ("online", "shared"):
         return start(defaults.mode)
@@ -150,4 +163,4 @@ def _project(name: str) -> str:
 def _cause(error: Exception) -> str:
     if isinstance(error, ValidationError):  # its own text quotes the value, which may be a secret
         return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-    return last_line(error)
+    return mask_secrets(last_line(error))

@@ -174,7 +174,9 @@ def test_through_prime_rl_s_env_server_the_trainer_gets_corrected_rewards_and_ev
 def test_the_gate_sees_whole_turns_of_tool_calls_and_no_few_shot_reply(monkeypatch):
     seen, check = [], Session.check
     monkeypatch.setattr(Session, "check", lambda s, m, **k: seen.append(list(m)) or check(s, m, **k))
-    gate = keeper_of(stop := "stop(path='frozen', gate_eval=True, audit_probability=1)").gate
+    gate = keeper_of(
+        stop := "stop(path='frozen', gate_eval=True, audit_probability=1, success='answered')"
+    ).gate
     traces(config_of("lookups", stop), looker, 1)
     assert [len(each) for each in seen] == [6, 9, 12]
     assert [each["role"] for each in seen[0]] == ["user"] * 3 + ["assistant", "tool", "tool"]
@@ -184,10 +186,24 @@ def test_the_gate_sees_whole_turns_of_tool_calls_and_no_few_shot_reply(monkeypat
 
 @pytest.mark.parametrize("unfinished", ["0", "nan"])
 def test_the_task_s_weighted_rewards_are_corrected_whatever_an_aborted_trace_scores(unfinished):
-    keeper_of(stop := "stop(path='frozen', gate_eval=True)")
+    keeper_of(stop := "stop(path='frozen', gate_eval=True, success='answered')")
     found = traces(config_of("lookups", stop), looker, 16, unfinished=unfinished)
     assert {(each.num_turns, round(each.reward, 9)) for each in found} == {(2, 0.25), (4, 0.25 + 2 * 4)}
     assert all(each.rewards["answered"].value == 2 for each in found if each.num_turns == 4)
+
+
+def test_a_success_is_named_and_never_guessed_from_a_sum():
+    gate = keeper_of(stop := "stop(gate_eval=True, success='answered')").gate
+    # The total is 2 * 0.5 + 0.25, which is over the default success_at.
+    traces(config_of("lookups", stop), lambda _: {"content": "no"}, 1, unfinished="0.5")
+    assert (gate.metrics()["episodes/total"], gate.metrics()["episodes/succeeded"]) == (1, 0)
+    for stop, message in [
+        ("stop(gate_eval=True)", r"parts 'answered', 'style'.*Set stop\(success=...\)"),
+        ("stop(gate_eval=True, success='solved')", "names 'solved', but the rewards are 'answered', 'style'"),
+    ]:
+        keeper_of(stop)
+        with pytest.raises(ValueError, match=message):
+            run(config_of("lookups", stop), looker, 1)
 
 
 def test_shadow_mode_changes_no_message_and_no_reward(model):
@@ -205,7 +221,7 @@ def test_shadow_mode_changes_no_message_and_no_reward(model):
 
 
 def test_errors_are_never_a_reward_and_a_reward_function_that_rejects_an_abort_is_named(caplog):
-    gate = keeper_of(stop := "stop(path='frozen', gate_eval=True)").gate
+    gate = keeper_of(stop := "stop(path='frozen', gate_eval=True, success='answered')").gate
     episodes = run(config_of("lookups", stop), looker, 8, unfinished="no number")
     assert not all(each.ok for each in episodes)
     assert "must accept an unfinished trace" in caplog.text
@@ -215,7 +231,7 @@ def test_errors_are_never_a_reward_and_a_reward_function_that_rejects_an_abort_i
 
 
 def test_an_episode_that_trains_several_traces_is_warned_of(caplog):
-    gate = keeper_of(stop := "stop(path='frozen', gate_eval=True)").gate
+    gate = keeper_of(stop := "stop(path='frozen', gate_eval=True, success='answered')").gate
     found = traces(config_of("lookups", stop, id="best-of-n", n=4), looker, 2)
     assert gate.metrics()["episodes/total"] == len(found) == 8
     assert "as in self-play" in caplog.text
@@ -230,7 +246,7 @@ def test_each_process_takes_a_folder_of_its_own():
 
 def test_the_gate_is_saved_while_it_runs_and_a_failure_to_save_costs_no_episode(caplog):
     keeper = keeper_of(
-        stop := "stop(folder='gates', gate_eval=True, save_seconds=1e-6, wandb_mode='disabled')"
+        stop := "stop(folder='gates', gate_eval=True, save_seconds=1e-6, wandb_mode='disabled', success_at=2)"
     )
     for _ in range(2):
         traces(config_of("lookups", stop), looker, 1)

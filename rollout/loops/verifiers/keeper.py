@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from ...gating import Session, files
 from ...gating.adapting import as_gate
 from ...gating.background import refit_in_background
-from ...metrics.tracking import Tracker
+from ...gating.named_rewards import SuccessRule
+from ...metrics.guest import GuestTracker
 from ..episode import check_gate
 from .options import ONE_NUMBER, Options
 
@@ -36,6 +37,7 @@ class Keeper:
                 source = self.folder
         self.gate = as_gate({**options.gate, **ONE_NUMBER, "path": source}, spawn=refit_in_background)
         check_gate(self.gate)
+        self.success = SuccessRule.of(options.success, self.gate, spelling="stop({}=...)")
 
     def start(self, task: str) -> Session:
         """Begin an episode. A process that only evaluates never comes here, and so starts no W&B run."""
@@ -65,9 +67,7 @@ class Keeper:
         self._save_at = time.monotonic() + self._options.save_seconds
 
     def _track(self, folder: Path, logged_episodes: float | None) -> None:
-        with Tracker(folder, self._options) as tracker:
-            # Exit handlers run last to first, and W&B's own, which is there by now, would end its run early.
-            atexit.register(self.close)
+        with GuestTracker(folder, self._options) as tracker:
             closing = False
             while not closing:
                 closing = self._closing.wait(self._options.wandb.interval)

@@ -16,6 +16,8 @@ ONE_NUMBER = {"baseline": "group", "skip_tasks": False, "skip_below": 0}
 class Options(BaseModel, extra="forbid"):
     gate: dict[str, Any]
     """Those of `Gate`'s settings that were given."""
+    success: str | list[str] | None = None
+    """The name of the reward or metric that says whether a trace succeeded."""
     path: Path | None = None
     """A saved gate or a cascade to start from."""
     folder: Path | None = None

@@ -46,7 +46,8 @@ def stop_named(text: str) -> Callable[..., bool]:
             return False
         gated = _running[trace.id]
         if gated is None:
-            gated = GatedTrace(keeper.start(trace.task.key), corrects=keeper.gate.settings.mode == "abort")
+            corrects = keeper.gate.settings.mode == "abort"
+            gated = GatedTrace(keeper.start(trace.task.key), keeper.success, corrects=corrects)
             _running[trace.id] = gated
         return gated.check(request, trace)
 

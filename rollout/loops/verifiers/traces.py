@@ -9,6 +9,7 @@ from typing import Any
 import verifiers.v1 as vf
 
 from ...gating import Outcome, Session
+from ...gating.named_rewards import SuccessRule
 from ...gating.session import warn_once
 from ...gating.types import Message
 from ..episode import as_context, outcome_metrics
@@ -20,8 +21,9 @@ CORRECTION = "doomcut"
 class GatedTrace:
     """Every sampled message is a turn, in the order of sampling, on whichever branch it lies."""
 
-    def __init__(self, session: Session, *, corrects: bool) -> None:
+    def __init__(self, session: Session, success: SuccessRule, *, corrects: bool) -> None:
         self._session = session
+        self._success = success
         self._corrects = corrects
         self._messages: list[Message] = []
         self._nodes_read = 0
@@ -47,7 +49,8 @@ class GatedTrace:
         self._read_replies(trace)
         scored = ok and None not in trace.rewards.values()
         reward = trace.reward if scored and math.isfinite(trace.reward) else None
-        outcome = self._session.finish(reward, self._messages, logprobs=self._logprobs)
+        success = None if reward is None or self._stopped else self._succeeded(trace)
+        outcome = self._session.finish(reward, self._messages, success=success, logprobs=self._logprobs)
         if outcome.aborted and not ok:
             warn_once(
                 "An aborted trace ended in an error, and a trainer that drops it is biased; reward functions "
@@ -62,6 +65,13 @@ class GatedTrace:
                 trace.rewards = dict.fromkeys(trace.rewards)
             trace.record_reward(CORRECTION, corrected - trace.reward if outcome.weight != 1 else 0.0)
         return outcome
+
+    def _succeeded(self, trace: vf.Trace) -> bool:
+        parts = {name: value for name, value in trace.metrics.items() if value is not None}
+        parts |= {name: reward.score for name, reward in trace.rewards.items()}
+        self._success.check_names(parts)
+        summed = [name for name, reward in trace.rewards.items() if reward.weight]
+        return self._success.judge(trace.reward, parts, summed)
 
     def _read_replies(self, trace: vf.Trace) -> bool:
         """Add the messages that were sampled since the last call. Returns whether there were any."""
