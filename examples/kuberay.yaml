@@ -1,4 +1,5 @@
 # A RayJob that runs doomcut on two nodes of eight GPUs. It has never been applied to a cluster.
+# Build YOUR_IMAGE from kuberay.Dockerfile: KubeRay needs ray[default], which doomcut does not install.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata: {name: doomcut}
