@@ -17,6 +17,7 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import doomcut
+from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.outcome import Outcome
 from doomcut.rollout.trainers.trl import GRPOTrainer
@@ -274,7 +275,7 @@ class Enumerated:
             *(self.model, reward, arguments(folder, **options | changes), Dataset.from_list(PUZZLES)),
             processing_class=tokenizer,
             tools=[dial],
-            gate={"recall": 0.5, "guarantee": "expected", "skip_below": 0},
+            gate=doomcut.Gate(recall=0.5, guarantee="expected", skip_below=0, spawn=inline),
         )
         for model in filter(None, (self.model, trainer.ref_model)):
             model.lm_head.bias = torch.nn.Parameter(bias, requires_grad=False)
