@@ -27,14 +27,15 @@ def scratch_caches(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def refits_end_at_once():
-    """A test's loop is faster than any fit, so its results would depend on the machine.
+def gates_repeat_without_a_seed():
+    """Fits end at once and draws take no entropy, or a test's results would differ from run to run.
 
-    A default gate still takes each fit up at its usual count. `test_background.py` uses the real process.
+    A gate still takes each fit up at its usual count. `test_background.py` and `test_draws.py` undo this.
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(schedule, "refit_in_background", inline)
         patch.setattr(schedule, "warm_up", lambda: None)
+        patch.setattr("doomcut.rollout.gating.gate.fresh_entropy", tuple)
         yield
 
 

@@ -59,6 +59,8 @@ class _Fitter:
         self.stop()
         executor = ProcessPoolExecutor(1, timeout=IDLE_SECONDS, initializer=_serve, initargs=(os.getpid(),))
         self._executor = executor
+        executor.submit(os.getpid)  # loky now sets an exit hook that waits for a fit, and ours runs first
+        threading._register_atexit(self.stop)  # pyright: ignore[reportAttributeAccessIssue]
         # A child of `multiprocessing` waits for its own children as it exits, but runs its finalizers first.
         self._stop = Finalize(None, executor.shutdown, kwargs={"kill_workers": True}, exitpriority=100)
         return executor
@@ -71,6 +73,8 @@ if hasattr(os, "register_at_fork"):  # a fork does not copy the executor's threa
 
 def refit_in_background(function: Callable[..., Any], *arguments: object) -> Future:
     """Start a refit in the fitting process, and return at once."""
+    if not threading.main_thread().is_alive():  # Python starts no executor for a thread that outlives it
+        return inline(function, *arguments)
     return _fitter.submit(function, *arguments)
 
 

@@ -1,12 +1,14 @@
 """Gives each episode a random draw of its own, which a seed repeats.
 
-The recall bound needs independent draws. A draw follows from the seed and the episode's name, which is its
-task, visit and sample, so that two runs can be compared episode by episode. A caller may use a name again,
-as in every epoch, and the draw then also takes a *repeat*: numbers that no other episode has.
+The recall bound needs independent draws, and so does a group's baseline. A draw follows from the seed and the
+episode's name, which is its task, visit and sample, so that two runs can be compared episode by episode. A
+caller may use a name again, as in every epoch, and the draw then also takes a *repeat*: numbers that no other
+episode has. If the caller has given neither a seed nor a whole name, it takes entropy too.
 """
 
 import hashlib
 import json
+import secrets
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +21,10 @@ REMEMBERED_GROUPS = 4096
 def stable_hash(*parts: str | int) -> int:
     """Return a seed that is the same in every process."""
     return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:16])
+
+
+def fresh_entropy() -> tuple[int, ...]:
+    return (secrets.randbits(64),)
 
 
 class Draws(NamedTuple):

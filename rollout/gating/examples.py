@@ -38,6 +38,8 @@ class Example:
     highest_priority: float | None = None
     audit_batch: int | None = None
     """The batch that counts the episode as one of its audits."""
+    draw: float | None = None
+    """The episode's random draw, if it was flagged."""
     completed_turns: Sequence[int] | None = None
     """What a turn cap counts after each entry of `tokens`, where retries and pauses have entries too."""
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from .window import Window
 STATE = "gate.json"
 WINDOW = "window.parquet"
 CASCADE = "cascade.json"
+
+MOST_ANCESTORS = 1000
 
 PROMISED = {"recall", "delta", "guarantee", "success_at"}
 """The recall promise rests on these settings, so a saved value of one cannot be changed."""
@@ -48,10 +51,11 @@ def check_replaceable(state: GateState, folder: Path) -> None:
         saved = _read_state(folder)
     except ValueError:
         saved = None
-    if saved and saved.identity == state.identity:
+    if saved and saved.identity in (state.identity, *state.ancestors):
         return
     # A program that is run again may make the very same gate, and then nothing is lost.
-    if saved and saved.model_dump_json(exclude={"identity"}) == state.model_dump_json(exclude={"identity"}):
+    names = {"identity", "ancestors"}
+    if saved and saved.model_dump_json(exclude=names) == state.model_dump_json(exclude=names):
         return
     raise FileExistsError(
         f"{folder} holds another gate. Continue that one with Gate.load, save to another folder, or replace "
@@ -79,6 +83,8 @@ def load(
             )
     state.settings = Settings.model_validate({**saved, **settings})
     state.given = sorted({*state.given, *settings})
+    state.ancestors = [*state.ancestors[1 - MOST_ANCESTORS :], state.identity]
+    state.identity = uuid4().hex
     return state
 
 

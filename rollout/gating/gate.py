@@ -25,7 +25,7 @@ from .batches import (
     open_online_batch,
 )
 from .budget import Allowance, RecallBudget
-from .draws import UsedNames, later_visit
+from .draws import UsedNames, fresh_entropy, later_visit
 from .examples import Example, Log, examples_of
 from .fitting import fit_on_logs, replay
 from .policy import Policy
@@ -119,7 +119,7 @@ class Gate(SessionSource):
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the gate to a folder, which `Gate.load` opens.
 
-        It replaces its own earlier saves, and those of the gate that it was loaded from. If the folder holds
+        It replaces its own earlier saves, and those of the gates that it descends from. If the folder holds
         another gate, it raises `FileExistsError`, unless you pass `overwrite`.
 
         In the saved copy, open sessions count as lost, and audits that are still running count as successes.
@@ -252,6 +252,8 @@ class Gate(SessionSource):
         with self._lock:
             if not self._frozen and batch.number not in self._opened:
                 raise ValueError("this batch is not open: it was closed or cancelled, or is another gate's")
+            examples = list(examples)
+            _check_draws_differ(examples)
             self._opened.discard(batch.number)
             # The parts did the counting, in other processes, so the outcomes are counted again here.
             spent = Allowance(batch.audit_probability, batch.allowance.most_aborts)
@@ -266,6 +268,7 @@ class Gate(SessionSource):
                 if (outcome.audit_probability or 1) < 1:
                     spent.end_audit(outcome)
             self._state.accounts.lost += lost
+            self._state.payoff.flush()
             self._latest = batch
             if not self._frozen:
                 self._state.budget.settle(spent)
@@ -291,6 +294,7 @@ class Gate(SessionSource):
                 batch = self._queue.join(task)
             self._latest = batch
             setup = batch.setup(task, visit)
+            is_named = visit is not None and sample is not None
             unused_visit = self.take_visits(1)[0]
             if visit is None:
                 visit = unused_visit
@@ -298,6 +302,9 @@ class Gate(SessionSource):
             sample, is_new = self._names.use(task, visit, sample)
             if not is_new:
                 setup = replace(setup, repeat=(self._take_serial(),))
+            # Another process's gate counts visits and samples alike, and may run the rest of this group.
+            if not is_named and "seed" not in self._state.given:
+                setup = replace(setup, entropy=self._entropy)
             return Admission(setup, visit, sample)
 
     def decide(self, queries: list[Query]) -> list[Verdict]:
@@ -312,6 +319,7 @@ class Gate(SessionSource):
             self._learn_from(example, scored=batch is not None and batch.scored)
             if not self._frozen:
                 self._queue.leave(example.outcome.rule, example.audit_batch, example.outcome)
+                self._state.payoff.close_groups(open_batches=self._queue.scoring)
         self._refits.start_if_due()
 
     def _count_dropped(self) -> None:
@@ -338,6 +346,7 @@ class Gate(SessionSource):
         self._frozen = open_frozen_batch(state) if state.cascade else None
         self._latest = self._frozen
         self._queue = BatchQueue(state)
+        self._entropy = fresh_entropy()
         self._names = UsedNames(state.highest_visit)
         self._opened: set[int] = set()
         self._refits = RefitSchedule(state, self._lock, self._spawn)
@@ -413,3 +422,13 @@ class Gate(SessionSource):
             state.kept_layer = None
             state.next_fit_at = 0
             state.window.drop_states()
+
+
+def _check_draws_differ(examples: list[Example]) -> None:
+    """Each part knows only its own episodes, so only here can two of them be found to share a name."""
+    draws = [example.draw for example in examples if example.draw is not None]
+    if len(set(draws)) < len(draws):
+        raise ValueError(
+            "two episodes of this batch had the same task, visit and sample, and so the same random draw, "
+            "which biases their advantages. Number a group's samples across all the parts"
+        )

@@ -55,7 +55,7 @@ class _Mark(NamedTuple):
         return self.action == known.action and self.text == known.text and known.answer in (None, self.answer)
 
 
-class History:
+class MessageHistory:
     """Remembers the turns of one episode, so that each of them counts once."""
 
     def __init__(self) -> None:
@@ -104,7 +104,9 @@ class History:
         news = self._by_identity(messages)
         if news:
             return news
-        _, turns = _split(messages, start=0)
+        before, turns = _split(messages, start=0)
+        if final and self.last_came_alone and len(turns) == 1 and not before:
+            return self._new(turns)  # a loop that uses `add` gives its last reply alone, even if it repeats
         if last and _begins_with(last, messages):
             if self._only_looks_like_a_retry(messages, turns, same=len(messages) == len(last), final=final):
                 return self._new(turns[-1:])
@@ -188,7 +190,22 @@ class History:
                 if actions == known[end - len(turns) : end]:
                     return News(end)
         # The last turn has been rewritten or dropped. What stands before the new turns may be a summary.
-        return self._new(turns[-max(self._usual_turns, len(turns) - count) :])
+        if len(turns) > count:
+            return self._new(turns[-max(self._usual_turns, len(turns) - count) :])
+        return self._new(turns[-max(self._usual_turns, self._count_unknown(turns, marks)) :])
+
+    def _count_unknown(self, turns: list[Turn], marks: list[_Mark]) -> int:
+        """Count the last turns that are neither a known turn in other words, nor a summary."""
+        actions = {mark.action for mark in self._marks}
+        answers = {mark.answer for mark in self._marks} - {None}
+        unknown = 0
+        for mark in reversed(marks):
+            if mark.action in actions or mark.answer in answers:
+                break
+            unknown += 1
+        # A summary comes first, and no tool answers it.
+        may_be_a_summary = not any(answer["role"] == "tool" for answer in turns[0].answers)
+        return unknown - 1 if unknown == len(turns) and may_be_a_summary else unknown
 
     def _evidence(self, marks: list[_Mark], end: int, final: bool) -> float:
         """Weigh the guess that `marks[:end]` ends with the last known turn."""
@@ -201,7 +218,9 @@ class History:
         may_be_repeated = final or len(marks) == len(self._marks)
         is_repeated = may_be_repeated and marks[-1].agrees_with(self._marks[-1])
         if len(marks) - end == self._usual_turns and not is_repeated:
-            evidence += 2 * self._usual_turns + 0.5
+            evidence += (
+                2 * self._usual_turns + 0.5
+            )  # each old turn gives at most 2, and the half breaks a tie
         return evidence
 
     def _after(self, last_known: Turn, turns: list[Turn]) -> News:

@@ -107,6 +107,8 @@ def _gate_from_format_3(state: Stored) -> Stored:
     """Format 2 lacks some of these fields, and is otherwise the same."""
     state["identity"] = digest(state)
     state["format_version"] = 4
+    defaults = {"seed": 0, "success_at": 1}
+    state["given"] = [name for name, value in defaults.items() if state["settings"].get(name, value) != value]
     _rename(
         state,
         predictor="forecaster",

@@ -1,7 +1,8 @@
 """Estimates whether training gains by the gate, and how much of that gain comes from aborts."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from itertools import islice
 
 from pydantic import BaseModel, PrivateAttr
 
@@ -39,6 +40,13 @@ class Payoff(BaseModel):
         elif len(groups) > OPEN_GROUPS:
             self._count(groups.pop(next(iter(groups))))
 
+    def close_groups(self, *, open_batches: Container[int]) -> None:
+        """Count the oldest groups if their batch is over. It takes two at most, so that no call is slow."""
+        for key in list(islice(self._groups, 2)):
+            _, _, batch = key
+            if batch not in open_batches:
+                self._count(self._groups.pop(key))
+
     def flush(self) -> None:
         """Count the open groups, as if they were whole."""
         for group in self._groups.values():
@@ -46,8 +54,11 @@ class Payoff(BaseModel):
         self._groups.clear()
 
     def metrics(self) -> Metrics:
-        self.flush()
-        totals = defaultdict(float, self.totals)
+        # The open groups are counted in a copy, or else each call would split them.
+        preview = Payoff(totals=self.totals)
+        for group in self._groups.values():
+            preview._count(group)
+        totals = defaultdict(float, preview.totals)
         tokens = ratio(totals["tokens"], totals["tokens_without_aborts"])
         variance = ratio(totals["variance"], totals["variance_of_rloo"])
         with_aborts = ratio(totals["variance"], totals["variance_without_aborts"])

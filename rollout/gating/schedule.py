@@ -6,6 +6,7 @@ takes far longer over those episodes than the fit does. Only a loop that is fast
 finds the fit unfinished there.
 """
 
+import asyncio
 import logging
 from concurrent.futures import Future, wait
 from threading import RLock
@@ -66,10 +67,11 @@ class RefitSchedule:
         """Wait for the running refit, if the gate must not go on without it. Call this without the lock.
 
         A gate that was given a seed must not. Nor must one that has no scorer yet, as a fast loop could else
-        be over before the gate had scored anything.
+        be over before the gate had scored anything, unless the wait would stall an event loop.
         """
         running = self._running
-        must_wait = "seed" in self._state.given or self._state.forecaster is None
+        is_first = self._state.forecaster is None
+        must_wait = "seed" in self._state.given or (is_first and not _in_event_loop())
         if running and must_wait and not self._spawn:
             wait([running])
 
@@ -120,3 +122,11 @@ class RefitSchedule:
             state.kept_layer = fitted.forecaster.layer
             state.window.keep_layer(state.kept_layer)
             state.compare_layers_at = state.accounts.episodes + WINDOWS_ON_ONE_LAYER * state.settings.window
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

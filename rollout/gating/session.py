@@ -66,9 +66,9 @@ class SessionSource(Decider):
           [its own task's history](scorers.md#a-tasks-history).
         - `sample` is the episode's number in its group. By default, it is the order in which they start.
 
-        The random draw that chooses between abort and audit follows from the seed, `task`, `visit` and
-        `sample`. To give two runs the same draws, pass both numbers. An episode that repeats the numbers of
-        an earlier one gets a fresh draw. `seed` replaces the gate's seed.
+        Each episode gets a fresh random draw, which chooses between abort and audit. To give two runs the
+        same draws, pass both numbers, or give the gate a `seed`. Gates that share a group between processes
+        then need different samples or seeds. `seed` here replaces the gate's.
         """
         self._check_process()
         task = str(task)
@@ -77,7 +77,7 @@ class SessionSource(Decider):
             task, None if visit is None else int(visit), None if sample is None else int(sample)
         )
         if seed is not None:
-            setup = replace(setup, seed=seed)
+            setup = replace(setup, seed=seed, entropy=())
         return Session(self, setup, task, visit, sample, report_to=self, grouped=grouped)
 
     def _check_process(self) -> None:
@@ -303,11 +303,13 @@ class Session:
             history_before=self._history_before,
             highest_priority=self._highest_priority,
             audit_batch=self._audit_batch,
+            draw=None if self._flag_turn is None else self._draws.audit,
         )
 
     @cached_property
     def _draws(self) -> Draws:
-        return draws_of(self.setup.seed, self.task, self.visit, self.sample, self.setup.repeat)
+        repeat = self.setup.repeat + self.setup.entropy
+        return draws_of(self.setup.seed, self.task, self.visit, self.sample, repeat)
 
     @property
     def _chance_may_fall(self) -> bool:

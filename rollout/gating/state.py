@@ -21,7 +21,8 @@ DEFAULT_GROUP_SIZE = 512
 class GateState(BaseModel, arbitrary_types_allowed=True):
     format_version: int = 4
     identity: str = Field(default_factory=lambda: uuid4().hex)
-    """A gate keeps this through saving and loading, so that it never replaces another gate's files."""
+    ancestors: list[str] = []
+    """Each load makes a new identity. A save may replace only a gate with its own, or with one of these."""
     settings: Settings = Settings()
     given: list[str] = []
     """The settings that the user has named, as opposed to those that are at their defaults."""

@@ -15,7 +15,7 @@ import numpy as np
 from ...probes.features import OWN_SIGNAL, BehaviourReader, TextReader
 from ..transcripts.messages import prompt_of, read_reply, read_turn
 from ..transcripts.objects import is_list
-from .history import History, Turn
+from .history import MessageHistory, Turn
 from .types import ANY_LAYER, Checkpoint, Counted, Message, Messages, Signal
 
 # Stored scorers were fitted on these two patterns, so neither may change. The behaviour features read only
@@ -69,7 +69,7 @@ class Transcript:
         self._only_characters = characters
         self._behaviour = BehaviourReader()
         self._text_reader = TextReader() if reads_text else None
-        self._history = History()
+        self._history = MessageHistory()
         self._prompt: Sequence[Message] = []
         self._plain_text = ""
         self._plain_starts: list[int] = []
@@ -86,6 +86,8 @@ class Transcript:
 
         The messages are `final` if the episode is over.
         """
+        if final and self._history.last_came_alone and not is_list(messages):
+            return self.add(messages, (), signals)  # the last reply, in the form in which `add` takes one
         given = _Signals.of(signals)
         if isinstance(messages, str):
             return self._read_plain(messages, given)

@@ -50,6 +50,8 @@ class SessionSetup:
     seed: int = 0
     repeat: tuple[int, ...] = ()
     """These numbers make the draw fresh, if the task, visit and sample may have been used before."""
+    entropy: tuple[int, ...] = ()
+    """These keep the draw apart from those of other gates, unless the user has asked for repeatable ones."""
     success_at: float = 1.0
     success_at_is_default: bool = False
     """Whether the user has never said which rewards are successes."""

@@ -22,6 +22,7 @@ MOST_STATE_BYTES = 128 * 2**20
 """These two limits hold for a window of up to the usual number of episodes, and grow with a larger one."""
 
 EVERY_CHECKPOINT_UP_TO = 16
+SPARSE_STRIDE = 4
 
 
 def thinned(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -44,8 +45,10 @@ class _Entry(NamedTuple):
     states: dict[int, bytes]
     """For each layer, the hidden state at each checkpoint, or None where it has none."""
     checkpoints: int
-    teaches: bool | None
+    success: bool | None
     """Whether it is a success, or None if it holds no decision to learn from."""
+    is_sparse: bool = False
+    """Whether it has been thinned a second time, to make room."""
 
     @classmethod
     def of(cls, example: Example) -> Self:
@@ -59,12 +62,17 @@ class _Entry(NamedTuple):
             example=pickle.dumps(example.with_layers(()) if states else example),
             states=states,
             checkpoints=len(checkpoints),
-            teaches=example.outcome.success if has_decision else None,
+            success=example.outcome.success if has_decision else None,
         )
 
     @property
     def state_bytes(self) -> int:
         return sum(map(len, self.states.values()))
+
+    def sparse(self) -> "_Entry":
+        example = self.unpack()
+        fewer = replace(example, checkpoints=example.checkpoints[::SPARSE_STRIDE])
+        return _Entry.of(fewer)._replace(is_sparse=True)
 
     def unpack(self) -> Example:
         example: Example = pickle.loads(self.example)
@@ -105,11 +113,16 @@ class Window:
         self._entries.append(entry)
         self._count(entry, +1)
         scale = max(1, most_episodes / USUAL_EPISODES)
-        while len(self) > most_episodes or self._checkpoints > scale * MOST_CHECKPOINTS:
+        while len(self) > most_episodes:
             self._drop_oldest()
+        # Where successes are rare, too few of them would be left if the oldest episodes made room. Those
+        # episodes then stay, with fewer turns or without their hidden states.
+        while self._checkpoints > scale * MOST_CHECKPOINTS:
+            if self._can_spare_oldest() or self._entries[-1].is_sparse:
+                self._drop_oldest()
+            else:
+                self._thin_oldest()
         while self._state_bytes > scale * MOST_STATE_BYTES:
-            # Where successes are rare, too few episodes with hidden states fit. A scorer without a probe is
-            # better than none, so the states go and their episodes stay.
             if self._can_spare_oldest():
                 self._drop_oldest()
             else:
@@ -132,17 +145,25 @@ class Window:
             self._count(entry, +1)
 
     def _count(self, entry: _Entry, sign: int) -> None:
-        self._outcomes[entry.teaches] += sign
+        self._outcomes[entry.success] += sign
         self._checkpoints += sign * entry.checkpoints
         self._state_bytes += sign * entry.state_bytes
 
     def _can_spare_oldest(self) -> bool:
-        teaches = self._entries[0].teaches
-        return teaches is None or (self.can_be_fitted and self._outcomes[teaches] > LEAST_OF_EACH_OUTCOME)
+        success = self._entries[0].success
+        return success is None or (self.can_be_fitted and self._outcomes[success] > LEAST_OF_EACH_OUTCOME)
 
     def _drop_oldest(self) -> None:
         self._count(self._entries.popleft(), -1)
         self.is_full = True
+
+    def _thin_oldest(self) -> None:
+        index, entry = next(
+            (index, entry) for index, entry in enumerate(self._entries) if not entry.is_sparse
+        )
+        self._count(entry, -1)
+        self._entries[index] = entry.sparse()
+        self._count(self._entries[index], +1)
 
     def _drop_oldest_states(self) -> None:
         index, entry = next((index, entry) for index, entry in enumerate(self._entries) if entry.states)

@@ -77,6 +77,12 @@ class _Waiting(threading.local):
         """When the oldest of them runs out of time."""
         self.sender: asyncio.Task[None] | None = None
 
+    def use(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Forget what an earlier event loop of this thread left unfinished."""
+        if self.sender and self.sender.get_loop() is not loop:
+            self.queries = []
+            self.sender = None
+
 
 class _ActorClient(Decider):
     """Sends queries to an actor. If the actor is dead, or takes over `timeout` seconds, episodes run on."""
@@ -95,6 +101,7 @@ class _ActorClient(Decider):
         """One call is in flight at a time, and the queries that arrive meanwhile go together in the next."""
         loop = asyncio.get_running_loop()
         waiting = self._waiting
+        waiting.use(loop)
         if not waiting.queries:
             waiting.deadline = loop.time() + self._timeout
         answer = loop.create_future()

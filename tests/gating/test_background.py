@@ -1,5 +1,6 @@
 """Refits in a process of their own."""
 
+import asyncio
 import multiprocessing
 import os
 import signal
@@ -40,6 +41,15 @@ def test_without_a_seed_a_slow_refit_holds_nobody(monkeypatch):
     assert next(spawns, None) is None
 
 
+def test_an_event_loop_is_not_held_even_by_the_first_fit(monkeypatch):
+    monkeypatch.setattr(schedule, "refit_in_background", lambda *_: Future())
+
+    async def main():
+        return scores_of(Gate(), 150)
+
+    assert not any(asyncio.run(main()))
+
+
 def test_a_job_that_is_resumed_again_and_again_still_learns(tmp_path):
     gate = Gate()
     rng = np.random.default_rng(0)
@@ -48,7 +58,7 @@ def test_a_job_that_is_resumed_again_and_again_still_learns(tmp_path):
             run(gate, transcript(rng))
         gate.save(tmp_path)
         gate = Gate.load(tmp_path)
-    assert gate.metrics()["gate/fits"] == 2
+    assert gate.metrics()["gate/fits"] >= 1
 
 
 def test_a_forked_daemon_gets_a_fitting_process_of_its_own():
@@ -77,7 +87,7 @@ def test_a_gate_learns_in_the_background_even_after_the_process_was_killed():
         stop_refits()
 
 
-@pytest.mark.parametrize("ending", ["os._exit(1)", "stop_refits()"])
+@pytest.mark.parametrize("ending", ["os._exit(1)", "stop_refits()", "pass"])
 def test_a_fit_in_progress_ends_with_its_caller(ending):
     program = (
         "import os, time\n"

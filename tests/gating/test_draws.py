@@ -40,6 +40,23 @@ def test_two_runs_give_a_name_the_same_draw_in_whatever_order_it_comes():
     assert forwards == backwards[::-1]
 
 
+@pytest.mark.parametrize("settings, alike", [({}, False), ({"seed": 0}, True)])
+def test_gates_in_several_processes_share_no_draws_unless_they_share_a_seed(settings, alike, monkeypatch):
+    monkeypatch.setattr("doomcut.rollout.gating.gate.fresh_entropy", draws.fresh_entropy)
+    gates = [flags_from(1, audit_probability=0.5, **settings) for _ in range(2)]
+    one, other = ([stops(gate.start("task", visit)) for visit in range(60)] for gate in gates)
+    assert (one == other) == alike
+
+
+def test_parts_that_each_number_a_group_from_0_are_refused():
+    gate = coin_gate()
+    batch = gate.open_batch(2)
+    sessions = [batch.part(index, 2).start("task", 0, 0) for index in range(2)]
+    assert stops(sessions[0]) == stops(sessions[1])
+    with pytest.raises(ValueError, match="across all the parts"):
+        gate.close_batch(batch, [session.example() for session in sessions])
+
+
 def test_a_group_that_was_forgotten_gets_fresh_draws(monkeypatch):
     monkeypatch.setattr(draws, "REMEMBERED_GROUPS", 2)
     gate = coin_gate()

@@ -225,3 +225,20 @@ def test_the_manual_s_example_of_add(capsys):
     [script] = [block for block in blocks("docs/own-loop.md") if block.title == "turns.py"]
     exec(script.text, {})
     assert capsys.readouterr().out == "2 44\n"
+
+
+@pytest.mark.parametrize("last", [turn("go"), turn("go")[0], "go"], ids=["turn", "message", "text"])
+def test_after_add_the_last_reply_is_new_even_if_it_repeats(last):
+    session = Gate().start("task")
+    for _ in range(3):
+        session.add(*turn("go"))
+    assert session.finish(1, last).turns == 4
+
+
+def test_a_window_may_slide_past_every_turn_that_was_checked():
+    turns = [
+        [{"role": "assistant", "content": f"go {number}"}, {"role": "tool", "content": f"room {number}"}]
+        for number in range(8)
+    ]
+    transcript = Transcript()
+    assert [transcript.read(PROMPT + flat(turns[end - 2 : end]), {}) for end in (2, 4, 6, 8)] == [2, 4, 6, 8]

@@ -117,3 +117,14 @@ def test_the_gain_from_aborts_stands_apart_from_the_baselines(group):
     assert gains["abort"][0] > 1.1
     assert gains["abort"][1] == pytest.approx(gains["shadow"][1], rel=0.3)
     assert gains["abort"][2] == pytest.approx(gains["abort"][0] * gains["abort"][1])
+
+
+def test_reading_the_metrics_does_not_change_them():
+    read, unread = Gate(), Gate()
+    rng = np.random.default_rng(0)
+    for number in range(200):
+        log = transcript(rng, f"task {number // 8}")
+        for gate in (read, unread):
+            run(gate, log, visit=number // 8)
+        read.metrics()
+    assert read.metrics() == unread.metrics()

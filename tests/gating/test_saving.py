@@ -33,12 +33,21 @@ def test_a_file_that_is_no_gates_is_left_alone(tmp_path):
 def test_a_gate_replaces_its_own_saves_and_those_that_it_came_from(tmp_path):
     gate = used_gate()
     gate.save(tmp_path)
-    restored = Gate()
-    restored.restore(tmp_path)
-    for total, each in [(6, gate), (6, Gate.load(tmp_path)), (6, restored)]:
-        each.start("task").finish(1, turn())
-        each.save(tmp_path)
-        assert Gate.load(tmp_path).metrics()["episodes/total"] == total
+    for total in (6, 7, 8):
+        gate.start("task").finish(1, turn())
+        gate.save(tmp_path)
+        gate = Gate.load(tmp_path)
+        assert gate.metrics()["episodes/total"] == total
+
+
+def test_two_runs_from_one_checkpoint_do_not_replace_each_other(tmp_path):
+    used_gate().save(tmp_path)
+    one, other = Gate.load(tmp_path), Gate()
+    other.restore(tmp_path)
+    one.start("task").finish(1, turn())
+    one.save(tmp_path)
+    with pytest.raises(FileExistsError):
+        other.save(tmp_path)
 
 
 def test_a_program_that_makes_the_same_gate_again_may_save_it_again(tmp_path):

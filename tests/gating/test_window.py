@@ -40,9 +40,19 @@ def test_late_turns_are_thinned_alike_in_short_and_long_episodes(tmp_path):
 def test_the_oldest_episodes_go_when_there_are_too_many_turns(monkeypatch):
     monkeypatch.setattr(window, "MOST_CHECKPOINTS", 100)
     gate = idle_gate()
-    for reward in range(30):
-        feed(gate, reward, turns=10)
-    assert [example.outcome.reward for example in gate.snapshot().window] == list(range(20, 30))
+    for number in range(200):
+        feed(gate, number % 2, turns=2)
+    assert len(gate.snapshot().window) == 50
+
+
+def test_long_episodes_do_not_crowd_out_rare_successes(monkeypatch):
+    monkeypatch.setattr(window, "MOST_CHECKPOINTS", 800)
+    gate = idle_gate()
+    for number in range(300):
+        feed(gate, number % 10 == 0, turns=8)
+    kept = gate.snapshot().window
+    assert kept.can_be_fitted
+    assert sum(len(example.checkpoints) for example in kept) <= 800
 
 
 @pytest.mark.parametrize("one_success_in, episodes, with_states", [(2, 60, 60), (8, 200, 60)])

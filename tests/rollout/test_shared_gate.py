@@ -52,6 +52,18 @@ def test_an_answer_must_be_awaited_before_the_episode_moves_on():
     actor.kill()
 
 
+def test_a_loop_that_closed_with_a_query_in_flight_holds_up_no_later_one():
+    actor = LocalActor(Slow(0.05))
+    gate = SharedGate(actor, Gate().settings, 30)
+    loop = asyncio.new_event_loop()
+    with pytest.raises(TimeoutError):
+        loop.run_until_complete(asyncio.wait_for(gate.start("task").acheck(turn()), 0.01))
+    assert asyncio.run(asyncio.wait_for(gate.start("task").acheck(turn() * 2), 20)).stop
+    loop.run_until_complete(asyncio.sleep(0.01))
+    loop.close()
+    actor.kill()
+
+
 def test_each_thread_may_have_an_event_loop():
     actor = LocalActor(Slow(0.05))
     gate = SharedGate(actor, Gate().settings, 30)
