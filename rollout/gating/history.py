@@ -5,6 +5,7 @@ put a summary in their place. The turns that have been counted are then recognis
 the same objects, or else by what they say. Whatever follows the last of them is new.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -197,10 +198,10 @@ class MessageHistory:
     def _count_unknown(self, turns: list[Turn], marks: list[_Mark]) -> int:
         """Count the last turns that are neither a known turn in other words, nor a summary."""
         actions = {mark.action for mark in self._marks}
-        answers = {mark.answer for mark in self._marks} - {None}
+        answers: Counter[int | None] = Counter(mark.answer for mark in self._marks if mark.answer is not None)
         unknown = 0
         for mark in reversed(marks):
-            if mark.action in actions or mark.answer in answers:
+            if mark.action in actions or answers[mark.answer] == 1:  # a usual answer identifies no turn
                 break
             unknown += 1
         # A summary comes first, and no tool answers it.
@@ -218,9 +219,7 @@ class MessageHistory:
         may_be_repeated = final or len(marks) == len(self._marks)
         is_repeated = may_be_repeated and marks[-1].agrees_with(self._marks[-1])
         if len(marks) - end == self._usual_turns and not is_repeated:
-            evidence += (
-                2 * self._usual_turns + 0.5
-            )  # each old turn gives at most 2, and the half breaks a tie
+            evidence += 2 * self._usual_turns + 0.5  # an old turn gives at most 2, and the half breaks a tie
         return evidence
 
     def _after(self, last_known: Turn, turns: list[Turn]) -> News:

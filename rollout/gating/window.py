@@ -158,11 +158,9 @@ class Window:
         self.is_full = True
 
     def _thin_oldest(self) -> None:
-        index, entry = next(
-            (index, entry) for index, entry in enumerate(self._entries) if not entry.is_sparse
-        )
-        self._count(entry, -1)
-        self._entries[index] = entry.sparse()
+        index = next(index for index, entry in enumerate(self._entries) if not entry.is_sparse)
+        self._count(self._entries[index], -1)
+        self._entries[index] = self._entries[index].sparse()
         self._count(self._entries[index], +1)
 
     def _drop_oldest_states(self) -> None:
