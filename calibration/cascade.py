@@ -56,11 +56,14 @@ class Cascade(BaseModel, frozen=True):
     """The mean reward of a failure and of a success. Format version 1 lacks this field and the next."""
     seen: tuple[str, ...] | None = None
     """Short digests of the tasks and the units that it was fitted or calibrated on."""
+    original_digest: str | None = None
+    """If keys were taken out of its `conditions` after it was made, this is the `digest` that it keeps."""
 
     @property
     def digest(self) -> str:
         """A hash by which a run names its cascade. It omits newer fields, so that old runs still match."""
-        return digest(self.model_dump(mode="json", exclude={"rewards", "seen"}))
+        newer = {"rewards", "seen", "original_digest"}
+        return self.original_digest or digest(self.model_dump(mode="json", exclude=newer))
 
     def has_seen(self, name: object) -> bool:
         return digest(str(name)) in self._seen

@@ -5,7 +5,7 @@ No pattern here scans the same stretch of text twice, so the time is linear in t
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -16,6 +16,8 @@ _SHORTEST_KNOWN_VALUE = 6
 """A shorter value, such as the `EMPTY` that local servers get for a key, would also match ordinary words."""
 _SHORTEST_KEY = 16
 """A shorter value without a digit, such as the password `postgres`, may be a word that a task needs."""
+_LEAST_PIN = 1000
+"""Under a name such as `password_attempts`, a smaller number is a count."""
 
 _FAILURE = re.compile(r"error|exception|fail|traceback|unauthori[sz]ed|forbidden|\b[45]\d\d\b", re.IGNORECASE)
 _FAILURE_WITHIN = 200
@@ -33,6 +35,10 @@ _ABOUT_A_SECRET = re.compile(
     r"_(?:count|dir|error|exception|file|ids?|len|length|limit|mode|name|path|sock|rate|type|url|usage)$"
     r"|(?:^|_)(?:bos|eos|pad|unk|max|per)_token"
 )
+
+_NAME = re.compile(r"[\w-]{1,100}")
+_FIELD = re.compile(r"[a-z]{1,15}+(?:[_./][a-z]{1,15}+)*+")
+_SPECIAL_TOKEN = re.compile(r"<[/|]?[A-Za-z_]+\|?>|\[[A-Z_]+\]")
 
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[-.]")
 _SECRET_PARAMETERS = {"appid", "auth", "key", "pass", "pwd", "sig", "signature", "token", "x_amz_signature"}
@@ -99,23 +105,45 @@ def mask_observation(text: str) -> str:
 
     That is the keys in this process's environment variables, and those in the URLs of a report of a failure.
     """
-    keys = [value for value in _secret_variables() if len(value) >= _SHORTEST_KEY or _looks_random(value)]
-    for value in _spellings(keys):
-        text = text.replace(value, HIDDEN)
+    text = _mask_variables(text)
     if _FAILURE.search(text[:_FAILURE_WITHIN]):
         return _URL.sub(lambda url: _mask_by_form(url[0]), text)
     return text
 
 
 def mask_settings(value: Any, name: str = "") -> Any:
-    """Return nested settings with each text masked, or hidden whole if its name is that of a secret."""
+    """Return nested settings with each text masked, or hidden whole if it is at or under a secret's name.
+
+    A name may be dotted. A change to what is hidden goes unnoticed, so what is plainly no secret is kept.
+    """
     if isinstance(value, Mapping):
-        return {key: mask_settings(each, str(key)) for key, each in value.items()}
+        return {key: mask_settings(each, f"{name}.{key}") for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [mask_settings(each, name) for each in value]
+        return [mask_settings(each, _name_in_list(value, index, name)) for index, each in enumerate(value)]
     if isinstance(value, str):
-        return HIDDEN if is_secret_name(name) else mask_secrets(value)
-    return value
+        return HIDDEN if _holds_secret(name, value) else _mask_by_form(_mask_variables(value))
+    is_password = type(value) is int and "passw" in name.lower() and value >= _LEAST_PIN
+    return HIDDEN if is_password else value
+
+
+def _name_in_list(values: Sequence[Any], index: int, name: str) -> str:
+    """A value may follow its own name, as in a header's pair or after `--api-key`."""
+    before = values[index - 1] if index else None
+    if isinstance(before, str) and _NAME.fullmatch(before) and (len(values) == 2 or before.startswith("--")):
+        return f"{name}.{before}" if is_secret_name(before) else name
+    return name
+
+
+def _holds_secret(name: str, value: str) -> bool:
+    steps = name.split(".")
+    if not value or _SPECIAL_TOKEN.fullmatch(value) or _ABOUT_A_SECRET.search(f"_{_snake_case(steps[-1])}"):
+        return False
+    names_a_field = _FIELD.fullmatch(value) and not is_secret_name(value)
+    for step in filter(is_secret_name, steps):
+        is_lookup = _snake_case(step).endswith(("_key", "_keys")) and not _names(step, _SECRET_NAME)
+        if not (is_lookup and names_a_field):  # as in `reward_key: score`
+            return True
+    return False
 
 
 def is_secret_name(name: str) -> bool:
@@ -142,6 +170,14 @@ def _secret_variables() -> Iterator[str]:
             # Such a variable may hold a limit, or the path of the file with the secret.
             if not (value.isdigit() or os.path.exists(value)):
                 yield value
+
+
+def _mask_variables(text: str) -> str:
+    """Hide the values of secret environment variables, except those that may be ordinary words."""
+    keys = [value for value in _secret_variables() if len(value) >= _SHORTEST_KEY or _looks_random(value)]
+    for value in _spellings(keys):
+        text = text.replace(value, HIDDEN)
+    return text
 
 
 def _spellings(values: list[str]) -> list[str]:

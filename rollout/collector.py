@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from ..calibration import Cascade
 from .config.files import ConfigSource, load_config
 from .config.policy import check_conditions, conditions, inspect_policy
+from .config.secrets import cascade_without_secrets
 from .engines.custom import check_factory
 from .gating import Gate
 from .gating.policy import scorer_of
@@ -148,6 +149,7 @@ class Collector:
         if mode not in get_args(Mode):
             raise ValueError(f"the mode must be off, shadow or abort, not {mode!r}")
         if cascade:
+            cascade = cascade_without_secrets(cascade)
             judge = scorer_of(cascade).judge
             if judge:
                 from .agent.judge import check_trained

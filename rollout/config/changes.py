@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from .reading import config_fields, kinds_of
+from .secrets import same_but_for_secrets
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
     return {
         key: f"{key} is {now.get(key)!r}, but was {value!r}"
         for key, value in before.items()
-        if key not in (CODE, *same) and now.get(key) != value
+        if key not in (CODE, *same) and not same_but_for_secrets(now.get(key), value)
     }
 
 

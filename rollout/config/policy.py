@@ -15,6 +15,7 @@ from .changes import CODE, changes, check_changes, check_names
 from .files import flatten
 from .job import Config
 from .migrations import migrate_conditions
+from .secrets import without_secrets
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -80,7 +81,8 @@ def _dtype(config: Config, shape: "PreTrainedConfig") -> str:
 def conditions(config: Config, policy: Policy) -> dict[str, Any]:
     """Return all that shapes the episodes, and so must not change under a cascade or a resume.
 
-    `env.tasks` is among them, but binds a cascade only if its promise is `pool`.
+    `env.tasks` is among them, but binds a cascade only if its promise is `pool`. Keys are hidden, so a new
+    key is no change.
     """
     settings = config.model_dump(mode="json")
     model = config.model
@@ -114,7 +116,7 @@ def conditions(config: Config, policy: Policy) -> dict[str, Any]:
     code = _code(env)
     if code:
         found[CODE] = code
-    return found
+    return without_secrets(found)
 
 
 def _code(env: Suite) -> dict[str, list[str]]:
@@ -129,7 +131,7 @@ def _code(env: Suite) -> dict[str, list[str]]:
 
 
 def check_conditions(cascade: Cascade, current: dict[str, Any], allowed: list[str]) -> None:
-    found = changes(migrate_conditions(cascade.conditions), current)
+    found = changes(migrate_conditions(without_secrets(cascade.conditions)), current)
     refusal = "the cascade was calibrated under other conditions"
     check_changes(found, allowed, refusal, "calibrate a new cascade with `doomcut run`", "the cascade")
 

@@ -7,15 +7,16 @@ import time
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from ...calibration.files import read_versioned, write_atomically, write_json
 from ..agent.tasks import SERIES
 from ..config.changes import changes, check_changes
 from ..config.files import flatten
 from ..config.migrations import migrate_conditions, migrate_manifest
+from ..config.secrets import without_secrets
 from ..gating.types import Mode
 from ..types import Episode
 from .locking import FolderLock
@@ -53,6 +54,9 @@ _FREE_ON_RESUME = (
 )
 """The settings that a resume may change, by how their names begin."""
 
+_Settings = Annotated[dict[str, Any], AfterValidator(without_secrets)]
+"""Keys are hidden on reading too, since earlier releases stored them."""
+
 
 class Manifest(BaseModel, frozen=True):
     """The content of `run.json`."""
@@ -63,8 +67,8 @@ class Manifest(BaseModel, frozen=True):
     mode: Mode
     cascade: str | None = None
     """A digest of the cascade given to `collect`."""
-    conditions: dict[str, Any]
-    config: dict[str, Any]
+    conditions: _Settings
+    config: _Settings
     first_visit: int = 0
     """Where the labelled collection goes on, after a `run` has set a gated collection aside."""
     relabelling: bool = False

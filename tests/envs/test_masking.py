@@ -120,6 +120,37 @@ def test_settings_lose_their_secrets_and_nothing_else():
     assert mask_settings(settings) == {"env": masked}
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"credentials": {"user": "me", "value": "hunter"}},
+        {"auth": ["me", "hunter"]},
+        {"headers": [["X-Api-Key", "hunter"]]},
+        {"command": ["serve", "--token", "hunter", "--fast"]},
+        {"env.kwargs.cookies.session": "hunter"},
+        {"search_key": "hunter2"},
+        {"password": 20240229},
+    ],
+)
+def test_a_secret_setting_is_found_in_any_shape(settings):
+    masked = mask_settings(settings)
+    assert "hunter" not in str(masked)
+    assert "20240229" not in str(masked)
+    assert mask_settings(masked) == masked
+
+
+def test_settings_that_only_sound_secret_are_kept(monkeypatch):
+    monkeypatch.setenv("SEARCH_AUTH", "disabled")
+    settings = {
+        "reward_key": "ground_truth",
+        "stop_token": "<|im_end|>",
+        "auth": {"type": "basic"},
+        "password_attempts": 3,
+        "hints": "disabled",
+    }
+    assert mask_settings(settings) == settings
+
+
 def test_an_error_is_masked_before_it_is_shortened():
     error = RuntimeError("." * (MOST_ERROR_CHARACTERS - 12) + f"sk-{RANDOM}")
     assert describe(error).endswith(".<hidden>")
