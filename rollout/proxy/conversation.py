@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..transcripts.messages import convert, read_reply
 from ..transcripts.types import Message
 from .dialects import Request
+from .memory import Footprint
 from .recording import Recording
 from .replies import Reply, is_blank
 
@@ -41,7 +42,7 @@ class _Sequel(NamedTuple):
 class Conversation:
     def __init__(self, request: Request, calls: list[Recording]) -> None:
         """`calls` are those that were made with the first request."""
-        self._set_opening(request.messages)
+        self._set_opening(request)
         self.examples = count_replies(request.messages)
         """The number of assistant messages in a few-shot prompt. They are not turns."""
         self.last_request = request
@@ -51,7 +52,7 @@ class Conversation:
         """Whether a request has been seen to hold a reply as an assistant's message."""
         self._rewrites_history = False
         self._prompt_grew = False
-        key = request.key()
+        key = request.key
         self._seen = {key}
         self._waiting = {key: calls}
         """For each request whose reply is not yet a turn, this holds the calls that were made with it."""
@@ -60,7 +61,7 @@ class Conversation:
 
     def add(self, request: Request, recording: Recording, *, retried: bool) -> bool:
         """Add the turn that a request reports. Returns False for a repeat, which adds nothing."""
-        key = request.key()
+        key = request.key
         messages = request.messages
         # An assistant message at the very end is the opening of the reply that is being asked for.
         end = len(messages)
@@ -99,7 +100,7 @@ class Conversation:
             self._note_growth(replies[-1], earlier=earlier, now=_text(answers[0]), new_text=sequel.new_text)
             answers[0]["content"] = sequel.new_text.removeprefix(_text(replies[-1]).strip()).lstrip()
         if not (replies or has_replies or self._waiting or self.turns):
-            self._set_opening(messages)  # the first prompt got no reply that was kept
+            self._set_opening(request)  # the first prompt got no reply that was kept
         elif replies or sequel.only_appends:  # otherwise the answers are old ones, trimmed after a failure
             self._extend(replies + answers)
         self.sends_replies |= has_replies
@@ -110,22 +111,28 @@ class Conversation:
         self._seen.add(key)
         return True
 
+    @property
+    def held(self) -> int:
+        """The bytes of memory that the transcript and the last request take, if they share no text."""
+        return self._footprint.size + self.last_request.footprint.size
+
     def close(self) -> None:
         """Add the last replies, which no request has answered."""
         self._extend(self._take_replies(_Sequel(), closing=True))
 
     def take_last_calls(self) -> list[Recording]:
         """Give up the calls of the last request, which turn out to be another episode's."""
-        return self._waiting.pop(self.last_request.key(), [])
+        return self._waiting.pop(self.last_request.key, [])
 
     def latest_replies(self) -> list[Message]:
         """Return the replies that are not yet turns."""
         calls = (call for calls in self._waiting.values() for call in calls)
         return [choice for call in calls for choice in call.reply().choices]
 
-    def _set_opening(self, request: list[Message]) -> None:
-        self.opening = request
-        self.messages = convert(request, prompt=len(request))
+    def _set_opening(self, request: Request) -> None:
+        self.opening = request.messages
+        self.messages = convert(request.messages, prompt=len(request.messages))
+        self._footprint = Footprint().plus(self.messages)
         self.size = _size(self.messages)
         self.turns = 0
 
@@ -140,6 +147,7 @@ class Conversation:
         self.messages += messages
         self.turns += count_replies(messages)
         self.size += _size(messages)
+        self._footprint = self._footprint.plus(messages)
 
     def _has_looped(self, key: int, echo: Message | None) -> bool:
         """An agent that trims its history and is stuck sends the same request again, as a new turn."""

@@ -1,14 +1,19 @@
 """Knows which paths are gated, and where the requests of each API keep their messages."""
 
+import json
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from ..transcripts.limits import LimitError
 from ..transcripts.messages import read_messages
 from ..transcripts.types import Message
 from .errors import UnreadableError
+from .memory import Footprint
 from .replies import Json, Reply, read_completion, read_message, read_response
 
 GATED = "chat completions, completions, responses and Anthropic's messages"
+LONGEST_REQUEST_TEXT = 16_000_000
+"""The characters in a request's messages, without images. That is about 4 million tokens."""
 
 
 class Request(NamedTuple):
@@ -16,10 +21,10 @@ class Request(NamedTuple):
     """These are in the form that `read_transcripts` gives, so a gate sees the same live as in logs."""
     sent: list[Any]
     """The same messages as the agent sent them, with their images."""
-
-    def key(self) -> int:
-        """Requests that differ only in how they sample ask for the same turn, and get the same key."""
-        return hash(tuple(hash(str(value)) for message in self.sent for value in message.values()))
+    key: int = 0
+    """Requests that differ only in how they sample ask for the same turn, and get the same key."""
+    footprint: Footprint = Footprint()
+    """That of `sent`."""
 
 
 class Dialect(NamedTuple):
@@ -35,8 +40,22 @@ class Dialect(NamedTuple):
         can_reuse = earlier and earlier.messages and earlier.messages[-1]["role"] != "assistant"
         if earlier and can_reuse and sent[: len(earlier.sent)] == earlier.sent:
             known = earlier
+        added = sent[len(known.sent) :]
+        footprint = known.footprint.plus(added)
+        if footprint.characters > LONGEST_REQUEST_TEXT:
+            raise LimitError(f"its messages are over the limit of {LONGEST_REQUEST_TEXT:,} characters")
+        key = known.key
+        for message in added:
+            # JSON is ASCII, so an emoji beside an image does not make the copy four times as large.
+            values = [each if isinstance(each, str) else json.dumps(each) for each in message.values()]
+            key = hash((key, *values))
         new = read_messages(sent, start=len(known.sent), any_role=True)
-        return Request(messages=known.messages + [message for message, _ in new], sent=sent)
+        return Request(
+            messages=known.messages + [message for message, _ in new],
+            sent=known.sent + added,  # the earlier copies share their texts with the transcript
+            key=key,
+            footprint=footprint,
+        )
 
 
 def dialect_of(path: str) -> Dialect | None:

@@ -22,6 +22,7 @@ from .conversation import Conversation, count_replies
 from .dialects import Request
 from .errors import RefusalError, abort_error, warn_once, without_text
 from .folder import Ending, Folder
+from .memory import Memory
 from .recording import Recording
 
 COUNTS = ("requests", "ungated", "repeats", "gate_errors")
@@ -29,6 +30,8 @@ DISK_SECONDS = 20.0
 """An agent's answer waits this long for its transcript to be written."""
 LARGEST_TRANSCRIPT = LARGEST_RECORD // 4
 """This leaves room for the last turn, so that every line of the log can be read back."""
+COPIES = 2
+"""A message is held in the episode's last request, and in its transcript."""
 
 
 class Names(NamedTuple):
@@ -54,14 +57,17 @@ class Episode:
     session: Session | None = None
     """It is None if the gate has failed."""
     calls_in_flight: int = 0
+    held: int = 0
+    """The bytes that the proxy's memory counts for it."""
     last_active: float = field(default_factory=time.monotonic)
 
 
 class Episodes:
     """Only the event loop's thread may use it."""
 
-    def __init__(self, gate: Gate, folder: Folder) -> None:
+    def __init__(self, gate: Gate, folder: Folder, memory: Memory) -> None:
         self.gate = gate
+        self.memory = memory
         self.counts = Counter[str]()
         self.open: dict[str, Episode] = {}
         self.ended = folder.endings
@@ -78,6 +84,7 @@ class Episodes:
         if episode is None:
             return self._admit_to_closed(names, request, recording)
         conversation = episode.conversation
+        self.memory.check(COPIES * (request.footprint.size - conversation.last_request.footprint.size))
         if self._restarts(episode, names, request.messages):
             successor = self._start_again(episode, names, request, [recording])
             successor.replaced = conversation.last_request.messages
@@ -85,7 +92,9 @@ class Episodes:
         if not names.attempt and restarts.began_with_last_request(conversation, request.messages):
             calls = conversation.take_last_calls()
             episode = self._start_again(episode, names, conversation.last_request, calls)
-        if not episode.conversation.add(request, recording, retried=retried):
+        is_new = episode.conversation.add(request, recording, retried=retried)
+        self._hold(episode, episode.conversation.held)
+        if not is_new:
             self.counts["repeats"] += 1
         elif episode.conversation.size > LARGEST_TRANSCRIPT:
             self.lose(names, f"its transcript grew over the limit of {LARGEST_TRANSCRIPT // MIB} MiB")
@@ -156,9 +165,8 @@ class Episodes:
 
     def _admit_to_closed(self, names: Names, request: Request, recording: Recording) -> Episode | None:
         ending = self.ended.get(names.episode)
-        if ending is None:
-            return self._start(names, request, [recording])
-        if _begins_another(ending, names, request.messages):
+        if ending is None or _begins_another(ending, names, request.messages):
+            self.memory.check(COPIES * request.footprint.size, opens_episode=True)
             return self._start(names, request, [recording])
         if ending.stop:
             raise abort_error(ending.stop)
@@ -202,10 +210,15 @@ class Episodes:
             visit = self._visit(task, names.group) if names.group else None
             episode.session = self.gate.start(task, visit=visit)
         self.open[names.episode] = episode
+        self._hold(episode, episode.conversation.held)
         self.ended.pop(names.episode, None)
         # Without this mark, a restarted proxy would take the episode's turns so far for a prompt.
         self._folder.write_start(_ending(episode, outcome=None))
         return episode
+
+    def _hold(self, episode: Episode, size: int) -> None:
+        self.memory.held += size - episode.held
+        episode.held = size
 
     def _check(self, episode: Episode) -> None:
         decision = None
@@ -233,6 +246,7 @@ class Episodes:
         """`success` is what the agent said of the episode, apart from its reward."""
         names = episode.names
         del self.open[names.episode]
+        self._hold(episode, 0)
         episode.session = None  # the gate counts a session that is let go unfinished as lost
         if outcome is None:
             stop_reason = "lost"

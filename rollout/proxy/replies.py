@@ -63,7 +63,8 @@ def read_completion(events: Iterable[Json]) -> Reply:
             choices[place if part.get("index") is None else part["index"]].add(part)
             failed = failed or part.get("finish_reason") == "error"
             usage = usage or part.get("usage")
-        tokens = _most_tokens(tokens, usage)
+        if usage:
+            tokens = _most_tokens(tokens, usage)
     return Reply(
         choices=[choices[index].message() for index in sorted(choices)],
         whole=bool(choices) and all(choice.ended for choice in choices.values()),

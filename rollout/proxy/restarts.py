@@ -19,8 +19,8 @@ ALIKE_SHARE = 0.7
 """Two texts that share this much of their words are taken for one prompt, with other details."""
 COMPARED_CHARACTERS = 2**16
 _WORD = re.compile(r"[\w-]+")
-_DETAIL = re.compile(r"(?<![\w-])(?:[^\W\d]|-)*+\d[\w-]*")
-"""A word with a digit in it is often a time, a counter or a random name."""
+_FROM_A_DIGIT = re.compile(r"\d[\w-]*")
+_FROM_A_ZERO = re.compile(r"0[\w-]*")
 _SUMMARY = re.compile(r"summar|compact|condens|continu|previous|earlier|so far", re.IGNORECASE)
 
 
@@ -60,7 +60,7 @@ def began_with_last_request(conversation: Conversation, request: list[Message]) 
 
 def fingerprint(request: list[Message]) -> str:
     """Return a short text that is the same for one prompt with other details, in every process."""
-    return digest([_DETAIL.sub("0", _text(message)) for message in request])
+    return digest([_without_details(_text(message)) for message in request])
 
 
 def is_from_replaced_attempt(
@@ -99,4 +99,11 @@ def _text(message: Message) -> str:
 
 
 def _words(text: str) -> set[str]:
-    return set(_WORD.findall(_DETAIL.sub("0", text)))
+    return set(_WORD.findall(_without_details(text)))
+
+
+def _without_details(text: str) -> str:
+    """Replace each word that has a digit by 0, since it is often a time, a counter or a random name."""
+    # Cutting a word's end and then, backwards, its start is several times faster than trying every word.
+    backwards = _FROM_A_DIGIT.sub("0", text)[::-1]
+    return _FROM_A_ZERO.sub("0", backwards)[::-1]

@@ -24,6 +24,7 @@ from .access import Access
 from .episodes import Episodes
 from .errors import server_log
 from .folder import GATE, Folder
+from .memory import DEFAULT_GIB, Memory
 from .opening import open_gate
 from .server import Proxy
 from .upstream import Upstream
@@ -43,6 +44,7 @@ class Options(BaseModel, frozen=True):
     cascade: Path | None = None
     gate: dict[str, Any] = {"mode": "shadow"}
     lost_after: float = 1800.0
+    memory: float = DEFAULT_GIB
     wandb: WandbConfig = WandbConfig()
 
 
@@ -84,7 +86,7 @@ async def serving(upstream: Upstream, access: Access, options: Options) -> Async
         shown = options.model_copy(update={"gate": gate.settings.model_dump()})
         with Tracker(options.out, shown) as tracker:
             async with upstream.client() as client:
-                proxy = Proxy(upstream, client, access, Episodes(gate, folder))
+                proxy = Proxy(upstream, client, access, Episodes(gate, folder, Memory(options.memory)))
                 upkeep = _Upkeep(proxy, folder, tracker)
                 ended = asyncio.Event()
                 async with _listening(proxy, access.host, options.port) as url:

@@ -10,7 +10,7 @@ from ..gating.types import Metrics
 from ..transcripts.limits import LimitError
 from . import endpoints
 from .access import Access
-from .bodies import parse_request, read_body
+from .bodies import held_body, parse_request
 from .dialects import GATED, dialect_of
 from .episodes import Episode, Episodes, Names
 from .errors import RefusalError, cause_of, warn_once
@@ -56,7 +56,8 @@ class Proxy:
     async def _answer(self, request: web.BaseRequest, path: str) -> web.Response:
         if request.method == "POST" and path in POST_ROUTES:
             try:
-                body = parse_request(request, await read_body(request))
+                async with held_body(request, self.episodes.memory) as sent:
+                    body = parse_request(request, sent)
             except LimitError:
                 raise
             except ValueError as error:
@@ -78,7 +79,8 @@ class Proxy:
         self.episodes.counts["requests"] += 1
         dialect = dialect_of(request.path) if request.method == "POST" else None
         if names.episode and dialect:
-            return await self._gate(request, names, Recording(dialect))
+            async with held_body(request, self.episodes.memory) as body:
+                return await self._gate(request, names, body, Recording(dialect))
         if dialect:
             warn_once("Requests without the header %s are passed on ungated", EPISODE_HEADER)
         elif names.episode and request.method == "POST":
@@ -86,8 +88,9 @@ class Proxy:
         self.episodes.counts["ungated"] += 1
         return await self._upstream.relay(self._client, request)
 
-    async def _gate(self, request: web.BaseRequest, names: Names, recording: Recording) -> web.StreamResponse:
-        body = await read_body(request)
+    async def _gate(
+        self, request: web.BaseRequest, names: Names, body: bytes, recording: Recording
+    ) -> web.StreamResponse:
         try:
             episode = self._admit(request, names, body, recording)
         except RefusalError:

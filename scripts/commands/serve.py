@@ -78,6 +78,13 @@ def serve(
         float,
         typer.Option(min=0.01, help="Idle seconds after which an episode without a reward is given up."),
     ] = 1800,
+    memory: Annotated[
+        float,
+        typer.Option(
+            min=0.001,
+            help="GiB that open episodes and requests in flight may take. New episodes are refused at half.",
+        ),
+    ] = 4,
     wandb: Annotated[
         bool,
         typer.Option(
@@ -118,7 +125,13 @@ def serve(
     settings |= {name: value for name, value in named.items() if value is not None}
     tracking = WandbConfig(mode="auto" if wandb else "disabled")
     options = running.Options(
-        out=out, port=port, cascade=cascade, gate=settings, lost_after=lost_after, wandb=tracking
+        out=out,
+        port=port,
+        cascade=cascade,
+        gate=settings,
+        lost_after=lost_after,
+        memory=memory,
+        wandb=tracking,
     )
     del sys.argv[1:]  # W&B would store them, with the token and the upstream's credentials
     sys.setswitchinterval(SWITCH_SECONDS)

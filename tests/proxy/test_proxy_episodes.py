@@ -14,6 +14,7 @@ from doomcut.rollout.metrics.journal import Journal
 from doomcut.rollout.proxy.dialects import dialect_of
 from doomcut.rollout.proxy.episodes import Episodes, Names
 from doomcut.rollout.proxy.folder import Folder
+from doomcut.rollout.proxy.memory import Memory
 from doomcut.rollout.proxy.recording import Recording
 from support.commands import invoke
 from support.gates import flags_from, run, transcript
@@ -76,7 +77,8 @@ def test_repeats_make_no_new_draw_and_the_answers_are_the_library_s(model, tmp_p
 def test_a_group_s_name_that_comes_back_every_epoch_repeats_no_draw(out):
     tasks, draws = 5000, set()
     with Folder(out, aborts=True) as folder:
-        episodes, call = Episodes(flags_from(2), folder), Recording(dialect_of("/chat/completions"))
+        episodes = Episodes(flags_from(2), folder, Memory())
+        call = Recording(dialect_of("/chat/completions"))
         request = call.dialect.read_request({"messages": history(0)})
         for number in range(tasks + 10):
             names = Names(str(number), task := str(number % tasks), group=task)
