@@ -302,12 +302,13 @@ class Enumerated:
             return [[reply] for reply in replies], [[-0.6] for _ in replies], None
 
         if self.warm:
-            visits = [self.visit_for(aborted_above[at : at + 2]) for at in range(0, len(episodes), 2)]
+            unused = itertools.count(1000)  # a visit that came twice in a batch would get fresh draws
+            visits = [self.visit_for(aborted_above[at : at + 2], unused) for at in range(0, len(episodes), 2)]
             self.trainer.gate.take_visits = lambda _: visits
         self.trainer._generate_single_turn = generate
         return self.trainer._generate_and_score_completions([dict(PUZZLES[0]) for _ in episodes])
 
-    def visit_for(self, aborted_above):
+    def visit_for(self, aborted_above, visits):
         """Search for a group whose random draws abort just the episodes that are to be aborted."""
         settings = self.trainer.gate.settings
 
@@ -316,7 +317,7 @@ class Enumerated:
             chance = aborted_above[sample]
             return draw < settings.audit_probability if chance is None else draw >= chance
 
-        return next(visit for visit in itertools.count(1000) if suits(visit, 0) and suits(visit, 1))
+        return next(visit for visit in visits if suits(visit, 0) and suits(visit, 1))
 
     def chances(self):
         """Of each episode, with their gradients."""
