@@ -7,11 +7,16 @@ import gymnasium
 
 from support.envs import TextEnv
 
+KEY = "opens-the-desk"
+
 
 class Desk(TextEnv):
     """Its one step tells how many are open in this process."""
 
     open: ClassVar = set()
+
+    def __init__(self, api_key):
+        assert api_key == KEY
 
     def reset(self, *, seed=None, options=None):
         self.task = options["task"]

@@ -40,11 +40,12 @@ from doomcut.rollout.trainers.verl.critic import WEIGHTS
 from doomcut.rollout.trainers.verl.env_loop import EnvLoop, output_of
 from doomcut.rollout.trainers.verl.records import RECORD, Record
 from doomcut.rollout.trainers.verl.server import ServerEngine, keeps_prefix_cache
-from support import REPOSITORY, toy, verl_cpu
+from doomcut.rollout.trainers.verl.settings import RESOLVED, secrets_masked
+from support import REPOSITORY, toy, verl_cpu, verl_desk
 from support.commands import DOOMCUT, doomcut
 from support.envs import cue_config, cue_wins, gym_config
 from support.models import tiny_llama, tiny_tokenizer
-from support.tracking import wandb_points
+from support.tracking import wandb_points, wandb_runs
 from support.verl_server import Server
 
 GATE = "trainer.v1.doomcut"
@@ -399,6 +400,7 @@ def desk_job(job, model, tasks, *overrides, **sections):
     """One step of `support.verl_desk`, whose tasks each say what becomes of them."""
     config = gym_config(model, "", ["wins", "loses", "raises", "slow"], runtime="ray", **sections)
     config["env"]["id"], config["limits"]["context_tokens"] = "support.verl_desk:Desk-v0", 1024
+    config["env"]["kwargs"] = {"api_key": verl_desk.KEY}
     # OmegaConf would take the template's comment for an interpolation.
     config["model"]["chat_template"] = "{# ${price} #}{{ motto }}" + tiny_tokenizer().chat_template
     (job / "desk.yaml").write_text(yaml.dump(config))
@@ -437,6 +439,9 @@ def test_fit_with_a_reward_function_errors_and_router_replay(queue, job, tiny_mo
             assert row["raw_prompt"][-1]["content"] == f"Your task: {row['task']}"  # as a reward model reads
             # The reward function wants the opposite of the environment.
             assert row["rm_scores"].sum() == (row["task"] == "loses")
+        [run] = wandb_runs(tmp_path)
+        assert "api_key" in str(run.config)
+        assert verl_desk.KEY not in str(run.config)
         validation, point = wandb_points(tmp_path)
         assert (point["doomcut/episodes/succeeded"], point["doomcut/stop/error"]) == (2, 2)
         assert point["critic/score/mean"] == validation["val-core/gym/acc/mean@1"] == 0.75
@@ -488,6 +493,13 @@ def test_a_server_without_counts_of_cached_tokens_or_that_gives_up(settings, rep
     for _ in range(2):
         with pytest.raises(RuntimeError, match="gave up"):
             reply([1, 2, 3])
+
+
+def test_a_config_given_inline_is_masked_for_verls_loggers_alone():
+    config = verl_cpu.verl_config("+doomcut.env.kwargs.api_key=opens-the-desk", f"+{RESOLVED}='{{}}'")
+    with secrets_masked(config):
+        assert config.doomcut.env.kwargs.api_key == "<hidden>"
+    assert config.doomcut.env.kwargs.api_key == "opens-the-desk"
 
 
 def test_slots_limit_the_open_environments_and_waiting_is_not_timed(queue, job, tiny_model):

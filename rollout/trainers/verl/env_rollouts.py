@@ -16,7 +16,7 @@ from ..config_gate import close_step, gate_from_config, restore_gate
 from .bias import Warnings, remove_bias, set_option, warn_of_options
 from .rows import column
 from .server import Observer
-from .settings import NAME, NO_TASKS, RESOLVED, environment_config, has_own_reward
+from .settings import NAME, NO_TASKS, RESOLVED, as_literal, environment_config, has_own_reward
 
 log = logging.getLogger(__name__)
 
@@ -125,9 +125,9 @@ def _adapt(verl: DictConfig, config: Config) -> None:
     """Make verl run our loop with this config, and warn of the options that will not do what they say."""
     set_option(verl, f"{_ROLLOUT}.calculate_log_probs", True, "the scorer reads them")
     set_option(verl, f"{_ROLLOUT}.agent.default_agent_loop", NAME, "doomcut's loop runs the episodes")
-    # A loop on another node may lack the config's file. JSON's escape keeps OmegaConf from reading "${".
+    # A loop on another node may lack the config's file.
     with open_dict(verl):
-        verl[RESOLVED] = config.model_dump_json().replace("${", r"$\u007b")
+        verl[RESOLVED] = as_literal(config.model_dump_json())
 
     unused = _UNUSED if has_own_reward(verl) else _UNUSED | _UNUSED_REWARDS
     warn_of_options(verl, unused, effect="has no effect on our environments")

@@ -2,10 +2,13 @@
 
 import json
 import logging
+from collections.abc import Generator
+from contextlib import contextmanager
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from ....envs.masking import mask_settings
 from ...config import Config
 from ...config.files import load_config
 from ...gating.settings import Settings
@@ -107,6 +110,28 @@ def environment_config(verl: DictConfig, settings: dict[str, Any]) -> Config:
         "trust_remote_code": config.model.trust_remote_code or model.trust_remote_code,
     }
     return config.model_copy(update={"model": config.model.model_copy(update=from_verl)})
+
+
+@contextmanager
+def secrets_masked(verl: DictConfig) -> Generator[None]:
+    """For the time being, hide the keys that an environment's config may hold, as in `env.kwargs`."""
+    if RESOLVED not in verl:
+        yield
+        return
+    given = verl[NAME]
+    resolved = verl[RESOLVED]
+    verl[NAME] = mask_settings(OmegaConf.to_container(given) if OmegaConf.is_config(given) else given)
+    verl[RESOLVED] = as_literal(json.dumps(mask_settings(json.loads(resolved))))
+    try:
+        yield
+    finally:
+        verl[NAME] = given
+        verl[RESOLVED] = resolved
+
+
+def as_literal(json_text: str) -> str:
+    """Escape JSON so that OmegaConf does not take its "${" for an interpolation."""
+    return json_text.replace("${", r"$\u007b")
 
 
 def has_own_reward(verl: DictConfig) -> bool:

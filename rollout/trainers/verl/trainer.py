@@ -34,7 +34,7 @@ from .critic import WeightedValueLoss
 from .env_rollouts import EnvRollouts
 from .records import ASSIGNMENT, ERROR, RECORD, Assignment, Record
 from .rows import Rows, column
-from .settings import GATE, NAME, gate_settings, has_own_reward
+from .settings import GATE, NAME, gate_settings, has_own_reward, secrets_masked
 from .success import succeeded
 
 log = logging.getLogger(__name__)
@@ -89,6 +89,11 @@ class Trainer(PPOTrainerSync):
                 loss_scale_factor=critic.get("loss_scale_factor"),
             )
             self.critic_wg.set_loss_fn(loss)
+
+    def fit(self, agent_loop_manager: Any) -> Any:
+        # verl sends its whole config to its loggers in here. The loops have their own copies by now.
+        with secrets_masked(self.config):
+            return super().fit(agent_loop_manager)
 
     def _submit_batch_to_rollout(self, batch: Any) -> int:
         # Only training prompts come this way, so validation is never gated.
@@ -295,6 +300,7 @@ class Trainer(PPOTrainerSync):
 def _check_overrides() -> None:
     for method in (
         Trainer.on_init_end,
+        Trainer.fit,
         Trainer._submit_batch_to_rollout,
         Trainer._compute_advantage,
         Trainer._compute_old_log_prob,
