@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -25,9 +26,11 @@ from verl.utils import tensordict_utils
 from verl.utils.config import validate_config
 
 import doomcut
+from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.named_rewards import SuccessRule
 from doomcut.rollout.gating.outcome import Outcome
 from doomcut.rollout.trainers.advantages import gae_of_outcomes
+from doomcut.rollout.trainers.verl import tool_loop
 from doomcut.rollout.trainers.verl.advantages import group_advantages
 from doomcut.rollout.trainers.verl.records import RECORD, Record
 from doomcut.rollout.trainers.verl.rows import Rows
@@ -58,6 +61,12 @@ def job(tmp_path_factory):
 def machine():
     with verl_cpu.cluster(), verl_cpu.machine(verl_pages.Reader) as made:
         yield made
+
+
+@pytest.fixture(autouse=True)
+def refits_serve_the_next_step(monkeypatch):
+    """A default gate would take up its first fit a step later, and these jobs have only two."""
+    monkeypatch.setattr(tool_loop, "as_gate", partial(tool_loop.as_gate, spawn=inline))
 
 
 @pytest.fixture
