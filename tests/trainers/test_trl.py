@@ -259,10 +259,8 @@ def test_reward_functions_see_messages_and_the_gate_learns_the_total(tiny_model,
         assert reward == episode.reward
     assert not all(episode.success for episode in trainer.seen[0])
     metrics, total = trainer.gate.metrics(), np.mean([3 - reward / 2 for *_, reward in seen])
-    assert (metrics["episodes/succeeded"], metrics["reward/mean_estimated"]) == (
-        16,
-        pytest.approx(total, 1e-5),
-    )
+    assert metrics["episodes/succeeded"] == sum(episode.success for episode in trainer.seen[0])
+    assert metrics["reward/mean_estimated"] == pytest.approx(total, 1e-5)
     assert trainer.state.log_history[0]["reward"] == pytest.approx(total)
 
 
