@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...calibration import Cascade
 from ...rollout import Collector, Config
+from ...rollout.config.secrets import cascade_without_secrets
 from ...rollout.gating.types import Metrics, Mode
 from ...rollout.metrics.tracking import Tracker
 from ...rollout.storage.runs import LABELLED, Manifest, RunStore
@@ -94,7 +95,9 @@ def _cascade_for(source: Source, out: Path) -> tuple[Cascade, Comparison | None,
     has_begun = any(out.glob("episodes/*.parquet")) and (out / "cascade.json").exists()
     if not has_begun:
         comparison.cascade.save(out / "cascade.json")
-    cascade = Cascade.load(out / "cascade.json")
+    cascade = cascade_without_secrets(Cascade.load(out / "cascade.json"))
+    if cascade.original_digest:  # an earlier release left keys in the file, which is about to go to W&B
+        cascade.save(out / "cascade.json")
     if cascade.digest == comparison.cascade.digest:
         return cascade, comparison, comparison.metrics()
     # Another version of doomcut began this collection, and all its episodes must meet the same cascade.
