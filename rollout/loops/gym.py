@@ -109,7 +109,7 @@ class GatedEnv(gymnasium.Wrapper[Any, str, Any, str]):
 
     def _read_verdict(self, info: dict[str, Any]) -> None:
         verdict = info.get("success", info.get("is_success"))
-        if np.ndim(verdict) == 0 and verdict in (True, False):  # a share of progress is no verdict
+        if np.isscalar(verdict) and verdict in (True, False):  # a share of progress is no verdict
             self._verdict = bool(verdict)
             self._gives_verdicts = True
 
