@@ -105,7 +105,7 @@ def run_through(session: Session, episode: Episode, signals: str = "tokens") -> 
             given["activation"] = dict(zip(episode.layers, episode.activations[index], strict=True))
         if index + 1 < episode.calls and session.check(messages, **given).stop:
             return session.finish(None)
-    return session.finish(episode.reward, messages, **given)
+    return session.finish(episode.reward, messages, success=None, **given)
 
 
 def gated(episodes: Sequence[Episode], settings: Settings, seed: int) -> tuple[Gate, list[Outcome]]:

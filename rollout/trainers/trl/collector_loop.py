@@ -155,6 +155,7 @@ class CollectorLoop(RolloutLoop):
         trainer = self._trainer
         if self._synced_step == trainer.state.global_step:
             return
+        weights: Any
         # Every rank must take part in gathering the weights of a sharded model.
         if uses_dtensors(trainer.model):  # accelerate does not know if transformers sharded it on loading
             options = StateDictOptions(full_state_dict=True, cpu_offload=True)

@@ -79,7 +79,7 @@ class ToolEpisodes:
             if row not in self._length_at_abort:
                 last_reply = [at for at in range(self.turn_starts[row][-1], len(mask)) if mask[at]]
                 signals = self._signals(row, last_reply)
-                session.finish(None, self.prompts[row] + self.completions[row], **signals)
+                session.finish(None, self.prompts[row] + self.completions[row], success=None, **signals)
             elif len(mask) == self._length_at_abort[row]:
                 session.finish(None)
             else:

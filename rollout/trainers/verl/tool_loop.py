@@ -49,7 +49,7 @@ class GatedToolLoop(ToolAgentLoop):
 
         output = await super().run(sampling_params, **row)
 
-        outcome = self._session.finish(None, self._messages, **self._signals)
+        outcome = self._session.finish(None, self._messages, success=None, **self._signals)
         if outcome.aborted:  # with a score in place, verl does not call the reward function
             output.reward_score = outcome.corrected_reward
         record = Record(self._session.example(), self._turn_starts, awaits_reward=not outcome.aborted)
