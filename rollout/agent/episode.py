@@ -17,7 +17,7 @@ from ...envs.contract import Answer
 from ...envs.grammar import Constraint, reply_grammar
 from ..config import LimitsConfig
 from ..engines import Engine, Generation, Request
-from ..gating.outcome import Outcome, is_success
+from ..gating.outcome import Outcome, is_all_or_nothing, is_success
 from ..gating.session import Session, warn_once
 from ..gating.types import Message, SessionSetup
 from ..types import (
@@ -437,7 +437,7 @@ class _EpisodeLoop:
     def _warn_of_doubtful_success(self, reason: StopReason) -> None:
         is_own = isinstance(self.suite, GymSuite | ToolSuite)
         was_told = self.reported_success is not None or "success_reward" in self.suite.model_fields_set
-        if is_own and not was_told and self._reward > 0 and not math.isclose(self._reward, 1, rel_tol=1e-6):
+        if is_own and not was_told and not is_all_or_nothing(self._reward):
             warn_once(_SUCCESS_IS_GUESSED)
         if self._reward > 0 or not self._succeeded:
             return

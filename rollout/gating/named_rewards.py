@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from .gate import Gate
-from .outcome import is_success
+from .outcome import is_all_or_nothing, is_success
 from .session import warn_once
 
 Names = str | Sequence[str] | None
@@ -94,11 +94,6 @@ class SuccessRule:
                 "Some rewards are neither 0 nor 1, so the gate cannot tell whether an episode succeeded. It "
                 f"protects those with a reward of at least 1. {advice}"
             )
-
-
-def is_all_or_nothing(reward: float) -> bool:
-    """Return whether a reward is plainly a failure's or plainly a success's."""
-    return reward <= 0 or math.isclose(reward, 1, rel_tol=1e-6)
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -57,6 +57,11 @@ def is_success(reward: float, success_at: float) -> bool:
     return reward >= success_at - 1e-6 * abs(success_at) - 1e-12
 
 
+def is_all_or_nothing(reward: float) -> bool:
+    """Return whether a reward is plainly a failure's or plainly a success's."""
+    return reward <= 0 or math.isclose(reward, 1, rel_tol=1e-6)
+
+
 @dataclass(frozen=True)
 class Outcome:
     """How an episode ended, from `Session.finish`.

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from .draws import Draws, draws_of
 from .examples import Example
-from .outcome import Outcome, checked_reward, checked_success, is_success
+from .outcome import Outcome, checked_reward, checked_success, is_all_or_nothing, is_success
 from .transcript import Transcript
 from .types import START, Checkpoint, Decision, Messages, Query, SessionSetup, Signal, Verdict
 
@@ -321,8 +321,7 @@ class Session:
 
     def _say_if_success_is_guessed(self, reward: float) -> None:
         """Only the caller knows whether such a reward is partial credit, or a success less a penalty."""
-        is_all_or_nothing = reward <= 0 or math.isclose(reward, 1, rel_tol=1e-6)
-        if self.setup.success_at_is_default and not is_all_or_nothing:
+        if self.setup.success_at_is_default and not is_all_or_nothing(reward):
             warn_once(
                 "Some rewards are neither 0 nor 1, so the gate cannot tell which episodes succeeded. It "
                 "protects those with a reward of at least 1. Say what a success is with "

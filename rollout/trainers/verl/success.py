@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...gating.named_rewards import SuccessRule, is_all_or_nothing
+from ...gating.named_rewards import SuccessRule
+from ...gating.outcome import is_all_or_nothing
 
 _NOT_PARTS = ("score", "overlong", "overlong_reward")
 """The total itself, and what verl's reward manager `dapo` adds to a result."""
