@@ -19,9 +19,13 @@ _SHORTEST_KEY = 16
 _LEAST_PIN = 1000
 """Under a name such as `password_attempts`, a smaller number is a count."""
 
-_FAILURE = re.compile(r"error|exception|fail|traceback|unauthori[sz]ed|forbidden|\b[45]\d\d\b", re.IGNORECASE)
+_FAILURE = re.compile(
+    r"error|exception|fail|traceback|unauthori[sz]ed|forbidden|\b[45]\d\d\b"
+    r"|could(?: not|n't)|unable to|timed? ?out|retries|refused|denied",
+    re.IGNORECASE,
+)
 _FAILURE_WITHIN = 200
-_URL = re.compile(r"""(?:://|\?(?=[\w-]{1,100}+=))[^\s"']*+""")
+_URL_OR_BEARER = re.compile(r"""(?:://|\?(?=[\w-]{1,100}+=)|\bBearer )[^\s"']*+""")
 
 # These three read a name in snake case.
 _SECRET_NAME = re.compile(
@@ -67,12 +71,23 @@ _KEY_SHAPES = (
     r"sk-[\w-]{16,}",  # OpenAI, Anthropic and their imitators
     r"(?:hf|gsk|r8|npm|gh[oprsu]|[rs]k_live|[rs]k_test)_[A-Za-z0-9]{16,}",
     r"(?:github_pat_|wandb_v1_|glpat-|xox[abeprs]-|xai-|tvly-|pplx-|nvapi-|pypi-|ya29\.)[\w-]{16,}",
+    r"(?:csk-|pcsk_|whsec_|dop_v1_|lsv2_[a-z]{2}_|e2b_|shpat_|tgp_v1_|jina_|GOCSPX-)[\w-]{28,}",
     r"A[KS]IA[A-Z0-9]{16,}",  # AWS
     r"AIza[\w-]{30,}",  # Google
     r"eyJ[\w-]{12,}+(?:\.[\w-]++){0,2}",  # a JSON web token
 )
-# In JSON text a line break is `\n`, so a key may follow a letter there.
-_KEY = re.compile(rf"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))(?:{'|'.join(_KEY_SHAPES)})")
+# A key may follow the letter or digit that ends an escape: JSON's `\n`, a terminal's colour or a URL's `%20`.
+_KEY_START = r"(?<![A-Za-z0-9])|(?<=\\[nrt]|\dm|\[[mK])|(?<=%20)"
+_KEY = re.compile(rf"(?:{_KEY_START})(?:{'|'.join(_KEY_SHAPES)})")
+
+# Prose, tables, markup and code have too many ways to give a value, so here its look decides.
+_RANDOM_AFTER_NAME = re.compile(
+    r"""( (?:keys?|token|secret|password|passwd|auth|jwt|login)
+      (?: (?:\x1b|\\u001b)\[[\d;]{0,20}[mK] | \\[nt] | &quot; | %(?:20|3D)
+        | (?:is|provided|value|str|string|secretstr)\b | [frb](?=["']) | [\s"'`*|:=?,>(\[\\] ){1,40}+ )
+    (?=[\w+/-]{0,60}\d[a-z]) [a-z\d][\w+/=-]{19,}+ (?:\.[\w+/=-]++)*+""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 # Each keeps its first group, and hides the rest.
 _SECRET_PLACES = [
@@ -82,6 +97,8 @@ _SECRET_PLACES = [
         r"""(://)[^/\s"]+(?=@)""",  # a URL's user and password
         r"""((?:[ '"]-u|--user)(?: |=|['"], )['"]?[\w.@-]{1,100}+:)[^\s'"]++""",  # curl's
         r"\b((?i:bearer|basic) )(?![A-Za-z][a-z-]*+(?![\w~+/=]|\.\w))[\w.~+/=-]{8,}+",
+        r"(\bmachine \S{1,100}+\s++login \S{1,100}+\s++password )\S++",  # .netrc
+        r"(<(?i:password|secret)>)[^<\s]++(?=</)",
         r"(hooks\.slack\.com/services/|discord\.com/api/webhooks/)[\w/-]++",
         r"(/bot)\d{6,12}:[\w-]{30,}+",  # Telegram
     )
@@ -103,11 +120,11 @@ def mask_secrets(text: str, also: Iterable[str] = ()) -> str:
 def mask_observation(text: str) -> str:
     """Hide only what cannot be part of a task, since an agent may have to read a password or use a token.
 
-    That is the keys in this process's environment variables, and those in the URLs of a report of a failure.
+    That is the keys in this process's environment variables, and a failure's URL keys and bearer tokens.
     """
     text = _mask_variables(text)
     if _FAILURE.search(text[:_FAILURE_WITHIN]):
-        return _URL.sub(lambda url: _mask_by_form(url[0]), text)
+        return _URL_OR_BEARER.sub(lambda found: _mask_by_form(found[0]), text)
     return text
 
 
@@ -194,6 +211,7 @@ def _mask_by_form(text: str) -> str:
     for pattern in _SECRET_PLACES:
         text = pattern.sub(rf"\1{HIDDEN}", text)
     text = _KEY.sub(_mask_key, text)
+    text = _RANDOM_AFTER_NAME.sub(rf"\1{HIDDEN}", text)
     return _mask_assignments(text)
 
 

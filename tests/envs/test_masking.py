@@ -33,6 +33,8 @@ PLACES = [
     "Client(api_key=@@, retries=2)",
     "mysql --password @@ --batch",
     "curl -u me:@@ localhost",
+    "machine db.invalid\n  login me\n  password @@\n",
+    "<password>@@</password>",
     str(subprocess.CalledProcessError(1, ["tool", "--api-key", "@@", "--fast"])),
 ]
 
@@ -51,6 +53,37 @@ def test_a_secret_is_known_by_its_place_and_the_rest_stays(place, secret):
 def test_a_key_is_known_by_its_shape(prefix):
     assert mask_secrets(f"Incorrect: {prefix}{RANDOM}, sorry") == "Incorrect: <hidden>, sorry"
     assert mask_secrets(json.dumps(f"it is\n{prefix}{RANDOM}")) == '"it is\\n<hidden>"'
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "Incorrect API key provided: @@.",
+        "The token '@@' has expired",
+        "**API key:** @@",
+        "| API_KEY | @@ |",
+        'api_key: str = "@@"',
+        '"api_keys": ["@@"]',
+        "- name: SEARCH_KEY\n  value: @@",
+        "aws configure set aws_secret_access_key @@",
+        "wandb login @@",
+        "/next?to=%2Ffind%3Fapi_key%3D@@",
+        "\x1b[01;31m\x1b[KSEARCH_KEY\x1b[m\x1b[K=@@",
+    ],
+)
+def test_a_random_text_after_a_secret_s_name_is_hidden(place):
+    assert mask_secrets(place.replace("@@", RANDOM)) == place.replace("@@", "<hidden>")
+
+
+def test_a_key_in_colour_is_hidden():
+    assert mask_secrets(f"\x1b[32msk-{RANDOM}\x1b[0m") == "\x1b[32m<hidden>\x1b[0m"
+
+
+@pytest.mark.parametrize(
+    "text", ["Could not fetch /find?key=@@ today", "Max retries exceeded: /?key=@@", "Error: sent Bearer @@"]
+)
+def test_a_failure_that_a_tool_returns_loses_its_key(text):
+    assert mask_observation(text.replace("@@", RANDOM)) == text.replace("@@", "<hidden>")
 
 
 def test_a_private_key_is_hidden_even_without_its_end():
@@ -82,6 +115,7 @@ def test_the_value_of_a_secret_variable_is_hidden_anywhere(monkeypatch, tmp_path
         "def login(password: str, api_key=None):",
         "https://example.invalid/search?q=cats&page=2",
         "hf_hub_download_to_cache_dir, a risk-adjusted-return-2024 and sk-learn-compatible-model",
+        "The key is in /home/user2b/projects/cellar, under the key most_recent_customer_id_2.",
         "Basic information about the bearer instrument.",
     ],
 )
