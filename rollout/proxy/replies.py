@@ -272,17 +272,22 @@ _BLOCK_DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json
 def read_message(events: Iterable[Json]) -> Reply:
     blocks: dict[int, Json] = {}
     deltas: dict[tuple[int, str], list[str]] = defaultdict(list)
+    places: dict[int, int] = {}  # the latest block of each index, since a gateway may give them all 0
+    last_place = -1
     tokens = None
     whole = False
     failed = False
     for event in events:
         kind = event.get("type")
+        index = event.get("index") or 0
         if kind == "content_block_delta":
             name = _BLOCK_DELTAS.get(event["delta"].get("type"))
             if name:
-                deltas[event.get("index") or 0, name].append(event["delta"][name])
+                deltas[places.get(index, index), name].append(event["delta"][name])
         elif kind == "content_block_start":
-            blocks[event.get("index", len(blocks))] = event["content_block"]
+            last_place = max(index, last_place + 1)
+            places[index] = last_place
+            blocks[last_place] = event["content_block"]
         elif kind == "message_start":  # its count of tokens is only a placeholder
             blocks = dict(enumerate(event["message"].get("content") or ()))
         elif kind in ("message_delta", "message_stop"):

@@ -1,11 +1,14 @@
 """Anthropic's Messages API, with the official client."""
 
 import json
+import re
 
 import anthropic
 import pytest
 
 from doomcut import read_transcripts
+from doomcut.rollout.proxy.bodies import parse_reply
+from doomcut.rollout.proxy.replies import read_message
 from support.proxy import anthropic_events, anthropic_message, proxied, user
 
 NAMES = {"X-Doomcut-Episode": "a", "X-Doomcut-Task": "task"}
@@ -81,6 +84,13 @@ def test_a_stream_is_stored_as_the_plain_reply_is(model, client, out):
             assert client.reward("a", 1).json()["stored"]
     plain, streamed = (out / "transcripts.jsonl").read_text().splitlines()
     assert json.loads(plain)["messages"] == json.loads(streamed)["messages"]
+
+
+@pytest.mark.parametrize("index", [b'"index": 0, ', b'"index": 1, ', b""])
+def test_blocks_that_share_an_index_stay_apart(index):
+    reply = anthropic_message(BLOCKS)
+    stream = re.sub(rb'"index": \d, ', index, anthropic_events(reply))
+    assert read_message(parse_reply(stream, None)) == read_message([reply])
 
 
 def test_an_overloaded_stream_and_a_count_of_tokens_are_not_turns(model, client):
