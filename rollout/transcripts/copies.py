@@ -25,6 +25,11 @@ CHANCE = 0.001
 """A pattern shows copies if independent rollouts would make it less often than this."""
 
 _RANDOM_ID = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}|[a-f\d]{8}-[a-f\d]{4}-", re.IGNORECASE)
+_ROW_NUMBER = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+"""What pandas calls the numbers that it gives to a table's rows as it saves them."""
+_LONG_FRACTION = re.compile(r"-?\d{1,15}\.\d{6,}(?:e-\d+)?")
+_DECIMALS = 5
+"""An export may keep 10 decimals of a number, or parse its last digits in another way."""
 _DEEPEST_LABEL = 3
 _LONGEST_LABEL = 60
 
@@ -50,7 +55,9 @@ def labels_of(fields: Mapping[str, Any], depth: int = 1) -> dict[str, str]:
             continue
         elif isinstance(value, str) or not hasattr(value, "__len__"):
             text = as_id(value)
-            if text:
+            if _LONG_FRACTION.fullmatch(text) and name not in IDS:
+                text = as_id(round(float(text), _DECIMALS))
+            if text and not _ROW_NUMBER.fullmatch(as_id(name)):
                 labels[as_id(name)] = text if len(text) <= _LONGEST_LABEL else digest(text)
     return labels
 

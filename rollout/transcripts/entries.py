@@ -21,7 +21,7 @@ from .types import LoggedEpisode
 _ABORTED = ("aborted", "outcome.aborted", "doomcut_aborted", "metrics.doomcut/aborted")
 _SUCCESS = ("success", "outcome.success")
 _STEP_FOLDER = re.compile(r".*/(?:global_)?step_(\d+)/(?:[^/]+/){0,2}[^/]+")
-_VALIDATION_FILE = re.compile(r"/eval_[^/]*rollouts[^/]*$|/step_\d+/eval/")
+_VALIDATION_FILE = re.compile(r"/eval_[^/]*rollouts[^/]*$|/step_\d+/eval/|/evals/step_\d+/")
 """These are prime-rl's."""
 _VALIDATION_FOLDER = re.compile(r"(?:^|[_-])(?:val|valid|validation|eval)(?:[_-]|$)")
 """verl's two dumps differ only in their folders, which the user names."""

@@ -23,7 +23,7 @@ PROXY_MARK = "proxy.json"
 PROXY_LOGS = ("transcripts.jsonl", "transcripts-abort.jsonl")
 """That folder's logs of shadow mode and of abort mode."""
 _USUAL_COLUMNS = (*TASKS, *REWARDS, *MESSAGES, "id", "prompt", "completion", "response", "input", "output")
-_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)$", re.IGNORECASE)
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|lzma|zst|zip)$", re.IGNORECASE)
 _DOCUMENT = "one JSON value. Save each record on a line of its own"
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
@@ -141,11 +141,15 @@ def _parquet_records(table: Any, size: int) -> Iterator[dict[str, Any]]:
 @contextmanager
 def _opened(path: Path, **options: Any) -> Iterator[Any]:
     from fsspec.implementations.local import LocalFileSystem
+    from fsspec.utils import infer_compression
 
     # Unlike fsspec.open, this takes brackets and stars in a name literally.
     open_file = partial(LocalFileSystem().open, str(path), compression="infer")
     try:
-        if _COMPRESSED.search(path.name):  # Measuring it first makes a refusal quick, and takes no memory.
+        compression = infer_compression(path.name)
+        if compression == "zip":
+            _check_one_member(path)
+        if compression:  # Measuring it first makes a refusal quick, and takes no memory.
             with open_file(mode="rb") as file:
                 expanded = 0
                 for block in iter(partial(file.read, limits.MIB), b""):
@@ -157,6 +161,13 @@ def _opened(path: Path, **options: Any) -> Iterator[Any]:
         raise
     except Exception as error:  # each decompressor has an error of its own
         raise ValueError(f"the file is damaged or cannot be read ({error})") from None
+
+
+def _check_one_member(path: Path) -> None:
+    """Only an archive's first member would be read. macOS adds its own notes after a file."""
+    with zipfile.ZipFile(path) as archive:
+        if any(not name.startswith("__MACOSX/") for name in archive.namelist()[1:]):
+            raise ValueError("it is an archive of a folder or of several files; unpack it first")
 
 
 def _lines(path: Path, longest: int) -> Iterator[str]:

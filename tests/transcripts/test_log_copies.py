@@ -64,6 +64,21 @@ def test_a_copy_may_be_in_another_format(write, tmp_path):
     assert len(read_transcripts(tmp_path)) == len(log)
 
 
+def test_a_copy_may_have_rounded_numbers(write, tmp_path):
+    log = [each | {"reward": number / 7} for number, each in enumerate(rollouts())]
+    write("a.jsonl", log)
+    pd.DataFrame(log).to_json(tmp_path / "b.jsonl", orient="records", lines=True)
+    assert len(read_transcripts(tmp_path)) == len(log)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_the_numbers_of_a_table_s_rows_tell_no_copies_apart(tmp_path, suffix):
+    frame = pd.DataFrame(rollouts() * 2).sample(frac=1, random_state=0)
+    save = getattr(frame.assign(messages=frame.messages.map(json.dumps)), f"to_{suffix}")
+    save(tmp_path / f"a.{suffix}")
+    assert len(read_transcripts(tmp_path)) == len(rollouts())
+
+
 def test_an_id_shows_a_single_copy(read):
     log = [each | {"episode_id": number} for number, each in enumerate(rollouts())]
     assert len(read(*log, log[7])) == len(log)

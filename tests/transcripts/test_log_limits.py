@@ -24,13 +24,28 @@ def lowered(monkeypatch):
     monkeypatch.setattr(limits, "MOST_VALUES", 10_000)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.bz2", "a.csv.xz", "a.jsonl.zst"])
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.bz2", "a.csv.xz", "a.jsonl.zst", "a.jsonl.lzma"])
 def test_a_file_that_expands_too_far(lowered, tmp_path, name):
     with fsspec.open(tmp_path / name, "wt", compression="infer") as file:
         file.write((json.dumps(record("a" * 9000)) + "\n") * 200)
     assert not is_score_table(tmp_path / name)
     with pytest.raises(ValueError, match=rf"{name}: it expands beyond the limit.*store it uncompressed"):
         read_transcripts(tmp_path)
+
+
+def test_a_zip_is_read_whole_or_refused(lowered, tmp_path):
+    def read(members):
+        with zipfile.ZipFile(tmp_path / "a.jsonl.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, text in members.items():
+                archive.writestr(name, text)
+        return read_transcripts(tmp_path)
+
+    line = json.dumps(record("a" * 9000)) + "\n"
+    assert len(read({"a.jsonl": line, "__MACOSX/._a.jsonl": "notes"})) == 1
+    with pytest.raises(ValueError, match="several files; unpack it"):
+        read({"a.jsonl": line, "b.jsonl": line})
+    with pytest.raises(ValueError, match="expands beyond the limit"):
+        read({"a.jsonl": line * 200})
 
 
 @pytest.mark.parametrize("dictionary", [True, False])

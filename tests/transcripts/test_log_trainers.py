@@ -146,6 +146,7 @@ def test_prime_rl_s_steps_environments_and_validation(write, tmp_path):
     for step in (1, 2):
         write(f"rollouts/step_{step}/train_rollouts.jsonl", [row("maths", 0), row("code", 0)])
         write(f"rollouts/step_{step}/eval_rollouts.jsonl", [row("maths", 1)])
+        write(f"evals/step_{step}/maths/results.jsonl", [row("maths", 1)])
     logs = read_transcripts(tmp_path)
     assert [(each.task, each.group, each.reward) for each in logs] == [
         (task, step, 0) for step in "12" for task in ("maths/0", "code/0")
