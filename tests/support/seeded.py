@@ -175,7 +175,7 @@ def made_up_groups(rng, count, **options):
 
 
 def default(recording, rng):
-    gate = doomcut.Gate(spawn=inline)
+    gate = doomcut.Gate(spawn=inline, seed=0)
     for _ in range(3):
         scripts = [made_up(rng, f"task {rng.randint(0, 99)}", usage=False) for _ in range(150)]
         run_alone(gate, scripts, recording)
@@ -191,7 +191,7 @@ def in_groups(recording, rng, check_start=False, graded=False, signals=False, **
 
 def resumed(recording, rng):
     """The window is small, so the gate settles on one layer, and refits after it is loaded."""
-    gate = doomcut.Gate(spawn=inline, recall=0.8, guarantee="expected", window=96, refit_every=64)
+    gate = doomcut.Gate(spawn=inline, recall=0.8, guarantee="expected", window=96, refit_every=64, seed=0)
     groups = made_up_groups(rng, 60, signals=True)
     run_groups(gate, groups[:40], recording)
     with tempfile.TemporaryDirectory() as folder:
@@ -230,7 +230,9 @@ def made_up_logs(rng, count, tasks=1000, **options):
 
 
 def frozen(recording, rng, tasks=1000, **options):
-    gate = doomcut.Gate.fit(made_up_logs(rng, 300, tasks=tasks), recall=0.8, audit_probability=0.3, **options)
+    gate = doomcut.Gate.fit(
+        made_up_logs(rng, 300, tasks=tasks), recall=0.8, audit_probability=0.3, seed=0, **options
+    )
     recording.replay(gate.replay(made_up_logs(rng, 100, tasks=tasks)))
     run_groups(gate, made_up_groups(rng, 15), recording)
 
@@ -263,7 +265,7 @@ def from_table(recording, rng, method):
     for script in scripts:
         watch = cascade.watch()
         recording.add("watch", [watch.should_abort(turn["score"], turn["tokens"]) for turn in script.signals])
-    run_alone(doomcut.Gate.load(cascade, audit_probability=0.3), scripts, recording)
+    run_alone(doomcut.Gate.load(cascade, audit_probability=0.3, seed=0), scripts, recording)
 
 
 SCENARIOS = {
