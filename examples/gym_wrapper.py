@@ -26,7 +26,7 @@ def stand_in(task: str, observations: list[str]) -> str:
     return solve(task)[sum(each.startswith(("Got", "Crafted")) for each in observations)]
 
 
-gate = doomcut.Gate(recall=0.9, guarantee="expected")
+gate = doomcut.Gate(recall=0.9, guarantee="expected", seed=0)
 env = doomcut.GatedEnv(gymnasium.make("doomcut.envs:TextCraft-v0", max_episode_steps=20), gate)
 
 with env, wandb.init(project="doomcut") as run:
