@@ -35,8 +35,9 @@ class _LoopThread:
         def start() -> None:
             tasks.append(self.loop.create_task(_report(work, result), context=context))
 
-        self.loop.call_soon_threadsafe(start)
         try:
+            # The call may be running, and this thread be interrupted, before this line has returned.
+            self.loop.call_soon_threadsafe(start)
             while not result.done():
                 wait([result], POLL_SECONDS)
         except BaseException:  # the episode has timed out, or was cancelled
@@ -46,8 +47,8 @@ class _LoopThread:
 
     def _stop(self, tasks: list[asyncio.Task[None]], result: Future[Any]) -> None:
         """Cancel a call, and interrupt it if it computes or blocks without ever awaiting."""
-        # The loop runs callbacks in order, so `start` has made the task by then.
-        self.loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        # The loop runs callbacks in order, so `start` has made the task by then, if it ever will.
+        self.loop.call_soon_threadsafe(lambda: tasks[0].cancel() if tasks else None)
         deadline = time.monotonic() + GIVE_WAY_SECONDS
         while not wait([result], POLL_SECONDS).done:
             holds_loop = asyncio.current_task(self.loop) in tasks
