@@ -83,10 +83,13 @@ def test_the_example_in_shadow_mode_then_evaluate_then_aborts(model, out, tmp_pa
     frozen = tmp_path / "frozen", "--cascade", cascade
     for folder, *flags in (frozen, (tmp_path / "online", "--cascade", out / "gate")):
         model.requests.clear()
-        with served(model.url, folder, "--abort", *flags) as proxy:
+        with served(model.url, folder, "--abort", *flags) as proxy, Client(proxy.url) as client:
             aborted = 0
-            while aborted <= 3 and len(model.requests) < 20_000:  # an online gate may still be fitting
+            estimate = None
+            # An online gate may still be fitting, and aborts have no estimate until a draw gives an audit.
+            while not (aborted > 3 and estimate) and len(model.requests) < 20_000:
                 aborted += example(proxy.url, 6)
+                estimate = client.metrics()["saved/tokens_estimated"]
         episodes, last = read_transcripts(folder), wandb_points(folder)[-1]
         assert proxy.returncode == 0
         assert last["episodes/aborted"] == sum(each.aborted for each in episodes) == aborted > 3
