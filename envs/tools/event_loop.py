@@ -31,6 +31,10 @@ class _LoopThread:
     def run(self, work: Awaitable[Any], context: Context) -> Any:
         result: Future[Any] = Future()
         tasks: list[asyncio.Task[None]] = []
+        # An interrupt inside a future's own `wait` can leave its lock held, and the loop would hang on that.
+        ended = threading.Lock()
+        ended.acquire()
+        result.add_done_callback(lambda _: ended.release())
 
         def start() -> None:
             tasks.append(self.loop.create_task(_report(work, result), context=context))
@@ -38,8 +42,8 @@ class _LoopThread:
         try:
             # The call may be running, and this thread be interrupted, before this line has returned.
             self.loop.call_soon_threadsafe(start)
-            while not result.done():
-                wait([result], POLL_SECONDS)
+            while not ended.acquire(timeout=POLL_SECONDS):
+                pass
         except BaseException:  # the episode has timed out, or was cancelled
             self._stop(tasks, result)
             raise
@@ -52,11 +56,11 @@ class _LoopThread:
         deadline = time.monotonic() + GIVE_WAY_SECONDS
         while not wait([result], POLL_SECONDS).done:
             holds_loop = asyncio.current_task(self.loop) in tasks
+            if holds_loop:  # even past the deadline, or on a busy machine a call could spin for ever
+                interrupt_thread(self.thread)
             if time.monotonic() > deadline:
                 self.stuck |= holds_loop
                 return
-            if holds_loop:
-                interrupt_thread(self.thread)
 
     def _serve(self) -> None:
         asyncio.set_event_loop(self.loop)

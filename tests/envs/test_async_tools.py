@@ -1,10 +1,15 @@
 """Async tools that share objects between episodes, each of which is hosted as it is in a worker."""
 
+import asyncio
+import threading
+from contextvars import Context
+
 import pytest
 
 from doomcut.envs import ToolSuite
 from doomcut.envs.adapters.user_code import load_module
 from doomcut.envs.hosting import EnvError, Host
+from doomcut.envs.hosting.guard import Interrupted
 from doomcut.envs.tools import event_loop
 
 CODE = """
@@ -100,7 +105,8 @@ def test_a_lock_of_another_loop_is_an_error_and_not_the_policy_s_failure(call):
 
 @pytest.mark.parametrize("tool", ["wait", "spin", "block"])
 def test_a_call_that_timed_out_holds_up_no_later_episode(call, code, tool, monkeypatch):
-    monkeypatch.setattr(event_loop, "GIVE_WAY_SECONDS", 0.3)
+    # Only `block` never gives way. The others must get the time that a busy machine needs.
+    monkeypatch.setattr(event_loop, "GIVE_WAY_SECONDS", 0.3 if tool == "block" else 20)
     module = load_module(f"{code}:")
     host, step = call(tool)
     assert module.STARTED.wait(60)
@@ -109,6 +115,30 @@ def test_a_call_that_timed_out_holds_up_no_later_episode(call, code, tool, monke
         step.result(60)
     assert call("contend")[1].result(60).observation == "done"
     module.RELEASE.set()
+
+
+def test_an_interrupt_just_as_a_call_is_scheduled_stops_the_call(monkeypatch):
+    shared = event_loop._LoopThread()
+    started = threading.Event()
+    ended = threading.Event()
+
+    async def work():
+        try:
+            started.set()
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    def schedule_and_be_interrupted(callback):
+        monkeypatch.undo()
+        shared.loop.call_soon_threadsafe(callback)
+        assert started.wait(60)
+        raise Interrupted
+
+    monkeypatch.setattr(shared.loop, "call_soon_threadsafe", schedule_and_be_interrupted)
+    with pytest.raises(Interrupted):
+        shared.run(work(), Context())
+    assert ended.wait(60)
 
 
 def test_a_tool_that_exits_ends_only_its_own_episode(call):
