@@ -9,6 +9,7 @@ import pkgutil
 import random
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -141,7 +142,9 @@ def test_the_frozen_gate_example(tmp_path, monkeypatch, capsys):
 def test_the_example_of_a_batch_across_processes(tmp_path):
     [script] = [block for block in blocks("docs/own-loop.md") if block.title == "batches.py"]
     reader = Reader(tmp_path, dict(os.environ))
-    reader.follow(script)
+    # Without a seed, the figures would depend on when each refit ends.
+    assert script.text.count("doomcut.Gate(") == 1
+    reader.follow(replace(script, text=script.text.replace("doomcut.Gate(", "doomcut.Gate(seed=0, ")))
     reader.run(sys.executable, script.title)
     saved, recall = map(float, reader.output.split())
     assert saved > 0.15

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -98,8 +99,11 @@ def test_a_fit_in_progress_ends_with_its_caller(ending):
     )
     # The output is a pipe that the fitting process inherits, so this returns only once that has ended too.
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)
-    fitter = int(ran.stdout)
-    assert not psutil.pid_exists(fitter) or psutil.Process(fitter).status() == psutil.STATUS_ZOMBIE
+    deadline = time.monotonic() + 20  # a process closes its pipes a moment before it is gone
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(int(ran.stdout)).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 def test_a_child_of_multiprocessing_exits_after_a_refit():

@@ -270,7 +270,7 @@ def test_environments_in_other_processes_share_a_gate(ray_cluster):
     def work(gate):
         env = doomcut.GatedEnv(gymnasium.make("doomcut.envs:TextCraft-v0", max_episode_steps=4), gate)
         total = 0.0
-        for _ in range(10):
+        for _ in range(30):
             env.reset()
             over = False
             while not over:
@@ -283,7 +283,8 @@ def test_environments_in_other_processes_share_a_gate(ray_cluster):
         sum(ray.get([ray.remote(num_cpus=0)(work).remote(gate) for _ in range(2)])),
         gate.metrics(),
     )
-    assert 0 < metrics["episodes/aborted"] < metrics["episodes/total"] == 20
+    # The actor's draws take entropy. All 60 are aborts with a chance of 3e-8.
+    assert 0 < metrics["episodes/aborted"] < metrics["episodes/total"] == 60
     # No episode earns anything, and the forecast at each flag is 0.25.
     assert total == pytest.approx(0.25 * metrics["episodes/aborted"] - 0.75 * metrics["episodes/audited"])
 

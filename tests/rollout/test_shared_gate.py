@@ -104,7 +104,8 @@ def test_many_processes_teach_one_gate(ray_cluster, tmp_path):
         return [run(gate, transcript(rng, f"task {number}")) for number in range(200)]
 
     gate, outcomes = SharedGate.of(Gate(recall=0.7), timeout=60), []
-    while len(outcomes) < 8000 and sum(outcome.aborted for outcome in outcomes) < 50:
+    # Aborts begin only when the first fit has ended, however long its process takes to start.
+    while len(outcomes) < 80_000 and sum(outcome.aborted for outcome in outcomes) < 50:
         outcomes += [
             o for part in ray.get([work.remote(gate, len(outcomes) + n) for n in (0, 1)]) for o in part
         ]

@@ -4,6 +4,7 @@ import itertools
 import re
 import runpy
 import time
+from concurrent.futures import wait
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ import torch
 from doomcut.probes.history import Past
 from doomcut.rollout import EpisodeSpec, StopReason, Turn, TurnStatus, load_config
 from doomcut.rollout.gating import files
+from doomcut.rollout.gating.background import refit_in_background
 from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.runtime.recovery import Supervisor
-from doomcut.rollout.trainers import TrainingCollector, make_batch
+from doomcut.rollout.trainers import TrainingCollector, config_gate, make_batch
 from doomcut.rollout.trainers.clipping import ClipWatch
 from doomcut.rollout.trainers.config_gate import close_step, gate_from_config
 from support import REPOSITORY
@@ -22,6 +24,20 @@ from support.envs import cue_config, cue_wins
 from support.episodes import make_episode
 
 TASKS = [f"task {number}" for number in range(64)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def refits_end_before_the_next_batch():
+    """On Ray they still run in a process of their own, but no figure depends on how long they take."""
+
+    def refit_and_wait(*fit):
+        running = refit_in_background(*fit)
+        wait([running])
+        return running
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config_gate, "refit_in_background", refit_and_wait)
+        yield
 
 
 @pytest.fixture(scope="module")
