@@ -14,6 +14,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     OMP_NUM_THREADS="1",  # idle threads spin, and starve the Ray workers beside them
+    # Ray gives its workers the niceness 15, at which a test beside them leaves them 3% of a core.
+    RAY_worker_niceness="0",
     # Ray workers must find the test environments and the benchmarks.
     PYTHONPATH=os.pathsep.join([str(REPOSITORY / "tests"), str(REPOSITORY)]),
 )

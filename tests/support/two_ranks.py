@@ -40,6 +40,7 @@ def launch(scenario, folder, *others):
         )
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     variables |= {
+        "RAY_worker_niceness": "0",  # as in conftest.py
         "WORLD_SIZE": "2",
         "LOCAL_WORLD_SIZE": "2",
         "MASTER_ADDR": "127.0.0.1",
