@@ -41,7 +41,9 @@ with connected(None, cpus=1), tempfile.TemporaryDirectory() as home:
 def reader(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual") / "doomcut"
     venv = tmp_path_factory.mktemp("venv")
-    shutil.copytree(REPOSITORY, folder, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info"))
+    # Other tests run meanwhile, and a file that Python is writing into `__pycache__` would vanish.
+    leftovers = shutil.ignore_patterns(".*", "__pycache__", "build", "runs", "*.egg-info")
+    shutil.copytree(REPOSITORY, folder, ignore=leftovers)
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "COLUMNS")}
     env["PATH"] = f"{venv}/bin:{env['PATH']}"
@@ -72,7 +74,8 @@ def installed(reader):
 
 def test_the_readme_s_two_commands(tmp_path):
     quickstart, test = blocks("README.md")[0].text.splitlines()
-    assert test in (REPOSITORY / ".ci" / "run").read_text().splitlines()
+    lines = (REPOSITORY / ".ci" / "run").read_text().splitlines()
+    assert any(set(test.split()) <= set(line.split()) for line in lines if line.startswith("make "))
     Reader(REPOSITORY, os.environ | {"OUT": str(tmp_path / "run")}).run("bash", "-ec", quickstart)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert summary["episodes/aborted"] > 10

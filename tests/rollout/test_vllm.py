@@ -160,9 +160,12 @@ def test_the_tap_and_an_adapter_hold_under_tensor_parallelism(tmp_path):
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_the_tap_holds_compiled_from_a_cold_and_a_warm_cache(family, tmp_path, monkeypatch):
-    """vLLM caches the kernels of Llama and Qwen2, on its Transformers backend, and the graph of Qwen3."""
+    """vLLM caches the kernels of Qwen2, on its Transformers backend, and the graph of Qwen3.
+
+    Llama takes the same backend as Qwen2, and `test_doctor_vllm.py` compiles it from both caches.
+    """
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setenv("DOOMCUT_VLLM_CPU", "piecewise")
     tiny_llama(family).save_pretrained(tmp_path)

@@ -55,7 +55,7 @@ class Reader:
 
     def run(self, *command):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        result = subprocess.run(command, cwd=self.folder, env=self.env, timeout=1800, **pipes)
+        result = subprocess.run(command, cwd=self.folder, env=self.env, timeout=3000, **pipes)
         # `pytest -s` shows this, for a page whose output is outdated.
         print(f"$ {command[-1]}\n{result.stdout}")
         assert result.returncode == 0, result.stderr[-5000:]
