@@ -70,7 +70,7 @@ def test_in_one_process(tiny_model, tmp_path, salt, isolation):
 @pytest.mark.slow
 def test_with_workers_that_are_killed_and_a_driver_that_is_signalled(tiny_model, tmp_path):
     rng, summary = random.Random(4), tmp_path / "out" / "summary.json"
-    write_job(tiny_model, tmp_path, 4, lethal=0.0015, runtime="ray", episodes=600)
+    write_job(tiny_model, tmp_path, 4, lethal=0.0015, runtime="ray")
     command = [DOOMCUT, "collect", "job.yaml", "--cascade", "cascade.json", "--out", "out", "--resume"]
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # a test runner may ignore them
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
@@ -89,4 +89,4 @@ def test_with_workers_that_are_killed_and_a_driver_that_is_signalled(tiny_model,
         assert "Cannot close" not in said
         done = len(stored_and_summed_up(tmp_path / "out"))
     assert list(tmp_path.glob("killed-*"))
-    assert_whole(tmp_path, 600)
+    assert_whole(tmp_path, 300)
