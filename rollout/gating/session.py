@@ -251,6 +251,26 @@ class Session:
             self._transcript.read_unseen_reply(signals)
         if reward is not None and success is None:
             self._say_if_success_is_guessed(reward)
+        return self._end(reward, success)
+
+    def replay_turn(self, logged: Example) -> Outcome | None:
+        """Run the next turn of a logged episode, whose messages have been read already.
+
+        The gate is asked as by `check`. After an abort or the last turn, this finishes the session and
+        returns its outcome.
+        """
+        self._check_open()
+        index = len(self._transcript.tokens)
+        self._transcript.tokens.append(logged.tokens[index])
+        self._transcript.prefilled.append(logged.prefilled[index])
+        self._transcript.counted = logged.outcome.counted
+        if index + 1 == len(logged.tokens):
+            return self._end(logged.outcome.reward, logged.outcome.success)
+        self._transcript.checkpoints.append(logged.checkpoints[index])
+        decision = self._answer(self._question(index + 1))
+        return self._end(reward=None, success=None) if decision.stop else None
+
+    def _end(self, reward: float | None, success: bool | None) -> Outcome:
         self.outcome = self.if_it_ended(reward, success)
         if self._report_to:
             self._report_to.observe(self.example())

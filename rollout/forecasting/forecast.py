@@ -1,0 +1,112 @@
+"""Replays logs through the real online gate, and goes on with simulated steps where the logs are short."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ...calibration.training_forecast import TrainingForecast
+from ..gating import Gate
+from ..gating.background import inline
+from ..gating.examples import Example
+from ..gating.settings import Settings
+from ..gating.types import Mode
+from .figures import run_figures
+from .rules import Tally, replay_gate, tally_outcomes
+from .simulation import SimulatedJob
+from .steps import Group, Step, dealt_steps, filled_steps, groups_in, logged_steps, revisit_share
+
+USUAL_EPISODES = 3000
+USUAL_TURNS = 40_000
+"""Unless a length is asked for, logs are extended until the run has this many episodes, or so many turns."""
+MOST_SIMULATED = 20_000
+"""The gate's warm-up is long over after so many episodes, and more of them would only take time."""
+LEAST_RECENT = 512
+"""The simulation imitates the later half of logs that have steps, but at least so many of their episodes."""
+
+
+def forecast_training(
+    examples: Sequence[Example], steps: Sequence[int] | None, settings: Settings, episodes: int | None = None
+) -> TrainingForecast:
+    """Say what a new online gate with these settings would do to a training run like the logged one.
+
+    The `examples` ran to their end, and have rewards. `steps` gives the step of each, if the logs know them.
+    `episodes` is the length of the run to forecast. All the logs are replayed, even if it is shorter.
+    """
+    if not examples:
+        raise ValueError("the logs hold no episodes")
+    if any(example.outcome.reward is None for example in examples):
+        raise ValueError("a forecast of training needs episodes that ran to their end, each with its reward")
+    if episodes is not None and episodes < 1:
+        raise ValueError(f"the run to forecast needs at least one episode, not {episodes}")
+    rng = np.random.default_rng(settings.seed)
+    # Few trainers pass hidden states, and a probe would learn the simulation's repeated ones by heart.
+    examples = [example.with_layers(()) for example in examples]
+    if steps is None:
+        logged = dealt_steps(examples, rng)
+        model = logged
+        # Nothing shows how such a job goes on. Repeated tasks are taken for a pool, as everywhere else.
+        revisits = float(len({example.outcome.task for example in examples}) < len(examples))
+    else:
+        logged = logged_steps(examples, steps)
+        model = _recent(logged)
+        revisits = revisit_share(logged)
+
+    wanted = _usual_length(examples) if episodes is None else episodes
+    job = SimulatedJob(groups_in(model), rng)
+    groups = _first(job.groups(revisit_share=revisits), min(MOST_SIMULATED, wanted - len(examples)))
+    step_episodes = round(np.median([sum(map(len, step)) for step in model]))
+    run = logged + filled_steps(groups, step_episodes)
+
+    gate = _tally_gate(run, settings, mode="abort")
+    baseline_only = _tally_gate(run, settings, mode="shadow")
+    longer = None
+    if groups:
+        longer = run_figures(
+            run,
+            gate=gate,
+            baseline_only=baseline_only,
+            recall=settings.recall,
+            simulated=sum(map(len, groups)),
+        )
+    return TrainingForecast(
+        recall=settings.recall,
+        has_steps=steps is not None,
+        logged=run_figures(
+            logged,
+            gate=gate.first(len(examples)),
+            baseline_only=baseline_only.first(len(examples)),
+            recall=settings.recall,
+        ),
+        longer=longer,
+        revisit_share=revisits,
+    )
+
+
+def _tally_gate(run: Sequence[Step], settings: Settings, mode: Mode) -> Tally:
+    gate = Gate(spawn=inline, **settings.model_dump() | {"mode": mode})
+    return tally_outcomes(run, replay_gate(gate, run))
+
+
+def _usual_length(examples: Sequence[Example]) -> int:
+    turns = np.mean([len(example.tokens) for example in examples])
+    length = min(USUAL_EPISODES, int(USUAL_TURNS / turns))
+    # A few simulated steps would add a second table, and tell nothing new.
+    return length if length > 1.25 * len(examples) else len(examples)
+
+
+def _recent(steps: Sequence[Step]) -> Sequence[Step]:
+    """Return the last steps, whose policy is nearest to the one that goes on."""
+    sizes = [sum(map(len, step)) for step in steps]
+    wanted = max(LEAST_RECENT, sum(sizes) / 2)
+    return steps[-1 - int(np.searchsorted(np.cumsum(sizes[::-1]), wanted)) :]
+
+
+def _first(groups: Iterable[Group], episodes: int) -> list[Group]:
+    """Take whole groups until they hold so many episodes."""
+    taken = []
+    for group in groups:
+        if episodes <= 0:
+            break
+        taken.append(group)
+        episodes -= len(group)
+    return taken
