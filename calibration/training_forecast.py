@@ -9,7 +9,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 TrainingRule = Literal["gate", "baseline_only", "token_cap", "error_count", "dynamic_sampling"]
-"""`gate` is the online gate as it was set. `baseline_only` is the same gate with `mode="shadow"`."""
+"""`gate` is the online gate as it was set. `baseline_only` has the same forecasts as baselines, and no
+aborts, which is about what `mode="shadow"` gives."""
 
 Interval = tuple[float, float]
 """A 95% interval, from resampling the logs' tasks."""

@@ -9,9 +9,8 @@ from ..gating import Gate
 from ..gating.background import inline
 from ..gating.examples import Example
 from ..gating.settings import Settings
-from ..gating.types import Mode
 from .figures import run_figures
-from .rules import Tally, replay_gate, tally_outcomes
+from .rules import replay_gate, tally_outcomes
 from .simulation import SimulatedJob
 from .steps import Group, Step, dealt_steps, filled_steps, groups_in, logged_steps, revisit_share
 
@@ -57,8 +56,9 @@ def forecast_training(
     step_episodes = round(np.median([sum(map(len, step)) for step in model]))
     run = logged + filled_steps(groups, step_episodes)
 
-    gate = _tally_gate(run, settings, mode="abort")
-    baseline_only = _tally_gate(run, settings, mode="shadow")
+    replayed = replay_gate(Gate(spawn=inline, **settings.model_dump() | {"mode": "abort"}), run)
+    gate = tally_outcomes(run, replayed.outcomes)
+    baseline_only = tally_outcomes(run, replayed.without_aborts)
     longer = None
     if groups:
         longer = run_figures(
@@ -80,11 +80,6 @@ def forecast_training(
         longer=longer,
         revisit_share=revisits,
     )
-
-
-def _tally_gate(run: Sequence[Step], settings: Settings, mode: Mode) -> Tally:
-    gate = Gate(spawn=inline, **settings.model_dump() | {"mode": mode})
-    return tally_outcomes(run, replay_gate(gate, run))
 
 
 def _usual_length(examples: Sequence[Example]) -> int:

@@ -6,11 +6,13 @@ the gradient, so a turn's variance is its tokens times the square of its advanta
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from ..gating import Gate, Outcome, advantages
+from ..gating import Gate, GateBatch, Outcome, advantages
+from ..gating.budget import Allowance
 from ..gating.examples import Example
 from .steps import Step, episodes_in, groups_in
 
@@ -30,19 +32,48 @@ class Tally(NamedTuple):
         return self._make(column[:episodes] for column in self)
 
 
-def replay_gate(gate: Gate, steps: Iterable[Step]) -> list[Outcome]:
-    """Run each step's episodes through the gate side by side, a turn of each at a time, as a trainer does."""
-    outcomes = []
+class Replayed(NamedTuple):
+    """Both lists have an outcome for each episode of a run."""
+
+    outcomes: list[Outcome]
+    without_aborts: list[Outcome]
+    """The outcomes under the same forecasts, had every episode been let run to its end."""
+
+
+def replay_gate(gate: Gate, steps: Iterable[Step]) -> Replayed:
+    """Run each step through the gate as one batch, as a trainer does."""
+    replayed = Replayed(outcomes=[], without_aborts=[])
     for step in steps:
-        running = []
+        episodes = []
         for visit, group in zip(gate.take_visits(len(step)), step, strict=True):
-            for sample, example in enumerate(group):
-                running.append((gate.start(example.outcome.task, visit, sample), example))
-        sessions = [session for session, _ in running]
-        while running:
-            running = [(session, example) for session, example in running if not session.replay_turn(example)]
-        outcomes += [session.outcome for session in sessions]
-    return outcomes
+            episodes += [_Episode(example, visit, sample) for sample, example in enumerate(group)]
+        batch = gate.open_batch(len(episodes))
+        examples = _run_side_by_side(batch, episodes)
+
+        # The logs know how the aborted episodes would have gone on. A copy of the batch that may abort
+        # nothing forecasts those turns, and the gate never hears of it.
+        lenient = replace(batch, allowance=Allowance(batch.audit_probability, most_aborts=0))
+        for episode, example in zip(episodes, examples, strict=True):
+            whole = _run_side_by_side(lenient, [episode])[0] if example.outcome.aborted else example
+            replayed.outcomes.append(example.outcome)
+            replayed.without_aborts.append(whole.outcome.without_aborts())
+        gate.close_batch(batch, examples)
+    return replayed
+
+
+class _Episode(NamedTuple):
+    logged: Example
+    visit: int
+    sample: int
+
+
+def _run_side_by_side(batch: GateBatch, episodes: Sequence[_Episode]) -> list[Example]:
+    """Run a turn of each episode at a time, so that they compete for the batch's aborts as live ones do."""
+    sessions = [batch.start(each.logged.outcome.task, each.visit, each.sample) for each in episodes]
+    running = list(zip(sessions, episodes, strict=True))
+    while running:
+        running = [(session, each) for session, each in running if not session.replay_turn(each.logged)]
+    return [session.example() for session in sessions]
 
 
 def tally_outcomes(steps: Sequence[Step], outcomes: Sequence[Outcome]) -> Tally:
