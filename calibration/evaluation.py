@@ -1,7 +1,6 @@
 """The figures that `doomcut evaluate` stores: each rule's recall and saving in each split."""
 
 import math
-from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -98,7 +97,7 @@ class Evaluation(BaseModel, frozen=True):
     bands: list[Band]
     method: Method = "expected"
     audit_probability: float | None = None
-    """This and `method` describe the job that the advice is for."""
+    """This and `method` describe the job that the answer is for."""
     sample_size: int = 1
     unit: Literal["tokens", "characters"] = "tokens"
     notes: list[str] = []
@@ -113,19 +112,17 @@ class Evaluation(BaseModel, frozen=True):
         """List a rule's results at every target."""
         return [each for each in self.results + self.published if each.scorer == scorer and each.rule == rule]
 
-    def interval(self, values: Sequence[float] | np.ndarray) -> tuple[float, float]:
-        """Give a 95% interval for the mean of a figure over the splits.
+    def margin(self, values: np.ndarray) -> np.ndarray:
+        """Give half the width of a 95% interval for the mean of `[..., splits]` figures over the splits.
 
         The splits share their episodes, for which Nadeau and Bengio's corrected t interval allows.
         """
-        count = len(values)
+        count = values.shape[-1]
         if count < 2:
-            return -math.inf, math.inf
+            return np.full(values.shape[:-1], math.inf)
         test_share = self.shares[2]
         correction = math.sqrt(1 / count + test_share / (1 - test_share))
-        margin = float(stdtrit(count - 1, 0.975) * np.std(values, ddof=1) * correction)
-        mean = float(np.mean(values))
-        return mean - margin, mean + margin
+        return stdtrit(count - 1, 0.975) * values.std(axis=-1, ddof=1) * correction
 
     def of_limit(self, result: Result) -> Result:
         """Return a simple rule's result with the figures of its `limit`, or else with no limit to name."""
@@ -145,7 +142,8 @@ class Evaluation(BaseModel, frozen=True):
 
     def figures(self, result: Result) -> dict[str, Any]:
         """Give a result's means and standard deviations over the splits, as a row of `summary`."""
-        low, high = self.interval(result.saved)
+        margin = float(self.margin(np.array(result.saved)))
+        saved = float(np.mean(result.saved))
         least = -1.0 if any(result.overhead) else 0.0  # Only a judge can cost more than it saves.
         return {
             "scorer": result.scorer,
@@ -154,12 +152,12 @@ class Evaluation(BaseModel, frozen=True):
             "recall": np.mean(result.recall),
             "recall_sd": np.std(result.recall),
             "under_target": np.mean(np.array(result.recall) < result.target),
-            "saved": np.mean(result.saved),
+            "saved": saved,
             "saved_sd": np.std(result.saved),
             "overhead": np.mean(result.overhead or 0),
             "saved_at_target": self.saved_at(result.scorer, result.rule, result.target),
-            "saved_low": max(least, low),
-            "saved_high": min(1.0, high),
+            "saved_low": max(least, saved - margin),
+            "saved_high": min(1.0, saved + margin),
             "saved_as_published": np.mean(result.saved_as_published or math.nan),
             "limit": result.limit,
             "limit_recall": np.mean(result.limit_recall or math.nan),

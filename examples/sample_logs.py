@@ -1,6 +1,7 @@
-"""Prints 1,200 invented transcripts of a support agent that calls tools, to try `doomcut evaluate` on.
+"""Prints an invented training dump of a support agent that calls tools, to try `doomcut evaluate` on.
 
-No model wrote them. An agent that opens the wrong customer's account seldom notices, and goes on searching.
+It has 25 steps, each with 4 rollouts of 12 tasks. No model wrote them.
+An agent that opens the wrong customer's account seldom notices, and goes on searching.
 """
 
 import json
@@ -37,6 +38,7 @@ def episode(ticket: int, skill: float, searches: int) -> dict[str, object]:
 
 if __name__ == "__main__":
     for ticket in range(300):
-        skill, searches = rng.betavariate(1, 1), rng.randint(2, 8)
+        skill = rng.betavariate(1, 1)
+        searches = rng.randint(2, 8)
         for _ in range(4):
-            print(json.dumps(episode(ticket, skill, searches)))
+            print(json.dumps({"step": 1 + ticket // 12} | episode(ticket, skill, searches)))

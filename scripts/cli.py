@@ -189,7 +189,7 @@ for info in (*app.registered_commands, *prepare.registered_commands):
 
 
 def _close(outcome: "Outcome", out: Path) -> None:
-    from .commands.tables import print_advice, print_cascade, print_collection, print_comparison
+    from .commands.tables import print_answer, print_cascade, print_collection, print_comparison
 
     if outcome.comparison:
         print_comparison(outcome.comparison)
@@ -197,10 +197,10 @@ def _close(outcome: "Outcome", out: Path) -> None:
     print_collection(outcome.summary, outcome.mode)
     if outcome.comparison and outcome.comparison.cascade.note:
         results.print(f"\n{outcome.comparison.cascade.note}", style="yellow", soft_wrap=True)
-    if outcome.advice:
-        print_advice(outcome.advice)
+    if outcome.answer:
+        print_answer(outcome.answer)
     results.print(f"\nFiles: {out}", soft_wrap=True)
-    if outcome.advice:
+    if outcome.answer:
         results.print(f"Report: {out / 'report.html'}", soft_wrap=True)
     if outcome.wandb_location:
         results.print(f"W&B: {outcome.wandb_location}", soft_wrap=True)

@@ -15,12 +15,12 @@ from .files import naming, plain_name, values
 from .formats import TRL, Found, as_record, find, is_padding, records
 from .messages import convert, without_echoes
 from .rewards import Summed, weighted_sum, weights_in
+from .steps import Step, step_of
 from .tasks import Clues
 from .types import LoggedEpisode
 
 _ABORTED = ("aborted", "outcome.aborted", "doomcut_aborted", "metrics.doomcut/aborted")
 _SUCCESS = ("success", "outcome.success")
-_STEP_FOLDER = re.compile(r".*/(?:global_)?step_(\d+)/(?:[^/]+/){0,2}[^/]+")
 _VALIDATION_FILE = re.compile(r"/eval_[^/]*rollouts[^/]*$|/step_\d+/eval/|/evals/step_\d+/")
 """These are prime-rl's."""
 _VALIDATION_FOLDER = re.compile(r"(?:^|[_-])(?:val|valid|validation|eval)(?:[_-]|$)")
@@ -155,7 +155,8 @@ class Gatherer:
         # What an aborted trace scored is not what it would have scored.
         if failed or (aborted and found.terms):
             reward = None
-        group = self._group_of(record, found, file)
+        step = step_of(record, found, file, named.group)
+        group = self._group_of(record, found, step)
         labels = labels_of(record.fields) | call_label(messages) | ({"group": group} if group else {})
         if found.format == TRL:  # Until it generates again, TRL saves the same rollouts at every step.
             labels = {name: text for name, text in labels.items() if name not in ("step", "group")}
@@ -169,6 +170,7 @@ class Gatherer:
             group=group,
             success=None if reward is None else self._success_of(record),
             labels=labels,
+            step=step.number if step else None,
         )
 
         # A record with a unit was written for doomcut, so its `task` means what it does here.
@@ -225,17 +227,16 @@ class Gatherer:
             return None
         return {"true": True, "1": True, "false": False, "0": False}.get(as_id(record.get(field)).lower())
 
-    def _group_of(self, record: Record, found: Found, file: Path) -> str | None:
+    def _group_of(self, record: Record, found: Found, step: Step | None) -> str | None:
         named = self._named.group
         field = named or record.first([*found.groups, *GROUPS])
         group = record.need_id(named) if named else as_id(record.get(field) if field else None)
         if group:
             self._group_fields.add(repr(field))
             return group
-        step = _STEP_FOLDER.fullmatch(file.as_posix())
         if step:
-            self._group_fields.add("a step's folder")
-            return str(int(step[1]))
+            self._group_fields.add(step.origin)
+            return str(step.number)
         return None
 
     def _task_fields(self, record: Record, found: Found, ours: bool) -> dict[str, str]:
@@ -247,6 +248,11 @@ class Gatherer:
         if found.format == TRL or (found.format == "verifiers" and ids.get("task") == "default"):
             del ids["task"]
         return {name: text for name, text in ids.items() if text}
+
+    def trainer(self) -> str:
+        """Name the trainer whose format most of the records have, if it is a trainer's."""
+        [((name, _), _)] = self._formats.most_common(1)
+        return next((trainer for trainer in ("verl", TRL, "verifiers") if name.startswith(trainer)), "")
 
     def notes(self, tasks: str, rewards: str) -> list[str]:
         names, fields = (listed(column, 5) for column in zip(*self._formats, strict=True))

@@ -21,6 +21,7 @@ IDS = ("task_id", "instance_id", "example_id", "item_id", "problem_id", "questio
 NAMES = ("task", "task_name", "outcome.task")
 """Unlike an id, such a field may name the whole benchmark."""
 TASKS = (*IDS, *NAMES, "info.task_id", "info.instance_id", "metadata.task_id", "extra_info.index")
+STEPS = ("global_step", "training_step", "train_step", "step")
 GROUPS = ("group", "group_id", "visit", "step", "global_step")
 REWARDS = (
     "doomcut_reward",

@@ -40,6 +40,7 @@ class Found(NamedTuple):
     rewards: tuple[str, ...] = ()
     """Like `tasks`, fields to try before the usual ones."""
     groups: tuple[str, ...] = ()
+    steps: tuple[str, ...] = ()
     terms: dict[str, float | None] | None = None
     """The numbers whose sum is the reward, if no one field has it."""
     failed: bool = False
@@ -262,6 +263,7 @@ def _trace(record: Record) -> Found:
         prompt=prompt,
         tasks=("task.key", "task.hash", "task.data.idx"),
         groups=("run.work.step", "group.id"),
+        steps=("run.work.step",),
         terms=terms,
         failed=not record.get("ok", default=not record.get("errors")) or None in terms.values(),
         scope=as_id(record.get("env.name") or record.get("env.id")),

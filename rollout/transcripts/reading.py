@@ -84,7 +84,8 @@ def read_transcripts(
             f"'{' + '.join(f'WEIGHT*{name}' for name in islice(columns, 2))}', or name one column."
         )
         episodes = [replace(each, reward=None) for each in episodes]
-    if not (all(each.clues.file.name in PROXY_LOGS for each in entries) or tell_success(episodes)):
+    is_proxy = all(each.clues.file.name in PROXY_LOGS for each in entries)
+    if not (is_proxy or tell_success(episodes)):
         episodes = [replace(each, success=None) for each in episodes]
     elif any(each.success not in (None, (each.reward or 0) >= 1) for each in episodes):
         notes.append("The field 'success' says which episodes succeeded.")
@@ -92,7 +93,7 @@ def read_transcripts(
     if doubt:
         episodes = [replace(each, doubt=doubt) if each.success is None else each for each in episodes]
     episodes = _without_copies(episodes, entries, notes)
-    return Transcripts(episodes, map(as_text, notes))
+    return Transcripts(episodes, map(as_text, notes), writer="proxy" if is_proxy else log.trainer())
 
 
 def _joined(

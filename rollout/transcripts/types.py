@@ -32,6 +32,8 @@ class LoggedEpisode:
     """Why a reward of 1 may not mean a success, if so. A fit then needs to be given `success_at`."""
     labels: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     """The record's other fields, as text. They tell [a copy](#copies) from a rollout that is the same."""
+    step: int | None = None
+    """The training step in which it ran, where the record or its file's name says."""
 
     def by_reward(self) -> Self:
         """Return the episode for a caller who says which rewards are successes."""
@@ -41,6 +43,10 @@ class LoggedEpisode:
 class Transcripts(list[LoggedEpisode]):
     """The episodes in the order of their files, and `notes`: sentences on what was understood or changed."""
 
-    def __init__(self, episodes: Iterable[LoggedEpisode] = (), notes: Iterable[str] = ()) -> None:
+    def __init__(
+        self, episodes: Iterable[LoggedEpisode] = (), notes: Iterable[str] = (), writer: str = ""
+    ) -> None:
         super().__init__(episodes)
         self.notes: list[str] = list(notes)
+        self.writer = writer
+        """What wrote most of them: verl, TRL, verifiers, proxy, or else an empty text."""

@@ -12,6 +12,7 @@ from .options import JOB, Options
 
 if TYPE_CHECKING:
     from ...calibration import Cascade
+    from .sources import Source
 
 
 def calibrate(
@@ -61,8 +62,11 @@ def calibrate(
     if options.kind == "table":
         cascade = _calibrate_table(options)
     else:
-        comparison = calibrate_source(options.read(), options.judge(folder=out.parent))
+        episodes = options.read(infer_promise=False)
+        comparison = calibrate_source(episodes, options.judge(folder=out.parent))
         print_comparison(comparison)
+        if options.kind == "logs" and not options.has_promise:
+            _say_if_tasks_repeat(episodes)
         cascade = comparison.cascade
     verb = "Replaced" if out.exists() else "Wrote"
     cascade.save(out)
@@ -71,6 +75,16 @@ def calibrate(
     if cascade.note:
         results.print(cascade.note, style="yellow", soft_wrap=True)
     print_cascade(cascade, out, verb)
+
+
+def _say_if_tasks_repeat(source: "Source") -> None:
+    """`evaluate` would have answered for a pool, so its figures are not those of this cascade."""
+    suited = source.job.for_tasks(source.data.table.task, source.data.groups)
+    if suited.promise == "pool":
+        say(
+            f"This cascade is for new tasks, but in these logs {suited.promise_reason}. If your job repeats "
+            "them too, as `doomcut evaluate` assumes, add --promise pool, which usually saves more."
+        )
 
 
 def _calibrate_table(options: Options) -> "Cascade":
@@ -93,9 +107,30 @@ def _calibrate_table(options: Options) -> "Cascade":
 def evaluate(
     source: flags.SourcePath,
     out: Annotated[Path, typer.Option(help="The folder for `report.html`, the plots and the CSV files.")],
+    purpose: Annotated[
+        str | None,
+        typer.Option(
+            "--for",
+            help="The job to answer for: `training`, `collection` or `evaluation`. Default: `training` if "
+            "the logs have steps, or else `collection`.",
+        ),
+    ] = None,
+    episodes: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="For training: the episodes of the whole run. Shorter logs are extended by simulation. "
+            "Default: about 3,000.",
+        ),
+    ] = None,
     splits: Annotated[
-        int, typer.Option(min=1, help="How many random splits of the episodes to average over.")
-    ] = 20,
+        int | None,
+        typer.Option(
+            min=1,
+            help="How many random splits of the episodes to average over. Default: 20, falling to 5 for "
+            "large logs and for training.",
+        ),
+    ] = None,
     test_share: Annotated[
         float | None, typer.Option(help="The share of the episodes held out in each split. Default: 0.25.")
     ] = None,
@@ -119,49 +154,63 @@ def evaluate(
     policy_billions: flags.PolicyBillions = None,
     rewards_by: flags.RewardsBy = None,
 ) -> None:
-    """Estimate what aborting doomed episodes would save, and recommend whether to do it.
+    """Say whether aborting doomed episodes would help your job, and print the lines to paste.
 
-    It replays held-out episodes under doomcut and under simple rules, such as a turn cap, at several recall
-    targets. Recall is the share of would-be successes that are kept. Logs need no model and no GPU. A
-    run's own settings replace the defaults below.
+    For training, it replays the online gate in step order, and says whether training gets cheaper. For
+    collection, such as rejection sampling, it finds the rule with the most successes per token. For
+    evaluation, it compares the error of the success rate with that of running fewer tasks. A run's own
+    settings replace the defaults below.
 
-    For logs, it first prints the format and fields that it used: check them. Tokens come from each reply's
-    `usage.completion_tokens`; if any episode lacks that, characters are counted. Episodes without a reward
-    or a reply are left out. It refuses logs with aborted episodes, one task, only single turns, no success
-    or no failure. Some hundreds of episodes, with a hundred successes, give a useful answer. Episodes times
-    the turns of the longest may be at most 30 million.
+    Logs need no model or GPU. Check the format and fields that it prints first. If any episode lacks
+    `usage.completion_tokens`, characters are counted. Episodes without a reward or a reply are left out. It
+    refuses logs with aborted episodes, one task, only single turns, no success or no failure. Some hundreds
+    of episodes, with a hundred successes, give a useful answer. Episodes times the turns of the longest may
+    be at most 30 million.
     """
     options = Options(**locals())
-    from ...calibration import read_scores
-    from ...calibration.evaluation import NO_SCORER, TARGETS
     from ..report import files, findings
     from ..report.page import write_report
-    from . import evaluating
-    from .tables import print_advice, print_sheet
+    from ..report.words import other_questions
+    from .subjects import read_subject
+    from .tables import print_answer, print_sheet
 
     files.check_folder(out)
+    _evaluate_into(out, options)
+    subject = replace(read_subject(out), name=source.resolve().name)
+    write_report(None, out / "report.html", [subject])
+    results.print(f"\n{subject.question.conclusion}", soft_wrap=True)
+    print_answer(subject.answer)
+    if judge and subject.evaluation:
+        title = "What the judge would add, at a recall target of 0.90"
+        print_sheet(findings.results_sheet(subject.evaluation, ["default", "judge"], title))
+    results.print()
+    say(other_questions(subject.question.purpose))
+    results.print(
+        f"The report compares every rule, and has sample episodes: {out / 'report.html'}", soft_wrap=True
+    )
+
+
+def _evaluate_into(out: Path, options: Options) -> None:
+    import numpy as np
+
+    from ...calibration import read_scores
+    from ..report import files
+    from . import asking, evaluating
+
+    request = options.request()
     if options.kind == "table":
         job = options.job()
-        found = evaluating.evaluate_table(read_scores(source), job, splits)
-        files.write_evaluation(found, out)
-    else:
-        episodes = options.read()
-        found = evaluating.evaluate_source(episodes, splits, judge=options.judge())
-        found = found.model_copy(update={"published": evaluating.as_published(episodes, splits)})
-        files.write_evaluation(found, out)
-        verdicts = evaluating.held_out_verdicts(episodes, [record.name for record in episodes.records])
-        files.write_episodes(episodes.records, verdicts, episodes.job.recall, out)
-    subject = replace(evaluating.read_subject(out), name=source.resolve().name)
-    write_report(None, out / "report.html", [subject])
-    if found.notes:
-        results.print()
-    say(findings.basis(found))
-    print_sheet(findings.results_sheet(found, [found.default_scorer, "judge", NO_SCORER]))
-    if found.published:
-        print_sheet(findings.counts_sheet(found, TARGETS[:1]))
-    print_sheet(findings.difficulty_sheet(found, [found.method, "token_cap", "turn_cap"]))
-    results.print(f"\nThe full report, with plots and sample episodes: {out / 'report.html'}", soft_wrap=True)
-    print_advice(subject.advice)
+        table = read_scores(options.path)
+        if not options.has_promise:
+            job = job.for_tasks(table.task, groups=np.arange(len(table)))
+        files.write_evaluation(*asking.ask_table(table, job, request), out)
+        return
+    source = options.read(infer_promise=True)
+    evaluation, question = asking.ask_source(source, request, judge=options.judge())
+    published = evaluating.as_published(source, evaluation.splits)
+    files.write_evaluation(evaluation.model_copy(update={"published": published}), question, out)
+    verdicts = evaluating.held_out_verdicts(source, [record.name for record in source.records])
+    files.write_episodes(source.records, verdicts, source.job.recall, out)
 
 
 def show(
@@ -225,7 +274,7 @@ def report(
     from ..report.files import EVALUATION
     from ..report.page import check_report, write_report
     from ..report.scorecard import scorecard
-    from .evaluating import read_subject
+    from .subjects import read_subject
     from .tables import print_scorecard
 
     check_report(out)
@@ -236,7 +285,7 @@ def report(
     if card:
         print_scorecard(card)
     for subject in subjects:
-        results.print(f"{subject.name}: {subject.advice.headline}", soft_wrap=True)
+        results.print(f"{subject.name}: {subject.answer.headline}", soft_wrap=True)
     results.print(f"Wrote {out}", soft_wrap=True)
 
 

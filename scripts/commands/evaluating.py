@@ -1,16 +1,13 @@
 """Evaluates a source over many splits, and gives each episode the verdict of a gate that never saw it."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from rich.progress import track
 
 from ...calibration import ScoreTable
 from ...calibration.evaluation import Evaluation, Result
-from ...calibration.files import read_versioned
 from ...calibration.published import evaluate_published
 from ...calibration.splits import Split, rotation
 from ...calibration.trials import Scored, evaluate
@@ -19,18 +16,18 @@ from ...rollout.gating.dataset import Dataset, dataset_of
 from ...rollout.gating.fitting import FittedScorer, fit_cascade, fit_on_split, fit_scorer, replay
 from ...rollout.gating.policy import Policy
 from ..console import messages
-from ..report.advice import Advice, advise
-from ..report.files import EVALUATION, FOLDER, STORIES
-from ..report.page import Subject
-from ..report.stories import Record, Stories, Verdict
-from .sources import Job, Source, read_run
+from ..report.stories import Record, Verdict
+from .sources import Job, Source
 from .training_judge import Recipe, with_judge
 
-log = logging.getLogger(__name__)
 
-
-def evaluate_source(source: Source, splits: int, judge: Recipe | None = None) -> Evaluation:
-    """Fit every scorer afresh in each split. The job's own scorer is named `default`."""
+def evaluate_source(
+    source: Source,
+    splits: int,
+    judge: Recipe | None = None,
+    watch: Callable[[Split, ScoreTable], None] | None = None,
+) -> Evaluation:
+    """Fit every scorer afresh in each split. The job's own is `default`, and `watch` sees its scores."""
     job = source.job
     if source.reward_hint and not source.data.table.success.any():
         raise ValueError(source.reward_hint)
@@ -41,6 +38,8 @@ def evaluate_source(source: Source, splits: int, judge: Recipe | None = None) ->
 
     def score(split: Split) -> Scored:
         default = fit(source.data, split, chosen)
+        if watch:
+            watch(split, default.table)
         scored = Scored(
             tables={"default": default.table},
             ranked={f"layer {layer}": table for layer, table in default.probe_tables.items()},
@@ -139,47 +138,3 @@ def _verdict(record: Record, scores: np.ndarray, flags: np.ndarray, policy: Poli
     index = int(flags.argmax())
     cause = policy.forecaster.cause(example.checkpoints[index], policy.past(example.outcome.task))
     return replace(verdict, flag_turn=index + 1, cause=cause)
-
-
-def read_subject(folder: Path) -> Subject:
-    """Read an evaluation's folder or a run, for a report. A run that has no evaluation is evaluated now."""
-    if (folder / EVALUATION).exists():
-        evaluation = Evaluation.load(folder / EVALUATION)
-        stories = None
-        if (folder / STORIES).exists():
-            stories = read_versioned(folder / STORIES, Stories, "file of episodes")
-        return Subject(folder.resolve().name, advise(evaluation), evaluation=evaluation, stories=stories)
-
-    # The light install lacks what reads a run.
-    from ...rollout import load_config
-    from ...rollout.storage.runs import read_manifest
-
-    settings = read_manifest(folder).config
-    if (folder / FOLDER / EVALUATION).exists():
-        # Format version 1 does not record the job that the advice is for.
-        job = {
-            "method": settings["calibration"]["method"],
-            "audit_probability": settings["gate"]["audit_probability"],
-        }
-        return run_subject(folder, Evaluation.load(folder / FOLDER / EVALUATION).model_copy(update=job))
-    try:
-        config = load_config(settings)
-        source = read_run(folder, config)
-        log.info("Evaluating %s over %d splits", folder, config.calibration.splits)
-        evaluation = evaluate_source(source, config.calibration.splits)
-    except ValueError as error:
-        return run_subject(folder, error)
-    return run_subject(folder, evaluation)
-
-
-def run_subject(folder: Path, evaluation: Evaluation | ValueError) -> Subject:
-    """Describe a run for a report, given its evaluation or the reason why it has none."""
-    from ..report.spending import read_spending
-
-    name = folder.resolve().name
-    spending, stories = read_spending(folder)
-    if isinstance(evaluation, Evaluation):
-        return Subject(name, advise(evaluation), evaluation=evaluation, spending=spending, stories=stories)
-    reason = f"It could not be evaluated: {str(evaluation).removesuffix('.')}."
-    advice = Advice(None, "This run cannot say whether aborts would pay.", [reason])
-    return Subject(name, advice, spending=spending, stories=stories)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 if TYPE_CHECKING:
-    from .sources import Job, Source
+    from .asking import Request
+    from .sources import Job, Logs, Source
     from .training_judge import Recipe
 
 SourcePath = Annotated[
@@ -37,9 +38,9 @@ Promise = Annotated[
     str | None,
     _option(
         None,
-        "What the recall target holds for. `new_tasks` (the default): tasks never seen. `pool`: a job that "
-        "repeats these same tasks, as most RL training does. `pool` can use each task's history, and "
-        "usually saves more.",
+        "What the recall target holds for. `new_tasks`: tasks never seen. `pool`: a job that repeats these "
+        "same tasks, which can use each task's history, and usually saves more. The default of `calibrate` "
+        "is `new_tasks`. `evaluate` and `show` take `pool` if the source repeats its tasks.",
     ),
 ]
 Scorer = Annotated[
@@ -87,8 +88,9 @@ Group = Annotated[
     str | None,
     _option(
         "Logs",
-        "A field that a task's rollouts share if they were made together, such as the training step. Under "
-        "`--promise pool` they are held out together, so that none is scored from the others' outcomes.",
+        "A field that a task's rollouts share if they were made together. Under `--promise pool` they are "
+        "held out together. If it holds whole numbers, and no other field names the step, they are training "
+        "steps.",
     ),
 ]
 Rewards = Annotated[Path | None, _option("Logs", "A table of rewards, for logs that hold none.")]
@@ -140,7 +142,7 @@ class Options:
         self.kind = _kind(source, has_messages="messages" in self._given)
         read_as = f"{source} is read as {_NAMES[self.kind]}"
         for name in self._given:
-            flag = "--" + name.replace("_", "-")
+            flag = _flag(name)
             if name in FIELDS and self.kind != "logs":
                 raise ValueError(f"{flag} applies to logs, and {read_as}")
             if name in _NEED_EPISODES and self.kind == "table":
@@ -165,14 +167,41 @@ class Options:
         """Give the least reward of a success, if the user has said it."""
         return self.job().success_at if "success_at" in self._given else None
 
-    def read(self) -> "Source":
-        """Read the finished episodes of a run or of logs."""
+    @property
+    def has_promise(self) -> bool:
+        return "promise" in self._given
+
+    def read(self, infer_promise: bool, logs: "Logs | None" = None) -> "Source":
+        """Read the finished episodes of a run or of logs. `logs` are those, if they have been read already.
+
+        With `infer_promise`, logs get the promise that suits them, unless the user has given one.
+        """
         from .sources import read_logs, read_run, source_of_logs
 
         if self.kind == "run":
             return read_run(self.path, **self.among(JOB))
         job = self.job()
-        return source_of_logs(read_logs(self.path, self.success_at(), **self.among(FIELDS)), job)
+        logs = logs or read_logs(self.path, self.success_at(), **self.among(FIELDS))
+        return source_of_logs(logs, job, infer_promise=infer_promise and not self.has_promise)
+
+    def request(self) -> "Request":
+        """Give what `evaluate` was asked, with the options that its lines to paste must repeat."""
+        from ...calibration.types import check_choice
+        from .asking import Request
+
+        purpose = self._given.get("purpose")
+        if purpose is not None:
+            check_choice("--for", purpose, ("training", "collection", "evaluation"))
+        repeated = self.among((*FIELDS, "success_at", "method", "delta", "cost", "scorer", "seed"))
+        return Request(
+            kind=self.kind,
+            source=as_argument(self.path),
+            options=[part for name, value in repeated.items() for part in (_flag(name), str(value))],
+            settings=self.among(("success_at", "cost")),
+            purpose=purpose,
+            splits=self._given.get("splits"),
+            episodes=self._given.get("episodes"),
+        )
 
     def judge(self, folder: Path | None = None) -> "Recipe | None":
         from .training_judge import Recipe
@@ -186,6 +215,15 @@ class Options:
             policy_billions=self._given.get("policy_billions"),
             folder=folder,
         )
+
+
+def as_argument(path: Path) -> str:
+    """Write a path so that no command takes it for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _kind(source: Path, has_messages: bool) -> Kind:

@@ -11,14 +11,14 @@ from ...rollout.config.secrets import cascade_without_secrets
 from ...rollout.gating.types import Metrics, Mode
 from ...rollout.metrics.tracking import Tracker
 from ...rollout.storage.runs import LABELLED, Manifest, RunStore
-from ..report.advice import Advice
+from ..report.answers import Answer
 from ..report.files import FOLDER, write_evaluation
 from ..report.page import write_report
 from ..report.scorecard import scorecard
 from .collecting import collect_into
 from .comparison import Comparison, calibrate_source
-from .evaluating import evaluate_source, run_subject
 from .sources import Source, read_run
+from .subjects import ask_run, run_subject
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Outcome:
     summary: Metrics
     wandb_location: str | None
     comparison: Comparison | None = None
-    advice: Advice | None = None
+    answer: Answer | None = None
 
 
 def collect(config: Config, out: Path, cascade: Path | None = None, resume: bool = False) -> Outcome:
@@ -84,8 +84,8 @@ def run(config: Config, out: Path, resume: bool = False) -> Outcome:
         visits = range(labelled.stop, labelled.stop + config.episodes)
         summary = collect_into(store, collector, visits, tracker, extra=heldout)
         collector.close()  # The report needs no GPU.
-        advice = _report(source, config.calibration.splits, out, tracker)
-        return Outcome(mode, summary, tracker.location, comparison=comparison, advice=advice)
+        answer = _report(source, config.calibration.splits, out, tracker)
+        return Outcome(mode, summary, tracker.location, comparison=comparison, answer=answer)
 
 
 def _cascade_for(source: Source, out: Path) -> tuple[Cascade, Comparison | None, Metrics]:
@@ -107,19 +107,18 @@ def _cascade_for(source: Source, out: Path) -> tuple[Cascade, Comparison | None,
     return cascade, None, heldout
 
 
-def _report(source: Source, splits: int, out: Path, tracker: Tracker) -> Advice:
-    log.info("Evaluating over %d splits, for the report", splits)
+def _report(source: Source, splits: int, out: Path, tracker: Tracker) -> Answer:
     plots = {}
     try:
-        evaluation = evaluate_source(source, splits)
+        findings = ask_run(source, out, splits)
     except ValueError as error:
         subject = run_subject(out, error)
     else:
-        plots = write_evaluation(evaluation, out / FOLDER)
-        subject = run_subject(out, evaluation)
+        plots = write_evaluation(findings.evaluation, findings.question, out / FOLDER)
+        subject = run_subject(out, findings)
     write_report(scorecard([out]), out / "report.html", [subject])
     tracker.log_report(out / "report.html", plots)
-    return subject.advice
+    return subject.answer
 
 
 def _manifest(

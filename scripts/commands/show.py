@@ -10,7 +10,7 @@ from ..report.findings import Sheet
 from ..report.stories import Record, Story, Verdict, ending, live_verdict, record_of, tell
 from .evaluating import held_out_verdicts, verdicts_under
 from .options import FIELDS, IF_LOGS, Options
-from .sources import Logs, read_logs, source_of_logs
+from .sources import Logs, read_logs
 from .tables import print_sheet
 
 LISTED = 20
@@ -43,7 +43,7 @@ def show_episodes(options: Options, wanted: str | None, cascade: Path | None, fu
         verdicts = [live[record.name] for record in records]
     else:
         try:
-            source = source_of_logs(logs, options.job()) if logs else options.read()
+            source = options.read(infer_promise=True, logs=logs)
             verdicts = held_out_verdicts(source, [record.name for record in records])
         except ValueError as error:  # A transcript is worth reading even where no gate can be fitted.
             reason = mask_secrets(str(error))

@@ -21,6 +21,7 @@ from ...rollout.transcripts import read_transcripts
 from ...rollout.transcripts.fields import digest
 from ..console import results
 from ..report.stories import Record, record_of
+from .questions import Steps, promise_of, steps_of
 
 if TYPE_CHECKING:
     from ...rollout import Config
@@ -36,6 +37,7 @@ class Job:
     recall: float = 0.9
     method: Method = "expected"
     promise: Promise = "new_tasks"
+    promise_reason: str = "as --promise says"
     delta: float = 0.05
     cost: Cost = "generated"
     scorer: ScorerKind | Literal["auto"] = "auto"
@@ -67,6 +69,7 @@ class Job:
             recall=calibration.recall,
             method=calibration.method,
             promise=calibration.promise,
+            promise_reason="as calibration.promise says",
             delta=calibration.delta,
             cost=calibration.cost,
             scorer=config.probes.scorer,
@@ -76,6 +79,11 @@ class Job:
             test_share=calibration.test_share,
             audit_probability=config.gate.audit_probability,
         )
+
+    def for_tasks(self, tasks: np.ndarray, groups: np.ndarray) -> "Job":
+        """Return the job with the promise that suits these episodes."""
+        promise, reason = promise_of(tasks, groups)
+        return replace(self, promise=promise, promise_reason=reason)
 
     def settings(self, scorer: ScorerKind | Literal["auto"]) -> Settings:
         return Settings(
@@ -104,6 +112,12 @@ class Source:
     """For a run, this names its model."""
     reward_hint: str = ""
     """For a run, this says how another `env.success_reward` could give more successes or failures."""
+    steps: list[int] | None = None
+    """For logs of training, this has each record's step."""
+    purpose_reason: str = "a run has one fixed policy"
+    """Why the episodes are taken to come from training, or not."""
+    trainer: str = ""
+    """What wrote the logs, if that is known."""
 
     @property
     def samples(self) -> np.ndarray:
@@ -128,6 +142,8 @@ def read_run(folder: Path, config: "Config | None" = None, **changes: Any) -> So
     run = read_labelled(folder, success_at=changes.get("success_at"))
     config = config or load_config(run.manifest.config)
     job = replace(Job.of(config), **changes)
+    if "promise" in changes:
+        job = replace(job, promise_reason=Job.promise_reason)
     run.check_promise(job.promise)
     return Source(
         records=list(map(record_of, run.episodes, run.examples)),
@@ -147,6 +163,9 @@ class Logs(NamedTuple):
 
     records: list[Record]
     notes: list[str]
+    steps: Steps
+    """The steps of the records that have a reward."""
+    trainer: str
     doubt: str = ""
     """Why it is unclear which episodes succeeded, if it is."""
 
@@ -186,10 +205,17 @@ def read_logs(path: Path, success_at: float | None = None, characters: bool = Fa
     notes = list(map(mask_secrets, notes))
     for note in notes:
         results.print(note, soft_wrap=True)
-    return Logs(records, notes, doubt=max(log.doubt for log in replied.values()))
+    rewarded = [log for log in replied.values() if log.reward is not None]
+    return Logs(
+        records=records,
+        notes=notes,
+        steps=steps_of(rewarded, is_proxy=logs.writer == "proxy"),
+        trainer=logs.writer,
+        doubt=max(log.doubt for log in replied.values()),
+    )
 
 
-def source_of_logs(logs: Logs, job: Job) -> Source:
+def source_of_logs(logs: Logs, job: Job, infer_promise: bool = False) -> Source:
     """Keep the episodes that have a reward. Raise ValueError if they cannot support an answer."""
     aborted = [record for record in logs.records if record.example.outcome.aborted]
     if aborted:
@@ -232,7 +258,15 @@ def source_of_logs(logs: Logs, job: Job) -> Source:
             f"all the episodes are of one {kind}, {table.unit[0]!r:.60}, so none can be held out. If another "
             f"field names the {kind}, give it with --{kind}; or else collect a hundred tasks or more"
         )
-    return Source(records=records, data=data, job=job, notes=logs.notes)
+    return Source(
+        records=records,
+        data=data,
+        job=job.for_tasks(table.task, data.groups) if infer_promise else job,
+        notes=logs.notes,
+        steps=logs.steps.numbers,
+        purpose_reason=logs.steps.reason,
+        trainer=logs.trainer,
+    )
 
 
 def _describe(examples: list[Example], success_at: float) -> list[str]:

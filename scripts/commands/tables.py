@@ -9,7 +9,7 @@ from ...calibration import Cascade
 from ...rollout.gating.types import Metrics, Mode
 from ...rollout.types import StopReason
 from ..console import results, say
-from ..report.advice import Advice
+from ..report.answers import Answer
 from ..report.findings import Sheet
 from ..report.scorecard import FOOTNOTE, TERMS, Scorecard
 from ..report.words import RECALL, SIMPLE_RULE, aim, scorer_terms
@@ -182,12 +182,18 @@ def _print_terms(terms: dict[str, str]) -> None:
         say(f"{term}: {meaning}", bullet=True)
 
 
-def print_advice(advice: Advice) -> None:
-    if advice.sheet:
-        print_sheet(advice.sheet)
-    results.print(f"\n{advice.headline}", style="bold", soft_wrap=True)
-    for reason in advice.reasons:
+def print_answer(answer: Answer) -> None:
+    results.print(f"\n{answer.headline}", style="bold", soft_wrap=True)
+    for reason in answer.reasons:
         say(reason, bullet=True)
+    for lines in answer.lines:
+        results.print()
+        say(f"{lines.purpose}:")
+        results.print(
+            lines.text, style="cyan", soft_wrap=True
+        )  # It is not indented, so that it can be pasted.
+    if answer.sheet:
+        print_sheet(answer.sheet)
 
 
 def print_scorecard(card: Scorecard) -> None:

@@ -8,11 +8,13 @@ from ...calibration.evaluation import Evaluation
 from ...calibration.files import write_atomically, write_json
 from ...envs.masking import mask_secrets
 from ..console import printable
+from .answers import Question
 from .stories import SAMPLES, Record, Stories, Verdict, tell
 
 FOLDER = "evaluation"
 """The subfolder in which `doomcut run` keeps its evaluation."""
 EVALUATION = "evaluation.json"
+QUESTION = "question.json"
 STORIES = "episodes.json"
 VERDICTS = "episodes.csv"
 
@@ -22,12 +24,13 @@ def check_folder(out: Path) -> None:
         raise ValueError(f"{out} is not empty, and holds no evaluation to replace; choose another --out")
 
 
-def write_evaluation(evaluation: Evaluation, out: Path) -> dict[str, Path]:
+def write_evaluation(evaluation: Evaluation, question: Question, out: Path) -> dict[str, Path]:
     """Replace any evaluation in the folder, and return the paths of the plots, by name."""
     from . import plots  # matplotlib is slow to import.
 
     out.mkdir(parents=True, exist_ok=True)
     evaluation.save(out / EVALUATION)
+    question.save(out / QUESTION)
     (out / STORIES).unlink(missing_ok=True)
     (out / VERDICTS).unlink(missing_ok=True)
     bands = [{"band": band.name, "successes": band.successes, **band.recall} for band in evaluation.bands]

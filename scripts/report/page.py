@@ -4,7 +4,7 @@ import base64
 import html
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from ...calibration.files import write_atomically
 from ...envs.masking import mask_secrets
 from ..console import printable
 from . import findings
-from .advice import Advice
+from .answers import Answer, Question
+from .answers.collection import curve_sheet
 from .scorecard import FOOTNOTE, TERMS, Scorecard
 from .stories import Stories
+from .words import other_questions
 
 _MARK = b'<meta name="generator" content="doomcut">'
 _OPTION = re.compile(r"(?<![\w-])--[a-z-]{1,20}(?: \w{1,20}(?=[).,]))?")
@@ -29,8 +31,9 @@ class Subject:
     """A run, or the folder of an evaluation."""
 
     name: str
-    advice: Advice
+    answer: Answer
     evaluation: Evaluation | None = None
+    question: Question = field(default_factory=Question)
     spending: findings.Sheet | None = None
     """For a run, this says where its tokens went."""
     stories: Stories | None = None
@@ -60,8 +63,8 @@ def _escape_with_code(text: str) -> str:
     return _OPTION.sub(r'<code class="option">\g<0></code>', text)
 
 
-def _evidence(evaluation: Evaluation) -> dict[str, Any]:
-    """Make the plots and tables that follow the advice."""
+def _evidence(evaluation: Evaluation, question: Question) -> dict[str, Any]:
+    """Make the plots and tables that follow the answer."""
     from . import plots  # matplotlib is slow to import.
 
     def drawn(panels: list[plots.Panel]) -> list[tuple[plots.Panel, str]]:
@@ -74,6 +77,8 @@ def _evidence(evaluation: Evaluation) -> dict[str, Any]:
     rules = dict.fromkeys([evaluation.method, "paper", *SIMPLE_STOPS])
     return {
         "basis": findings.basis(evaluation),
+        "others": other_questions(question.purpose),
+        "curve": curve_sheet(evaluation, question.yields) if question.yields else None,
         "saving": drawn(plots.saving_panels(evaluation)),
         "results": findings.results_sheet(evaluation, main),
         "folded": [

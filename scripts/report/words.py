@@ -69,6 +69,21 @@ def counted(evaluation: Evaluation) -> str:
     return f"{which} {evaluation.unit}"
 
 
+def limit_label(evaluation: Evaluation, rule: str, count: int) -> str:
+    in_characters = rule == "token_cap" and evaluation.unit == "characters"
+    return f"{LABELS[rule]} of {count:,}" + (" characters" if in_characters else "")
+
+
+def other_questions(purpose: str) -> str:
+    questions = {
+        "training": "does training get cheaper?",
+        "collection": "most successes per token",
+        "evaluation": "the error of a success rate",
+    }
+    others = " or ".join(f"--for {name} ({asks})" for name, asks in questions.items() if name != purpose)
+    return f"For another job, give `doomcut evaluate` {others}."
+
+
 def aim(cascade: Cascade) -> str:
     how = {
         "expected": "on average",

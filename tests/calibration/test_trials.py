@@ -10,7 +10,6 @@ from doomcut.calibration.diagnostics import difficulty_bands, ordered_pairs
 from doomcut.calibration.evaluation import Evaluation, Result
 from doomcut.calibration.splits import split_episodes
 from doomcut.calibration.trials import Scored, evaluate
-from doomcut.scripts.report.advice import advise
 
 
 @pytest.fixture(scope="module")
@@ -66,30 +65,6 @@ def test_a_score_that_only_knows_the_task_is_caught(table):
     bands = {band.name.split()[0]: band.recall["expected"] for band in evaluate(by_task, splits=2).bands}
     assert bands["hard"] < 0.8 < bands["easy"]
     assert "hard tasks" not in str(difficulty_bands(simulated_table(np.random.default_rng(1), 50)))
-
-
-def test_advice(table, evaluation):
-    assert advise(evaluation).target in (0.9, 0.92, 0.95, 0.97)
-    assert advise(evaluation.model_copy(update={"audit_probability": 1})).target is None
-    rng = np.random.default_rng(2)
-    blind = replace(table, success=rng.random(len(table)) < 0.5, scores=rng.random(table.scores.shape))
-    assert advise(evaluate(blind, splits=3)).target is None
-
-
-def test_the_advice_is_for_the_job_s_method_and_audits_and_counts_the_calibration(evaluation):
-    def figures(**job):
-        advice = advise(evaluation.model_copy(update=job))
-        target = advice.target or 0.9
-        saved = np.mean(evaluation.result("scores", job.get("method", "expected"), target).saved)
-        assert f"save {saved * (1 - job.get('audit_probability', 0.1)):.1%}" in advice.reasons[0]
-        return advice
-
-    assert "`certified`" in figures(method="certified").reasons[0]
-    assert "30% of the flagged" in figures(audit_probability=0.3).reasons[0]
-    advice = figures(audit_probability=0.0)
-    result = evaluation.result("scores", "expected", advice.target)
-    repaid = evaluation.episodes / (np.mean(result.recall) + np.mean(result.saved) - 1)
-    assert f"over {repaid:,.0f} episodes" in advice.headline
 
 
 def test_a_scorer_s_own_cost_is_taken_off(table, evaluation):

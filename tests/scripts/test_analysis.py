@@ -20,15 +20,17 @@ def tables(tmp_path, monkeypatch):
 
 
 def test_evaluate_and_report(tmp_path):
-    shown = invoke("evaluate", "<b>scores.csv", "--splits", 2, "--out", "out")
-    for words in ("high confidence", "one turn", "even budgets", "turn cap", "oracle", "Turn aborts on"):
-        assert words in shown
+    shown = invoke("evaluate", "<b>scores.csv", "--splits", 4, "--out", "out")
+    assert "Turn aborts on" in shown and "doomcut calibrate '<b>scores.csv' --recall" in shown
     results = pd.read_csv(tmp_path / "out" / "results.csv")
     assert set(results.target) > {0.9, 0.92, 0.95, 0.97}
     page = (tmp_path / "out" / "report.html").read_text()
+    for words in ("high confidence", "one turn", "even budgets", "turn cap", "oracle", "Turn aborts on"):
+        assert words in page
     assert "&lt;b&gt;scores.csv" in page and "<b>" not in page
     assert set(re.findall(r'(?:src|href)="([^,"]*)', page)) == {"data:image/png;base64"}
     assert "out: Turn aborts on" in invoke("report", "out")
+    assert "holds none" in invoke("evaluate", "other.csv", "--for", "training", "--out", "new", fails=True)
     assert "is not empty" in invoke("evaluate", "other.csv", "--out", ".", fails=True)
     assert "applies to a run" in invoke("evaluate", "other.csv", "--judge", "x", "--out", "new", fails=True)
 

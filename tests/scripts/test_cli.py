@@ -82,7 +82,8 @@ def test_collect_with_a_cascade_aborts_and_cannot_be_calibrated_on(job, cascade,
 
 def test_evaluate_a_run(labelled, tmp_path):
     shown = invoke("evaluate", labelled, "--splits", 2, "--cost", "total", "--out", tmp_path)
-    assert "repeat limit" in shown and "generated and prompt tokens" in " ".join(shown.split())
+    assert "generated and prompt tokens" in " ".join(shown.split())
+    assert "repeat limit" in (tmp_path / "report.html").read_text()
     scorers = set(pd.read_csv(tmp_path / "results.csv").scorer.dropna())
     assert scorers == {"default", "behaviour", "published"}
     assert "layer 2" in set(pd.read_csv(tmp_path / "auc.csv").scorer)

@@ -49,13 +49,10 @@ def evaluated(source):
     return out, invoke("evaluate", source, "--out", out, "--splits", 4)
 
 
-def test_it_says_what_it_read_first_and_the_answer_last(evaluated):
+def test_it_says_what_it_read_first_and_then_the_answer(evaluated):
     out, shown = evaluated
     wins = sum(log["reward"] for log in episodes())
-    opening, answer = (
-        flat(shown[: shown.index("Every rule")]),
-        flat(shown[shown.index("What aborts would save") :]),
-    )
+    opening, _, answer = flat(shown).partition("The job: collection (the logs name no training step)")
     for words in (
         "300 episodes of 300 tasks",
         f"{wins / 300:.1%}",
@@ -63,10 +60,12 @@ def test_it_says_what_it_read_first_and_the_answer_last(evaluated):
         "counted as characters",
     ):
         assert words in opening
-    assert re.search(r"0\.90 \d+\.\d% \(\d+%-\d+%\)", answer)
-    assert "Best simple rule" in answer and "Turn aborts on" in answer
+    assert re.search(r"0\.\d\d\)? \d\.\d\d \d+\.\d% \d\.\d\d \(\d\.\d\d to \d\.\d\d\)", answer)
+    assert answer.index("Turn aborts on") < answer.index("doomcut calibrate") < answer.index("--for training")
+    assert "best simple rule" in answer and "Ruan" not in answer
     page = (out / "report.html").read_text()
-    assert page.index("Turn aborts on") < page.index("Best simple rule") < page.index("<img")
+    assert page.index("Turn aborts on") < page.index("doomcut calibrate") < page.index("<details>")
+    assert page.index("<details>") < page.index("Ruan et al.")
     assert "Turn aborts on" in invoke("report", out, "--out", out / "again.html")
     assert "Every success that was lost" in (out / "again.html").read_text()
 
@@ -123,8 +122,8 @@ def test_where_a_cap_does_as_well_it_says_to_set_one(tmp_path):
     rng = np.random.default_rng(0)
     logs = [worded(rng, str(n), n % 2, clue=False, turns=3 if n % 2 else 30) for n in range(200)]
     shown = invoke("evaluate", write(tmp_path / "a.jsonl", logs), "--out", tmp_path / "out", "--splits", 3)
-    assert "Set a token cap of 19 characters, checked between turns: you do not need doomcut" in shown
-    assert "doomcut does not beat this by 2 points" in flat(shown)
+    assert "Set a turn cap of 3: you do not need doomcut" in shown
+    assert "which is not 3% more" in flat(shown)
 
 
 def test_where_nothing_tells_failure_it_says_to_leave_aborts_off(tmp_path):
@@ -248,4 +247,4 @@ def test_a_greeting_without_usage_leaves_the_count_in_tokens(tmp_path):
             message["usage"] = {"completion_tokens": 50}
         log["messages"].insert(0, {"role": "assistant", "content": "How can I help?", "usage": None})
     shown = invoke("evaluate", write(tmp_path / "a.jsonl", logs), "--out", tmp_path / "out", "--splits", 1)
-    assert "counted by each reply's usage" in shown and "What aborts would save" in shown
+    assert "counted by each reply's usage" in shown and "Successes per token" in shown

@@ -167,7 +167,7 @@ def test_wandb_gets_what_the_jsonl_gets_and_the_cascade(folder, summary):
 
 def test_the_report_advises_aborts_and_shows_some(folder):
     page = (folder / "report.html").read_text()
-    for words in ("Turn aborts on", "is ahead of the best simple rule", "Aborted episodes", "Retry rate"):
+    for words in ("Turn aborts on", "--cascade cascade.json", "Aborted episodes", "Retry rate"):
         assert words in page
     aucs = pd.read_csv(folder / "evaluation" / "auc.csv").set_index(["scorer", "round"]).pooled
     assert aucs["default"].max() > 0.9
@@ -246,7 +246,8 @@ def test_paper_uses_the_published_stack_and_both_counts_are_shown(folder, tmp_pa
         True,
         ("logprob", "reply_tokens", "context_tokens", "errors"),
     )
-    assert "Ruan et al., as published" in invoke("evaluate", folder, "--splits", 1, "--out", tmp_path / "out")
+    invoke("evaluate", folder, "--splits", 1, "--out", tmp_path / "out")
+    assert "Ruan et al., as published" in (tmp_path / "out" / "report.html").read_text()
     row = (
         pd.read_csv(tmp_path / "out" / "results.csv")
         .set_index(["scorer", "rule", "target"])

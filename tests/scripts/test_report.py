@@ -17,7 +17,7 @@ from doomcut.rollout import EpisodeSpec, StopReason, Turn
 from doomcut.rollout.gating.types import Mode
 from doomcut.rollout.types import TurnStatus
 from doomcut.scripts.report import plots, spending
-from doomcut.scripts.report.advice import Advice, advise
+from doomcut.scripts.report.answers import Answer, Question, answer
 from doomcut.scripts.report.page import Subject, write_report
 from doomcut.scripts.report.scorecard import Scorecard
 from support.episodes import make_episode
@@ -44,7 +44,9 @@ def render(folder, *subjects, card=None):
 
 @pytest.fixture(scope="module")
 def page(evaluation, tmp_path_factory):
-    return render(tmp_path_factory.mktemp("report"), Subject("job", advise(evaluation), evaluation))
+    return render(
+        tmp_path_factory.mktemp("report"), Subject("job", answer(evaluation, Question()), evaluation)
+    )
 
 
 def headers(page):
@@ -55,18 +57,6 @@ def headers(page):
 
 def panels(evaluation):
     return [*plots.saving_panels(evaluation), *plots.auc_panels(evaluation)]
-
-
-@pytest.mark.parametrize(("lead", "told"), [(0.0, False), (0.3, True)])
-def test_the_advice_says_when_the_published_method_is_clearly_ahead(evaluation, lead, told):
-    results = [each for each in evaluation.results if each.rule != "paper"]
-    results += [
-        each.model_copy(update={"rule": "paper", "saved": [saved + lead for saved in each.saved]})
-        for each in results
-        if each.rule == "expected"
-    ]
-    reasons = advise(evaluation.model_copy(update={"results": results})).reasons
-    assert ("--method paper" in " ".join(reasons)) == told
 
 
 def test_no_label_is_a_setting_s_value(page):
@@ -101,7 +91,7 @@ def test_every_table_and_plot_has_its_explanation_beside_it(page):
 
 def test_characters_are_not_called_tokens(evaluation, tmp_path):
     counted = evaluation.model_copy(update={"unit": "characters"})
-    page = render(tmp_path, Subject("job", advise(counted), counted))
+    page = render(tmp_path, Subject("job", answer(counted, Question()), counted))
     assert "generated characters" in page and not re.search(r"(generated|\d|of the) tokens", page)
     assert "characters" in plots.figure_of(panels(counted)[:1]).axes[0].get_ylabel()
 
@@ -109,7 +99,7 @@ def test_characters_are_not_called_tokens(evaluation, tmp_path):
 def test_no_table_grows_wider_than_a_page_with_the_rules_or_the_runs(page, tmp_path):
     runs = [f"run {number}" for number in range(15)]
     card = Scorecard(runs, {"Outcome": [("Episodes", [f"{number} episodes" for number in range(15)])]})
-    subjects = [Subject(run, Advice(None, f"Advice for {run}.", [])) for run in runs]
+    subjects = [Subject(run, Answer(f"Advice for {run}.", [])) for run in runs]
     many = render(tmp_path, *subjects, card=card)
     assert max(map(len, headers(page) + headers(many))) <= 8
     assert [run for header in headers(many) for run in header[1:]] == runs
@@ -119,7 +109,7 @@ def test_no_table_grows_wider_than_a_page_with_the_rules_or_the_runs(page, tmp_p
 
 
 def test_options_in_prose_become_code_and_nothing_else_is_markup(tmp_path):
-    page = render(tmp_path, Subject("job", Advice(None, "No.", ["Try --promise pool, or `<b>`."])))
+    page = render(tmp_path, Subject("job", Answer("No.", ["Try --promise pool, or `<b>`."])))
     assert 'Try <code class="option">--promise pool</code>, or <code>&lt;b&gt;</code>.' in page
 
 
@@ -147,29 +137,15 @@ def test_where_the_tokens_went_counts_each_episode_and_each_token_once(monkeypat
     assert sum(int(row[2]) for row in rows) == int(whole[2])
 
 
-def test_a_limit_is_printed_beside_its_own_figures():
+def test_a_limit_is_stored_beside_its_own_figures():
     table = simulated_table(np.random.default_rng(0), 150, 3)
     counts = np.broadcast_to(table.turn_numbers, table.tokens.shape) * 100 + table.tokens % 100
     found = evaluate(table, 4, counters={"error_count": counts})
     tests = [split_episodes(table.unit, "new_tasks", 0.375, 0.25, seed).test for seed in range(4)]
-    named = [row for row in advise(found).sheet.rows if row[3] != "error limit"]
-    for *_, label, saved, recall in named:
-        limit = int(label.removeprefix("error limit ").replace(",", ""))
-        replays = [replay(counts[test] >= limit, table.take(test)) for test in tests]
-        assert saved.startswith(f"{np.mean([each.saved_fraction for each in replays]):.1%}")
-        assert recall == f"{np.mean([each.recall for each in replays]):.3f}"
-    assert named
-
-
-@pytest.mark.parametrize(("saved", "advised"), [([0.6], False), ([0.5, 0.7], False), ([0.5, 0.7] * 9, True)])
-def test_nothing_is_advised_on_an_interval_that_allows_for_no_gain(evaluation, saved, advised):
-    results = []
-    for each in evaluation.results:
-        figures = {"recall": [0.9] * len(saved), "saved": saved, "overhead": [0] * len(saved)}
-        results.append(each.model_copy(update=figures) if each.rule == "expected" else each)
-    advice = advise(evaluation.model_copy(update={"results": results, "splits": len(saved)}))
-    assert (advice.target is not None) == advised
-    assert ("cannot say" in advice.headline) != advised
+    result = found.of_limit(found.result("", "error_count", 0.9))
+    replays = [replay(counts[test] >= result.limit, table.take(test)) for test in tests]
+    assert result.saved == [each.saved_fraction for each in replays]
+    assert result.recall == [each.recall for each in replays]
 
 
 def test_under_pool_a_table_is_tested_on_the_tasks_that_were_fitted():
