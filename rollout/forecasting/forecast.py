@@ -51,8 +51,10 @@ def forecast_training(
         revisits = revisit_share(logged)
 
     wanted = _usual_length(examples) if episodes is None else episodes
-    job = SimulatedJob(groups_in(model), rng)
-    groups = _first(job.groups(revisit_share=revisits), min(MOST_SIMULATED, wanted - len(examples)))
+    groups = []
+    if wanted > len(examples):
+        job = SimulatedJob(groups_in(model), rng)
+        groups = _first(job.groups(revisit_share=revisits), min(MOST_SIMULATED, wanted - len(examples)))
     step_episodes = round(np.median([sum(map(len, step)) for step in model]))
     run = logged + filled_steps(groups, step_episodes)
 

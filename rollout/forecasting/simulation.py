@@ -4,10 +4,9 @@ Logs hold too few rollouts of a task to be repeated: a gate would take a task th
 that always fails, and would learn each transcript by heart. So each task draws a chance of success from its
 posterior, under a beta prior that is fitted to all the tasks. An episode draws its outcome from that chance.
 It then takes the turns of a real episode that ended so, on a task of about the same length. It keeps their
-lengths, errors and repetition, and loses their words.
+lengths, errors and repetition, and those of their words that truly go with the outcome.
 """
 
-from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from scipy.special import betaln
 
 from ..gating.examples import Example
 from .steps import Group
+from .wording import with_telling_words
 
 DONORS = 8
 """An episode takes its turns from one of so many real episodes, those of the tasks nearest in length."""
@@ -70,7 +70,7 @@ class SimulatedJob:
 
         # The shuffle keeps tasks of equal length from always giving the same donors.
         examples = [example for group in groups for example in group]
-        examples = [_without_words(examples[index]) for index in rng.permutation(len(examples))]
+        examples = with_telling_words([examples[index] for index in rng.permutation(len(examples))])
         examples.sort(key=lambda example: tasks[example.outcome.task].log_tokens)
         self._donors: dict[bool, list[Example]] = {False: [], True: []}
         self._donor_lengths: dict[bool, list[float]] = {False: [], True: []}
@@ -132,14 +132,3 @@ def _beta_prior(tasks: Sequence[_LoggedTask]) -> tuple[float, float]:
     likelihood = (betaln(alpha + successes, beta + episodes - successes) - betaln(alpha, beta)).sum(axis=0)
     best = np.argmax(likelihood - np.log(PRIOR_SIZES / 2) ** 2 / 8)
     return float(alpha[best]), float(beta[best])
-
-
-def _without_words(example: Example) -> Example:
-    no_words = array("H")
-    checkpoints = []
-    for checkpoint in example.checkpoints:
-        if checkpoint.text:
-            text = checkpoint.text._replace(words=no_words, episode_words=no_words, words_so_far=0)
-            checkpoint = checkpoint._replace(text=text)
-        checkpoints.append(checkpoint)
-    return replace(example, checkpoints=checkpoints)
