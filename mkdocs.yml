@@ -51,6 +51,7 @@ nav:
       - docs/reference/calibration.md
       - docs/reference/logs.md
       - docs/reference/evaluation.md
+      - docs/reference/forecast.md
       - docs/reference/trl.md
       - docs/reference/verl.md
       - docs/reference/loops.md

@@ -17,6 +17,7 @@ BENCHMARKS = (
     "check",
     "evaluation",
     "faults",
+    "forecast",
     "isolation",
     "logs",
     "long-episodes",

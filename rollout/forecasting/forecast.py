@@ -15,8 +15,10 @@ from .simulation import SimulatedJob
 from .steps import Group, Step, dealt_steps, filled_steps, groups_in, logged_steps, revisit_share
 
 USUAL_EPISODES = 3000
-USUAL_TURNS = 40_000
-"""Unless a length is asked for, logs are extended until the run has this many episodes, or so many turns."""
+USUAL_STEPS = 10
+"""Unless a length is asked for, logs are extended until the run has both this many episodes and steps."""
+MOST_USUAL_TURNS = 60_000
+"""That extension ends sooner if the run has so many turns, which take about 20 seconds to replay."""
 MOST_SIMULATED = 20_000
 """The gate's warm-up is long over after so many episodes, and more of them would only take time."""
 LEAST_RECENT = 512
@@ -50,12 +52,12 @@ def forecast_training(
         model = _recent(logged)
         revisits = revisit_share(logged)
 
-    wanted = _usual_length(examples) if episodes is None else episodes
+    step_episodes = round(np.median([sum(map(len, step)) for step in model]))
+    wanted = _usual_length(examples, step_episodes) if episodes is None else episodes
     groups = []
     if wanted > len(examples):
         job = SimulatedJob(groups_in(model), rng)
         groups = _first(job.groups(revisit_share=revisits), min(MOST_SIMULATED, wanted - len(examples)))
-    step_episodes = round(np.median([sum(map(len, step)) for step in model]))
     run = logged + filled_steps(groups, step_episodes)
 
     replayed = replay_gate(Gate(spawn=inline, **settings.model_dump() | {"mode": "abort"}), run)
@@ -84,9 +86,11 @@ def forecast_training(
     )
 
 
-def _usual_length(examples: Sequence[Example]) -> int:
+def _usual_length(examples: Sequence[Example], step_episodes: int) -> int:
     turns = np.mean([len(example.tokens) for example in examples])
-    length = min(USUAL_EPISODES, int(USUAL_TURNS / turns))
+    # The gate learns only between steps, so a few large ones would show little but its warm-up.
+    length = max(USUAL_EPISODES, USUAL_STEPS * step_episodes)
+    length = min(length, int(MOST_USUAL_TURNS / turns))
     # A few simulated steps would add a second table, and tell nothing new.
     return length if length > 1.25 * len(examples) else len(examples)
 

@@ -179,3 +179,13 @@ def test_bad_input_is_refused(examples):
         forecast_training([examples[0].with_reward(None, success_at=1)], None, Settings())
     with pytest.raises(ValueError, match="at least one episode"):
         forecast_training(examples, None, Settings(), episodes=0)
+
+
+def test_by_default_short_logs_are_extended_by_episodes_and_by_steps_within_a_limit_on_turns(monkeypatch):
+    monkeypatch.setattr("doomcut.rollout.forecasting.forecast.USUAL_EPISODES", 40)
+    examples = [episode(f"task {number // 2}", number % 2, [5, 5]) for number in range(16)]
+    in_small_steps = [number // 2 for number in range(16)]
+    assert forecast_training(examples, in_small_steps, Settings()).run.episodes == 40
+    assert forecast_training(examples, [0] * 16, Settings()).run.steps == 10
+    monkeypatch.setattr("doomcut.rollout.forecasting.forecast.MOST_USUAL_TURNS", 32)
+    assert forecast_training(examples, in_small_steps, Settings()).longer is None
