@@ -23,6 +23,7 @@ BENCHMARKS = (
     "long-episodes",
     "memory",
     "online",
+    "prior",
     "proxy",
     "scale",
     "step-time",

@@ -1,5 +1,6 @@
 """Every set of logs in a folder: the default beside each simple rule, the paper's rule and the oracle."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,32 +11,32 @@ import typer
 from doomcut.calibration.evaluation import LABELS, SIMPLE_STOPS, TARGETS, Evaluation
 from doomcut.calibration.files import write_atomically
 from doomcut.calibration.types import Promise
-from doomcut.rollout.transcripts.files import log_files
 from doomcut.scripts.commands import options
 from doomcut.scripts.commands.evaluating import evaluate_source
-from doomcut.scripts.commands.sources import Job, read_logs, source_of_logs
+from doomcut.scripts.commands.sources import Job, Logs, source_of_logs
 from doomcut.scripts.commands.training_judge import Recipe
 from doomcut.scripts.console import results
+
+from .prior import fits_without_a_prior, prior_of, read_sets
 
 RECALL = TARGETS[0]
 _SCOPES = {"new_tasks": "new tasks", "pool": "a job that repeats its tasks"}
 
 
 def compare_sets(
-    folder: Path, out: Path, splits: int, promises: list[Promise], judge: Recipe | None, seed: int
+    folder: Path, out: Path, *, splits: int, jobs: list[Job], judge: Recipe | None, episodes: int | None
 ) -> None:
-    """Each file directly in the folder is a set."""
-    if not (files := [file for file in log_files(folder) if file.parent == folder]):
-        raise ValueError(f"{folder} is not a folder with files of logs directly in it")
+    """Each file directly in the folder is a set, which is scored with a prior fitted on the other sets."""
+    logs = read_sets(folder)
     out.mkdir(parents=True, exist_ok=True)
-    found: dict[Promise, dict[str, Evaluation]] = {promise: {} for promise in promises}
-    for file in files:
-        results.print(f"\n{file.name}", style="bold")
-        logs = read_logs(file)
-        name = file.name.partition(".json")[0]
-        for promise in promises:
-            source = source_of_logs(logs, Job(promise=promise, seed=seed))
-            found[promise][name] = evaluate_source(source, splits, judge=judge)
+    fits = {name: fits_without_a_prior(source_of_logs(each, Job()).data) for name, each in logs.items()}
+    found: dict[Promise, dict[str, Evaluation]] = {job.promise: {} for job in jobs}
+    for name, whole in logs.items():
+        prior = prior_of(fit for other, own in fits.items() if other != name for fit in own)
+        for job in jobs:
+            source = source_of_logs(cut(whole, episodes, job.seed) if episodes else whole, job)
+            source = replace(source, data=replace(source.data, prior=prior))
+            found[job.promise][name] = evaluate_source(source, splits, judge=judge)
     rows = pd.concat(
         each.summary().assign(promise=promise, set=name)
         for promise, sets in found.items()
@@ -45,6 +46,14 @@ def compare_sets(
     write_atomically(out / "results.csv", rows.to_csv(float_format="%.4f").encode())
     write_atomically(out / "table.md", page.encode())
     results.print(f"\n{page}\nWrote {out / 'table.md'} and {out / 'results.csv'}", soft_wrap=True)
+
+
+def cut(logs: Logs, episodes: int, seed: int) -> Logs:
+    """Keep whole tasks in a random order, up to so many episodes, as a smaller job would have had."""
+    units = sorted({record.example.unit for record in logs.records})
+    place = dict(zip(units, np.random.default_rng(seed).permutation(len(units)).tolist(), strict=True))
+    records = sorted(logs.records, key=lambda record: place[record.example.unit])
+    return logs._replace(records=records[:episodes])
 
 
 def _section(promise: Promise, sets: dict[str, Evaluation], splits: int) -> str:
@@ -99,6 +108,9 @@ def main(
             help="Test on `new_tasks`, or on more episodes of the same `pool` of tasks. Default: both."
         ),
     ] = None,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, help="Cut each set to this many episodes, of random whole tasks.")
+    ] = None,
     seed: options.Seed = None,
     judge: options.Judge = None,
     judge_layers: options.JudgeLayers = None,
@@ -108,7 +120,8 @@ def main(
     """Compare what doomcut and its baselines save, on several sets of logs.
 
     The baselines are simple rules such as a turn cap, the method of Ruan et al., and an oracle that knows
-    each outcome. All keep 90% of would-be successes.
+    each outcome. All keep 90% of would-be successes. Each set is scored with a prior that was fitted on the
+    folder's other sets, in place of the one that doomcut ships.
     """
     given = options.Options(
         source,
@@ -124,7 +137,7 @@ def main(
         source,
         out=out,
         splits=splits,
-        promises=[job.promise] if promise else ["new_tasks", "pool"],
+        jobs=[job] if promise else [job, replace(job, promise="pool")],
         judge=given.judge(),
-        seed=job.seed,
+        episodes=episodes,
     )

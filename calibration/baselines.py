@@ -1,10 +1,12 @@
 """The simple rules: stop an episode once a count, such as its tokens or its errors, reaches a limit."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
-from .methods.expected import risk_threshold
+from .methods.expected import Successes
 from .splits import Split
 from .table import ScoreTable
 
@@ -16,15 +18,17 @@ def cap_counts(table: ScoreTable) -> dict[str, np.ndarray]:
 
 
 def calibrate_limit(counts: np.ndarray, table: ScoreTable, split: Split, recall: float) -> int | None:
-    """Find the lowest limit that keeps the recall, as `expected` would. None means too few successes.
+    """Find the lowest limit that keeps the recall, as `expected` would. None means too few successes."""
+    return calibrate_limits(counts, table, split, [recall])[0]
 
-    A count needs no fitting, so the fit part helps to set the limit too.
-    """
+
+def calibrate_limits(
+    counts: np.ndarray, table: ScoreTable, split: Split, recalls: Iterable[float]
+) -> list[int | None]:
     known = ~split.test
-    threshold = risk_threshold(counts[known], table.take(known), recall, split.sample_size)
-    if threshold == math.inf:
-        return None
-    return int(max(threshold + 1, counts.min()))
+    successes = Successes(counts[known], replace(table, unit=split.samples_of(table.unit)).take(known))
+    thresholds = map(successes.threshold, recalls)
+    return [None if each == math.inf else int(max(each + 1, counts.min())) for each in thresholds]
 
 
 def reaches_limit(counts: np.ndarray, limit: int | None) -> np.ndarray:

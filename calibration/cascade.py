@@ -43,7 +43,7 @@ class Cascade(BaseModel, frozen=True):
     rule: Annotated[ThresholdRule | RoundRule, Field(discriminator="type")] | None
     """The thresholds. None aborts nothing, and `note` says why."""
     note: str = ""
-    """Why it aborts nothing, or fell back on a token cap."""
+    """Why it aborts nothing, or less than it could with more successes."""
     successes_needed: int = 0
     """How many more successes the calibration lacked."""
     conditions: dict[str, Any] = {}

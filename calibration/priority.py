@@ -62,7 +62,7 @@ class Priority(BaseModel, frozen=True):
 
 
 TOKEN_CAP = Priority(features=("log_tokens",), success_logit=(0, 0), log_remaining=(1, 0))
-"""It rises with the tokens so far, and reads nothing else."""
+"""It reads only the tokens so far. A stored cascade of format 3 may have it."""
 
 
 def fit_priority(table: ScoreTable, cost: Cost = "generated") -> Priority:

@@ -2,6 +2,8 @@
 
 A recall guarantee needs independent *samples*, so a split keeps each sample whole. Under the promise
 `new_tasks`, a sample is a task with all its episodes. Under `pool`, it is one episode or one group.
+
+Only `certified` needs the fit part and the calibration part to be apart. `expected` uses both for both.
 """
 
 from dataclasses import dataclass, replace
@@ -22,6 +24,12 @@ class Split:
     """G: the most episodes in one independent sample."""
     samples: np.ndarray | None = None
     """Each episode's sample, where that is not its unit."""
+
+    def samples_of(self, units: np.ndarray) -> np.ndarray:
+        """Return each episode's independent sample, given its unit."""
+        if self.samples is not None:
+            return self.samples
+        return np.arange(len(units)) if self.sample_size == 1 else units
 
 
 def split_episodes(

@@ -9,6 +9,9 @@ import numpy as np
 
 from .types import Cost
 
+NEVER_FLAGGED = -sys.float_info.max
+"""The highest value of a success that had no scored decision. No threshold can lose it."""
+
 
 @dataclass(frozen=True, eq=False)
 class ScoreTable:
@@ -78,4 +81,4 @@ class ScoreTable:
     def highest_by_success(self, values: np.ndarray) -> np.ndarray:
         """Give each success's highest value at a decision. A threshold below it loses that success."""
         values = values.astype(float)
-        return np.fmax.reduce(values, axis=1, where=self.decisions, initial=-sys.float_info.max)[self.success]
+        return np.fmax.reduce(values, axis=1, where=self.decisions, initial=NEVER_FLAGGED)[self.success]

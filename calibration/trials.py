@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .baselines import calibrate_limit, cap_counts, reaches_limit
+from .baselines import calibrate_limit, calibrate_limits, cap_counts, reaches_limit
 from .calibrate import Calibration
 from .diagnostics import AUC_TURNS, difficulty_bands, ordered_pairs
 from .evaluation import CURVE, NO_SCORER, TARGETS, Auc, Band, Evaluation, Result
@@ -20,10 +20,12 @@ from .types import Cost, Promise, check_settings
 
 @dataclass(frozen=True, eq=False)
 class Scored:
-    """All the episodes, under scorers that were fitted on one split's fit part alone."""
+    """All the episodes, under scorers that have seen nothing of one split's test part."""
 
     tables: dict[str, ScoreTable]
-    """Each scorer's table. The first is the default scorer's."""
+    """Each scorer's table. The first is the default scorer's. Outside the test part, it is out of fold."""
+    for_certified: dict[str, ScoreTable] = field(default_factory=dict)
+    """The tables of scorers that were fitted on the fit part alone. Only these get the rule `certified`."""
     ranked: dict[str, ScoreTable] = field(default_factory=dict)
     """Further scores, of which only the AUC is measured."""
     overheads: dict[str, np.ndarray] = field(default_factory=dict)
@@ -45,7 +47,7 @@ def evaluate(
     track: Callable[[range], Iterable[int]] = iter,
     samples: np.ndarray | None = None,
 ) -> Evaluation:
-    """Measure every rule on held-out episodes. By default, half of the others fit and half calibrate.
+    """Measure every rule on held-out episodes.
 
     `score` fits scorers for a split, in place of the table's own scores. `counters` are the
     `[episodes, turns]` counts of the simple rules. `samples` are kept whole in place of the units.
@@ -68,7 +70,7 @@ def evaluate(
         else:
             split = split_samples(samples, calibrate_share, test_share, seed=seed + index)
         if table.success[split.test].any():
-            trials.add(split, score(split) if score else Scored({"scores": table}))
+            trials.add(split, score(split) if score else Scored({"scores": table}, {"scores": table}))
     if not trials.splits:
         raise ValueError(
             f"{len(table)} episodes of {len(set(table.unit))} tasks, with {table.success.sum()} successes, "
@@ -114,7 +116,10 @@ class _Trials:
         self.splits.append(split)
         default = next(iter(scored.tables))
         test = self._table.take(split.test)
-        flags = {name: self._scored_flags(table, split) for name, table in scored.tables.items()}
+        flags = {
+            name: self._scored_flags(table, scored.for_certified.get(name), split)
+            for name, table in scored.tables.items()
+        }
         flags[NO_SCORER] = self._simple_flags(split)
         for target in CURVE:
             for scorer, by_target in flags.items():
@@ -136,30 +141,36 @@ class _Trials:
             self._pairs[name][0] += ordered_pairs(table.take(split.test), within_task=False)
             self._pairs[name][1] += ordered_pairs(table.take(split.test), within_task=True)
 
-    def _scored_flags(self, table: ScoreTable, split: Split) -> dict[float, dict[str, np.ndarray]]:
+    def _scored_flags(
+        self, table: ScoreTable, for_certified: ScoreTable | None, split: Split
+    ) -> dict[float, dict[str, np.ndarray]]:
         """Give the test part's flags, by target and by rule."""
         parts = Calibration(table, split, promise=self._promise, delta=self._delta, cost=self._cost)
         test = table.take(split.test)
-        flags = {}
+        flags = {target: {"expected": parts.cascade(target, "expected").flags_in(test)} for target in CURVE}
+        if for_certified is not None:
+            halves = replace(parts, table=for_certified)
+            own_test = for_certified.take(split.test)
+            for target in CURVE:
+                flags[target]["certified"] = halves.cascade(target, "certified").flags_in(own_test)
         for target in CURVE:
             cascades = {
-                "expected": parts.cascade(target, "expected"),
-                "certified": parts.cascade(target, "certified"),
                 "paper": parts.cascade(target, "paper"),
                 "single_gate": parts.with_rule(parts.search.best(target, "single_gate"), target, "paper"),
                 "uniform": parts.with_rule(uniform_rule(parts.known, target), target, "paper"),
             }
-            flags[target] = {rule: cascade.flags_in(test) for rule, cascade in cascades.items()}
+            flags[target] |= {rule: cascade.flags_in(test) for rule, cascade in cascades.items()}
         return flags
 
     def _simple_flags(self, split: Split) -> dict[float, dict[str, np.ndarray]]:
         """Give the test part's flags under the simple rules and the oracle, by target and by rule."""
-        failures = self._table.decisions & ~self._table.success[:, None]
         flags = defaultdict(dict)
-        for target in CURVE:
-            for rule, counts in self._counters.items():
-                limit = calibrate_limit(counts, self._table, split, target)
+        for rule, counts in self._counters.items():
+            limits = calibrate_limits(counts, self._table, split, CURVE)
+            for target, limit in zip(CURVE, limits, strict=True):
                 flags[target][rule] = reaches_limit(counts[split.test], limit)
+        failures = self._table.decisions & ~self._table.success[:, None]
+        for target in CURVE:
             flags[target]["oracle"] = failures[split.test]
         return flags
 

@@ -19,17 +19,19 @@ from .history import HISTORY_FEATURES, Past, StoredHistory, TypicalEpisode, hist
 from .rows import Rows, running_totals
 
 WORD_FEATURES = ("turn_words_failure", "turn_words_cost", "all_words_failure", "all_words_cost")
+MEMORY = "recent_words_failure"
+"""This input adds up `turn_words_failure` over the turns so far, so that the same sign counts each time."""
+FADE = 0.85
+"""In that sum, each earlier turn counts this much of the one after it."""
 CAUSES = {
     **BEHAVIOUR_FEATURES,
     **TEXT_FEATURES,
     **dict.fromkeys(HISTORY_FEATURES, "the task's history"),
-    **dict.fromkeys(WORD_FEATURES, "its wording"),
+    **dict.fromkeys((*WORD_FEATURES, MEMORY), "its wording"),
     "probe": "its hidden state",
 }
 CLIP = 2.5
 """Inputs are clipped at this many standard deviations, so that one odd value cannot decide alone."""
-COST_EXPONENT = 0.7
-"""This is under 1 because an episode with far to go can still be stopped later, when more is known."""
 
 Ranking = Literal["forecast", "token_cap", "turn_cap", "error_count"]
 """What the priority is: a function of the two forecasts, or the count that a simple rule reads."""
@@ -48,12 +50,6 @@ class Prediction(NamedTuple):
     failure: Any
     priority: Any
     """The logarithm of what an abort would save, over the chance that it destroys a success."""
-
-    @classmethod
-    def of(cls, failure_logit: Any, log_remaining: Any) -> Self:
-        priority = COST_EXPONENT * log_remaining - log_expit(-failure_logit)
-        # Rounding makes equal episodes tie exactly, whether they are scored alone or among others.
-        return cls(failure=expit(failure_logit), priority=priority.round(8))
 
 
 class WordModel(BaseModel, frozen=True):
@@ -113,6 +109,10 @@ class Combined(BaseModel, frozen=True):
     history: StoredHistory | None = None
     """The history of the episodes that it was fitted on. An online gate keeps its own instead."""
     ranking: Ranking = "forecast"
+    cost_exponent: FiniteFloat = 0.7
+    turn_exponent: FiniteFloat = 0.0
+    """What an abort saves counts as tokens to come ** cost_exponent * turn ** turn_exponent. The defaults
+    are for the stored scorers that lack these two fields."""
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -124,11 +124,16 @@ class Combined(BaseModel, frozen=True):
             raise ValueError("the weights do not match the inputs")
         return self
 
+    def remember(self, text: Text, memory: float) -> float:
+        """Return the input `MEMORY` after one more turn. It is 0 before the first."""
+        failure, _ = self.turn_words.outputs(self.turn_words.sums(text.words))
+        return FADE * memory + float(failure)
+
     def read_turn(
-        self, *, turn: int, tokens: int, signals: Mapping[str, float], text: Text, past: Past
+        self, *, turn: int, tokens: int, signals: Mapping[str, float], text: Text, past: Past, memory: float
     ) -> np.ndarray:
-        """Return the standardised inputs of one decision."""
-        columns = dict(signals)
+        """Return the standardised inputs of one decision. `memory` includes its turn."""
+        columns = {**signals, MEMORY: memory}
         columns.update(zip(TEXT_FEATURES, text.features, strict=True))
         return self._standardise(
             columns | history_features(past, self.typical, turn, tokens),
@@ -139,19 +144,28 @@ class Combined(BaseModel, frozen=True):
     def read_rows(self, rows: Rows, past: np.ndarray | None) -> np.ndarray:
         """Return the standardised `[rows, inputs]` of many decisions."""
         text = rows.text
+        turn_sums = text.words.sums(self.turn_words.table)
+        failure, _ = self.turn_words.outputs(turn_sums)
         return self._standardise(
-            columns_of(rows, past, self.typical),
-            turn_sums=text.words.sums(self.turn_words.table),
+            columns_of(rows, past, self.typical) | {MEMORY: memories(failure, text.first_row)},
+            turn_sums=turn_sums,
             episode_sums=running_totals(text.new_words.sums(self.all_words.table), text.first_row),
         )
 
-    def predict(self, inputs: np.ndarray) -> Prediction:
+    def predict(self, inputs: np.ndarray, turn: Any) -> Prediction:
         """Apply both linear models to what `read_turn` or `read_rows` returned."""
         _, _, failure, remaining = self._arrays
-        return Prediction.of(
+        return self.prediction(
             failure_logit=inputs @ failure[:-1] + failure[-1],
             log_remaining=inputs @ remaining[:-1] + remaining[-1],
+            turn=turn,
         )
+
+    def prediction(self, failure_logit: Any, log_remaining: Any, turn: Any) -> Prediction:
+        log_saving = self.cost_exponent * log_remaining + self.turn_exponent * np.log(turn)
+        priority = log_saving - log_expit(-failure_logit)
+        # Rounding makes equal episodes tie exactly, whether they are scored alone or among others.
+        return Prediction(failure=expit(failure_logit), priority=priority.round(8))
 
     def explain(self, inputs: np.ndarray, errors: int) -> str:
         """Name the inputs that raised one decision's chance of failure most, as the end of a sentence."""
@@ -187,6 +201,18 @@ def columns_of(rows: Rows, past: np.ndarray | None, typical: TypicalEpisode) -> 
     if past is not None:
         columns |= history_features(past.T, typical, rows.turn, rows.tokens)
     return columns
+
+
+def memories(outputs: np.ndarray, first_row: np.ndarray) -> np.ndarray:
+    """Return the input `MEMORY` for every row, from each row's `turn_words_failure`."""
+    totals = outputs.copy()
+    position = np.arange(len(totals)) - first_row
+    # Each pass doubles the number of earlier turns that a row has taken in.
+    gap = 1
+    while gap <= position.max(initial=0):
+        totals[gap:] += FADE**gap * totals[:-gap] * (position[gap:] >= gap)
+        gap *= 2
+    return totals
 
 
 def simple_counts(*, tokens: Any, turn: Any, errors: Any) -> dict[Ranking, Any]:

@@ -5,18 +5,32 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit
-from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
-from .combined import WORD_FEATURES, Combined, Prediction, WordModel, columns_of, standardised
+from .combined import (
+    MEMORY,
+    WORD_FEATURES,
+    Combined,
+    Prediction,
+    WordModel,
+    columns_of,
+    memories,
+    standardised,
+)
 from .features import BUCKETS
+from .fit_linear import LOGISTIC, POISSON, fit_linear
 from .history import TypicalEpisode
+from .prior import Prior
 from .rows import FOLDS, Rows, WordSets, running_totals
 
-# These are L2 penalties, against a loss that counts each episode about once.
+# These are L2 penalties, against a loss that counts each episode about once. The last two pull toward the
+# prior, which a job's own episodes therefore outweigh once there are a few hundred.
 WORD_PENALTY = 0.4
-FAILURE_PENALTY = 15.0
-COST_PENALTY = 60.0
+FAILURE_PENALTY = 60.0
+COST_PENALTY = 100.0
+
+TURN_EXPONENT = 0.2
+"""This allows for the value of waiting: a young episode can still be stopped later, when more is known. It
+also makes a forecast that knows nothing lean toward a turn cap."""
 
 WORD_STEPS = 10
 """The steps of conjugate gradients. Stopping early regularises too."""
@@ -35,7 +49,13 @@ class Targets:
 
 
 def fit_combined(
-    rows: Rows, fit: np.ndarray, targets: Targets, *, past: np.ndarray | None, typical: TypicalEpisode
+    rows: Rows,
+    fit: np.ndarray,
+    targets: Targets,
+    *,
+    past: np.ndarray | None,
+    typical: TypicalEpisode,
+    prior: Prior,
 ) -> tuple[Combined, Prediction]:
     """Fit on the rows in the mask `fit`, which must not split an episode.
 
@@ -56,6 +76,7 @@ def fit_combined(
 
     columns = {name: column[fit] for name, column in columns_of(rows, past, typical).items()}
     columns.update(zip(WORD_FEATURES, np.hstack([turn_outputs, episode_outputs]).T, strict=True))
+    columns[MEMORY] = memories(columns["turn_words_failure"], first_row)
     matrix = np.column_stack(list(columns.values()))
     means = matrix.mean(axis=0)
     deviations = matrix.std(axis=0)
@@ -65,21 +86,40 @@ def fit_combined(
     # A long episode has more to teach than a short one, but its rows are far from independent.
     weights = targets.weight / np.sqrt(episode_rows)
     weights *= (1 / episode_rows).sum() / weights.sum()
-    failure_weights, failure_logits = _fit_failure(inputs, targets.failed, weights, targets.fold)
-    cost_weights, log_remaining = _fit_cost(inputs, remaining, weights, targets.fold)
-    cost_weights[-1] += math.log(token_scale)
+    failure = fit_linear(
+        LOGISTIC,
+        inputs,
+        targets.failed.astype(float),
+        row_weights=weights,
+        fold=targets.fold,
+        prior=np.array([prior.failure_logit.get(name, 0.0) for name in columns]),
+        penalty=FAILURE_PENALTY,
+    )
+    cost = fit_linear(
+        POISSON,
+        inputs,
+        remaining,
+        row_weights=weights,
+        fold=targets.fold,
+        prior=np.array([prior.log_remaining.get(name, 0.0) for name in columns]),
+        penalty=COST_PENALTY,
+    )
+    cost.weights[-1] += math.log(token_scale)
 
     scorer = Combined(
         inputs=tuple(columns),
         means=tuple(means.tolist()),
         scales=tuple(scales.tolist()),
-        failure_logit=tuple(failure_weights.tolist()),
-        log_remaining=tuple(cost_weights.tolist()),
+        failure_logit=tuple(failure.weights.tolist()),
+        log_remaining=tuple(cost.weights.tolist()),
         turn_words=turn_words,
         all_words=all_words,
         typical=typical,
+        cost_exponent=1,
+        turn_exponent=TURN_EXPONENT,
     )
-    return scorer, Prediction.of(failure_logits, log_remaining + math.log(token_scale))
+    log_remaining = cost.out_of_fold + math.log(token_scale)
+    return scorer, scorer.prediction(failure.out_of_fold, log_remaining, rows.turn[fit])
 
 
 class _WordMatrix:
@@ -158,71 +198,3 @@ def _fit_words(
     out_of_fold = matrix.times(solution).reshape(-1, FOLDS, 2)[np.arange(len(fold)), fold]
     mean_of_folds = solution.reshape(-1, FOLDS, 2).mean(axis=1)
     return WordModel.of(matrix.words, mean_of_folds), out_of_fold
-
-
-def _fit_failure(
-    inputs: np.ndarray, failed: np.ndarray, weight: np.ndarray, fold: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the logistic model's weights and its out-of-fold logits. The last input is the constant 1."""
-    if failed.all() or not failed.any():
-        return _constant(inputs, math.log((failed.sum() + 0.5) / ((~failed).sum() + 0.5)))
-    model = LogisticRegression(C=1 / FAILURE_PENALTY, solver="newton-cholesky")
-    model.fit(inputs[:, :-1], failed, sample_weight=weight)
-    weights = np.append(model.coef_, model.intercept_)
-    chance = expit(inputs @ weights)
-    return weights, _out_of_fold(
-        inputs,
-        weights,
-        fold,
-        slope=weight * (chance - failed),
-        curvature=weight * chance * (1 - chance),
-        penalty=FAILURE_PENALTY,
-    )
-
-
-def _fit_cost(
-    inputs: np.ndarray, remaining: np.ndarray, weight: np.ndarray, fold: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the Poisson model's weights, and the logarithms of its out-of-fold forecasts."""
-    if not remaining.any():
-        return _constant(inputs, 0)
-    model = PoissonRegressor(alpha=COST_PENALTY / weight.sum(), solver="newton-cholesky")
-    model.fit(inputs[:, :-1], remaining, sample_weight=weight)
-    weights = np.append(model.coef_, model.intercept_)
-    mean = np.exp(inputs @ weights)
-    return weights, _out_of_fold(
-        inputs,
-        weights,
-        fold,
-        slope=weight * (mean - remaining),
-        curvature=weight * mean,
-        penalty=COST_PENALTY,
-    )
-
-
-def _constant(inputs: np.ndarray, value: float) -> tuple[np.ndarray, np.ndarray]:
-    weights = np.append(np.zeros(inputs.shape[1] - 1), value)
-    return weights, inputs @ weights
-
-
-def _out_of_fold(
-    inputs: np.ndarray,
-    weights: np.ndarray,
-    fold: np.ndarray,
-    *,
-    slope: np.ndarray,
-    curvature: np.ndarray,
-    penalty: float,
-) -> np.ndarray:
-    """Return each row's output under a fit without its fold, from the derivatives of each row's loss.
-
-    One Newton step from the whole fit comes close to fitting again, at a tenth of the cost.
-    """
-    parts = [fold == index for index in range(FOLDS)]
-    hessians = [(inputs[part].T * curvature[part]) @ inputs[part] for part in parts]
-    whole = sum(hessians) + np.diag([penalty] * (len(weights) - 1) + [1e-3])
-    outputs = np.zeros(len(inputs))
-    for part, hessian in zip(parts, hessians, strict=True):
-        step = np.linalg.solve(whole - hessian, slope[part] @ inputs[part])
-        outputs[part] = inputs[part] @ (weights + step)
-    return outputs

@@ -116,7 +116,7 @@ class GateBatch(Decider):
         if lack:
             return Verdict(forecast=None, cause=f"the gate needs {lack}")
         past = self.policy.past(query.task, query.history_before)
-        forecast = forecaster.forecast(checkpoint, past, query.earlier_scores)
+        forecast = forecaster.forecast(checkpoint, past, query.earlier_scores, query.memory)
         if math.isnan(forecast.score):
             return Verdict(forecast=None, cause="the score is not a number")
         # A flag ignores the allowance, which depends on how other episodes went. Unbiasedness needs that.
@@ -125,7 +125,7 @@ class GateBatch(Decider):
             return Verdict(forecast, flagged)
         verdict = self._lower_chance(query, forecast, charge_to) if charge_to else Verdict(forecast, flagged)
         if query.chance == 1 or verdict.chance <= query.draw:  # only a new flag or an abort is explained
-            verdict = verdict._replace(cause=forecaster.cause(checkpoint, past))
+            verdict = verdict._replace(cause=forecaster.cause(checkpoint, past, forecast.memory))
         return verdict
 
     def metrics(self) -> Metrics:

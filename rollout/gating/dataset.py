@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from ...calibration import ScoreTable
 from ...calibration.types import Promise
 from ...probes.features import OWN_SIGNAL
 from ...probes.history import Past
+from ...probes.prior import Prior, shipped_prior
 from ...probes.rows import Rows, TextRows
 from .examples import Example
 from .types import Checkpoint
@@ -38,6 +39,8 @@ class Dataset:
     """`[episodes, 5]`: each episode's `Past`, if an online gate recorded them."""
     judge: str | None = None
     """The model whose readings are the signal `judge`."""
+    prior: Prior = field(default_factory=shipped_prior)
+    """What a fit on these episodes starts from."""
 
     @property
     def cells(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,11 @@
 """Fits a scorer on examples, calibrates a cascade for it, and replays a policy on examples.
 
-A frozen gate's recall holds because its scorer and its threshold come from separate episodes. To the scorer,
-the calibration episodes are then as new as later ones will be. A success is lost exactly when its highest
-priority exceeds the threshold, so `calibration` can choose the threshold from those episodes alone.
+A frozen gate's recall holds because no episode that sets the threshold is scored by a model that saw it. To
+the scorer, those episodes are then as new as later ones will be. A success is lost exactly when its highest
+priority exceeds the threshold, so `calibration` can choose the threshold from those scores alone.
+
+The default method fits on all the episodes, and sets the threshold on their out-of-fold scores. `certified`
+fits on half of them and calibrates on the other half, as its theorem requires.
 """
 
 import logging
@@ -39,6 +42,8 @@ RECALLS = (0.85, 0.9, 0.95)
 """The forecast and the simple rules are compared at these recalls, so that one fit serves every target."""
 MARGIN = 2.0
 """A simple rule must lead by this many standard errors. Without a margin, noise picks one too often."""
+FEWEST_TO_COMPARE = 20
+"""With fewer successes, a rule that happens to spare them all would be picked, and would miss the recall."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +56,7 @@ class FittedScorer:
 
 
 def fit_on_logs(logs: Sequence[Log], settings: Settings, *, method: Method, promise: Promise) -> Cascade:
-    """Fit a scorer on half of the logs, and calibrate it on the other half."""
+    """Fit a scorer on the logs, and calibrate it."""
     check_settings(settings.recall, method, promise=promise)
     relabel = "success_at" in settings.model_fields_set
     for each in logs:
@@ -113,7 +118,7 @@ def check_logs(data: Dataset, success_at: float) -> None:
 def fit_cascade(
     data: Dataset, split: Split, settings: Settings, *, method: Method, promise: Promise
 ) -> tuple[Cascade, FittedScorer]:
-    """Fit a scorer on the split's fit part, and set its threshold on the calibration part."""
+    """Fit a scorer and set its threshold, with no use of the split's test part."""
     fitted = fit_on_split(data, split, settings, method=method, promise=promise)
     cascade = calibrate(
         fitted.table, settings.recall, method, promise, delta=settings.delta, cost=settings.cost, split=split
@@ -136,8 +141,7 @@ def fit_on_split(
 ) -> FittedScorer:
     """Fit the scorer that the settings and the method ask for."""
     kind = scorer_kind(data, settings.scorer, method)
-    # The published method cross-fits its scorer over the calibration part too, and so promises nothing.
-    fit = ~split.test if method == "paper" and kind == "stack" else split.fit
+    fit = split.fit if method == "certified" else ~split.test
     return fit_scorer(
         data, fit, kind=kind, same_tasks=promise == "pool", cost=settings.cost, seed=settings.seed
     )
@@ -167,9 +171,6 @@ def fit_scorer(
     With `simple_rules`, it ranks episodes by a cap or an error count where that clearly saves more. A probe
     makes the gate need hidden states, so it is kept only if it lowers the loss, unless `always_probe`.
     """
-    # The fitters import scikit-learn, which is slow to load, and which applying a gate does not need.
-    from ...probes.fit_stack import fit_stack
-
     if kind == "stack" and not data.rows.activations:
         raise ValueError("the scorer `stack` needs activations, and these episodes have none")
     fit_rows = fit[data.rows.episode]
@@ -178,9 +179,12 @@ def fit_scorer(
         return FittedScorer(scorer, data.scored(np.full(len(data.rows), 0.5)))
 
     with threadpool_limits(1):  # on fits this small, one thread is faster, and repeats to the bit
-        probes = [] if kind == "behaviour" else _fit_probes(data, fit_rows, seed)
+        probes = _fit_probes(data, fit_rows, seed) if data.rows.activations and kind != "behaviour" else []
         best_probe = min(probes, key=lambda probe: probe.loss, default=None)
         if kind == "stack" and best_probe:
+            # The fitters' libraries are slow to load, and applying a gate does not need them.
+            from ...probes.fit_stack import fit_stack
+
             failed = ~data.table.success[data.rows.episode]
             tasks = _fold_names(data.table.unit)[data.rows.episode]
             scorer, scores = fit_stack(
@@ -258,8 +262,10 @@ def _fit_combined(
         tokens=float(np.average(table.tokens[fit].sum(axis=1), weights=weights)),
         turns=float(np.average(table.rounds[fit], weights=weights)),
     )
-    combined, out_of_fold = fit_combined(rows, fit_rows, targets, past=row_pasts, typical=typical)
-    scores, priorities = combined.predict(combined.read_rows(rows, row_pasts))
+    combined, out_of_fold = fit_combined(
+        rows, fit_rows, targets, past=row_pasts, typical=typical, prior=data.prior
+    )
+    scores, priorities = combined.predict(combined.read_rows(rows, row_pasts), rows.turn)
     scores[fit_rows] = out_of_fold.failure
     priorities[fit_rows] = out_of_fold.priority
     scorer = Scorer(
@@ -303,7 +309,7 @@ def _log_loss(data: Dataset, fit_rows: np.ndarray, scored: ScoreTable) -> float:
 
 def _with_best_ranking(data: Dataset, fit: np.ndarray, fitted: FittedScorer, cost: Cost) -> FittedScorer:
     """Let a simple rule's count replace the forecast's priority, if it clearly saves more on the fit part."""
-    if not data.table.success[fit].any():
+    if data.table.success[fit].sum() < FEWEST_TO_COMPARE:
         return fitted
     rows = data.rows
     scores = fitted.table.scores[data.cells]
@@ -354,6 +360,7 @@ def replay(examples: Sequence[Example], policy: Policy | None) -> Replayed:
     lacks = []
     for index, example in enumerate(examples):
         past = policy.past(example.outcome.task)
+        memory = 0.0
         for checkpoint in decisions_of(example):
             lack = forecaster.lacks(checkpoint)
             if lack:
@@ -361,15 +368,26 @@ def replay(examples: Sequence[Example], policy: Policy | None) -> Replayed:
                 continue
             cell = (index, checkpoint.turn - 1)
             forecast = forecaster.forecast(
-                checkpoint, past, table.scores[index, : checkpoint.turn - 1].tolist()
+                checkpoint, past, table.scores[index, : checkpoint.turn - 1].tolist(), memory
             )
+            memory = forecast.memory
             table.scores[cell] = forecast.score
             priorities[cell] = forecast.priority
             flags[cell] = policy.flags(forecast, checkpoint.turn)
             if flags[cell] and index not in causes:
-                causes[index] = forecaster.cause(checkpoint, past)
+                causes[index] = forecaster.cause(checkpoint, past, memory)
     # As in a live episode, a turn that the gate cannot read goes unscored. But many such are a mistake.
     decisions = sum(len(decisions_of(example)) for example in examples)
     if lacks and (len(lacks) == decisions or len(lacks) > max(1, 0.05 * decisions)):
         raise ValueError(f"the gate needs {lacks[0]}, which the logs lack")
     return Replayed(replace(table, priorities=priorities), flags, causes)
+
+
+def cause_of(example: Example, policy: Policy, *, turn: int) -> str:
+    """Say why the policy flags an example after this turn."""
+    forecaster = policy.forecaster
+    memory = 0.0
+    for checkpoint in example.checkpoints[:turn]:
+        if forecaster.combined and checkpoint.text and not forecaster.lacks(checkpoint):
+            memory = forecaster.combined.remember(checkpoint.text, memory)
+    return forecaster.cause(example.checkpoints[turn - 1], policy.past(example.outcome.task), memory)

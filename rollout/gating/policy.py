@@ -96,14 +96,21 @@ class Forecaster(BaseModel, frozen=True):
             return "plain text, as it was fitted on" if self.plain else "messages, as it was fitted on"
         return None
 
-    def forecast(self, checkpoint: Checkpoint, past: Past, earlier_scores: Sequence[float] = ()) -> Forecast:
-        """Forecast from a checkpoint that lacks nothing. Before the first turn, only `past` is read."""
+    def forecast(
+        self, checkpoint: Checkpoint, past: Past, earlier_scores: Sequence[float] = (), memory: float = 0.0
+    ) -> Forecast:
+        """Forecast from a checkpoint that lacks nothing, and the `memory` of the episode's last forecast.
+
+        Before the first turn, only `past` is read.
+        """
+        if self.combined and checkpoint.text:
+            memory = self.combined.remember(checkpoint.text, memory)
         if not checkpoint.turn:
             success = (past.successes + (self.success_rate or 0.5)) / (past.episodes + 1)
             score = 1 - success
             priority = self.start_cost - math.log(success)
         else:
-            score, priority = self._score(checkpoint, past)
+            score, priority = self._score(checkpoint, past, memory)
             if self.priority:
                 scores = np.array([[*earlier_scores, score]])
                 tokens = np.zeros_like(scores)
@@ -115,6 +122,7 @@ class Forecaster(BaseModel, frozen=True):
             reward=self.success_reward + failure * (self.failure_reward - self.success_reward),
             variance=self.variance(failure),
             priority=float(priority + self.priority_shift(failure)),
+            memory=memory,
         )
 
     def variance(self, failure: Any) -> Any:
@@ -136,8 +144,8 @@ class Forecaster(BaseModel, frozen=True):
             to_learn = to_learn + success**2  # this keeps a sure success from being stopped
         return np.log(success / (to_learn + 1e-12))
 
-    def cause(self, checkpoint: Checkpoint, past: Past) -> str:
-        """Say why a checkpoint was flagged, where the scorer can tell."""
+    def cause(self, checkpoint: Checkpoint, past: Past, memory: float) -> str:
+        """Say why a checkpoint was flagged, where the scorer can tell. `memory` is that of its forecast."""
         if not checkpoint.turn:
             return "its task nearly always ends the same way"
         if self.priority == TOKEN_CAP:
@@ -146,9 +154,9 @@ class Forecaster(BaseModel, frozen=True):
             return ""
         if self.combined.ranking != "forecast" and not self.by_score:
             return LIMITS[self.combined.ranking]
-        return self.combined.explain(self._inputs(checkpoint, past), checkpoint.text.errors)
+        return self.combined.explain(self._inputs(checkpoint, past, memory), checkpoint.text.errors)
 
-    def _score(self, checkpoint: Checkpoint, past: Past) -> tuple[float, float]:
+    def _score(self, checkpoint: Checkpoint, past: Past, memory: float) -> tuple[float, float]:
         """Return the score, and the scorer's own priority, which for most is the score again."""
         if not self.scorer:
             return checkpoint.signals[SCORE], checkpoint.signals[SCORE]
@@ -157,7 +165,7 @@ class Forecaster(BaseModel, frozen=True):
             signals = {name: np.array([checkpoint.signals[name]]) for name in self.signals}
             scores = self.scorer.score(np.array([checkpoint.turn]), signals, self._activation(checkpoint))
             return float(scores[0]), float(scores[0])
-        failure, priority = combined.predict(self._inputs(checkpoint, past))
+        failure, priority = combined.predict(self._inputs(checkpoint, past, memory), checkpoint.turn)
         if self.by_score:
             priority = failure
         elif combined.ranking != "forecast":
@@ -166,14 +174,19 @@ class Forecaster(BaseModel, frozen=True):
             priority = counts[combined.ranking]
         return float(failure), float(priority)
 
-    def _inputs(self, checkpoint: Checkpoint, past: Past) -> np.ndarray:
+    def _inputs(self, checkpoint: Checkpoint, past: Past, memory: float) -> np.ndarray:
         assert self.scorer and self.scorer.combined and checkpoint.text
         signals = checkpoint.signals
         if self.scorer.probe:
             output = self.scorer.probe.outputs(np.array([checkpoint.turn]), self._activation(checkpoint))
             signals = signals | {"probe": float(output[0])}
         return self.scorer.combined.read_turn(
-            turn=checkpoint.turn, tokens=checkpoint.tokens, signals=signals, text=checkpoint.text, past=past
+            turn=checkpoint.turn,
+            tokens=checkpoint.tokens,
+            signals=signals,
+            text=checkpoint.text,
+            past=past,
+            memory=memory,
         )
 
     def _activation(self, checkpoint: Checkpoint) -> np.ndarray:

@@ -139,6 +139,7 @@ class Session:
         """The turns whose answers are on their way."""
         self._abort: Decision | None = None
         self._chance = 1.0
+        self._memory = 0.0
         self._flag_turn: int | None = None
         self._predicted_reward: float | None = None
         self._highest_priority: float | None = None
@@ -405,6 +406,7 @@ class Session:
             task=self.task,
             history_before=self._history_before,
             earlier_scores=earlier_scores,
+            memory=self._memory,
             flagged=self._flag_turn is not None,
             chance=self._chance,
             draw=self._draws.audit if self._chance_may_fall else None,
@@ -435,6 +437,7 @@ class Session:
             return self._record(
                 turn, score=None, reason=f"It runs on without a score, since {verdict.cause}."
             )
+        self._memory = verdict.forecast.memory
         if not self.outcome and not self._abort:
             if self._audit_batch is None:
                 self._audit_batch = verdict.audit_batch

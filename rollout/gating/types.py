@@ -125,6 +125,8 @@ class Query(NamedTuple):
     """The first group that the task's history must leave out."""
     earlier_scores: Sequence[float] = ()
     """The scores after turns 1, 2, ..., for a scorer that reads them. A turn without one has NaN."""
+    memory: float = 0.0
+    """The `memory` of the episode's last forecast."""
     flagged: bool = False
     chance: float = 1.0
     """The episode's chance of having come this far."""
@@ -144,6 +146,8 @@ class Forecast(NamedTuple):
     """The mean and the variance of the final reward."""
     priority: float
     """What an abort would save, over what it risks. The threshold is compared with this."""
+    memory: float = 0.0
+    """What the scorer carries on to the episode's next turn."""
 
 
 class Verdict(NamedTuple):

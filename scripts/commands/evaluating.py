@@ -11,9 +11,10 @@ from ...calibration.evaluation import Evaluation, Result
 from ...calibration.published import evaluate_published
 from ...calibration.splits import Split, rotation
 from ...calibration.trials import Scored, evaluate
+from ...calibration.types import Method
 from ...probes import ScorerKind
 from ...rollout.gating.dataset import Dataset, dataset_of
-from ...rollout.gating.fitting import FittedScorer, fit_cascade, fit_on_split, fit_scorer, replay
+from ...rollout.gating.fitting import FittedScorer, cause_of, fit_cascade, fit_on_split, fit_scorer, replay
 from ...rollout.gating.policy import Policy
 from ..console import messages
 from ..report.stories import Record, Verdict
@@ -33,8 +34,8 @@ def evaluate_source(
         raise ValueError(source.reward_hint)
     chosen, *others = source.scorers()
 
-    def fit(data: Dataset, split: Split, scorer: ScorerKind) -> FittedScorer:
-        return fit_on_split(data, split, job.settings(scorer), method=job.method, promise=job.promise)
+    def fit(data: Dataset, split: Split, scorer: ScorerKind, method: Method = "expected") -> FittedScorer:
+        return fit_on_split(data, split, job.settings(scorer), method=method, promise=job.promise)
 
     def score(split: Split) -> Scored:
         default = fit(source.data, split, chosen)
@@ -44,12 +45,16 @@ def evaluate_source(
             tables={"default": default.table},
             ranked={f"layer {layer}": table for layer, table in default.probe_tables.items()},
         )
-        for scorer in others:
-            scored.tables[scorer] = fit(source.data, split, scorer).table
+        scored.for_certified["default"] = fit(source.data, split, chosen, "certified").table
+        rivals: dict[str, tuple[Dataset, ScorerKind]] = {scorer: (source.data, scorer) for scorer in others}
         if judge:
             judged = with_judge(source, split.fit, judge)
-            scored.tables["judge"] = fit(judged.data, split, chosen).table
+            rivals["judge"] = (judged.data, chosen)
             scored.overheads["judge"] = judged.cost
+        for name, (data, scorer) in rivals.items():
+            scored.tables[name] = fit(data, split, scorer).table
+            if job.method == "certified":
+                scored.for_certified[name] = fit(data, split, scorer, "certified").table
         return scored
 
     found = evaluate_table(
@@ -136,5 +141,5 @@ def _verdict(record: Record, scores: np.ndarray, flags: np.ndarray, policy: Poli
     if not flags[:decisions].any():
         return verdict
     index = int(flags.argmax())
-    cause = policy.forecaster.cause(example.checkpoints[index], policy.past(example.outcome.task))
+    cause = cause_of(example, policy, turn=index + 1)
     return replace(verdict, flag_turn=index + 1, cause=cause)

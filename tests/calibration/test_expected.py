@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import stats
+from scipy.special import ndtr
 
 from benchmarks.invented_scores import simulated_table
 from doomcut.calibration import ScoreTable, calibrate, read_scores
 from doomcut.calibration.baselines import calibrate_limit, cap_counts, reaches_limit
-from doomcut.calibration.methods.expected import risk_threshold
+from doomcut.calibration.methods.expected import Successes
 from doomcut.calibration.priority import fit_priority
 from doomcut.calibration.replay import replay
 from doomcut.calibration.splits import split_episodes
@@ -31,34 +33,80 @@ def test_a_small_pool_suffices_for_the_pool_promise_alone():
         < np.mean([calibrate(table, 0.9, promise="pool").replay(pool).recall for table in drawn])
         < 0.925
     )
-    refused = calibrate(drawn[0], 0.9, promise="new_tasks")
-    assert refused.rule is None
-    assert "Add tasks" in refused.note
+    assert "Add tasks" in calibrate(drawn[0], 0.9, promise="new_tasks").note
 
 
-@pytest.mark.parametrize("sample_size", [1, 3])
-def test_the_threshold_is_the_most_aggressive_that_the_bound_allows(sample_size):
-    table = simulated_table(np.random.default_rng(2), 200)
-    threshold = risk_threshold(table.scores, table, 0.9, sample_size)
+def successes(values, units):
+    """Each value is the highest priority of one success."""
+    column = np.reshape(values, (-1, 1))
+    table = ScoreTable(
+        task=units,
+        unit=units,
+        success=np.ones(len(units), bool),
+        rounds=np.full(len(units), 2),
+        scores=column,
+        tokens=np.ones_like(column),
+    )
+    return Successes(column, table)
 
-    def lost(limit):
-        return ((table.scores > limit) & table.decisions)[table.success].any(axis=1).sum()
 
-    assert lost(threshold) <= 0.1 * table.success.sum() - 0.9 * sample_size < lost(threshold - 1e-12)
+def test_independent_successes_get_the_exact_conformal_threshold():
+    values = np.random.default_rng(2).permutation(99)
+    assert successes(values, np.arange(99)).threshold(0.9) == 89  # 9 are above it, and the next makes 10
 
 
-def test_too_few_successes_abort_nothing_and_say_how_many_more_are_needed():
+SIZES = {
+    "equal": lambda rng: np.full(60, 8),
+    "unequal": lambda rng: rng.geometric(1 / 5, 80),
+    "a few huge": lambda rng: np.where(rng.random(400) < 0.02, 40, 1),
+    "heavy tail": lambda rng: rng.zipf(2, 150).clip(max=60),
+}
+
+
+@pytest.mark.parametrize("correlation", [0, 0.5, 0.9, 1])
+@pytest.mark.parametrize("sizes", SIZES)
+def test_the_recall_holds_with_correlated_and_unequal_groups_and_wastes_little(sizes, correlation):
+    rng = np.random.default_rng(0)
+    recalls = []
+    for _ in range(400):
+        counts = SIZES[sizes](rng)
+        units = np.repeat(np.arange(len(counts)), counts)
+        shared = rng.normal(size=len(counts))[units]
+        values = correlation**0.5 * shared + (1 - correlation) ** 0.5 * rng.normal(size=len(units))
+        recalls.append(ndtr(successes(values, units).threshold(0.9)))
+    assert 0.897 < np.mean(recalls) < (0.93 if correlation else 0.905)
+
+
+def test_one_large_group_costs_little_unless_its_successes_fare_alike():
+    rng = np.random.default_rng(0)
+    units = np.append(np.arange(300), np.full(40, 300))
+    values = rng.normal(size=340)
+    assert successes(values, units).design_effect < 2.5
+    values[300:] = 0
+    assert successes(values, units).design_effect == pytest.approx((300 + 40**2) / 340)
+
+
+@pytest.mark.parametrize("count", [4, 6, 8])
+@pytest.mark.parametrize("shape", [stats.norm(), stats.uniform(), stats.expon(), stats.lognorm(0.7)])
+def test_a_threshold_beyond_a_few_successes_keeps_the_recall(shape, count):
+    samples = shape.rvs((1500, count), random_state=0)
+    thresholds = [successes(each, np.arange(count)).extrapolated_threshold(0.9) for each in samples]
+    assert 0.895 < shape.cdf(thresholds).mean() < 0.99
+
+
+def test_too_few_successes_say_how_many_more_are_needed():
     table = simulated_table(np.random.default_rng(3), 100)
-    calibrating = split_episodes(table.unit, "new_tasks", 0.5, 0, seed=0).calibrate.nonzero()[0]
 
     def with_successes(count):
-        return replace(table, success=np.isin(np.arange(100), calibrating[:count]))
+        return replace(table, success=np.isin(np.arange(100), np.flatnonzero(table.rounds > 1)[:count]))
 
-    cascade = calibrate(with_successes(6), 0.9)
-    assert (cascade.successes_needed, cascade.replay(table).aborted) == (3, 0)
-    assert "3 more are needed" in cascade.note
+    few = calibrate(with_successes(6), 0.9)
+    assert few.successes_needed == 3
+    assert "well beyond all of them" in few.note and "3 more are needed" in few.note
+    fewer = calibrate(with_successes(3), 0.9)
+    assert (fewer.successes_needed, fewer.replay(table).aborted) == (6, 0)
     assert calibrate(with_successes(0), 0.9).successes_needed == 9
-    assert calibrate(with_successes(9), 0.9).rule is not None
+    assert calibrate(with_successes(9), 0.9).note == ""
 
 
 def test_the_priority_reads_no_later_round_and_skips_missing_scores():
