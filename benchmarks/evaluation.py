@@ -39,4 +39,4 @@ def main(logs: Path, copies: int = 10) -> None:
             raise RuntimeError("`doomcut evaluate` failed")
         megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         rows.append([f"{count * len(episodes):,}", f"{seconds:.0f}", f"{megabytes:,.0f}"])
-    print_sheet(Sheet("doomcut evaluate, with 20 splits", ["Episodes", "Seconds", "Peak MB"], rows))
+    print_sheet(Sheet("doomcut evaluate", ["Episodes", "Seconds", "Peak MB"], rows))

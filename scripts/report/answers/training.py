@@ -11,6 +11,8 @@ from .question import Question
 
 WORTHWHILE = 1.05
 """The least gain in variance x tokens for which a change to a training job is worth its trouble."""
+ABORTS_WORTHWHILE = 1.03
+"""What aborts must earn on top of the baseline. They take no further work, so the estimate alone decides."""
 
 _LABELS = {
     "gate": "doomcut",
@@ -33,7 +35,7 @@ def answer_training(evaluation: Evaluation, question: Question) -> Answer:
         return Answer("These logs cannot say whether training gets cheaper.", [reason, basis], sheet)
 
     settings = {"recall": forecast.recall, **question.settings}
-    aborts_pay = _pays(run.abort_gain, run.abort_gain_interval)
+    aborts_pay = (run.abort_gain or 0) > ABORTS_WORTHWHILE
     baseline_pays = baseline is not None and _pays(baseline.gain, baseline.gain_interval)
     chosen = None
     if _pays(gate.gain, gate.gain_interval) and (aborts_pay or not baseline_pays):
