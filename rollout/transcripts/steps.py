@@ -8,7 +8,8 @@ from .fields import STEPS, Record, as_id
 from .files import plain_name
 from .formats import TRL, Found
 
-_NUMBER = re.compile(r"(?:(?:global[_-]?)?step[ _-]?|iter(?:ation)?[ _-]?)?(\d{1,18})", re.IGNORECASE)
+_PREFIX = re.compile(r"(?:global[ _-]?)?(?:step|iteration|iter)[ _-]?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[,.\s]\d{3})+")
 _STEP_FOLDER = re.compile(r".*/(?:global_)?step_(\d{1,18})/(?:[^/]+/){0,2}[^/]+")
 _STEP_FILE = re.compile(r"(?:.*[_-])?step[_-]?(\d{1,18})(?:[_-].*)?")
 _TRAINERS_FILES = {"verl": re.compile(r"(\d{1,18})"), TRL: re.compile(r"completions_(\d{1,18})")}
@@ -24,12 +25,24 @@ class Step(NamedTuple):
 def step_of(record: Record, found: Found, file: Path, group_field: str | None) -> Step | None:
     """`group_field` is the one that the user has named. It may hold the step under any name."""
     for field in filter(None, [*found.steps, *STEPS, group_field]):
-        number = _NUMBER.fullmatch(as_id(record.get(field)))
-        if number:
-            return Step(int(number[1]), repr(field))
+        number = _whole_number(as_id(record.get(field)))
+        if number is not None:
+            return Step(number, repr(field))
     in_folder = _STEP_FOLDER.fullmatch(file.as_posix())
     if in_folder:
         return Step(int(in_folder[1]), "a step's folder")
     stem = plain_name(file).stem
     in_name = _TRAINERS_FILES.get(found.format, _STEP_FILE).fullmatch(stem) or _STEP_FILE.fullmatch(stem)
     return Step(int(in_name[1]), "a step's file") if in_name else None
+
+
+def _whole_number(text: str) -> int | None:
+    """A step has no fraction, so a mark before three digits is a spreadsheet's separator of thousands."""
+    text = _PREFIX.sub("", text, count=1)
+    if _THOUSANDS.fullmatch(text):
+        text = re.sub(r"\D", "", text)
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() and 0 <= number < 2**53 else None

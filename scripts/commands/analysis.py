@@ -45,8 +45,8 @@ def calibrate(
     recall target. Recall is the share of would-be successes that are kept. Use the file with
     `doomcut.Gate.load`, `doomcut collect --cascade` or `doomcut serve --cascade`.
 
-    Every episode must have run to its end. Half of the logs or the table fit the scorer, and half set the
-    threshold. With too few successes, it says how many more are needed. A run's own settings replace the
+    Every episode must have run to its end. With the default method, each one both fits the scorer and sets
+    the threshold. With too few successes, it says how many more are needed. A run's own settings replace the
     defaults below.
     """
     options = Options(**locals())
@@ -379,9 +379,9 @@ def plan(
         rows.append([label, *cells])
     note = (
         f"{RECALL}. The first row is for --method expected, and the second for --method certified. With the "
-        "tasks of the last column, aborts may use three quarters of the losses that the target allows. These "
-        "tasks only set the threshold, so collect twice as many as logs or a table, or divide by "
-        "calibration.calibrate_share for a run."
+        "tasks of the last column, aborts may use three quarters of the losses that the target allows. Under "
+        "`certified` these tasks only set the threshold, so collect twice as many as logs or a table, or "
+        "divide by calibration.calibrate_share for a run."
     )
     header = ["Target is met", "To abort at all", "To save most of what it can"]
     print_sheet(Sheet(f"Tasks needed for a recall of {recall:g}", header, rows, note))

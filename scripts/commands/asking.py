@@ -74,7 +74,7 @@ def ask_table(table: ScoreTable, job: Job, request: Request) -> Findings:
 
     def score(split: Split) -> Scored:
         search.add(split, table)
-        return Scored({"scores": table})
+        return Scored({"scores": table}, for_certified={"scores": table})
 
     evaluation = evaluate_table(table, job, _splits(request, table), score=score)
     found = {"yields": search.yields(), "spread": spread_of(table)}

@@ -39,13 +39,13 @@ def evaluate_source(
 
     def score(split: Split) -> Scored:
         default = fit(source.data, split, chosen)
-        if watch:
-            watch(split, default.table)
         scored = Scored(
             tables={"default": default.table},
             ranked={f"layer {layer}": table for layer, table in default.probe_tables.items()},
         )
         scored.for_certified["default"] = fit(source.data, split, chosen, "certified").table
+        if watch:
+            watch(split, scored.for_certified["default"] if job.method == "certified" else default.table)
         rivals: dict[str, tuple[Dataset, ScorerKind]] = {scorer: (source.data, scorer) for scorer in others}
         if judge:
             judged = with_judge(source, split.fit, judge)

@@ -44,7 +44,7 @@ class Job:
     seed: int = 0
     success_at: float = 1.0
     calibrate_share: float | None = None
-    """By default, half of what is not held out calibrates."""
+    """For `certified` and `paper`. By default, half of what is not held out calibrates."""
     test_share: float | None = None
     """By default, `evaluate` holds out a quarter, and `calibrate` nothing."""
     audit_probability: float | None = None

@@ -22,7 +22,7 @@ class Sheet:
 
 
 def basis(evaluation: Evaluation) -> str:
-    fit, calibrate, test = (f"{100 * share:.3g}%" for share in evaluation.shares)
+    test = 100 * evaluation.shares[2]
     tasks = "" if evaluation.notes else f" of {evaluation.units:,} independent tasks"
     times = "once" if evaluation.splits == 1 else f"{evaluation.splits} times"
     scope = {
@@ -31,9 +31,9 @@ def basis(evaluation: Evaluation) -> str:
     }
     return (
         f"The {evaluation.episodes:,} episodes ({evaluation.successes:,} successes){tasks} were split at "
-        f"random {times}: {fit} to learn to predict failure, {calibrate} to set the threshold at which an "
-        f"episode is aborted (stopped early), and {test} held out to test on. {scope[evaluation.promise]} "
-        f"(--promise {evaluation.promise})."
+        f"random {times}: {100 - test:.3g}% to learn to predict failure and to set the threshold at which an "
+        f"episode is aborted (stopped early), and {test:.3g}% held out to test on. "
+        f"{scope[evaluation.promise]} (--promise {evaluation.promise})."
     )
 
 

@@ -86,7 +86,7 @@ def test_the_readme_s_two_commands(tmp_path):
 def test_the_readme_with_the_light_install(reader):
     _, logs, loop, _ = blocks("README.md")  # the last is a change to the TRL tutorial's script
     reader.follow(logs)
-    assert "Turn aborts on" in reader.output
+    assert "The job: training" in reader.output and "times cheaper" in reader.output
     reader.follow(loop)
     assert all(float(figure) > 0.2 for figure in reader.output.split())
 

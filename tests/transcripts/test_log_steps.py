@@ -16,6 +16,8 @@ VERL = {"input": "user\nGo.\nassistant\n", "output": "Gone.", "score": 1}
         ("a.jsonl", CHAT | {"Training Step": "12.0"}, 12),
         ("a.jsonl", CHAT | {"step": "step_12", "group": "g"}, 12),
         ("a.jsonl", CHAT | {"step": 3, "global_step": 12}, 12),
+        ("a.jsonl", CHAT | {"step": "1,200"}, 1200),
+        ("a.jsonl", CHAT | {"step": "1.2E+03"}, 1200),
         ("global_step_12/a.jsonl", CHAT, 12),
         ("rollouts_step012.jsonl", CHAT, 12),
         ("12.jsonl", VERL, 12),
