@@ -149,8 +149,15 @@ def test_the_best_recall_may_be_low_and_its_yield_holds_on_fresh_episodes(table,
     assert yields.gate.gain > yields.curve[0.9].gain
     fresh = calibrate(table, yields.target).replay(simulated_table(np.random.default_rng(1), 4000, 3))
     assert fresh.recall / (1 - fresh.saved_fraction) == pytest.approx(yields.gate.gain, rel=0.1)
-    assert yields.gate.hard_kept / yields.gate.hard_successes < yields.gate.mean_recall
-    assert "of those on hard tasks" in " ".join(answer(*findings).reasons)
+
+
+def test_a_score_that_only_knows_the_task_gives_up_the_hard_tasks(table):
+    rate = np.bincount(table.task, table.success)[table.task] / 3
+    found = ask(replace(table, scores=np.broadcast_to(1 - rate[:, None], table.scores.shape)))
+    told = re.search(
+        r"(\d+)% of the successes, and (\d+)% of those on hard tasks", str(answer(*found).reasons)
+    )
+    assert int(told[2]) > 2 * int(told[1]) > 0
 
 
 def test_a_limit_has_its_own_figures(table, findings):
