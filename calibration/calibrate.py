@@ -107,7 +107,7 @@ class Calibration:
             return priority, expected.Successes(values, self.calibration_part)
         known = self._by_sample.take(~self.split.test)
         if known.priorities is not None:
-            return None, expected.Successes(known.priorities, known)
+            return None, expected.Successes(known.priorities, known, known.in_sample)
         priority = fit_priority(known, self.cost)
         values = np.full(known.scores.shape, np.nan)
         fold = np.unique(known.unit, return_inverse=True)[1] % FOLDS
@@ -118,7 +118,7 @@ class Calibration:
             if without.features != priority.features:
                 without = priority
             values[held_out] = without(known.scores[held_out], known.tokens[held_out])
-        return priority, expected.Successes(values, known)
+        return priority, expected.Successes(values, known, priority(known.scores, known.tokens))
 
     def cascade(self, recall: float, method: Method) -> Cascade:
         if method == "expected":

@@ -33,6 +33,8 @@ class ScoreTable:
     """`[episodes, turns]`: the prompt tokens computed for each turn, where they are known."""
     priorities: np.ndarray | None = None
     """`[episodes, turns]`, from a scorer that gives its own priorities, as `combined` does."""
+    in_sample: np.ndarray | None = None
+    """`[episodes, turns]`: where `priorities` are out of fold, those of the scorer that was fitted on all."""
     unscored: np.ndarray | None = None
     """`[episodes, turns]`: where a scorer had nothing to read. The score is NaN, and the episode runs on."""
 

@@ -23,7 +23,7 @@ _ROUNDING = 1e-9
 
 FEWEST_TO_EXTRAPOLATE = 4
 """With fewer successes from separate samples, their spread says too little about the next one."""
-TAIL_SCALE = 2.0
+TAIL_SCALE = 3.0
 """An extrapolation assumes an exponential tail, with a scale of this many standard deviations."""
 
 
@@ -47,13 +47,20 @@ def successes_required(recall: float, design_effect: float) -> int:
 class Successes:
     """The highest priority of each success of a table, whose units must be its independent samples."""
 
-    def __init__(self, values: np.ndarray, table: ScoreTable) -> None:
-        """`values` is `[episodes, turns]`. No value may come from a model that has seen its own episode."""
+    def __init__(self, values: np.ndarray, table: ScoreTable, in_sample: np.ndarray | None = None) -> None:
+        """None of the `[episodes, turns]` `values` may come from a model that has seen its own episode.
+
+        Where they are out of fold, `in_sample` holds the values under the model that will be used.
+        """
         highest = table.highest_by_success(values)
         order = highest.argsort()
         self._highest = highest[order]
         self._sample = np.unique(table.unit[table.success], return_inverse=True)[1][order]
         self.design_effect = _design_effect(self._highest, self._sample)
+        if in_sample is not None:
+            # Equal episodes tie under that model, but not across folds. A threshold that fell between their
+            # out-of-fold values could lose them all, so it must qualify under both.
+            self._highest = np.maximum(self._highest, np.sort(table.highest_by_success(in_sample)))
 
     def __len__(self) -> int:
         return len(self._highest)

@@ -266,6 +266,7 @@ def _fit_combined(
         rows, fit_rows, targets, past=row_pasts, typical=typical, prior=data.prior
     )
     scores, priorities = combined.predict(combined.read_rows(rows, row_pasts), rows.turn)
+    in_sample = data.scored(scores, priorities).priorities
     scores[fit_rows] = out_of_fold.failure
     priorities[fit_rows] = out_of_fold.priority
     scorer = Scorer(
@@ -275,7 +276,7 @@ def _fit_combined(
         judge=data.judge,
         combined=combined.model_copy(update={"history": history}),
     )
-    return FittedScorer(scorer, data.scored(scores, priorities))
+    return FittedScorer(scorer, replace(data.scored(scores, priorities), in_sample=in_sample))
 
 
 def _fold_names(samples: np.ndarray) -> np.ndarray:

@@ -49,15 +49,17 @@ def test_the_planner_gives_the_paper_s_counts(recall, successes):
 @pytest.mark.parametrize("rollouts", [1, 8])
 def test_the_planned_tasks_are_just_enough(method, rollouts):
     def cascade(tasks):
-        table = simulated_table(np.random.default_rng(2), tasks + 50, rollouts)
+        # Each task's rollouts are copies, which is the worst case that the plan is for.
+        table = simulated_table(np.random.default_rng(2), tasks + 50)
+        table = table.take(np.repeat(np.arange(tasks + 50), rollouts))
         calibrating = table.task < tasks
-        table = replace(table, success=table.success | calibrating, rounds=table.rounds.clip(2))
+        table = replace(table, success=calibrating, rounds=table.rounds.clip(2))
         table = replace(table, scores=np.nan_to_num(table.scores, nan=0.5))
         split = Split(~calibrating, calibrating, np.zeros_like(calibrating), rollouts)
         return calibrate(table, 0.9, method, split=split)
 
     need = tasks_needed(0.9, 1, rollouts, method)
-    assert cascade(need.to_abort).rule is not None
+    assert cascade(need.to_abort).successes_needed == 0
     assert cascade(need.to_abort - 1).successes_needed == rollouts
     assert need.to_use_most > 3 * need.to_abort
 

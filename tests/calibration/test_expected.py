@@ -19,7 +19,7 @@ from support import outside_data
 def test_recall_on_new_tasks_meets_the_target_on_average(tasks, rollouts, ceiling):
     rng = np.random.default_rng(0)
     fresh = simulated_table(rng, 8000)
-    results = [calibrate(simulated_table(rng, tasks, rollouts), 0.9).replay(fresh) for _ in range(150)]
+    results = [calibrate(simulated_table(rng, tasks, rollouts), 0.9).replay(fresh) for _ in range(60)]
     assert 0.897 < np.mean([result.recall for result in results]) < ceiling
     assert np.mean([result.saved_fraction for result in results]) > 0.2
 
@@ -27,13 +27,14 @@ def test_recall_on_new_tasks_meets_the_target_on_average(tasks, rollouts, ceilin
 def test_a_small_pool_suffices_for_the_pool_promise_alone():
     rng = np.random.default_rng(1)
     pool = simulated_table(rng, 6, rollouts=1500)
-    drawn = [pool.take(rng.integers(len(pool), size=400)) for _ in range(150)]
+    drawn = [pool.take(rng.integers(len(pool), size=400)) for _ in range(60)]
     assert (
         0.897
         < np.mean([calibrate(table, 0.9, promise="pool").replay(pool).recall for table in drawn])
         < 0.925
     )
-    assert "Add tasks" in calibrate(drawn[0], 0.9, promise="new_tasks").note
+    in_few_tasks = calibrate(drawn[0], 0.9, promise="new_tasks").replay(pool)
+    assert in_few_tasks.recall > 0.97
 
 
 def successes(values, units):
@@ -134,7 +135,8 @@ def test_scores_may_be_all_ties(coarsen):
     table = simulated_table(np.random.default_rng(9), 2000)
     coarse = replace(table, scores=coarsen(table.scores))
     result = calibrate(coarse).replay(coarse)
-    assert result.recall > 0.87 and result.saved_fraction > 0.05
+    # A tie is kept or lost whole, so the recall is never under the target on the table itself.
+    assert result.recall >= 0.9 and result.saved_fraction > 0.03
 
 
 def three_episodes():

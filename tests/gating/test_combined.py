@@ -2,16 +2,22 @@
 
 import json
 import pickle
+import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from doomcut import Gate
+from doomcut.calibration.trials import Scored, evaluate
 from doomcut.probes.features import MOST_WORDS, TextReader
 from doomcut.probes.history import History, Past
+from doomcut.probes.prior import Prior
 from doomcut.rollout.gating.dataset import dataset_of
 from doomcut.rollout.gating.examples import examples_of
 from doomcut.rollout.gating.fitting import fit_scorer, replay
+from examples.sample_logs import episode
 from support.gates import run, transcript, turn, worded
 
 
@@ -144,16 +150,66 @@ def test_a_simple_rule_takes_over_where_it_clearly_leads(monkeypatch, handicap, 
     assert gate.replay(logs[200:]).recall > 0.8
 
 
-def test_with_too_few_successes_for_a_scorer_it_is_a_token_cap_that_keeps_its_promise(caplog):
-    rng, recalls = np.random.default_rng(0), []
+@pytest.mark.parametrize("episodes", [16, 32])
+def test_a_few_episodes_give_a_gate_that_saves_and_keeps_its_promise(episodes):
+    rng = np.random.default_rng(0)
     later = [transcript(rng, f"later {number}") for number in range(200)]
-    for _ in range(30):
-        gate = Gate.fit([transcript(rng, str(number)) for number in range(32)])
-        recalls.append((result := gate.replay(later)).recall)
-        if "a token cap of" in gate.cascade.note:
-            assert result.saved_fraction > 0.2
-    assert caplog.text.count("so the rule is a token cap of") > 15
-    assert np.mean(recalls) >= 0.9
+    gates = [Gate.fit([transcript(rng, str(number)) for number in range(episodes)]) for _ in range(30)]
+    results = [gate.replay(later) for gate in gates]
+    assert np.mean([result.recall for result in results]) >= 0.9
+    assert np.mean([result.saved_fraction for result in results]) > 0.35
+
+
+def test_the_prior_ranks_episodes_before_any_has_succeeded():
+    rng = np.random.default_rng(0)
+    data = dataset_of(examples_of([transcript(rng, str(number)) for number in range(300)], 1))
+    failures = ~data.table.success & (np.arange(300) < 40)
+    later = np.arange(300) >= 40
+
+    def auc(data):
+        priorities = fit_scorer(data, failures).table.priorities
+        highest = np.nanmax(priorities[later], axis=1)
+        return roc_auc_score(~data.table.success[later], highest)
+
+    assert auc(data) > 0.85 > 0.7 > auc(replace(data, prior=Prior()))
+
+
+def test_a_job_s_own_episodes_overrule_the_prior():
+    rng = np.random.default_rng(0)
+    logs = [transcript(rng, str(number), rewards=(1, 0)) for number in range(400)]  # errors mean success
+    result = Gate.fit(logs[:200]).replay(logs[200:])
+    assert result.recall > 0.85 and result.saved_fraction > 0.12
+
+
+def test_the_recall_holds_where_the_scorer_can_memorise_its_own_episodes():
+    """The words tell a task from the others, and nothing else. A task's rollouts end alike."""
+    rng = np.random.default_rng(0)
+
+    def logs(tasks):
+        found = []
+        for task in rng.integers(10**9, size=tasks):
+            found += [worded(rng, str(task), rng.random() < 0.5, clue=False, turns=3)] * rng.integers(1, 6)
+        return [log | {"episode_id": number} for number, log in enumerate(found)]
+
+    later = examples_of(logs(400), 1)
+    results = [replay(later, Gate.fit(logs(80)).policy()) for _ in range(25)]
+    recalls = [1 - each.flags[each.table.success].any(axis=1).mean() for each in results]
+    assert 0.9 <= np.mean(recalls) < 0.99
+
+
+def test_it_waits_for_evidence_and_saves_as_much_as_the_published_method():
+    """In the first tutorial's logs, each turn's wording says a little more of the outcome."""
+    rng = random.Random(0)
+    logs = [episode(ticket, rng.random(), rng.randint(2, 8)) for ticket in range(600)]
+    data = dataset_of(examples_of([log | {"task": log["task_id"]} for log in logs], 1))
+
+    def score(split):
+        return Scored({"default": fit_scorer(data, ~split.test).table})
+
+    found = evaluate(data.table, splits=4, score=score)
+    assert found.saved_at("default", "expected", 0.9) > max(
+        0.27, found.saved_at("default", "paper", 0.9) - 0.03
+    )
 
 
 def test_scores_alone_cannot_apply_it():
