@@ -12,10 +12,10 @@ from .types import Method, check_settings
 
 @dataclass(frozen=True)
 class Need:
-    """Tasks in the calibration part alone. Fitting and testing take more."""
+    """Tasks that set the threshold. `certified` needs as many again to fit on."""
 
     to_abort: int
-    """With fewer, nothing is aborted."""
+    """With fewer, little or nothing is aborted."""
     to_use_most: int
     """With these, the cascade may lose three quarters of the successes that the target allows."""
 
@@ -23,9 +23,9 @@ class Need:
 def tasks_needed(
     recall: float, success_rate: float, rollouts: int = 1, method: Method = "expected", delta: float = 0.05
 ) -> Need:
-    """Say how many tasks the calibration part needs, as `doomcut plan` does. Fitting takes more.
+    """Say how many tasks must set the threshold, as `doomcut plan` does. `certified` fits on as many more.
 
-    The result's `to_abort` is the fewest with which anything is aborted. With its `to_use_most`, the cascade
+    The result's `to_abort` is the fewest that can show the recall. With its `to_use_most`, the cascade
     may lose three quarters of the successes that the target allows. Both assume the worst case, in which a
     task's `rollouts` all end alike. Under the promise `pool`, leave `rollouts` at 1 and read tasks as
     episodes.

@@ -122,13 +122,13 @@ class CalibrationConfig(Section):
         description="How many episodes `doomcut run` collects without aborts, to fit and calibrate on.",
     )
     calibrate_share: float = Field(
-        default=0.35, gt=0, description="The share of `calibration.episodes` that sets the threshold."
+        default=0.35,
+        gt=0,
+        description="With the methods `certified` and `paper`: the share of `calibration.episodes` in the "
+        "calibration part. Under `expected`, all that is not held out both fits and calibrates.",
     )
     test_share: float = Field(
-        default=0.25,
-        ge=0,
-        description="The share of `calibration.episodes` held out to measure the result. The scorer is "
-        "fitted on what neither share takes.",
+        default=0.25, ge=0, description="The share of `calibration.episodes` held out to measure the result."
     )
     splits: int = Field(
         default=5, ge=1, description="How many random splits the report's evaluation repeats."

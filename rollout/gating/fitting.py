@@ -72,7 +72,7 @@ def fit_on_logs(logs: Sequence[Log], settings: Settings, *, method: Method, prom
 
 
 def _without_copies(logs: Sequence[Log], examples: list[Example]) -> list[Example]:
-    """A copy of a calibration episode in the fit part would make that episode look easier than new ones."""
+    """A copy of an episode in another fold would make that episode look easier than new ones."""
     copies = find_copies([_print_of(each, example) for each, example in zip(logs, examples, strict=True)])
     if copies:
         log.warning(
@@ -285,7 +285,7 @@ def _fold_names(samples: np.ndarray) -> np.ndarray:
 
 
 def _history_of(data: Dataset, fit: np.ndarray) -> tuple[History, np.ndarray]:
-    """Return the history of the fit part, and each episode's `Past` in it, less the episode's own group."""
+    """Return the history of the `fit` episodes, and each episode's `Past` in it, less its own group."""
     table = data.table
     ones = np.ones(len(table))
     totals = (
@@ -309,7 +309,7 @@ def _log_loss(data: Dataset, fit_rows: np.ndarray, scored: ScoreTable) -> float:
 
 
 def _with_best_ranking(data: Dataset, fit: np.ndarray, fitted: FittedScorer, cost: Cost) -> FittedScorer:
-    """Let a simple rule's count replace the forecast's priority, if it clearly saves more on the fit part."""
+    """Let a simple rule's count replace the forecast's priority, if it clearly saves more out of fold."""
     if data.table.success[fit].sum() < FEWEST_TO_COMPARE:
         return fitted
     rows = data.rows

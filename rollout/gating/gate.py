@@ -79,7 +79,7 @@ class Gate(SessionSource):
         promise: Promise = "new_tasks",
         **settings: float | str,
     ) -> Self:
-        """Make a frozen gate from logs. Half of them fit the scorer, and half set its threshold.
+        """Make a frozen gate from logs, which both fit its scorer and set its threshold.
 
         Each log is an episode from [`doomcut.read_transcripts`](logs.md) or `doomcut.rollout.read_episodes`,
         or a dict with `task`, `reward`, `messages` (a list, not plain text), and optionally `success`,

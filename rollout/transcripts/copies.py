@@ -1,6 +1,6 @@
 """Tells the copies of a record from rollouts that happen to be the same.
 
-A copy in the fit part lets a scorer memorise an episode of the calibration part, and the recall falls short.
+A copy lets a scorer memorise an episode that sets its threshold, and the recall falls short.
 But a confident policy often repeats itself to the letter, and those rollouts are independent samples. So an
 episode is a copy only if it equals another in every field, and something shows that this is no accident.
 """

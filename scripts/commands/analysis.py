@@ -359,7 +359,7 @@ def plan(
 ) -> None:
     """Say how many tasks you must collect to calibrate to a recall target.
 
-    It gives two sizes: the least with which anything is aborted, and the size at which most of the possible
+    It gives two sizes: the least that can show the recall, and the size at which most of the possible
     saving is reached. It assumes the worst case, in which a task's rollouts all succeed or all fail.
     `doomcut.calibration.tasks_needed` gives the same from Python.
     """
@@ -383,5 +383,5 @@ def plan(
         "`certified` these tasks only set the threshold, so collect twice as many as logs or a table, or "
         "divide by calibration.calibrate_share for a run."
     )
-    header = ["Target is met", "To abort at all", "To save most of what it can"]
+    header = ["Target is met", "To show the recall", "To save most of what it can"]
     print_sheet(Sheet(f"Tasks needed for a recall of {recall:g}", header, rows, note))

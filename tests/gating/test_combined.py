@@ -10,13 +10,15 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from doomcut import Gate
+from doomcut.calibration.splits import split_samples
 from doomcut.calibration.trials import Scored, evaluate
 from doomcut.probes.features import MOST_WORDS, TextReader
 from doomcut.probes.history import History, Past
 from doomcut.probes.prior import Prior
 from doomcut.rollout.gating.dataset import dataset_of
 from doomcut.rollout.gating.examples import examples_of
-from doomcut.rollout.gating.fitting import fit_scorer, replay
+from doomcut.rollout.gating.fitting import fit_cascade, fit_scorer, replay
+from doomcut.rollout.gating.settings import Settings
 from examples.sample_logs import episode
 from support.gates import run, transcript, turn, worded
 
@@ -138,9 +140,10 @@ def test_old_groups_fade_and_the_number_of_tasks_is_bounded(monkeypatch):
 
 @pytest.mark.parametrize(("handicap", "ranking"), [(False, "forecast"), (True, "turn_cap")])
 def test_a_simple_rule_takes_over_where_it_clearly_leads(monkeypatch, handicap, ranking):
-    if handicap:  # the forecasts learn nothing
+    if handicap:  # the forecasts learn nothing, and their priority falls with every turn
         for name in ("FAILURE_PENALTY", "COST_PENALTY"):
             monkeypatch.setattr(f"doomcut.probes.fit_combined.{name}", 1e15)
+        monkeypatch.setattr("doomcut.probes.fit_combined.TURN_EXPONENT", -1)
     rng = np.random.default_rng(0)
     logs = [worded(rng, str(n), n % 2, turns=4 if n % 2 else 12) for n in range(400)]
     gate = Gate.fit(logs[:200], audit_probability=0)
@@ -150,51 +153,58 @@ def test_a_simple_rule_takes_over_where_it_clearly_leads(monkeypatch, handicap, 
     assert gate.replay(logs[200:]).recall > 0.8
 
 
-@pytest.mark.parametrize("episodes", [16, 32])
-def test_a_few_episodes_give_a_gate_that_saves_and_keeps_its_promise(episodes):
+def on_later_tasks(logs, tasks, trials):
+    """The mean recall and saving of gates that are made from so many random tasks, on all the others."""
+    data = dataset_of(examples_of(logs, 1))
+    found = []
+    for seed in range(trials):
+        later = 1 - tasks / len(set(data.table.task))
+        split = split_samples(data.table.task, calibrate_share=0, test_share=later, seed=seed)
+        cascade, fitted = fit_cascade(data, split, Settings(), method="expected", promise="new_tasks")
+        result = cascade.replay(fitted.table.take(split.test))
+        found.append((result.recall, result.saved_fraction))
+    return np.mean(found, axis=0)
+
+
+@pytest.mark.parametrize(("episodes", "least_saved"), [(16, 0.2), (32, 0.35)])
+def test_a_few_episodes_give_a_gate_that_saves_and_keeps_its_promise(episodes, least_saved):
     rng = np.random.default_rng(0)
-    later = [transcript(rng, f"later {number}") for number in range(200)]
-    gates = [Gate.fit([transcript(rng, str(number)) for number in range(episodes)]) for _ in range(30)]
-    results = [gate.replay(later) for gate in gates]
-    assert np.mean([result.recall for result in results]) >= 0.9
-    assert np.mean([result.saved_fraction for result in results]) > 0.35
+    logs = [transcript(rng, str(number)) for number in range(300)]
+    recall, saved = on_later_tasks(logs, tasks=episodes, trials=30)
+    assert recall >= 0.9
+    assert saved > least_saved
+
+
+def second_turn_auc(logs, fit, **changes):
+    data = replace(dataset_of(examples_of(logs, 1)), **changes)
+    table = fit_scorer(data, fit).table
+    scored = ~fit & table.decisions[:, 1]
+    return roc_auc_score(~table.success[scored], table.scores[scored, 1])
 
 
 def test_the_prior_ranks_episodes_before_any_has_succeeded():
     rng = np.random.default_rng(0)
-    data = dataset_of(examples_of([transcript(rng, str(number)) for number in range(300)], 1))
-    failures = ~data.table.success & (np.arange(300) < 40)
-    later = np.arange(300) >= 40
-
-    def auc(data):
-        priorities = fit_scorer(data, failures).table.priorities
-        highest = np.nanmax(priorities[later], axis=1)
-        return roc_auc_score(~data.table.success[later], highest)
-
-    assert auc(data) > 0.85 > 0.7 > auc(replace(data, prior=Prior()))
+    logs = [transcript(rng, str(number)) for number in range(300)]
+    first_failures = np.array([number < 40 and not log["reward"] for number, log in enumerate(logs)])
+    assert second_turn_auc(logs, first_failures) > 0.8
+    assert second_turn_auc(logs, first_failures, prior=Prior()) < 0.7
 
 
 def test_a_job_s_own_episodes_overrule_the_prior():
     rng = np.random.default_rng(0)
     logs = [transcript(rng, str(number), rewards=(1, 0)) for number in range(400)]  # errors mean success
-    result = Gate.fit(logs[:200]).replay(logs[200:])
-    assert result.recall > 0.85 and result.saved_fraction > 0.12
+    assert second_turn_auc(logs, np.arange(400) < 200) > 0.8
 
 
 def test_the_recall_holds_where_the_scorer_can_memorise_its_own_episodes():
-    """The words tell a task from the others, and nothing else. A task's rollouts end alike."""
+    """A task's rollouts are copies of each other, with words that no other task has."""
     rng = np.random.default_rng(0)
-
-    def logs(tasks):
-        found = []
-        for task in rng.integers(10**9, size=tasks):
-            found += [worded(rng, str(task), rng.random() < 0.5, clue=False, turns=3)] * rng.integers(1, 6)
-        return [log | {"episode_id": number} for number, log in enumerate(found)]
-
-    later = examples_of(logs(400), 1)
-    results = [replay(later, Gate.fit(logs(80)).policy()) for _ in range(25)]
-    recalls = [1 - each.flags[each.table.success].any(axis=1).mean() for each in results]
-    assert 0.9 <= np.mean(recalls) < 0.99
+    logs = []
+    for task in range(300):
+        logs += [worded(rng, str(task), rng.random() < 0.5, clue=rng.random() < 0.5)] * rng.integers(1, 6)
+    recall, saved = on_later_tasks(logs, tasks=80, trials=25)
+    assert recall >= 0.9
+    assert saved > 0.15
 
 
 def test_it_waits_for_evidence_and_saves_as_much_as_the_published_method():

@@ -116,7 +116,7 @@ def test_logs_that_cannot_be_fitted_on_are_named(given, message):
 
 
 def test_with_too_few_successes_it_says_so_and_aborts_nothing(caplog):
-    assert Gate.fit(logs(0, 12)).replay(logs(1)).aborted == 0
+    assert Gate.fit(logs(0, 6)).replay(logs(1)).aborted == 0
     assert "Too few successes" in caplog.text
 
 
