@@ -182,8 +182,11 @@ def _fit_words(
     # Every fold and both targets are columns of one problem, which conjugate gradients solves at once.
     in_training = fold[:, None] != np.arange(FOLDS)
     row_weights = (in_training * weight[:, None] / weight.max()).repeat(2, axis=1)
-    centred = targets - np.average(targets, axis=0, weights=weight)
-    residual = matrix.transposed_times(row_weights * np.tile(centred, FOLDS))
+    # Each fold is centred on its own mean. Otherwise common words would learn how many successes it left out,
+    # and its outputs would run against the outcomes.
+    tiled = np.tile(targets, FOLDS)
+    centred = tiled - (row_weights * tiled).sum(axis=0) / (row_weights.sum(axis=0) + 1e-30)
+    residual = matrix.transposed_times(row_weights * centred)
     solution = np.zeros_like(residual)
     direction = residual
     size = (residual**2).sum(axis=0)

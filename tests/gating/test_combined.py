@@ -140,10 +140,8 @@ def test_old_groups_fade_and_the_number_of_tasks_is_bounded(monkeypatch):
 
 @pytest.mark.parametrize(("handicap", "ranking"), [(False, "forecast"), (True, "turn_cap")])
 def test_a_simple_rule_takes_over_where_it_clearly_leads(monkeypatch, handicap, ranking):
-    if handicap:  # the forecasts learn nothing, and their priority falls with every turn
-        for name in ("FAILURE_PENALTY", "COST_PENALTY"):
-            monkeypatch.setattr(f"doomcut.probes.fit_combined.{name}", 1e15)
-        monkeypatch.setattr("doomcut.probes.fit_combined.TURN_EXPONENT", -1)
+    if handicap:  # the forecast's priority is always highest at the first turn, where nothing is known
+        monkeypatch.setattr("doomcut.probes.fit_combined.TURN_EXPONENT", -100)
     rng = np.random.default_rng(0)
     logs = [worded(rng, str(n), n % 2, turns=4 if n % 2 else 12) for n in range(400)]
     gate = Gate.fit(logs[:200], audit_probability=0)
@@ -175,25 +173,37 @@ def test_a_few_episodes_give_a_gate_that_saves_and_keeps_its_promise(episodes, l
     assert saved > least_saved
 
 
-def second_turn_auc(logs, fit, **changes):
+def held_out_auc(logs, fit, **changes):
+    """How well the scores of all turns tell failures from successes."""
     data = replace(dataset_of(examples_of(logs, 1)), **changes)
     table = fit_scorer(data, fit).table
-    scored = ~fit & table.decisions[:, 1]
-    return roc_auc_score(~table.success[scored], table.scores[scored, 1])
+    episode, turn = (table.decisions & ~fit[:, None]).nonzero()
+    return roc_auc_score(~table.success[episode], table.scores[episode, turn])
 
 
 def test_the_prior_ranks_episodes_before_any_has_succeeded():
     rng = np.random.default_rng(0)
     logs = [transcript(rng, str(number)) for number in range(300)]
     first_failures = np.array([number < 40 and not log["reward"] for number, log in enumerate(logs)])
-    assert second_turn_auc(logs, first_failures) > 0.8
-    assert second_turn_auc(logs, first_failures, prior=Prior()) < 0.7
+    assert held_out_auc(logs, first_failures) > 0.8
+    assert held_out_auc(logs, first_failures, prior=Prior()) < 0.7
 
 
 def test_a_job_s_own_episodes_overrule_the_prior():
     rng = np.random.default_rng(0)
     logs = [transcript(rng, str(number), rewards=(1, 0)) for number in range(400)]  # errors mean success
-    assert second_turn_auc(logs, np.arange(400) < 200) > 0.8
+    assert held_out_auc(logs, np.arange(400) < 200) > 0.9
+
+
+def test_out_of_fold_scores_do_not_run_against_rare_successes():
+    """A fold that holds a success leaves fewer in the others, which must not be read as a sign of failure."""
+    rng = np.random.default_rng(0)
+    aucs = []
+    for _ in range(20):
+        data = dataset_of(examples_of([worded(rng, str(n), n < 4, clue=False) for n in range(100)], 1))
+        scores = fit_scorer(data, np.ones(100, bool)).table.scores[:, 2]
+        aucs.append(roc_auc_score(~data.table.success, scores))
+    assert np.mean(aucs) > 0.35
 
 
 def test_the_recall_holds_where_the_scorer_can_memorise_its_own_episodes():
