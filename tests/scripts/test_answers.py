@@ -330,6 +330,20 @@ def test_the_verdict_on_training_goes_by_the_intervals(findings, figures, headli
     assert (names["gate"].settings.audit_probability if names else None) == audits
 
 
+def test_a_few_episodes_give_no_verdict(findings):
+    run = forecast(1, 2)
+    run = run.model_copy(update={"logged": run.logged.model_copy(update={"episodes": 40})})
+    told = answer(findings.evaluation, Question(purpose="training", training=run))
+    assert "cannot say" in told.headline and not told.lines
+
+    rng = np.random.default_rng(0)
+    rare = replace(simulated_table(rng, 400), success=np.arange(400) % 40 == 0)
+    evaluation, question = ask(rare)
+    told = answer(evaluation, question.model_copy(update={"kind": "logs"}))
+    assert "cannot say" in told.headline
+    assert "doomcut.Gate(aim='collection')" in told.lines[0].text
+
+
 def test_each_trainer_gets_its_own_lines(findings):
     def lines(trainer):
         settings = {"success_at": 0.5}

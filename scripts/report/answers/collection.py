@@ -13,6 +13,8 @@ WORTHWHILE = 1.05
 LEAST_LEAD = 1.03
 """doomcut must yield this many times what the best simple rule does."""
 FEW_SUCCESSES = 100
+TOO_FEW_SUCCESSES = 30
+"""With fewer, even a large gain would go unseen."""
 FEW_SPLITS = 5
 
 _CAVEATS = {
@@ -55,12 +57,14 @@ def answer_collection(evaluation: Evaluation, question: Question) -> Answer:
             sheet=sheet,
             lines=[limit_lines(evaluation, yields.limit.rule, yields.limit.count)],
         )
-    if max(gate.gain, simple.gain) > WORTHWHILE:
+    if max(gate.gain, simple.gain) > WORTHWHILE or evaluation.successes < TOO_FEW_SUCCESSES:
         more = "Collect more episodes, of more tasks."
         if evaluation.splits < FEW_SPLITS:
             more = "Evaluate over more splits, with --splits or calibration.splits."
-        reason = f"The figures look good, but their 95% interval allows for no gain at all. {more}"
-        return Answer("This evaluation cannot say whether aborts would pay.", [reason, *cautions], sheet)
+        reason = f"A gain is possible, but the 95% intervals allow for none at all. {more}"
+        headline = "This evaluation cannot say whether aborts would pay."
+        lines = _online_lines(question, "Meanwhile, this gate finds out as it goes what pays")
+        return Answer(headline, [reason, *cautions], sheet, lines)
     reason = (
         f"At no recall does a rule give {WORTHWHILE - 1:.0%} more successes per "
         f"{evaluation.unit.removesuffix('s')}."
@@ -97,11 +101,16 @@ def _turn_on(
             "cheaper without doomcut."
         )
     lines = frozen_gate_lines(evaluation, question, yields.target, audits)
-    if question.kind == "logs":
-        online = f"import doomcut\ngate = {call('doomcut.Gate', aim='collection', **question.settings)}"
-        where = "Or, if the policy or the tasks will change, use a gate that finds its own recall as it goes"
-        lines.append(Lines(where, "python", online))
+    where = "Or, if the policy or the tasks will change, use a gate that finds its own recall as it goes"
+    lines += _online_lines(question, where)
     return Answer(headline, reasons + _cautions(evaluation), sheet, lines, uses_gate=True)
+
+
+def _online_lines(question: Question, where: str) -> list[Lines]:
+    if question.kind != "logs":  # The collector's gate, and one for a user's own scores, are frozen.
+        return []
+    gate = call("doomcut.Gate", aim="collection", **question.settings)
+    return [Lines(where, "python", f"import doomcut\ngate = {gate}")]
 
 
 def _pays(evaluation: Evaluation, outlook: Outlook) -> bool:

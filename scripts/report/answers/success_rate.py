@@ -58,7 +58,7 @@ def errors_at(
     from_audits = flagged * share * (1 - share) * (1 / audits - 1) / evaluation.episodes
     from_rollouts = spread.within_task * (1 / spent - 1) / evaluation.episodes
     fixed = _variance_of_tasks(evaluation, spread)
-    can_thin = spread.rollouts * spent >= 1
+    can_thin = spread.rollouts * spent > 1
     return Errors(
         target=target,
         audits=audits,

@@ -13,7 +13,10 @@ WORTHWHILE = 1.05
 """The least gain in variance x tokens for which a change to a training job is worth its trouble."""
 ABORTS_WORTHWHILE = 1.03
 """What aborts must earn on top of the baseline. They take no further work, so the estimate alone decides."""
+TOO_FEW_EPISODES = 100
+"""With fewer, a simulation would only repeat the same few episodes."""
 
+_CANNOT_SAY = "These logs cannot say whether training gets cheaper. Evaluate more steps."
 _LABELS = {
     "gate": "doomcut",
     "baseline_only": "doomcut, baseline only",
@@ -38,7 +41,9 @@ def answer_training(evaluation: Evaluation, question: Question) -> Answer:
     aborts_pay = (run.abort_gain or 0) > ABORTS_WORTHWHILE
     baseline_pays = baseline is not None and _pays(baseline.gain, baseline.gain_interval)
     chosen = None
-    if _pays(gate.gain, gate.gain_interval) and (aborts_pay or not baseline_pays):
+    if forecast.logged.episodes < TOO_FEW_EPISODES:
+        headline = _CANNOT_SAY
+    elif _pays(gate.gain, gate.gain_interval) and (aborts_pay or not baseline_pays):
         chosen = gate
         headline = f"Turn aborts on: training gets {gate.gain:.2f} times cheaper, in variance x {unit}."
     elif baseline and baseline_pays:
@@ -50,7 +55,7 @@ def answer_training(evaluation: Evaluation, question: Question) -> Answer:
         # In shadow mode the trainers' plugins keep the trainer's own advantages, and so lose the baseline.
         settings["audit_probability"] = 1
     elif max(gate.gain, run.baseline_gain or 0) > WORTHWHILE:
-        headline = "These logs cannot say whether training gets cheaper: the interval allows for no gain."
+        headline = _CANNOT_SAY
     else:
         headline = "Leave aborts off: training does not get cheaper."
 
