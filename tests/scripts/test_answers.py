@@ -314,9 +314,9 @@ def forecast(baseline, aborts, margin=0.05):
 @pytest.mark.parametrize(
     ("figures", "headline", "audits"),
     [
-        ((1.2, 1.25), "Turn aborts on: training gets 1.50 times cheaper", 0.1),
-        ((1.4, 0.9), "leave aborts off: training gets 1.40 times cheaper", 1),
-        ((0.7, 1.2), "Leave aborts off: training does not get cheaper", None),
+        ((1.2, 1.25), "1.50 times cheaper, in variance x tokens. Turn aborts on", 0.1),
+        ((1.4, 0.9), "1.40 times cheaper, in variance x tokens. Use doomcut's baseline", 1),
+        ((0.7, 1.2), "Training does not get cheaper. Leave aborts off", None),
         ((1.1, 1.1, 0.5), "cannot say", None),
     ],
 )

@@ -45,19 +45,19 @@ def answer_training(evaluation: Evaluation, question: Question) -> Answer:
         headline = _CANNOT_SAY
     elif _pays(gate.gain, gate.gain_interval) and (aborts_pay or not baseline_pays):
         chosen = gate
-        headline = f"Turn aborts on: training gets {gate.gain:.2f} times cheaper, in variance x {unit}."
+        headline = f"Training gets {gate.gain:.2f} times cheaper, in variance x {unit}. Turn aborts on."
     elif baseline and baseline_pays:
         chosen = baseline
         headline = (
-            f"Use doomcut's baseline, and leave aborts off: training gets {baseline.gain:.2f} times cheaper, "
-            f"in variance x {unit}."
+            f"Training gets {baseline.gain:.2f} times cheaper, in variance x {unit}. Use doomcut's baseline, "
+            "and leave aborts off."
         )
         # In shadow mode the trainers' plugins keep the trainer's own advantages, and so lose the baseline.
         settings["audit_probability"] = 1
     elif max(gate.gain, run.baseline_gain or 0) > WORTHWHILE:
         headline = _CANNOT_SAY
     else:
-        headline = "Leave aborts off: training does not get cheaper."
+        headline = "Training does not get cheaper. Leave aborts off."
 
     reasons = [_effects(evaluation, run), *_shares(run), *_alternatives(evaluation, run), basis]
     lines = _gate_lines(question, settings, aborts=chosen is gate) if chosen else []
