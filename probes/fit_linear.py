@@ -75,5 +75,9 @@ def fit_linear(
     hessians = [hessian(weights, part) for part in parts]
     whole = sum(hessians) + np.diag(penalties)
     for part, own in zip(parts, hessians, strict=True):
-        outputs[part] += inputs[part] @ np.linalg.solve(whole - own, slopes[part] @ inputs[part])
+        step = np.linalg.solve(whole - own, slopes[part] @ inputs[part])
+        # The step may not move the mean output. That would only tell how many successes the fold holds, and
+        # would shift its rows against the other folds, which share one threshold.
+        step[-1] -= whole[-1] @ step / whole[-1, -1]
+        outputs[part] += inputs[part] @ step
     return LinearFit(weights, outputs)
