@@ -77,7 +77,7 @@ def run_live(run: StoredRun, seed: int) -> list[Outcome]:
                 running.append(_turns(session, run.logs[id(example)]))
         while running:
             running = [episode for episode in running if next(episode, False)]
-        outcomes += [session.outcome for session in sessions]
+        outcomes += [session.example().outcome for session in sessions]
     return outcomes
 
 

@@ -53,7 +53,7 @@ class _Comparison:
     def __init__(self, steps: Sequence[Step], plain: Tally) -> None:
         self._plain = plain
         sizes = [sum(map(len, step)) for step in steps]
-        self._step_starts = np.cumsum(sizes) - sizes
+        self._step_starts = np.cumsum([0, *sizes[:-1]], dtype=int)
         numbers: dict[str, int] = {}
         self._unit = np.array([numbers.setdefault(each.unit, len(numbers)) for each in episodes_in(steps)])
         # Weights that are never 0 (the Bayesian bootstrap) keep every resampled ratio defined.

@@ -60,7 +60,8 @@ def forecast_training(
         groups = _first(job.groups(revisit_share=revisits), min(MOST_SIMULATED, wanted - len(examples)))
     run = logged + filled_steps(groups, step_episodes)
 
-    replayed = replay_gate(Gate(spawn=inline, **settings.model_dump() | {"mode": "abort"}), run)
+    aborting = settings.model_copy(update={"mode": "abort"})
+    replayed = replay_gate(Gate(spawn=inline, **aborting.model_dump()), run)
     gate = tally_outcomes(run, replayed.outcomes)
     baseline_only = tally_outcomes(run, replayed.without_aborts)
     longer = None
