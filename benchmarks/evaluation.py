@@ -38,5 +38,8 @@ def main(logs: Path, copies: int = 10) -> None:
         if status:
             raise RuntimeError("`doomcut evaluate` failed")
         megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        rows.append([f"{count * len(episodes):,}", f"{seconds:.0f}", f"{megabytes:,.0f}"])
-    print_sheet(Sheet("doomcut evaluate", ["Episodes", "Seconds", "Peak MB"], rows))
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        rows.append(
+            [f"{count * len(episodes):,}", f"{seconds:.0f}", f"{cpu_seconds:.0f}", f"{megabytes:,.0f}"]
+        )
+    print_sheet(Sheet("doomcut evaluate", ["Episodes", "Seconds", "CPU seconds", "Peak MB"], rows))

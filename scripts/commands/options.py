@@ -1,11 +1,12 @@
 """The options that `calibrate`, `evaluate` and `show` share, and the three kinds of source that they read."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
+    from ..report.answers.question import Kind
     from .asking import Request
     from .sources import Job, Logs, Source
     from .training_judge import Recipe
@@ -122,7 +123,6 @@ PolicyBillions = Annotated[
     ),
 ]
 
-Kind = Literal["run", "table", "logs"]
 FIELDS = ("task", "reward", "messages", "unit", "group", "rewards", "rewards_by")
 JOB = ("recall", "method", "promise", "delta", "cost", "scorer", "seed", "success_at", "test_share")
 _JUDGE = ("judge_layers", "judge_tokens", "policy_billions")
@@ -139,7 +139,7 @@ class Options:
         self._given = {name: value for name, value in options.items() if value is not None}
         if "auditor" in self._given:
             raise ValueError("--auditor was removed. Use --judge MODEL, which fine-tunes the model first")
-        self.kind = _kind(source, has_messages="messages" in self._given)
+        self.kind: Kind = _kind(source, has_messages="messages" in self._given)
         read_as = f"{source} is read as {_NAMES[self.kind]}"
         for name in self._given:
             flag = _flag(name)
@@ -226,7 +226,7 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _kind(source: Path, has_messages: bool) -> Kind:
+def _kind(source: Path, has_messages: bool) -> "Kind":
     from ...rollout.transcripts import is_score_table
 
     if (source / "run.json").is_file() and any((source / name).is_dir() for name in ("episodes", "labelled")):

@@ -87,7 +87,7 @@ class YieldSearch:
 
     def _effect(self, flags: np.ndarray) -> _Effect:
         avoided = avoided_rounds(flags, self._table)
-        return _Effect(kept=~avoided.any(axis=1), saved=self._costs.sum(axis=1, where=avoided))
+        return _Effect(kept=avoided.sum(axis=1) == 0, saved=self._costs.sum(axis=1, where=avoided))
 
     def _choose(self, effects: Sequence[_Effect], known: np.ndarray, audits: float = 0) -> int:
         """Give the place of the best effect. Its recall counts one standard error lower, against luck."""

@@ -37,3 +37,17 @@ def test_a_step_comes_from_a_field_or_else_from_a_name(write, name, record, step
 def test_the_field_of_groups_that_the_user_names_may_hold_the_step(read):
     [episode] = read(CHAT | {"meta": {"update": 7}}, group="meta.update")
     assert episode.step == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "writer"),
+    [
+        ("1.jsonl", VERL, "verl"),
+        ("a.jsonl", {"step": 1, "prompt": "Go.", "completion": "Gone.", "won": 1, "advantage": 0}, "TRL"),
+        ("a.jsonl", {"example_id": 1, "prompt": "Go.", "completion": turn(), "reward": 1}, "verifiers"),
+        ("transcripts.jsonl", CHAT, "proxy"),
+        ("a.jsonl", CHAT, ""),
+    ],
+)
+def test_the_format_tells_what_wrote_the_logs(write, name, record, writer):
+    assert read_transcripts(write(name, [record])).writer == writer
