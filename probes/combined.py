@@ -110,9 +110,9 @@ class Combined(BaseModel, frozen=True):
     """The history of the episodes that it was fitted on. An online gate keeps its own instead."""
     ranking: Ranking = "forecast"
     cost_exponent: FiniteFloat = 0.7
-    turn_exponent: FiniteFloat = 0.0
-    """What an abort saves counts as tokens to come ** cost_exponent * turn ** turn_exponent. The defaults
-    are for the stored scorers that lack these two fields."""
+    spent_exponent: FiniteFloat = 0.0
+    """The priority takes the tokens to come and the tokens spent to these two powers. The defaults are for
+    the stored scorers that lack these fields."""
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -152,17 +152,17 @@ class Combined(BaseModel, frozen=True):
             episode_sums=running_totals(text.new_words.sums(self.all_words.table), text.first_row),
         )
 
-    def predict(self, inputs: np.ndarray, turn: Any) -> Prediction:
-        """Apply both linear models to what `read_turn` or `read_rows` returned."""
+    def predict(self, inputs: np.ndarray, tokens: Any) -> Prediction:
+        """Apply both linear models to what `read_turn` or `read_rows` returned, after so many tokens."""
         _, _, failure, remaining = self._arrays
         return self.prediction(
             failure_logit=inputs @ failure[:-1] + failure[-1],
             log_remaining=inputs @ remaining[:-1] + remaining[-1],
-            turn=turn,
+            tokens=tokens,
         )
 
-    def prediction(self, failure_logit: Any, log_remaining: Any, turn: Any) -> Prediction:
-        log_saving = self.cost_exponent * log_remaining + self.turn_exponent * np.log(turn)
+    def prediction(self, failure_logit: Any, log_remaining: Any, tokens: Any) -> Prediction:
+        log_saving = self.cost_exponent * log_remaining + self.spent_exponent * np.log1p(tokens)
         priority = log_saving - log_expit(-failure_logit)
         # Rounding makes equal episodes tie exactly, whether they are scored alone or among others.
         return Prediction(failure=expit(failure_logit), priority=priority.round(8))

@@ -16,7 +16,7 @@ from .combined import (
     memories,
     standardised,
 )
-from .features import BUCKETS
+from .features import BUCKETS, OWN_SIGNAL
 from .fit_linear import LOGISTIC, POISSON, fit_linear
 from .history import TypicalEpisode
 from .prior import Prior
@@ -28,9 +28,12 @@ WORD_PENALTY = 0.4
 FAILURE_PENALTY = 60.0
 COST_PENALTY = 100.0
 
-TURN_EXPONENT = 0.2
+OWN_INPUT_PENALTY = 15.0
+"""The lighter penalty on failure's weight for an input that the prior's logs lack, such as a probe."""
+
+SPENT_EXPONENT = 0.25
 """This allows for the value of waiting: a young episode can still be stopped later, when more is known. It
-also makes a forecast that knows nothing lean toward a turn cap."""
+also makes a forecast that knows nothing lean toward a token cap."""
 
 WORD_STEPS = 10
 """The steps of conjugate gradients. Stopping early regularises too."""
@@ -93,7 +96,7 @@ def fit_combined(
         row_weights=weights,
         fold=targets.fold,
         prior=np.array([prior.failure_logit.get(name, 0.0) for name in columns]),
-        penalty=FAILURE_PENALTY,
+        penalty=np.array([OWN_INPUT_PENALTY if _is_own(name) else FAILURE_PENALTY for name in columns]),
     )
     cost = fit_linear(
         POISSON,
@@ -116,10 +119,14 @@ def fit_combined(
         all_words=all_words,
         typical=typical,
         cost_exponent=1,
-        turn_exponent=TURN_EXPONENT,
+        spent_exponent=SPENT_EXPONENT,
     )
     log_remaining = cost.out_of_fold + math.log(token_scale)
-    return scorer, scorer.prediction(failure.out_of_fold, log_remaining, rows.turn[fit])
+    return scorer, scorer.prediction(failure.out_of_fold, log_remaining, rows.tokens[fit])
+
+
+def _is_own(name: str) -> bool:
+    return name.startswith(OWN_SIGNAL) or name.endswith("logprob") or name == "probe"
 
 
 class _WordMatrix:

@@ -43,7 +43,7 @@ def fit_linear(
     row_weights: np.ndarray,
     fold: np.ndarray,
     prior: np.ndarray,
-    penalty: float,
+    penalty: float | np.ndarray,
 ) -> LinearFit:
     """The last of the `[rows, inputs]` is the constant 1. `penalty` pulls the other weights to `prior`."""
     centre = np.append(prior, 0)
@@ -53,7 +53,7 @@ def fit_linear(
         outputs = inputs @ weights
         pull = penalties * (weights - centre)
         value = row_weights @ (family.partition(outputs) - targets * outputs) + pull @ (weights - centre) / 2
-        return value, (row_weights * (family.mean(outputs) - targets)) @ inputs + pull
+        return float(value), (row_weights * (family.mean(outputs) - targets)) @ inputs + pull
 
     def hessian(weights: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         part = inputs[rows]

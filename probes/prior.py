@@ -20,4 +20,4 @@ class Prior(BaseModel, frozen=True):
 
 @cache
 def shipped_prior() -> Prior:
-    return Prior.model_validate_json(resources.files(__package__).joinpath("prior.json").read_bytes())
+    return Prior.model_validate_json(resources.files("doomcut.probes").joinpath("prior.json").read_bytes())

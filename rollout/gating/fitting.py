@@ -265,7 +265,7 @@ def _fit_combined(
     combined, out_of_fold = fit_combined(
         rows, fit_rows, targets, past=row_pasts, typical=typical, prior=data.prior
     )
-    scores, priorities = combined.predict(combined.read_rows(rows, row_pasts), rows.turn)
+    scores, priorities = combined.predict(combined.read_rows(rows, row_pasts), rows.tokens)
     in_sample = data.scored(scores, priorities).priorities
     scores[fit_rows] = out_of_fold.failure
     priorities[fit_rows] = out_of_fold.priority

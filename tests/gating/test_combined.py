@@ -141,7 +141,7 @@ def test_old_groups_fade_and_the_number_of_tasks_is_bounded(monkeypatch):
 @pytest.mark.parametrize(("handicap", "ranking"), [(False, "forecast"), (True, "turn_cap")])
 def test_a_simple_rule_takes_over_where_it_clearly_leads(monkeypatch, handicap, ranking):
     if handicap:  # the forecast's priority is always highest at the first turn, where nothing is known
-        monkeypatch.setattr("doomcut.probes.fit_combined.TURN_EXPONENT", -100)
+        monkeypatch.setattr("doomcut.probes.fit_combined.SPENT_EXPONENT", -100)
     rng = np.random.default_rng(0)
     logs = [worded(rng, str(n), n % 2, turns=4 if n % 2 else 12) for n in range(400)]
     gate = Gate.fit(logs[:200], audit_probability=0)
