@@ -17,6 +17,7 @@ class Scenario:
     recall: float = 0.9
     runs_to_cap: bool = True
     """Whether doomed episodes mostly run to a turn cap, or have a long tail of lengths."""
+    success_rate: float = 0.4
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,9 @@ class Run:
 
 
 def simulate_run(scenario: Scenario, rng: np.random.Generator) -> Run:
-    """Simulates episodes of which 40% succeed. An episode's second turn stands for all after its flag."""
+    """Simulates independent episodes. An episode's second turn stands for all after its flag."""
     count = scenario.episodes
-    success = rng.random(count) < 0.4
+    success = rng.random(count) < scenario.success_rate
     flagged = rng.random(count) < np.where(success, 1 - scenario.recall, 0.8)
     aborted = flagged & (rng.random(count) >= scenario.audit_probability)
     doomed_turns = rng.integers(15, 20, count) if scenario.runs_to_cap else rng.geometric(0.15, count)
@@ -104,9 +105,11 @@ def simulate(scenario: Scenario, runs: int = 1000, seed: int = 0) -> dict[str, A
     saved_estimates = np.array([run.accounts.tokens_saved() for run in found])
     recall = np.array([run.recall for run in found])
     recall_estimates = np.array([run.accounts.recall() for run in found])
+    rate_estimates = np.array([run.accounts.success_rate() for run in found])
     return {
         "tokens saved": accuracy(saved / saved.mean(), saved_estimates / saved.mean()),
         "recall": accuracy(recall, recall_estimates),
+        "success rate": accuracy(np.full(runs, scenario.success_rate), rate_estimates),
     }
 
 

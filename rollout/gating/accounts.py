@@ -163,25 +163,38 @@ class Accounts(BaseModel):
             return self.succeeded / (self.succeeded + self.aborted * lost_share)
 
         count = self.audits.effective_count
-        share = min(1.0, self.audits.successes / self.audits.weight)
-        # This is Jeffreys' interval, which has a width even with no audited success. The aborted episodes
-        # are a finite sample too, so their noise is added to that of the audits.
-        size = 1 / (1 / count + 1 / self.aborted)
-        hits = share * size + 0.5
-        misses = (1 - share) * size + 0.5
-        low = recall_at(float(betaincinv(hits, misses, 1 - TAIL)) if share < 1 else 1)
-        high = recall_at(float(betaincinv(hits, misses, TAIL)) if share > 0 else 0)
+        share, least_lost, most_lost = self._lost_share()
+        low = recall_at(most_lost)
+        high = recall_at(least_lost)
         value = recall_at(share)
         if count >= 2:  # a ratio of estimates is biased upwards, and this removes the leading term
             lost_variance = self.aborted**2 * share * (1 - share) / (count - 1)
             value -= value**3 * lost_variance / self.succeeded**2
         return Estimate(value=min(max(value, low), high), low=low, high=high)
 
-    def success_rate(self) -> float | None:
-        """Estimate what the success rate would have been without aborts."""
-        if not self._estimable:
+    def success_rate(self) -> Estimate | None:
+        """Estimate what the success rate would have been without aborts.
+
+        The interval is for the mean chance of success on the tasks that were run. So it allows for the luck
+        of each episode and of the audits, but not for the choice of tasks, if a task has several episodes.
+        """
+        episodes = self.episodes - self.errors
+        if not self._estimable or not episodes:
             return None
-        return ratio(self.succeeded + self._over_aborts(self.audits.successes), self.episodes - self.errors)
+        lost = self._lost_share() if self.aborted else Estimate(0.0, 0.0, 0.0)
+        value = (self.succeeded + self.aborted * lost.value) / episodes
+        sampled = _share_among(value, size=episodes)
+        # The two errors are independent, so on each side their margins add as squares.
+        aborted_share = self.aborted / episodes
+        below = math.hypot(value - sampled.low, aborted_share * (lost.value - lost.low))
+        above = math.hypot(sampled.high - value, aborted_share * (lost.high - lost.value))
+        return Estimate(value=value, low=max(0.0, value - below), high=min(1.0, value + above))
+
+    def _lost_share(self) -> Estimate:
+        """Estimate the share of the aborted episodes that would have succeeded."""
+        # The aborted episodes are a finite sample too, so their noise is added to that of the audits.
+        size = 1 / (1 / self.audits.effective_count + 1 / self.aborted)
+        return _share_among(min(1.0, self.audits.successes / self.audits.weight), size=size)
 
     def mean_reward(self) -> float | None:
         """Estimate what the mean reward would have been without aborts."""
@@ -208,9 +221,18 @@ class Accounts(BaseModel):
             **with_interval("saved/tokens_estimated", saved),
             "saved/fraction_estimated": ratio(saved.value, saved.value + self.generated) if saved else None,
             **with_interval("recall/estimated", self.recall()),
-            "success/rate_estimated": self.success_rate(),
+            **with_interval("success/rate_estimated", self.success_rate()),
             "reward/mean_estimated": self.mean_reward(),
         }
+
+
+def _share_among(share: float, *, size: float) -> Estimate:
+    """Give a share of so many trials Jeffreys' interval, which has a width even if none of them succeeded."""
+    hits = share * size + 0.5
+    misses = (1 - share) * size + 0.5
+    low = float(betaincinv(hits, misses, TAIL)) if share > 0 else 0.0
+    high = float(betaincinv(hits, misses, 1 - TAIL)) if share < 1 else 1.0
+    return Estimate(value=share, low=min(low, share), high=max(high, share))
 
 
 def weighted_tokens(tokens: Sequence[int], values: Sequence[float]) -> float:

@@ -16,6 +16,11 @@ KEYS: dict[str, dict[str, str]] = {
         "success/rate_estimated, reward/mean_estimated": (
             "The success rate and mean reward that there would be without aborts. (G)"
         ),
+        "success/rate_estimated_low, success/rate_estimated_high": (
+            "The interval for the mean chance of success on the tasks that were run. It allows for the luck "
+            "of each episode and of the audits. If each episode has a task of its own, it holds for new "
+            "tasks too; if tasks repeat, it is too narrow for that. (G)"
+        ),
         "turns/ok, turns/rejected": (
             "Replies whose action the environment carried out, and those whose action it refused."
         ),

@@ -34,6 +34,8 @@ _FROM_ACCOUNTS = (
     "recall/estimated_low",
     "recall/estimated_high",
     "success/rate_estimated",
+    "success/rate_estimated_low",
+    "success/rate_estimated_high",
     "reward/mean_estimated",
 )
 _SAVINGS = ("tokens", "fraction", "net_fraction", "gpu_seconds", "money")

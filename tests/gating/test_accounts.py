@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.audits import SCENARIOS, simulate
+from benchmarks.audits import SCENARIOS, Scenario, simulate, simulate_run
 from doomcut import Outcome
 from doomcut.rollout.gating.accounts import Accounts, Estimate
 
@@ -14,6 +14,23 @@ def test_estimates_are_unbiased_and_intervals_cover_without_being_too_wide(scena
         assert abs(result.bias) < 3 * result.standard_error
         assert result.coverage >= 0.92
         assert result.width < (1.25 if scenario.episodes >= 1000 else 1.6)
+
+
+@pytest.mark.parametrize("success_rate", [0.03, 0.9])
+@pytest.mark.parametrize("audit_probability", [0.02, 1])
+def test_the_success_rate_is_covered_at_any_rate_and_with_few_audits_or_no_aborts(
+    success_rate, audit_probability
+):
+    scenario = Scenario(1000, audit_probability, recall=0.6, success_rate=success_rate)
+    rng = np.random.default_rng(0)
+    if audit_probability == 1:
+        estimates = [
+            Accounts(episodes=1000, succeeded=each) for each in rng.binomial(1000, success_rate, 400)
+        ]
+    else:
+        estimates = [simulate_run(scenario, rng).accounts for _ in range(400)]
+    rates = [each.success_rate() for each in estimates]
+    assert np.mean([each.low <= success_rate <= each.high for each in rates if each]) >= 0.92
 
 
 def gradually_stopped(rng):
@@ -53,7 +70,14 @@ def test_they_hold_when_each_episode_has_chances_of_its_own():
         true_recall = accounts.succeeded / successes
         token_errors.append(tokens.value / saved - 1)
         recall_errors.append(recall.value - true_recall)
-        covered.append([tokens.low <= saved <= tokens.high, recall.low <= true_recall <= recall.high])
+        rate = accounts.success_rate()
+        covered.append(
+            [
+                tokens.low <= saved <= tokens.high,
+                recall.low <= true_recall <= recall.high,
+                rate.low <= 0.4 <= rate.high,
+            ]
+        )
     assert abs(np.mean(token_errors)) < 0.015
     assert abs(np.mean(recall_errors)) < 0.015
     assert np.mean(covered, axis=0).min() >= 0.92
@@ -75,7 +99,7 @@ def accounts_of(aborted, audits):
 def test_audits_stand_for_the_aborted():
     accounts = accounts_of(18, [(1.0, 10), (0.5, 30)])
     assert accounts.tokens_saved().value == pytest.approx(18 * 20)
-    assert accounts.success_rate() == pytest.approx((50 + 10) / 70)
+    assert accounts.success_rate().value == pytest.approx((50 + 10) / 70)
     assert accounts.mean_reward() == pytest.approx((50 + 15) / 70)
 
 
