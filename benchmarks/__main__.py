@@ -15,6 +15,7 @@ BENCHMARKS = (
     "audits",
     "calibration",
     "check",
+    "collection",
     "evaluation",
     "faults",
     "forecast",

@@ -26,6 +26,14 @@ def as_gate(source: GateSource, spawn: Spawn | None = None) -> Gate:
     return Gate.load(path, spawn=spawn, **settings) if path else Gate(spawn=spawn, **settings)
 
 
+def check_aim_is_training(aim: object) -> None:
+    if aim == "collection":
+        raise ValueError(
+            'a trainer cannot use aim="collection". It stops the successes of hard tasks, and its few audits '
+            "stand for hundreds of episodes each, which a clipped gradient cannot correct for. Leave aim out"
+        )
+
+
 def task_name(prompt: object) -> str:
     """Name a task by its prompt. Equal prompts get the same name, in every process and after a resume."""
     text = json.dumps(prompt, sort_keys=True, default=_content_of)

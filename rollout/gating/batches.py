@@ -15,7 +15,7 @@ from .policy import Policy, threshold_flagging, threshold_losing
 from .session import Decider, Session
 from .state import DEFAULT_GROUP_SIZE, GateState
 from .types import START, Forecast, Metrics, Query, SessionSetup, Verdict
-from .window import LEAST_OF_EACH_OUTCOME
+from .window import LEAST_TO_FIT
 
 LEAST_BATCH = 16
 MOST_BATCHES = 32
@@ -206,10 +206,7 @@ def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> G
         return GateBatch(setup, policy=None, allowance=allowance, size=episodes)
     policy = online_policy(state, allowance.flag_share, gradual=settings.stopping == "gradual")
     if policy is None:
-        note = (
-            f"The gate is still learning. It needs {LEAST_OF_EACH_OUTCOME} failures and as "
-            f"many successes (rewards of at least {settings.success_at:g}), each of more than one turn."
-        )
+        note = f"The gate is still learning. It needs {LEAST_TO_FIT} episodes of more than one turn."
         return GateBatch(replace(setup, note=note), policy=None, allowance=allowance, size=episodes)
 
     forecaster = policy.forecaster
@@ -244,11 +241,20 @@ def online_policy(state: GateState, flag_share: float, *, gradual: bool) -> Poli
     if forecaster is None:
         return None
     history = state.history if forecaster.combined else None
+    if forecaster.collection_rule:
+        return Policy(forecaster, threshold=0.0, gradual=True, history=history)
+    if not forecaster.has_both_outcomes:  # nothing yet shows what an abort would risk, or what it would gain
+        return Policy(forecaster, history=history)
     successes = np.reshape(state.success_priorities, (-1, 2))
+    # The guarantee rests on the budget alone. So as soon as that allows an abort, what lies beyond every
+    # success may be flagged, even if the successes are too few to place a threshold for so small a share.
+    is_open = state.budget.guarantee == "anytime" and state.budget.allowed_losses >= 1
+    least_share = 1.001 / (successes[:, 1].sum() + 1) if is_open else 0
     if not gradual or forecaster.best_threshold is None:
-        return Policy(forecaster, threshold=threshold_flagging(flag_share, successes), history=history)
+        threshold = threshold_flagging(max(flag_share, least_share), successes)
+        return Policy(forecaster, threshold=threshold, history=history)
     floor = state.budget.audit_probability
-    lost_share = flag_share * (1 - min(floor, 0.5))
+    lost_share = max(flag_share * (1 - min(floor, 0.5)), least_share)
     threshold = threshold_losing(lost_share, successes, floor=floor, lowest=forecaster.best_threshold)
     return Policy(forecaster, threshold=threshold, gradual=True, history=history)
 

@@ -22,7 +22,7 @@ from functools import lru_cache
 from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, PrivateAttr
+from pydantic import BaseModel, PrivateAttr, field_validator
 
 from .outcome import Outcome
 
@@ -30,7 +30,8 @@ Guarantee = Literal["anytime", "expected"]
 """With `anytime`, the recall over the run never falls under the target, with probability 1 - delta. With
 `expected`, the threshold is only steered towards the target."""
 
-BETS = (0.6, 0.3, 0.15, 0.075, 0.04, 0.02, 0.01, 0.005)
+BETS = (0.6, 0.3, 0.15, 0.075, 0.04, 0.02, 0.01, 0.005, 0.9)
+"""Saved evidence is in this order. The last is the boldest bet that `MOST_AUDITS` allows."""
 MOST_AUDITS = 0.6
 """The highest audit probability that a small budget can ask for."""
 EARLY_AUDITS = 14.0
@@ -79,7 +80,8 @@ class RecallBudget(BaseModel):
     delta: float = 0.05
     audit_probability: float = 0.1
     """The least audit probability. A batch's own is higher while the budget is short."""
-    guarantee: Guarantee = "anytime"
+    guarantee: Guarantee | None = "anytime"
+    """With None, no recall is promised, and every episode may be aborted."""
 
     successes: int = 0
     lost_bound: float = 0.0
@@ -93,6 +95,12 @@ class RecallBudget(BaseModel):
     _reserved: float = PrivateAttr(default=0)
     """The aborts that have been allowed to batches that are not yet settled."""
 
+    @field_validator("evidence")
+    @classmethod
+    def _add_newer_bets(cls, evidence: list[float | None]) -> list[float | None]:
+        """A bet that a saved gate did not place from its start cannot be joined midway."""
+        return evidence + [None] * (len(BETS) - len(evidence))
+
     @property
     def allowed_losses(self) -> float:
         return self.successes * (1 - self.recall) / self.recall
@@ -105,7 +113,7 @@ class RecallBudget(BaseModel):
 
     def allow(self, episodes: int, concurrent: int = 1) -> Allowance:
         """Reserve aborts for a batch. `concurrent` batches may be open at once, and share what is left."""
-        if self.guarantee == "expected":
+        if self.guarantee != "anytime":
             chance = self.audit_probability
             aborts = episodes
             boldness = 1 + (self.allowed_losses - self.lost_expected) / (2 * RESERVE)
@@ -159,7 +167,7 @@ def _add_evidence(total: float | None, bet: float, chances: list[float], least_c
 
 @lru_cache(maxsize=1)  # most batches have no audited success, and leave the evidence as it was
 def _martingale_bound(evidence: tuple[float | None, ...], delta: float) -> float:
-    """Return the N at which the mean of exp(bet * N - evidence) over the bets reaches 1 / delta."""
+    """Return the largest N at which the mean of exp(bet * N - evidence) over the bets is within 1 / delta."""
     from scipy.optimize import brentq  # it is slow to import, and every worker imports this module
 
     usable = [(bet, total) for bet, total in zip(BETS, evidence, strict=True) if total is not None]
@@ -169,4 +177,4 @@ def _martingale_bound(evidence: tuple[float | None, ...], delta: float) -> float
     limit = math.log(len(BETS) / delta)
     highest = ((totals + limit) / bets).min() + 1
     root = brentq(lambda lost: np.logaddexp.reduce(bets * lost - totals) - limit, 0, highest)
-    return float(np.asarray(root))
+    return float(np.floor(np.asarray(root) + 1e-9))  # N is a whole number

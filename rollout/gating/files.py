@@ -29,7 +29,7 @@ CASCADE = "cascade.json"
 
 MOST_ANCESTORS = 1000
 
-PROMISED = {"recall", "delta", "guarantee", "success_at"}
+PROMISED = {"aim", "recall", "delta", "guarantee", "success_at"}
 """The recall promise rests on these settings, so a saved value of one cannot be changed."""
 
 
@@ -75,7 +75,9 @@ def load(
         state = _read(Path(source))
     settings = settings or {}
     saved = state.settings.model_dump()
-    for name in sorted(state.settings.model_fields_set & PROMISED):
+    # Older gates stored no aim. A frozen gate refuses another one in words of its own.
+    stored = state.settings.model_fields_set | (set() if state.cascade else {"aim"})
+    for name in sorted(stored & PROMISED):
         if settings.get(name, saved[name]) != saved[name]:
             origin = source if isinstance(source, str | PathLike) else "this gate"
             raise ValueError(

@@ -40,6 +40,11 @@ log = logging.getLogger(__name__)
 PATIENCE = 100
 """The gate warns if this many episodes hold no success."""
 
+ONLINE_ONLY = (
+    'aim="collection" needs an online gate, and a frozen one keeps a recall instead. Make it with '
+    'Gate(aim="collection"), which needs no logs and no cascade'
+)
+
 
 class Gate(SessionSource):
     """Decides between turns whether an episode should go on.
@@ -48,9 +53,11 @@ class Gate(SessionSource):
     or `SharedGate`.
     """
 
-    def __init__(self, recall: float = 0.9, *, spawn: Spawn | None = None, **settings: float | str) -> None:
-        """`Gate(...)` makes an online gate. Its other keyword arguments are the fields of
-        [`Settings`](#settings).
+    def __init__(
+        self, recall: float | None = None, *, spawn: Spawn | None = None, **settings: float | str
+    ) -> None:
+        """`Gate(...)` makes an online gate. `recall`, which is 0.9 unless you give it, and the other keyword
+        arguments are the fields of [`Settings`](#settings).
 
         The scorer is [refitted in the background](#refits), so `check` and `finish` never wait for it. To
         run the refits on an executor of your own, pass its `submit` as `spawn`; a seed then no longer repeats
@@ -61,8 +68,11 @@ class Gate(SessionSource):
         self._lock = threading.RLock()
         self._saving = threading.Lock()
         self._warned = False
-        chosen = Settings.model_validate({"recall": recall} | settings)
-        budget = RecallBudget(recall=chosen.recall, delta=chosen.delta, guarantee=chosen.guarantee)
+        if recall is not None:
+            settings["recall"] = recall
+        chosen = Settings.model_validate(settings)
+        guarantee = chosen.guarantee if chosen.aim == "training" else None
+        budget = RecallBudget(recall=chosen.recall, delta=chosen.delta, guarantee=guarantee)
         self._set_state(GateState(settings=chosen, given=sorted(settings), budget=budget))
 
     def __reduce__(self) -> NoReturn:
@@ -87,6 +97,8 @@ class Gate(SessionSource):
         `method` and `promise`.
         """
         chosen = Settings.model_validate({"recall": recall} | settings)
+        if chosen.aim == "collection":
+            raise ValueError(ONLINE_ONLY)
         cascade = fit_on_logs(list(logs), chosen, method=method, promise=promise)
         return cls.load(GateState(settings=chosen, given=sorted(settings), cascade=cascade))
 
@@ -100,8 +112,8 @@ class Gate(SessionSource):
     ) -> Self:
         """Open a saved gate, a cascade, or a run's folder that holds a cascade.
 
-        `settings` override the saved ones, such as `mode`. The recall promise rests on `recall`, `delta`,
-        `guarantee` and `success_at`, so changing a saved value of those raises `ValueError`.
+        `settings` override the saved ones, such as `mode`. The recall promise rests on `aim`, `recall`,
+        `delta`, `guarantee` and `success_at`, so changing a saved value of those raises `ValueError`.
         """
         gate = cls(spawn=spawn)
         gate._set_state(files.load(path, settings))
@@ -333,6 +345,8 @@ class Gate(SessionSource):
 
     def _set_state(self, state: GateState) -> None:
         settings = state.settings
+        if settings.aim == "collection":
+            _check_collection(state)
         if state.cascade is None:
             if settings.mode == "abort" and not settings.audit_probability:
                 raise ValueError(
@@ -373,7 +387,9 @@ class Gate(SessionSource):
             earlier = state.success_priorities[1 - RECENT_SUCCESSES :]
             state.success_priorities = [*earlier, (highest, outcome.weight)]
         past = self._add_to_history(example)
-        if outcome.reward is not None and outcome.turns:
+        # An abort hides the reward, but shows a collection how many tokens passed without a success.
+        teaches = not outcome.errored if state.settings.aim == "collection" else outcome.reward is not None
+        if teaches and outcome.turns:
             kept = replace(example, past=past, scores=())
             if state.settings.scorer == "behaviour":
                 kept = kept.with_layers(())
@@ -409,10 +425,6 @@ class Gate(SessionSource):
 
     # Refits.
 
-    def cancel_refit(self) -> None:
-        """Stop waiting for a refit whose executor is going away. The next episode starts another."""
-        self._refits.cancel()
-
     def drop_activations(self) -> None:
         """Forget all hidden states, and go on with a scorer that needs none. No batch may be open."""
         with self._lock:
@@ -422,6 +434,22 @@ class Gate(SessionSource):
             state.kept_layer = None
             state.next_fit_at = 0
             state.window.drop_states()
+
+
+def _check_collection(state: GateState) -> None:
+    if state.cascade is not None:
+        raise ValueError(ONLINE_ONLY)
+    for name in ("recall", "guarantee", "delta"):
+        if name in state.given:
+            raise ValueError(
+                f'aim="collection" keeps whatever recall yields most for each token, so leave out {name}. To '
+                'save the most tokens at a recall of your choice, use Gate(recall, stopping="one_coin")'
+            )
+    if not state.settings.audit_probability:
+        raise ValueError(
+            'aim="collection" needs audit_probability above 0, or else it could never find out that it stops '
+            "too early"
+        )
 
 
 def _check_draws_differ(examples: list[Example]) -> None:

@@ -13,9 +13,10 @@ from ...calibration import Cascade
 from ...calibration.priority import TOKEN_CAP, Priority
 from ...probes import Scorer
 from ...probes.combined import LIMITS, Combined, simple_counts
-from ...probes.features import OWN_SIGNAL
+from ...probes.features import OWN_SIGNAL, TEXT_FEATURES
 from ...probes.history import History, Past
 from . import migrations
+from .collecting import CollectionRule, rule_inputs
 from .types import ANY_LAYER, Checkpoint, Forecast
 
 SCORE = OWN_SIGNAL + "score"
@@ -51,6 +52,10 @@ class Forecaster(BaseModel, frozen=True):
     """For gradual stopping: the threshold at which the gradient's variance times its cost is least."""
     stops_successes: bool = False
     """Whether a sure success has as high a priority as a sure failure."""
+    has_both_outcomes: bool = True
+    """Whether it was fitted on both successes and failures. If not, it forecasts one reward for all."""
+    collection_rule: CollectionRule | None = None
+    """In a gate that is aimed at collection, this gives the priority."""
 
     @classmethod
     def of(cls, cascade: Cascade) -> Self:
@@ -116,6 +121,12 @@ class Forecaster(BaseModel, frozen=True):
                 tokens = np.zeros_like(scores)
                 tokens[0, -1] = checkpoint.tokens  # a priority reads only their running total
                 priority = float(self.priority(scores, tokens)[0, -1])
+            if self.collection_rule and checkpoint.text:
+                text_features = dict(zip(TEXT_FEATURES, checkpoint.text.features, strict=True))
+                inputs = rule_inputs(
+                    checkpoint.signals | text_features, past, failure=score, priority=priority
+                )
+                priority = self.collection_rule.priority(inputs)
         failure = min(1.0, max(0.0, score))  # a caller's own score need not be a probability
         return Forecast(
             score=score,

@@ -4,16 +4,20 @@ Aborted episodes have no outcome to learn from, so each audit is weighted to sta
 """
 
 import sys
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...calibration import ScoreTable
+from ...probes.history import Past
+from .collecting import LARGEST_WEIGHT, Stakes, fit_rule, rule_inputs
 from .dataset import Dataset, dataset_of
-from .fitting import fit_scorer
+from .examples import Example
+from .fitting import FittedScorer, fit_scorer
 from .policy import Forecaster, gradual_chance
 from .settings import Settings
-from .window import Window
+from .window import LEAST_OF_EACH_OUTCOME, Window
 
 WITHIN_GROUPS = 0.7
 """The value of `Forecaster.within_groups` that is assumed until the window holds groups."""
@@ -30,23 +34,77 @@ class Refit(NamedTuple):
 
 
 def refit(window: Window, settings: Settings) -> Refit:
-    data = _dataset_of(window)
-    gradual = settings.stopping == "gradual"
+    # A stored window may hold episodes whose text was not read, for a scorer that did not need it.
+    examples = [each for each in window if not each.checkpoints or each.checkpoints[0].text]
+    data = dataset_of(examples)
+    compared_layers = window.is_full and len(data.rows.activations) > 1
+    if settings.aim == "collection":
+        return Refit(_fit_for_collection(examples, data, settings), [], compared_layers)
+    forecaster, success_priorities = _fit_for_training(data, settings)
+    return Refit(forecaster, success_priorities, compared_layers)
+
+
+def _fit_scorer(data: Dataset, settings: Settings, *, simple_rules: bool) -> FittedScorer:
     fitted = fit_scorer(
         data,
         np.ones(len(data.table), bool),
         same_tasks=True,
         cost=settings.cost,
         seed=settings.seed,
-        simple_rules=not gradual and not settings.stop_successes,  # those two need a forecast
+        simple_rules=simple_rules,
         always_probe=True,
     )
-    table = fitted.table
-    if table.priorities is None:
+    if fitted.table.priorities is None:
         raise ValueError("no turn of the latest episodes has all the signals that most of them have")
+    return fitted
+
+
+def _fit_for_collection(examples: list[Example], data: Dataset, settings: Settings) -> Forecaster:
+    """Here an aborted episode counts as a failure, and an audited success makes up for the lost ones."""
+    success = data.table.success
+    weights = np.where(success, np.minimum(data.weights, LARGEST_WEIGHT), 1.0)
+    finished = data.weights > 0
+    failure_rewards = data.rewards[finished & ~success]
+    rewards = np.where(finished, data.rewards, failure_rewards.mean() if failure_rewards.size else 0.0)
+    data = replace(data, weights=weights, rewards=rewards)
+    fitted = _fit_scorer(data, settings, simple_rules=False)
+    assert fitted.table.priorities is not None
+    past = np.array([example.past or Past() for example in examples])
+    inputs = rule_inputs(
+        data.rows.signals | data.rows.text.features,
+        past[data.rows.episode].T,
+        failure=fitted.table.scores[data.cells],
+        priority=fitted.table.priorities[data.cells],
+    )
+    turn_weights = np.zeros(data.table.tokens.shape)
+    for row, example in zip(turn_weights, examples, strict=True):
+        row[: example.outcome.turns] = example.outcome.turn_weights
+    costs = data.table.costs(settings.cost)
+    stakes = Stakes.of(data.cells, costs=costs, weights=turn_weights, success=success, finished=finished)
+    return Forecaster(
+        scorer=fitted.scorer,
+        characters=data.characters,
+        plain=data.plain,
+        failure_reward=data.reward_moments(success=False)[0],
+        success_reward=data.reward_moments(success=True)[0],
+        collection_rule=fit_rule(inputs, stakes),
+    )
+
+
+def _fit_for_training(data: Dataset, settings: Settings) -> tuple[Forecaster, list[tuple[float, float]]]:
+    gradual = settings.stopping == "gradual"
+    # Gradual stopping and stopping successes both need a forecast.
+    fitted = _fit_scorer(data, settings, simple_rules=not gradual and not settings.stop_successes)
+    table = fitted.table
+    assert table.priorities is not None
     success_rate = float(np.clip(np.average(table.success, weights=data.weights), 0.01, 0.99))
     failure_reward, failure_variance = data.reward_moments(success=False)
     success_reward, success_variance = data.reward_moments(success=True)
+    rarer_outcomes = int(min(table.success.sum(), (~table.success).sum()))
+    # A small `within_groups` pulls each baseline to its group's mean. So the advantages begin as plain
+    # RLOO's, and rest on the forecasts only as those come to rest on enough of both outcomes.
+    trust = min(1, rarer_outcomes / LEAST_OF_EACH_OUTCOME) ** 2
+    within_groups = max(1e-4, trust * _within_groups(data, success_rate, failure_reward, success_reward))
     forecaster = Forecaster(
         scorer=fitted.scorer,
         characters=data.characters,
@@ -57,25 +115,17 @@ def refit(window: Window, settings: Settings) -> Refit:
         success_variance=success_variance,
         success_rate=success_rate,
         start_cost=_start_cost(table.priorities, table.scores),
-        within_groups=_within_groups(data, success_rate, failure_reward, success_reward),
+        within_groups=within_groups,
         best_threshold=0.0 if gradual else None,  # it is set below, from the priorities that this brings
         stops_successes=settings.stop_successes,
+        has_both_outcomes=rarer_outcomes > 0,
     )
     priorities = table.priorities + forecaster.priority_shift(table.scores)
     if gradual:
         best = _best_threshold(forecaster, table, priorities, data.weights, settings)
         forecaster = forecaster.model_copy(update={"best_threshold": best})
     highest = table.highest_by_success(priorities).tolist()
-    return Refit(
-        forecaster=forecaster,
-        success_priorities=list(zip(highest, data.weights[table.success].tolist(), strict=True)),
-        compared_layers=window.is_full and len(data.rows.activations) > 1,
-    )
-
-
-def _dataset_of(window: Window) -> Dataset:
-    # A stored window may hold episodes whose text was not read, for a scorer that did not need it.
-    return dataset_of([each for each in window if not each.checkpoints or each.checkpoints[0].text])
+    return forecaster, list(zip(highest, data.weights[table.success].tolist(), strict=True))
 
 
 def _start_cost(priorities: np.ndarray, scores: np.ndarray) -> float:
@@ -98,7 +148,7 @@ def _within_groups(data: Dataset, success_rate: float, failure_reward: float, su
     half_squared_gaps = group_weights @ group_squares - group_errors @ group_errors
     mean_square = group_squares.sum() / group_weights.sum() + 1e-12
     # The assumed value counts as one more pair.
-    return float(np.clip((half_squared_gaps / mean_square + WITHIN_GROUPS) / (pairs + 1), 1e-4, 1))
+    return min(1.0, float((half_squared_gaps / mean_square + WITHIN_GROUPS) / (pairs + 1)))
 
 
 def _best_threshold(

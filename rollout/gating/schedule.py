@@ -8,12 +8,14 @@ finds the fit unfinished there.
 
 import asyncio
 import logging
+import math
 from concurrent.futures import Future, wait
 from threading import RLock
 
 from .background import Spawn, refit_in_background, warm_up
 from .refitting import Refit, refit
 from .state import GateState
+from .window import LEAST_OF_EACH_OUTCOME, LEAST_TO_FIT
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ RECENT_SUCCESSES = 500
 """An online gate sets its threshold on this many of the latest successes."""
 WINDOWS_ON_ONE_LAYER = 4
 """After choosing a layer, the gate keeps only that one for this many windows, and then compares all again."""
+GROWTH = {"training": 1.0, "collection": 0.4}
+"""Early in a run, the episodes grow by this share between refits. A stale rule costs a collection more."""
 WARM_UP_AFTER = 8
 """The fitting process starts after this many episodes, well before the first fit can."""
 
@@ -48,11 +52,14 @@ class RefitSchedule:
         with self._lock:
             self.adopt_early()
             seen = state.accounts.episodes
-            if self._running or seen < state.next_fit_at or not state.window.can_be_fitted:
+            is_due = seen >= state.next_fit_at
+            if self._running or not state.window.can_be_fitted or not (is_due or self._is_outgrown()):
                 return
-            interval = min(seen, state.settings.refit_every)
+            interval = min(math.ceil(GROWTH[state.settings.aim] * seen), state.settings.refit_every)
             state.next_fit_at = seen + interval
-            state.adopt_refit_at = 0 if self._spawn else seen + interval // 2
+            delay = interval // 2 if is_due else min(interval // 2, LEAST_TO_FIT)
+            state.adopt_refit_at = 0 if self._spawn else seen + delay
+            state.fitted_rarer_outcomes = state.window.rarer_outcomes
             window = state.window.copy()
             placeholder: Future[Refit] = Future()
             self._running = placeholder  # it keeps other threads from starting a second fit
@@ -102,6 +109,14 @@ class RefitSchedule:
             if self._running:
                 self._running = None
                 self._state.next_fit_at = 0
+
+    def _is_outgrown(self) -> bool:
+        """Whether the last fit had few of one outcome, and the window now has many more.
+
+        That happens when a policy begins to succeed, after failing for so long that refits are far apart.
+        """
+        fitted = self._state.fitted_rarer_outcomes
+        return fitted < LEAST_OF_EACH_OUTCOME and self._state.window.rarer_outcomes >= 3 * fitted + 8
 
     def _adopt(self) -> None:
         """Batches that are open keep their own scorer."""

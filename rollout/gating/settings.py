@@ -1,13 +1,16 @@
 """Defines a gate's settings."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from ...calibration.types import Cost
 from ...probes import ScorerKind
 from .budget import Guarantee
-from .types import Baseline, Mode, Stopping
+from .types import Aim, Baseline, Mode, Stopping
+
+COLLECTION_DEFAULTS = {"audit_probability": 0.002, "window": 8192}
+"""A collection's audits correct no gradient, and its old episodes stay true, since its policy is fixed."""
 
 
 class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -19,6 +22,8 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
     recall: float = Field(default=0.9, gt=0, lt=1)
     """The target: the share of the would-be successes to keep."""
+    aim: Aim = "training"
+    """`training` keeps the recall. `collection` [maximises the successes for each token](#collection)."""
     seed: int = Field(default=0, ge=0)
     """With the same episodes in the same order, a seed that you give [repeats a run exactly](#refits)."""
     success_at: float = 1.0
@@ -52,3 +57,10 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     skip_below: float = Field(default=0.2, ge=0)
     """The training pass may skip an episode's last turns if their advantages are under this share of the
     gap between success and failure. 0 turns that off."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _use_defaults_of_aim(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and settings.get("aim") == "collection":
+            return COLLECTION_DEFAULTS | settings
+        return settings

@@ -12,7 +12,7 @@ from .payoff import Payoff
 from .policy import Forecaster
 from .refitting import Refit
 from .settings import Settings
-from .window import Window
+from .window import LEAST_OF_EACH_OUTCOME, Window
 
 DEFAULT_GROUP_SIZE = 512
 """Sessions that name no group may be of one group if they start within this many of each other."""
@@ -49,6 +49,8 @@ class GateState(BaseModel, arbitrary_types_allowed=True):
     """The latest episodes, which the next scorer is fitted on."""
     fits: int = 0
     next_fit_at: int = 0
+    fitted_rarer_outcomes: int = LEAST_OF_EACH_OUTCOME
+    """The window's `rarer_outcomes` at the last refit."""
     waiting_refit: Refit | None = None
     """In a saved gate: a refit that has ended, and is not yet due."""
     adopt_refit_at: int = 0

@@ -16,6 +16,9 @@ import numpy as np
 
 from ...probes.features import Text
 
+Aim = Literal["training", "collection"]
+"""What a gate is for: a cheaper gradient at a target recall, or the most successes for each token."""
+
 Mode = Literal["off", "shadow", "abort"]
 
 Baseline = Literal["turn", "group"]

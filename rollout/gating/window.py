@@ -14,7 +14,9 @@ from .examples import Example
 from .types import Checkpoint
 
 LEAST_OF_EACH_OUTCOME = 20
-"""A fit needs this many successes, and as many failures."""
+"""A fit is trusted in full from this many successes and as many failures. Limits on memory spare them."""
+LEAST_TO_FIT = 32
+"""The first fit needs this many episodes that hold a decision, however they ended."""
 
 USUAL_EPISODES = 2048
 MOST_CHECKPOINTS = 24_000
@@ -62,7 +64,7 @@ class _Entry(NamedTuple):
             example=pickle.dumps(example.with_layers(()) if states else example),
             states=states,
             checkpoints=len(checkpoints),
-            success=example.outcome.success if has_decision else None,
+            success=bool(example.outcome.success) if has_decision else None,
         )
 
     @property
@@ -105,7 +107,12 @@ class Window:
 
     @property
     def can_be_fitted(self) -> bool:
-        return min(self._outcomes[True], self._outcomes[False]) >= LEAST_OF_EACH_OUTCOME
+        return self._outcomes[True] + self._outcomes[False] >= LEAST_TO_FIT
+
+    @property
+    def rarer_outcomes(self) -> int:
+        """The number of its successes or of its failures, whichever is smaller."""
+        return min(self._outcomes[True], self._outcomes[False])
 
     def add(self, example: Example, *, most_episodes: int, layer: int | None = None) -> None:
         """Add an episode, and drop the oldest ones that no longer fit. `layer` is as for `keep_layer`."""
@@ -151,7 +158,11 @@ class Window:
 
     def _can_spare_oldest(self) -> bool:
         success = self._entries[0].success
-        return success is None or (self.can_be_fitted and self._outcomes[success] > LEAST_OF_EACH_OUTCOME)
+        if success is None:
+            return True
+        return (
+            self._outcomes[success] > LEAST_OF_EACH_OUTCOME and self.rarer_outcomes >= LEAST_OF_EACH_OUTCOME
+        )
 
     def _drop_oldest(self) -> None:
         self._count(self._entries.popleft(), -1)

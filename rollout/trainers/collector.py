@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..collector import CascadeSource, Collector
 from ..config.files import ConfigSource
-from ..gating.background import stop_refits
 from ..gating.batches import GateBatch
 from ..gating.draws import audit_draw
 from ..gating.types import Metrics, Mode, SessionSetup
@@ -218,9 +217,6 @@ class TrainingCollector(Collector):
 
     def close(self) -> None:
         self._cancel_unrewarded()
-        if self.config.runtime == "ray":  # or the program's exit would wait for a refit that nobody needs
-            self.gate.cancel_refit()
-            stop_refits()
         super().close()
 
     @property

@@ -97,8 +97,8 @@ def serve(
 
     Its gate checks each episode between turns, and flags those that look doomed. By default it only watches
     (shadow mode), and `doomcut evaluate` can read its folder meanwhile. With `--abort` and no `--cascade`,
-    it learns from the traffic, and aborts nothing until it has seen 20 successes and 20 failures and the
-    recall target leaves room.
+    it learns from the traffic, and aborts nothing until it has seen enough successes for the recall target
+    to leave room. For rejection sampling, add `--gate aim=collection`.
 
     It stores messages, in files that only you can read, but never a request's API key or query string. It
     speaks plain HTTP, so put TLS in front of it on a network that you do not trust. It needs the extra

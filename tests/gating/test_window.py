@@ -51,7 +51,7 @@ def test_long_episodes_do_not_crowd_out_rare_successes(monkeypatch):
     for number in range(300):
         feed(gate, number % 10 == 0, turns=8)
     kept = gate.snapshot().window
-    assert kept.can_be_fitted
+    assert kept.rarer_outcomes >= window.LEAST_OF_EACH_OUTCOME
     assert sum(len(example.checkpoints) for example in kept) <= 800
 
 
@@ -64,6 +64,6 @@ def test_hidden_states_are_bounded_and_never_crowd_out_the_successes(
     for number in range(200):
         feed(gate, number % one_success_in == 0, turns=2, width=10_000)
     kept = gate.snapshot().window
-    assert kept.can_be_fitted
+    assert kept.rarer_outcomes >= window.LEAST_OF_EACH_OUTCOME
     assert len(kept) == pytest.approx(episodes, rel=0.25)
     assert sum(bool(example.checkpoints[0].activations) for example in kept) == with_states

@@ -288,6 +288,7 @@ def test_the_gate_is_saved_while_it_runs_and_a_failure_to_save_costs_no_episode(
         ("stop(folder='gates', wandb_mode='on')", "wandb_mode: Input should be"),
         ("stop(path='nowhere')", "nowhere is neither a cascade"),
         ("stop(path='frozen', audit_probability=0)", "audit_probability above 0"),
+        ("stop(aim='collection')", "is for collecting data"),
     ],
 )
 def test_bad_settings_fail_the_episode_by_name(stop, message):

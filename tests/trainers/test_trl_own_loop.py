@@ -528,6 +528,8 @@ def test_a_frozen_gate_and_a_few_shot_prompt(agent, tmp_path):
     assert [each.turns for each in closed[0]] == [len(each[::2]) for each in trainer._logs["completion"]]
     with pytest.raises(ValueError, match="audit_probability above 0"):
         GRPOTrainer(**options, gate=doomcut.Gate.fit(map(log, range(200)), audit_probability=0))
+    with pytest.raises(ValueError, match="a trainer cannot use aim"):
+        GRPOTrainer(**options, gate={"aim": "collection"})
 
 
 def test_an_episode_with_no_room_for_a_reply_is_not_aborted(agent, eager, tmp_path):

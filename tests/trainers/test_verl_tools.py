@@ -300,6 +300,7 @@ def test_a_frozen_gate_aborts_in_the_first_step(machine, configure, tmp_path):
         (f"++{GATE}.recall=2", "recall"),
         (f"+{GATE}.every_tokens=64", "does not pause inside a reply"),
         (f"+{GATE}.audit_probability=0", "audit_probability above 0"),
+        (f"+{GATE}.aim=collection", "a trainer cannot use aim"),
         ("+doomcut.recall=0.8", r"write \+trainer.v1.doomcut.recall"),
         ("+doomcut.gate.audit_probability=0.3", r"names no env.*remove \+doomcut"),
         (f"++{GATE}.timeout=0", "timeout"),

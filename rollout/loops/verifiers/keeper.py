@@ -37,6 +37,11 @@ class Keeper:
                 source = self.folder
         self.gate = as_gate({**options.gate, **ONE_NUMBER, "path": source}, spawn=refit_in_background)
         check_gate(self.gate)
+        if self.gate.settings.aim == "collection" and not options.gate_eval:
+            raise ValueError(
+                "aim='collection' is for collecting data, and not for training. Run verifiers' eval client, "
+                "with stop(aim='collection', gate_eval=True)"
+            )
         self.success = SuccessRule.of(options.success, self.gate, spelling="stop({}=...)")
 
     def start(self, task: str) -> Session:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ...gating import Gate
+from ...gating.adapting import check_aim_is_training
 from ...gating.batches import GateBatch
 from ...gating.examples import Example
 from ...gating.session import Session
@@ -40,6 +41,7 @@ class OwnLoop(RolloutLoop):
     totals_prefix = ""  # all of a gate's own metrics are totals
 
     def __init__(self, gate: Gate, success: Any) -> None:
+        check_aim_is_training(gate.settings.aim)
         self._aborts = gate.settings.mode == "abort"
         if self._aborts and not gate.settings.audit_probability:  # a frozen gate allows that
             raise ValueError("training needs audit_probability above 0, since audits correct the gradient")

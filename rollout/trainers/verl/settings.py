@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from ....envs.masking import mask_settings
 from ...config import Config
 from ...config.files import load_config
+from ...gating.adapting import check_aim_is_training
 from ...gating.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def gate_settings(verl: DictConfig) -> dict[str, Any]:
     unknown = sorted(settings.keys() - _GATE_KEYS)
     if unknown:
         raise ValueError(f"unknown key {GATE}.{unknown[0]}; the keys are {', '.join(sorted(_GATE_KEYS))}")
+    check_aim_is_training(settings.get("aim"))
     if settings.get("mode") is False:  # YAML reads a bare `off` as false
         settings["mode"] = "off"
     if settings.get("skip_below"):
@@ -99,7 +101,8 @@ def environment_config(verl: DictConfig, settings: dict[str, Any]) -> Config:
             f"To gate verl's own tool loop, remove +{NAME}, and put the gate's settings under +{GATE}"
         )
     config = _overridden(
-        config, {_CONFIG_KEYS.get(key, f"training.{key}"): value for key, value in settings.items()}
+        config,
+        {_CONFIG_KEYS.get(key, f"training.{key}"): value for key, value in settings.items() if key != "aim"},
     )
     _check_that_verl_can_run(config, verl)
 

@@ -13,7 +13,7 @@ from verl.utils.import_utils import resolve_config_path
 from verl.utils.tensordict_utils import assign_non_tensor_stack
 
 from ...config import GateConfig
-from ...gating.adapting import as_gate, task_name
+from ...gating.adapting import as_gate, check_aim_is_training, task_name
 from ...gating.batches import GateBatch
 from ...gating.examples import Example
 from ...gating.outcome import NO_AUDITS
@@ -104,6 +104,7 @@ class ToolRollouts:
         timeout = self._settings.pop("timeout", GateConfig().timeout)
         self.timeout = GateConfig(timeout=timeout).timeout  # which checks it
         self.gate = as_gate(self._settings)
+        check_aim_is_training(self.gate.settings.aim)  # a saved gate brings its own
 
         self.replaces_advantages = self.gate.settings.mode == "abort"
         if self.replaces_advantages:
