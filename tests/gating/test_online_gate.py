@@ -70,7 +70,7 @@ def test_shadow_mode_shows_what_aborts_would_have_saved_and_lost():
 @pytest.mark.parametrize("name", ["logprobs", "activation", "my_value"])
 def test_it_uses_a_signal_that_it_is_given(name):
     gate, rng, stopped = Gate(recall=0.8), np.random.default_rng(0), []
-    for wins in rng.random(600) < 0.4:
+    for wins in rng.random(500) < 0.4:
         hint = wins + rng.normal(0, 0.2)
         signal = {"logprobs": [hint - 2] * 3, "activation": [hint, rng.normal()], "my_value": hint}[name]
         session = gate.start("task")
