@@ -10,7 +10,7 @@ from html import unescape
 import numpy as np
 import pytest
 
-from benchmarks.invented_scores import simulated_table
+from benchmarks.invented_scores import as_frame, simulated_table
 from doomcut import Gate, read_transcripts
 from doomcut.calibration import Cascade, calibrate
 from doomcut.calibration.evaluation import Evaluation
@@ -120,6 +120,9 @@ def test_the_lines_for_collection_run_and_make_the_gate_that_was_evaluated(tmp_p
     result = gate.replay([worded(rng, str(number % 60), rng.random() < 0.4) for number in range(1000)])
     promised = float(re.search(r"([\d.]+) times the successes", shown)[1])
     assert result.recall / (1 - result.saved_fraction) == pytest.approx(promised, rel=0.12)
+
+    exec(pasted(tmp_path / "out", "python")[1], names)
+    assert (names["gate"].settings.aim, names["gate"].settings.success_at) == ("collection", 0.5)
 
     # `calibrate` keeps its own default, and says so. `show` scores as the report does.
     assert "add --promise pool" in " ".join(invoke("calibrate", *source, "--out", "plain.json").split())
@@ -249,6 +252,16 @@ def test_a_success_rate_gets_the_gate_only_where_it_beats_running_less(rollouts,
     told = answer(*ask(table, "evaluation", splits=3))
     assert headline in told.headline
     assert bool(told.lines) == told.uses_gate
+
+
+def test_the_lines_for_a_success_rate_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table = simulated_table(np.random.default_rng(0), 1200, signal=5)
+    as_frame(table).to_csv("a.csv", index=False)
+    command, *program = answer(*ask(table, "evaluation", splits=3)).lines
+    invoke(*shlex.split(command.text)[1:])
+    exec("\n".join(lines.text for lines in program), {})
+    assert "success/rate_estimated_high" in capsys.readouterr().out
 
 
 # Training.
