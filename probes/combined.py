@@ -59,6 +59,9 @@ class WordModel(BaseModel, frozen=True):
     """Each word with its two weights, packed and in base 64."""
     unit: FiniteFloat
     """The real value of the weight 1."""
+    counts_unknown: bool = False
+    """Whether unknown words count in a text's length, as they do unless an earlier release fitted it.
+    Otherwise a new task would look shorter than those that set the threshold, whose words are all known."""
 
     @classmethod
     def of(cls, words: np.ndarray, weights: np.ndarray) -> Self:
@@ -66,7 +69,7 @@ class WordModel(BaseModel, frozen=True):
         rows = np.zeros(len(words), _WORD_ROW)
         rows["word"] = words
         rows["weights"] = (weights / unit).round()
-        return cls(rows=base64.b64encode(rows.tobytes()).decode(), unit=unit)
+        return cls(rows=base64.b64encode(rows.tobytes()).decode(), unit=unit, counts_unknown=True)
 
     @model_validator(mode="after")
     def _check_rows(self) -> Self:
@@ -78,9 +81,10 @@ class WordModel(BaseModel, frozen=True):
 
     @cached_property
     def table(self) -> np.ndarray:
-        """`[BUCKETS, 3]`: each word's two weights, and a 1 if the word is known."""
+        """`[BUCKETS, 3]`: each word's two weights, and a 1 if it counts in a text's length."""
         rows = self._unpack()
         table = np.zeros((BUCKETS, 3), np.int16)
+        table[:, 2] = self.counts_unknown
         table[rows["word"], :2] = rows["weights"]
         table[rows["word"], 2] = 1
         return table
@@ -90,8 +94,8 @@ class WordModel(BaseModel, frozen=True):
 
     def outputs(self, sums: np.ndarray) -> tuple[Any, Any]:
         """Return the outputs for failure and for cost, from `[3]` or `[rows, 3]` sums of the `table`."""
-        failure, cost, known = sums.T
-        scale = self.unit / np.sqrt(np.maximum(1, known))
+        failure, cost, length = sums.T
+        scale = self.unit / np.sqrt(np.maximum(1, length))
         return failure * scale, cost * scale
 
 
@@ -113,6 +117,8 @@ class Combined(BaseModel, frozen=True):
     spent_exponent: FiniteFloat = 0.0
     """The priority takes the tokens to come and the tokens spent to these two powers. The defaults are for
     the stored scorers that lack these fields."""
+    patience: FiniteFloat = 0.0
+    """The priority is lowered by this over the turn's number, where it pays to wait for more evidence."""
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -152,20 +158,21 @@ class Combined(BaseModel, frozen=True):
             episode_sums=running_totals(text.new_words.sums(self.all_words.table), text.first_row),
         )
 
-    def predict(self, inputs: np.ndarray, tokens: Any) -> Prediction:
-        """Apply both linear models to what `read_turn` or `read_rows` returned, after so many tokens."""
+    def predict(self, inputs: np.ndarray, *, turn: Any, tokens: Any) -> Prediction:
+        """Apply both linear models to what `read_turn` or `read_rows` returned."""
         _, _, failure, remaining = self._arrays
         return self.prediction(
             failure_logit=inputs @ failure[:-1] + failure[-1],
             log_remaining=inputs @ remaining[:-1] + remaining[-1],
+            turn=turn,
             tokens=tokens,
         )
 
-    def prediction(self, failure_logit: Any, log_remaining: Any, tokens: Any) -> Prediction:
+    def prediction(self, failure_logit: Any, log_remaining: Any, *, turn: Any, tokens: Any) -> Prediction:
         log_saving = self.cost_exponent * log_remaining + self.spent_exponent * np.log1p(tokens)
         priority = log_saving - log_expit(-failure_logit)
         # Rounding makes equal episodes tie exactly, whether they are scored alone or among others.
-        return Prediction(failure=expit(failure_logit), priority=priority.round(8))
+        return Prediction(failure=expit(failure_logit), priority=priority.round(8) - self.patience / turn)
 
     def explain(self, inputs: np.ndarray, errors: int) -> str:
         """Name the inputs that raised one decision's chance of failure most, as the end of a sentence."""

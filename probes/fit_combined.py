@@ -32,8 +32,7 @@ OWN_INPUT_PENALTY = 15.0
 """The lighter penalty on failure's weight for an input that the prior's logs lack, such as a probe."""
 
 SPENT_EXPONENT = 0.25
-"""This allows for the value of waiting: a young episode can still be stopped later, when more is known. It
-also makes a forecast that knows nothing lean toward a token cap."""
+"""This makes a forecast that knows little lean toward a token cap."""
 
 WORD_STEPS = 10
 """The steps of conjugate gradients. Stopping early regularises too."""
@@ -122,7 +121,9 @@ def fit_combined(
         spent_exponent=SPENT_EXPONENT,
     )
     log_remaining = cost.out_of_fold + math.log(token_scale)
-    return scorer, scorer.prediction(failure.out_of_fold, log_remaining, rows.tokens[fit])
+    return scorer, scorer.prediction(
+        failure.out_of_fold, log_remaining, turn=rows.turn[fit], tokens=rows.tokens[fit]
+    )
 
 
 def _is_own(name: str) -> bool:
@@ -130,7 +131,7 @@ def _is_own(name: str) -> bool:
 
 
 class _WordMatrix:
-    """A `[rows, words]` matrix that says which words each row holds, with each row scaled to length 1.
+    """A `[rows, words]` matrix of 1 for each word that a row holds, over the root of its count of words.
 
     `spans` gives the first and the last row of each row's episode. With it, a row also holds the words of
     the episode's earlier rows. That matrix would be quadratic in the turns, so it is applied as a running
@@ -146,7 +147,7 @@ class _WordMatrix:
         self.words = np.flatnonzero(counts > 1)  # a word that is seen once teaches nothing
         self._blocks = _presence_blocks(sets, fit, self.words)
         self._spans = spans
-        sizes = self._with_earlier_rows(np.concatenate([np.diff(block.indptr) for block in self._blocks]))
+        sizes = self._with_earlier_rows(np.diff(sets.bounds)[fit])
         self._scale = 1 / np.sqrt(np.maximum(1, sizes))[:, None]
 
     def times(self, weights: np.ndarray) -> np.ndarray:

@@ -18,11 +18,9 @@ from scipy.special import xlogy
 from threadpoolctl import threadpool_limits
 
 from ...calibration import Cascade, ScoreTable, calibrate
-from ...calibration.replay import avoided_rounds
 from ...calibration.splits import Split, split_samples
 from ...calibration.types import Cost, Method, Promise, check_settings
 from ...probes import Scorer, ScorerKind
-from ...probes.combined import Ranking, simple_counts
 from ...probes.history import History, Past, TypicalEpisode
 from ...probes.rows import folds_of
 from ...probes.scorer import TurnModels
@@ -33,17 +31,12 @@ from .dataset import Dataset, dataset_of, decisions_of, table_of
 from .examples import Example, Log, Recorded, examples_of
 from .policy import Policy
 from .settings import Settings
+from .tuning import tune
 
 log = logging.getLogger(__name__)
 
 FEWEST_TASKS = 5
 """With fewer tasks than this, cross-validation keeps only episodes together, and not tasks."""
-RECALLS = (0.85, 0.9, 0.95)
-"""The forecast and the simple rules are compared at these recalls, so that one fit serves every target."""
-MARGIN = 2.0
-"""A simple rule must lead by this many standard errors. Without a margin, noise picks one too often."""
-FEWEST_TO_COMPARE = 20
-"""With fewer successes, a rule that happens to spare them all would be picked, and would miss the recall."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,8 +161,8 @@ def fit_scorer(
     """Fit a scorer on the episodes in the mask `fit`, and score all the episodes.
 
     With `same_tasks`, later episodes come from these same tasks, so the scorer may learn each task's history.
-    With `simple_rules`, it ranks episodes by a cap or an error count where that clearly saves more. A probe
-    makes the gate need hidden states, so it is kept only if it lowers the loss, unless `always_probe`.
+    With `simple_rules`, its priority is tuned for a single threshold, and may become a cap or an error count.
+    A probe needs hidden states in use, so it is kept only if it lowers the loss, unless `always_probe`.
     """
     if kind == "stack" and not data.rows.activations:
         raise ValueError("the scorer `stack` needs activations, and these episodes have none")
@@ -199,7 +192,9 @@ def fit_scorer(
             ]
             fitted = min(fits, key=lambda each: _log_loss(data, fit_rows, each.table))
             if simple_rules:
-                fitted = _with_best_ranking(data, fit, fitted, cost)
+                assert fitted.scorer.combined
+                combined, table = tune(fitted.scorer.combined, fitted.table, data=data, fit=fit, cost=cost)
+                fitted = FittedScorer(fitted.scorer.model_copy(update={"combined": combined}), table)
     return replace(fitted, probe_tables={probe.layer: data.scored(probe.outputs) for probe in probes})
 
 
@@ -265,7 +260,9 @@ def _fit_combined(
     combined, out_of_fold = fit_combined(
         rows, fit_rows, targets, past=row_pasts, typical=typical, prior=data.prior
     )
-    scores, priorities = combined.predict(combined.read_rows(rows, row_pasts), rows.tokens)
+    scores, priorities = combined.predict(
+        combined.read_rows(rows, row_pasts), turn=rows.turn, tokens=rows.tokens
+    )
     in_sample = data.scored(scores, priorities).priorities
     scores[fit_rows] = out_of_fold.failure
     priorities[fit_rows] = out_of_fold.priority
@@ -306,37 +303,6 @@ def _log_loss(data: Dataset, fit_rows: np.ndarray, scored: ScoreTable) -> float:
     scores = scored.scores[data.cells][fit_rows]
     chance_of_outcome = np.where(data.table.success[episode], 1 - scores, scores)
     return -float(xlogy(data.weights[episode], chance_of_outcome).sum())
-
-
-def _with_best_ranking(data: Dataset, fit: np.ndarray, fitted: FittedScorer, cost: Cost) -> FittedScorer:
-    """Let a simple rule's count replace the forecast's priority, if it clearly saves more out of fold."""
-    if data.table.success[fit].sum() < FEWEST_TO_COMPARE:
-        return fitted
-    rows = data.rows
-    scores = fitted.table.scores[data.cells]
-    tables: dict[Ranking, ScoreTable] = {"forecast": fitted.table}
-    for name, counts in simple_counts(tokens=rows.tokens, turn=rows.turn, errors=rows.text.errors).items():
-        tables[name] = data.scored(scores, counts)
-    saved = {name: _tokens_saved(table.take(fit), data.weights[fit], cost) for name, table in tables.items()}
-    best = max(tables, key=lambda name: saved[name].sum())
-    _, unit = np.unique(data.table.unit[fit], return_inverse=True)
-    leads = np.bincount(unit, saved[best] - saved["forecast"])
-    if leads.sum() <= MARGIN * leads.std() * len(leads) ** 0.5:
-        return fitted
-    assert fitted.scorer.combined
-    combined = fitted.scorer.combined.model_copy(update={"ranking": best})
-    return FittedScorer(fitted.scorer.model_copy(update={"combined": combined}), tables[best])
-
-
-def _tokens_saved(table: ScoreTable, weights: np.ndarray, cost: Cost) -> np.ndarray:
-    """Return the tokens that the table's priorities save on each episode, as a mean over the `RECALLS`."""
-    assert table.priorities is not None
-    highest = table.highest_by_success(table.priorities)
-    order = highest.argsort()
-    kept = weights[table.success][order].cumsum()
-    thresholds = highest[order][np.searchsorted(kept, np.multiply(RECALLS, kept[-1]))]
-    avoided = np.mean([avoided_rounds(table.priorities > each, table) for each in thresholds], axis=0)
-    return (avoided * table.costs(cost)).sum(axis=1) * weights
 
 
 class Replayed(NamedTuple):

@@ -176,7 +176,8 @@ class Forecaster(BaseModel, frozen=True):
             signals = {name: np.array([checkpoint.signals[name]]) for name in self.signals}
             scores = self.scorer.score(np.array([checkpoint.turn]), signals, self._activation(checkpoint))
             return float(scores[0]), float(scores[0])
-        failure, priority = combined.predict(self._inputs(checkpoint, past, memory), checkpoint.tokens)
+        inputs = self._inputs(checkpoint, past, memory)
+        failure, priority = combined.predict(inputs, turn=checkpoint.turn, tokens=checkpoint.tokens)
         if self.by_score:
             priority = failure
         elif combined.ranking != "forecast":

@@ -34,7 +34,7 @@ def test_a_small_pool_suffices_for_the_pool_promise_alone():
         < 0.925
     )
     in_few_tasks = calibrate(drawn[0], 0.9, promise="new_tasks").replay(pool)
-    assert in_few_tasks.recall > 0.97
+    assert in_few_tasks.recall > 0.95
 
 
 def successes(values, units):

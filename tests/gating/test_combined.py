@@ -227,9 +227,9 @@ def test_it_waits_for_evidence_and_saves_as_much_as_the_published_method():
         return Scored({"default": fit_scorer(data, ~split.test).table})
 
     found = evaluate(data.table, splits=4, score=score)
-    assert found.saved_at("default", "expected", 0.9) > max(
-        0.27, found.saved_at("default", "paper", 0.9) - 0.03
-    )
+    saved = found.saved_at("default", "expected", 0.9)
+    assert saved > 0.3
+    assert saved > found.saved_at("default", "paper", 0.9) - 0.02
 
 
 def test_scores_alone_cannot_apply_it():
