@@ -109,6 +109,7 @@ def test_the_lines_for_collection_run_and_make_the_gate_that_was_evaluated(tmp_p
 
     [command] = pasted(tmp_path / "out", "sh")
     assert f"\n{command}\n" in shown
+    assert "these same tasks only" in " ".join(shown.split())
     assert shlex.split(command)[:9] == ["doomcut", "calibrate", *source]
     invoke(*shlex.split(command)[1:])
     names = {}
@@ -328,6 +329,7 @@ def forecast(baseline, aborts, margin=0.05):
     ("figures", "headline", "audits"),
     [
         ((1.2, 1.25), "1.50 times cheaper, in variance x tokens. Turn aborts on", 0.1),
+        ((1.5, 1.1), "1.65 times cheaper, in variance x tokens, mostly by doomcut's baseline. Turn", 0.1),
         ((1.4, 0.9), "1.40 times cheaper, in variance x tokens. Use doomcut's baseline", 1),
         ((0.7, 1.2), "Training does not get cheaper. Leave aborts off", None),
         ((1.1, 1.1, 0.5), "cannot say", None),
@@ -348,6 +350,11 @@ def test_a_few_episodes_give_no_verdict(findings):
     run = run.model_copy(update={"logged": run.logged.model_copy(update={"episodes": 40})})
     told = answer(findings.evaluation, Question(purpose="training", training=run))
     assert "cannot say" in told.headline and not told.lines
+    two_tasks = findings.evaluation.model_copy(update={"units": 2})
+    assert "more tasks" in answer(two_tasks, Question(purpose="training", training=forecast(1, 2))).headline
+    three_successes = findings.evaluation.model_copy(update={"successes": 3})
+    assert answer(findings.evaluation, findings.question).uses_gate
+    assert "cannot say" in answer(three_successes, findings.question).headline
 
     rng = np.random.default_rng(0)
     rare = replace(simulated_table(rng, 400), success=np.arange(400) % 40 == 0)

@@ -49,7 +49,10 @@ def frozen_gate_lines(
     """Give the command that makes the cascade which was evaluated, and the line that opens it."""
     command = ["doomcut", "calibrate", question.source, *question.options]
     command += ["--recall", f"{target:g}", "--promise", evaluation.promise, "--out", "cascade.json"]
-    lines = [Lines("Make the gate", "sh", shlex.join(command))]
+    purpose = "Make the gate"
+    if evaluation.promise == "pool":
+        purpose += ", for more episodes of these same tasks only (for other tasks, use `--promise new_tasks`)"
+    lines = [Lines(purpose, "sh", shlex.join(command))]
     if question.kind == "run":  # Its scorer may read hidden states, which only the collector has.
         use = f"--cascade cascade.json gate.audit_probability={audits:g}"
         return [*lines, Lines("Add this to your `doomcut collect` command", "sh", use)]

@@ -15,6 +15,8 @@ LEAST_LEAD = 1.03
 FEW_SUCCESSES = 100
 TOO_FEW_SUCCESSES = 30
 """With fewer, even a large gain would go unseen."""
+FEWEST_TO_ADVISE = 15
+"""All splits share their successes, so with fewer than this they agree on a gain that is only luck."""
 FEW_SPLITS = 5
 
 _CAVEATS = {
@@ -62,6 +64,8 @@ def answer_collection(evaluation: Evaluation, question: Question) -> Answer:
         if evaluation.splits < FEW_SPLITS:
             more = "Evaluate over more splits, with --splits or calibration.splits."
         reason = f"A gain is possible, but the 95% intervals allow for none at all. {more}"
+        if evaluation.successes < FEWEST_TO_ADVISE:
+            reason = f"To tell a gain from luck takes {FEWEST_TO_ADVISE} successes. Collect more episodes."
         headline = "This evaluation cannot say whether aborts would pay."
         lines = _online_lines(question, "Meanwhile, this gate finds out as it goes what pays")
         return Answer(headline, [reason, *cautions], sheet, lines)
@@ -115,6 +119,8 @@ def _online_lines(question: Question, where: str) -> list[Lines]:
 
 def _pays(evaluation: Evaluation, outlook: Outlook) -> bool:
     """Return whether the gain is worthwhile, and its 95% interval rules out that there is none."""
+    if evaluation.successes < FEWEST_TO_ADVISE:
+        return False
     return outlook.gain > WORTHWHILE and _gain_interval(evaluation, outlook)[0] > 1
 
 

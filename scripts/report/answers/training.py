@@ -14,7 +14,8 @@ WORTHWHILE = 1.05
 ABORTS_WORTHWHILE = 1.03
 """What aborts must earn on top of the baseline. They take no further work, so the estimate alone decides."""
 TOO_FEW_EPISODES = 100
-"""With fewer, a simulation would only repeat the same few episodes."""
+TOO_FEW_TASKS = 10
+"""With fewer of either, a simulation would only repeat the same few episodes."""
 
 _CANNOT_SAY = "These logs cannot say whether training gets cheaper. Evaluate more steps."
 _LABELS = {
@@ -43,9 +44,13 @@ def answer_training(evaluation: Evaluation, question: Question) -> Answer:
     chosen = None
     if forecast.logged.episodes < TOO_FEW_EPISODES:
         headline = _CANNOT_SAY
+    elif evaluation.units < TOO_FEW_TASKS:
+        headline = "These logs cannot say whether training gets cheaper. Evaluate more tasks."
     elif _pays(gate.gain, gate.gain_interval) and (aborts_pay or not baseline_pays):
         chosen = gate
-        headline = f"Training gets {gate.gain:.2f} times cheaper, in variance x {unit}. Turn aborts on."
+        source = ", mostly by doomcut's baseline" if (run.baseline_gain or 0) > (run.abort_gain or 0) else ""
+        headline = f"Training gets {gate.gain:.2f} times cheaper, in variance x {unit}{source}."
+        headline += " Turn aborts on."
     elif baseline and baseline_pays:
         chosen = baseline
         headline = (
@@ -94,10 +99,11 @@ def _alternatives(evaluation: Evaluation, run: RunFigures) -> list[str]:
     said = []
     limit = min((row for row in run.rows if row.limit is not None), key=lambda row: row.tokens, default=None)
     if limit and limit.recall is not None and limit.tokens < run.gate.tokens:
-        said.append(
-            f"The {_label(evaluation, limit)} saves more, {1 - limit.tokens:.1%}, but is biased: it teaches "
-            f"the policy that {1 - limit.recall:.0%} of its successes are failures."
-        )
+        harm = f"teaches the policy that {1 - limit.recall:.0%} of its successes are failures"
+        if limit.recall > 0.995:
+            harm = "cuts hardly any success now, but would keep the policy from learning any past the limit"
+        label = _label(evaluation, limit)
+        said.append(f"The {label} saves more, {1 - limit.tokens:.1%}, but is biased: it {harm}.")
     dropping = run.row("dynamic_sampling")
     if dropping and run.equal_groups:
         said.append(
