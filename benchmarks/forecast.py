@@ -16,6 +16,7 @@ from doomcut.rollout.forecasting.steps import Step, episodes_in, filled_steps, g
 from doomcut.rollout.gating.examples import Example, examples_of
 from doomcut.rollout.gating.settings import Settings
 from doomcut.rollout.transcripts import LoggedEpisode
+from doomcut.scripts.commands.questions import promise_of
 
 from .sheets import Sheet, print_sheet
 
@@ -99,7 +100,9 @@ def compare(run: StoredRun, seeds: int) -> list[str]:
     # Groups are numbered as they were dealt, since two of one task may lie in the same step.
     examples = [replace(each, group=number) for number, group in enumerate(groups_in(half)) for each in group]
     numbers = [number for number, step in enumerate(half) for group in step for _ in group]
-    forecast = forecast_training(examples, numbers, Settings(), episodes=episodes)
+    tasks = np.array([each.outcome.task for each in examples])
+    promise, _ = promise_of(tasks, groups=np.array([each.group for each in examples]))
+    forecast = forecast_training(examples, numbers, Settings(), episodes=episodes, promise=promise)
 
     plain = tally_plain(run.steps)
     savings = []

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 TrainingRule = Literal["gate", "baseline_only", "token_cap", "error_count", "dynamic_sampling"]
 """`gate` is the online gate as it was set. `baseline_only` has the same forecasts as baselines, and no
-aborts, which is about what `mode="shadow"` gives."""
+aborts, which is about what `audit_probability=1` gives."""
 
 Interval = tuple[float, float]
 """A 95% interval, from resampling the logs' tasks."""

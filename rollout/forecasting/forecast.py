@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ...calibration.training_forecast import TrainingForecast
+from ...calibration.types import Promise
 from ..gating import Gate
 from ..gating.background import inline
 from ..gating.examples import Example
@@ -26,12 +27,17 @@ LEAST_RECENT = 512
 
 
 def forecast_training(
-    examples: Sequence[Example], steps: Sequence[int] | None, settings: Settings, episodes: int | None = None
+    examples: Sequence[Example],
+    steps: Sequence[int] | None,
+    settings: Settings,
+    episodes: int | None = None,
+    promise: Promise = "new_tasks",
 ) -> TrainingForecast:
     """Say what a new online gate with these settings would do to a training run like the logged one.
 
     The `examples` ran to their end, and have rewards. `steps` gives the step of each, if the logs know them.
     `episodes` is the length of the run to forecast. All the logs are replayed, even if it is shorter.
+    `promise` says whether the run goes on with new tasks, or returns to the logged ones.
     """
     if not examples:
         raise ValueError("the logs hold no episodes")
@@ -45,12 +51,12 @@ def forecast_training(
     if steps is None:
         logged = dealt_steps(examples, rng)
         model = logged
-        # Nothing shows how such a job goes on. Repeated tasks are taken for a pool, as everywhere else.
-        revisits = float(len({example.outcome.task for example in examples}) < len(examples))
     else:
         logged = logged_steps(examples, steps)
         model = _recent(logged)
-        revisits = revisit_share(logged)
+    revisits = float(promise == "pool")
+    if steps is not None and abs(revisit_share(logged) - revisits) < 0.5:
+        revisits = revisit_share(logged)  # the logs agree with the promise, and are more exact
 
     step_episodes = round(np.median([sum(map(len, step)) for step in model]))
     wanted = _usual_length(examples, step_episodes) if episodes is None else episodes

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.special import betaln
 
 from ..gating.examples import Example
+from .rewards import RewardModel
 from .steps import Group
 from .wording import with_telling_words
 
@@ -71,6 +72,7 @@ class SimulatedJob:
         # The shuffle keeps tasks of equal length from always giving the same donors.
         examples = [example for group in groups for example in group]
         examples = with_telling_words([examples[index] for index in rng.permutation(len(examples))])
+        self._rewards = RewardModel(examples, rng)
         examples.sort(key=lambda example: tasks[example.outcome.task].log_tokens)
         self._donors: dict[bool, list[Example]] = {False: [], True: []}
         self._donor_lengths: dict[bool, list[float]] = {False: [], True: []}
@@ -116,7 +118,8 @@ class SimulatedJob:
         last = bisect_right(lengths, task.like.log_tokens)
         margin = max(0, DONORS - (last - first) + 1) // 2
         donor = donors[self._rng.integers(max(0, first - margin), min(len(donors), last + margin))]
-        return replace(donor, outcome=replace(donor.outcome, task=task.name), unit=task.like.unit, group=None)
+        outcome = replace(donor.outcome, task=task.name, reward=self._rewards.draw(task.like.name, donor))
+        return replace(donor, outcome=outcome, unit=task.like.unit, group=None)
 
 
 def _beta_prior(tasks: Sequence[_LoggedTask]) -> tuple[float, float]:

@@ -105,4 +105,4 @@ def _forecast(source: Source, episodes: int | None) -> TrainingForecast:
     settings = source.job.settings("auto").model_copy(update=_PLUGIN_SETTINGS.get(source.trainer, {}))
     examples = [record.example for record in source.records]
     with messages.status("Replaying training"):
-        return forecast_training(examples, source.steps, settings, episodes)
+        return forecast_training(examples, source.steps, settings, episodes, source.job.promise)

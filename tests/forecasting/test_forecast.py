@@ -43,7 +43,7 @@ def replayed(examples, steps):
 
 @pytest.fixture(scope="module")
 def forecast(examples, steps):
-    return forecast_training(examples, steps, Settings(), episodes=960)
+    return forecast_training(examples, steps, Settings(), episodes=960, promise="pool")
 
 
 def episode(task, reward, tokens, errors=0):
@@ -170,6 +170,13 @@ def test_logs_with_one_outcome_have_no_gain_to_report(reward):
     assert forecast.run.success_rate == reward
     assert forecast.run.gate.gain is None and forecast.run.gate.variance is None
     assert TrainingForecast.model_validate_json(forecast.model_dump_json()) == forecast
+
+
+@pytest.mark.parametrize("steps", [None, [1, 1, 2, 2], [1, 2, 1, 2]])
+def test_the_promise_says_whether_the_simulated_groups_return_to_known_tasks(steps):
+    examples = [episode(task, 0, [1]) for task in "abab"]
+    for promise, share in (("pool", 1), ("new_tasks", 0)):
+        assert forecast_training(examples, steps, Settings(), 8, promise).revisit_share == share
 
 
 def test_bad_input_is_refused(examples):

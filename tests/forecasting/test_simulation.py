@@ -60,7 +60,29 @@ def test_tasks_that_differ_only_by_luck_stay_alike():
     logged = logged_groups([0.5] * 100, size=4, rng=np.random.default_rng(0))
     unlucky = {group[0].outcome.task for group in logged if successes([group]).mean() < 0.5}
     groups = simulate(logged, 500, revisit_share=1)
-    assert successes([group for group in groups if group[0].outcome.task in unlucky]).mean() > 0.38
+    before = successes([group for group in logged if group[0].outcome.task in unlucky]).mean()
+    after = successes([group for group in groups if group[0].outcome.task in unlucky]).mean()
+    assert after > (before + successes(logged).mean()) / 2  # they are nearer to the rest than to their past
+
+
+def test_partial_credit_differs_within_a_group_as_much_as_in_the_logs(logged):
+    rng = np.random.default_rng(0)
+    graded = []
+    for group in logged:
+        level = rng.random()
+        rewards = [level + 0.1 * each.outcome.success + rng.normal(0, 0.03) for each in group]
+        graded.append(
+            [each.with_reward(r, 1, each.outcome.success) for each, r in zip(group, rewards, strict=True)]
+        )
+
+    def rewards_of(groups):
+        return np.array([[each.outcome.reward for each in group] for group in groups])
+
+    real = rewards_of(graded)
+    simulated = rewards_of(simulate(graded, 1000, revisit_share=0))
+    assert simulated.var(axis=1).mean() == pytest.approx(real.var(axis=1).mean(), rel=0.3)
+    assert simulated.var() == pytest.approx(real.var(), rel=0.1)
+    assert set(rewards_of(simulate(logged, 100, revisit_share=0)).flat) == {0, 1}
 
 
 def words_of(example):
