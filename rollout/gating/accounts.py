@@ -169,7 +169,7 @@ class Accounts(BaseModel):
         value = recall_at(share)
         if count >= 2:  # a ratio of estimates is biased upwards, and this removes the leading term
             lost_variance = self.aborted**2 * share * (1 - share) / (count - 1)
-            value -= value**3 * lost_variance / self.succeeded**2
+            value /= 1 + value**2 * lost_variance / self.succeeded**2  # subtracting it could overshoot
         return Estimate(value=min(max(value, low), high), low=low, high=high)
 
     def success_rate(self) -> Estimate | None:

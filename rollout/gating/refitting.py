@@ -163,23 +163,33 @@ def _best_threshold(
     last_scored = np.maximum.accumulate(np.where(np.isnan(table.scores), 0, turns), axis=1)
     scores = np.take_along_axis(table.scores, last_scored, axis=1)
     failure = np.nan_to_num(before_each_turn(scores), nan=1 - forecaster.success_rate)
+    # Partial credit that a group shares cancels in its baselines, until an abort hides one of its rewards.
+    spread = failure * forecaster.failure_variance + (1 - failure) * forecaster.success_variance
+    shared = (1 - forecaster.within_groups) * spread * weights[:, None]
     return best_gradual_threshold(
         priorities=before_each_turn(priorities),
         variances=forecaster.variance(failure) * weights[:, None] * (table.tokens > 0),
         tokens=table.tokens,
         costs=table.costs(settings.cost) * weights[:, None],
         floor=settings.audit_probability or 1,
+        cancelled=float((shared * table.tokens).sum()),
     )
 
 
 def best_gradual_threshold(
-    *, priorities: np.ndarray, variances: np.ndarray, tokens: np.ndarray, costs: np.ndarray, floor: float
+    *,
+    priorities: np.ndarray,
+    variances: np.ndarray,
+    tokens: np.ndarray,
+    costs: np.ndarray,
+    floor: float,
+    cancelled: float = 0.0,
 ) -> float:
     """Return the threshold with the least variance times cost, if each token adds equal noise.
 
     All arrays are `[episodes, turns]`, and 0 past an episode's end. `priorities` and the reward's `variances`
     are forecast before the turn, and a priority is NaN where there was no decision. `variances` and `costs`
-    include the episode's weight.
+    include the episode's weight. `cancelled` is the part of the total noise that the baselines remove.
     """
     highest = np.fmax.accumulate(priorities, axis=1)
     seen = highest[(tokens > 0) & np.isfinite(highest)]
@@ -193,5 +203,5 @@ def best_gradual_threshold(
         chances = gradual_chance(highest, threshold, floor)
         # A drop in the chance also adds noise to every earlier turn, whose reward it hides.
         noise = tokens / chances + earlier_tokens * np.diff(1 / chances, axis=1, prepend=1)
-        products.append((noise * variances).sum() * (chances * costs).sum())
+        products.append(((noise * variances).sum() - cancelled) * (chances * costs).sum())
     return float(thresholds[np.argmax(np.array(products) <= TOLERANCE * min(products))])

@@ -114,3 +114,9 @@ def test_without_aborts_nothing_is_lost_and_without_audits_nothing_is_known():
     assert accounts_of(0, [(1.0, 10)]).tokens_saved() == Estimate(0, 0, 0)
     blind = accounts_of(5, [])
     assert [blind.recall(), blind.tokens_saved(), blind.success_rate(), blind.mean_reward()] == [None] * 4
+
+
+def test_the_correction_of_the_recall_does_not_overshoot_where_audits_are_very_few():
+    accounts = accounts_of(400, [(1.0, 10)] + [(0.0, 10)] * 7)
+    uncorrected = 51 / (51 + 400 / 8)
+    assert 0.75 * uncorrected < accounts.recall().value < uncorrected

@@ -74,3 +74,24 @@ def test_early_forecasts_add_no_variance_where_a_group_s_episodes_end_alike():
 def test_a_budget_that_was_saved_with_fewer_bets_goes_on_without_the_others():
     budget = RecallBudget(evidence=[0.0] * 8)
     assert budget.evidence == [0.0] * 8 + [None] * (len(BETS) - 8)
+
+
+def test_aborts_add_little_noise_where_a_group_shares_its_partial_credit():
+    gate = Gate(seed=0)
+    rng = np.random.default_rng(0)
+    ours = 0
+    plain = 0
+    for visit in range(200):
+        credit = rng.random()
+        logs = [transcript(rng, f"task {visit}", rewards=(credit, credit + 0.1)) for _ in range(4)]
+        outcomes = []
+        for log in logs:
+            session = gate.start(log["task"], visit)
+            messages = log["messages"]
+            stop = any(session.check(messages[:end]).stop for end in range(3, len(messages), 2))
+            outcomes.append(session.finish(None if stop else log["reward"], success=log["reward"] > credit))
+        rewards = np.array([log["reward"] for log in logs])
+        turns = [len(log["messages"]) // 2 for log in logs]
+        ours += sum(np.square(row).sum() for row in advantages(outcomes))
+        plain += np.square(rewards - (rewards.sum() - rewards) / 3) @ turns
+    assert ours < 1.25 * plain

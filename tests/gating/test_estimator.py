@@ -56,7 +56,7 @@ def run(session, index):
 
 @cache
 def taught(name):
-    """A real gate's batch, made bold enough that the chance falls more than once."""
+    """A real gate's batch, made bold enough that the chance falls more than once, and turns are skipped."""
     gate, rng = doomcut.Gate(0.7, **SETTINGS[name]), np.random.default_rng(0)
     for visit, task in enumerate([*TASKS] * 20):
         for sample in range(6):
@@ -64,7 +64,9 @@ def taught(name):
     batch = gate.open_batch(1)
     limit = batch.policy.forecaster.start_cost + (1.7 if name == "stop successes" else 0.5)
     policy = replace(batch.policy, threshold=limit if batch.policy.gradual else limit + 1)
-    return replace(batch, policy=policy, allowance=Allowance(audit_probability=0.15, most_aborts=math.inf))
+    setup = replace(batch.shared_setup, skip_below=1.8 * batch.shared_setup.skip_below)
+    allowance = Allowance(audit_probability=0.15, most_aborts=math.inf)
+    return replace(batch, shared_setup=setup, policy=policy, allowance=allowance)
 
 
 @cache
