@@ -47,6 +47,11 @@ LARGEST_WEIGHT = 10.0
 """An audit stands for at most this many episodes in the fit, or else one lucky audit would decide it."""
 IMAGINED_SUCCESSES = 0.3
 """The episodes that ran to their end share these, so that a job with no success yet is not cut short."""
+USUAL_TURNS = 10
+MOST_CAUTION = 10.0
+"""Every turn of a success is one more chance for noise to stop it, and a rule that has stopped the long
+successes sees none to learn from. So where successes take more than the usual turns, the prior counts up to
+this many times as much, and stops less."""
 
 
 def rule_inputs(
@@ -101,7 +106,9 @@ class Stakes(NamedTuple):
     sure_cost: float
     """These two came before any decision, so no rule changes them."""
     evidence: float
-    """The number of successes that were really seen."""
+    """The number of successes that were really seen, with the imagined ones."""
+    caution: float
+    """From 1 to `MOST_CAUTION`."""
 
     @classmethod
     def of(
@@ -121,6 +128,9 @@ class Stakes(NamedTuple):
         weights = np.minimum(weights, LARGEST_WEIGHT)
         final_weight = weights.max(axis=1)
         spent = (costs * weights).cumsum(axis=1)
+        turns = (weights[success] > 0).sum() / max(1, success.sum())
+        caution = float(np.clip((turns / USUAL_TURNS) ** 4, 1, MOST_CAUTION))
+        imagined = caution * IMAGINED_SUCCESSES
         is_last = np.append(episode[1:] != episode[:-1], True)
         until = np.where(is_last, -1, np.roll(turn, -1))
         row_costs = spent[episode, until] - spent[episode, turn]
@@ -128,11 +138,12 @@ class Stakes(NamedTuple):
         endings = is_last * (finished * final_weight)[episode]
         return cls(
             episode=episode,
-            successes=row_successes + IMAGINED_SUCCESSES * endings / max(1, endings.sum()),
+            successes=row_successes + imagined * endings / max(1, endings.sum()),
             costs=row_costs,
             sure_successes=float(success @ final_weight - row_successes.sum()),
             sure_cost=float(spent[:, -1].sum() - row_costs.sum()),
-            evidence=float(success.sum() + IMAGINED_SUCCESSES),
+            evidence=float(success.sum() + imagined),
+            caution=caution,
         )
 
 
@@ -144,8 +155,8 @@ def fit_rule(inputs: np.ndarray, stakes: Stakes) -> CollectionRule:
     deviations = inputs.std(axis=0)
     scales = 1 / np.where(deviations < 1e-6, np.inf, deviations)
     matrix = np.column_stack([_standardised(inputs, means, scales), np.ones(len(inputs))])
-    prior = np.array([*PRIOR.values(), PRIOR_INTERCEPT])
-    penalties = np.append(np.full(len(PRIOR), PENALTY), INTERCEPT_PENALTY)
+    prior = np.array([*PRIOR.values(), PRIOR_INTERCEPT + np.log(stakes.caution)])
+    penalties = stakes.caution * np.append(np.full(len(PRIOR), PENALTY), INTERCEPT_PENALTY)
 
     def loss_and_slope(weights: np.ndarray) -> tuple[float, np.ndarray]:
         log_odds = matrix @ weights

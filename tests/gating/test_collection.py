@@ -110,3 +110,11 @@ def test_a_job_from_logs_has_their_errors_and_repeats_but_no_reply_twice():
     assert {tuple(each.answer for each in turns) for turns in failures} == {("Error", "Error", "Done")}
     assert all(turns[0].reply == turns[1].reply != turns[2].reply for turns in failures)
     assert len({turns[0].reply for turns in failures}) == len(failures)
+
+
+@pytest.mark.parametrize(("turns", "caution"), [(5, 1), (40, 10)])
+def test_long_successes_make_the_fit_cautious(turns, caution):
+    ones = np.ones((1, turns))
+    cells = (np.zeros(turns - 1, int), np.arange(turns - 1))
+    stakes = Stakes.of(cells, costs=ones, weights=ones, success=np.array([True]), finished=np.array([True]))
+    assert stakes.caution == caution
