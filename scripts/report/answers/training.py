@@ -188,4 +188,5 @@ def _sheet(evaluation: Evaluation, run: RunFigures) -> Sheet:
     title = f"What each rule does to a run of {run.episodes:,} episodes"
     if run.simulated:
         title += f" ({run.simulated:,} of them simulated)"
+        note += " The intervals leave out the simulation's own error, which can be several points of saving."
     return Sheet(title, ["Rule", unit.capitalize(), "Longest", "Gain", "Biased"], rows, note)
