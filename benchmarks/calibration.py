@@ -22,7 +22,9 @@ RECALL, DELTA, ROLLOUTS = 0.9, 0.05, 8
 app = typer.Typer(add_completion=False)
 
 
-def promise_trials(trials: int, tasks: int, population: int = 40_000) -> dict[str, np.ndarray]:
+def promise_trials(
+    trials: int, tasks: int, population: int = 40_000, with_expected: bool = True
+) -> dict[str, np.ndarray]:
     """`[trials, 2]` by method: each cascade's recall and saving on a `population` of new tasks."""
     rng = np.random.default_rng(0)
     truth, found = simulated_table(rng, population), {}
@@ -36,8 +38,9 @@ def promise_trials(trials: int, tasks: int, population: int = 40_000) -> dict[st
                 "certified, rollouts pooled": calibrate(
                     table, RECALL, "certified", delta=DELTA, split=pooled
                 ),
-                "expected": calibrate(table, RECALL, "expected", split=split),
             }
+            if with_expected:
+                cascades["expected"] = calibrate(table, RECALL, "expected", split=split)
             for name, cascade in cascades.items():
                 result = cascade.replay(truth)
                 found.setdefault(name, []).append((result.recall, result.saved_fraction))

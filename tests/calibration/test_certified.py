@@ -13,12 +13,10 @@ from doomcut.calibration.splits import Split
 
 
 def test_it_keeps_its_promise_on_correlated_rollouts_and_pooling_them_does_not():
-    found = promise_trials(250, tasks=200, population=10_000)
+    found = promise_trials(250, tasks=200, population=10_000, with_expected=False)
     misses = {name: np.mean(rows[:, 0] < 0.9) for name, rows in found.items()}
     assert misses["certified"] <= allowed_misses(250) < misses["certified, rollouts pooled"]
     assert found["certified"][:, 1].mean() > 0.1
-    # The population's 5,000 successes measure a recall only to within about 0.004.
-    assert found["expected"][:, 0].mean() == pytest.approx(0.905, abs=0.01)
 
 
 @pytest.mark.parametrize("size", [1, 8])

@@ -15,7 +15,7 @@ from doomcut.calibration.splits import split_episodes
 from support import outside_data
 
 
-@pytest.mark.parametrize(("tasks", "rollouts", "ceiling"), [(300, 1, 0.925), (150, 4, 0.95)])
+@pytest.mark.parametrize(("tasks", "rollouts", "ceiling"), [(300, 1, 0.925), (150, 4, 0.95), (60, 8, 0.95)])
 def test_recall_on_new_tasks_meets_the_target_on_average(tasks, rollouts, ceiling):
     rng = np.random.default_rng(0)
     fresh = simulated_table(rng, 8000)

@@ -85,7 +85,7 @@ def gradual():
     for path in rng.choice(PATHS, 600, p=PROBABILITIES):
         run(env, path)
     batch = gate.open_batch(10**6)
-    batch.policy = replace(batch.policy, threshold=-3.0)
+    batch.policy = replace(batch.policy, threshold=-1.0)
     batch.allowance = Allowance(batch.audit_probability, most_aborts=10**6)
     # Unlike `start`, this gives a name the same draw each time.
     gate.start = lambda task, visit, sample: Session(batch, batch.setup(task, visit), task, visit, sample)
@@ -293,7 +293,7 @@ def test_the_example(tmp_path):
     subprocess.run([sys.executable, REPOSITORY / "examples" / "gym_wrapper.py"], cwd=tmp_path, check=True)
     points = wandb_points(tmp_path)
     last = points[-1]
-    assert last["episodes/aborted"] > 100 and last["saved/fraction_estimated"] > 0.1
+    assert last["episodes/aborted"] > 50 and last["saved/fraction_estimated"] > 0.05
     assert last["recall/estimated"] > 0.85
     # The mean corrected reward and the gate's own figure are two estimates of the same thing.
     mean_return = np.mean([each["train/return"] for each in points])

@@ -60,8 +60,8 @@ def test_rewards_that_never_reach_the_mark_stop_a_run_and_are_relabelled(job, ou
     assert "All 150 episodes reached" in invoke("calibrate", out, "--success-at", 0.1, "--out", path)
 
     wins = (before.reward > 0.5).sum()
-    shown = invoke("evaluate", out, "--success-at", 0.8, "--splits", 1, "--out", tmp_path / "answer")
-    assert f"({wins} successes)" in shown
+    invoke("evaluate", out, "--success-at", 0.8, "--splits", 1, "--out", tmp_path / "answer")
+    assert f"({wins} successes)" in (tmp_path / "answer" / "report.html").read_text()
     won = before.episode_id[before.reward.idxmax()]
     assert "success, reward 0.8" in invoke("show", out / "labelled", won, "--success-at", 0.8)
     invoke("calibrate", out, "--success-at", 0.8, "--out", path)

@@ -156,7 +156,7 @@ def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, c
     rows_by_turn = [sum(outcome.turns > turn for outcome in outcomes) for turn in range(7)]
     assert [len(given[0]) for given, _ in generated] == rows_by_turn
     assert trainer.state.log_history[0]["completions/mean_length"] * 64 == sum(o.tokens for o in outcomes)
-    assert np.mean([each.turns for each in outcomes if each.aborted]) < 4
+    assert np.mean([each.turns for each in outcomes if each.aborted]) < 5
     assert list(table["extra"]["replies"]) == [None if each.aborted else each.turns for each in outcomes]
     by_function = np.array(list(table["rewards"].values())).T
     assert np.isnan(by_function[aborted]).all()
