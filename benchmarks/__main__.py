@@ -24,6 +24,7 @@ BENCHMARKS = (
     "long-episodes",
     "memory",
     "online",
+    "pool",
     "prior",
     "proxy",
     "scale",

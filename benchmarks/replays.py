@@ -22,20 +22,16 @@ Settings = Mapping[str, Any]
 With `one_number`, every turn gets the episode's corrected reward, less the mean of the group's others.
 """
 
-_PLAIN_LOOP = {"skip_tasks": False}
-"""As in a loop that never calls `check_start`."""
-_WHOLE = _PLAIN_LOOP | {"skip_below": 0}
+_WHOLE = {"skip_below": 0}
 GATES: dict[str, Settings] = {
     "One random draw at the flag": _WHOLE | {"baseline": "group", "stopping": "one_coin"},
     "A baseline for each turn, no aborts": _WHOLE | {"mode": "shadow"},
     "That, and one random draw": _WHOLE | {"stopping": "one_coin"},
     "That, and gradual stopping instead": _WHOLE,
-    "The default: that, and a learner that skips": _PLAIN_LOOP,
-    "The default, with `check_start`": {},
-    "The default, with `check_start` and `stop_successes`": {"stop_successes": True},
-    "The default, with the group's baseline": _PLAIN_LOOP | {"baseline": "group"},
-    "The default, with log-probabilities": _PLAIN_LOOP | {"signals": "logprobs"},
-    "The default, with activations too": _PLAIN_LOOP | {"signals": "activation"},
+    "The default: that, and a learner that skips": {},
+    "The default, with the group's baseline": {"baseline": "group"},
+    "The default, with log-probabilities": {"signals": "logprobs"},
+    "The default, with activations too": {"signals": "activation"},
     "One number for the episode": _WHOLE | {"one_number": True},
     "One number, and one random draw": _WHOLE | {"one_number": True, "stopping": "one_coin"},
 }
@@ -94,8 +90,6 @@ class Replayed(NamedTuple):
 
 def run_through(session: Session, episode: Episode, signals: str = "tokens") -> Outcome:
     """Shows a stored episode to the session, as if it were live."""
-    if session.check_start().stop:
-        return session.finish(None)
     messages = [{"role": "user", "content": episode.first_observation}]
     given: dict[str, Signal] = {}
     for index, turn in enumerate(episode.steps):

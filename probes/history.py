@@ -27,6 +27,10 @@ class Past(NamedTuple):
     """The episodes that ran to their end. Only these count in `tokens` and `turns`."""
     tokens: float = 0.0
     turns: float = 0.0
+    rewarded: float = 0.0
+    """The episodes that count in `reward` and `squared_reward`. Only an online gate keeps these three."""
+    reward: float = 0.0
+    squared_reward: float = 0.0
 
 
 class TypicalEpisode(NamedTuple):
@@ -51,7 +55,7 @@ class History:
         self._tasks = tasks or {}
 
     def add(self, task: str, group: int, past: Past) -> None:
-        key = _key(task)
+        key = task_key(task)
         # Taking the task out and putting it back keeps the dict in the order of last use.
         recent, older, last_older_group = self._tasks.pop(key, _Task({}))
         recent = recent | {group: _sum([recent.get(group, Past()), past])}
@@ -69,7 +73,7 @@ class History:
 
         A forecast that had read the episode's own group would bias the gradient.
         """
-        known = self._tasks.get(_key(task), _Task({}))
+        known = self._tasks.get(task_key(task), _Task({}))
         limit = math.inf if before is None else before
         totals = [past for group, past in known.recent.items() if group < limit]
         if known.last_older_group < limit:
@@ -77,7 +81,7 @@ class History:
         return _sum(totals)
 
     def only(self, tasks: Iterable[str]) -> "History":
-        return History({key: self._tasks[key] for key in map(_key, tasks) if key in self._tasks})
+        return History({key: self._tasks[key] for key in map(task_key, tasks) if key in self._tasks})
 
     def copy(self) -> "History":
         return History(dict(self._tasks))
@@ -95,8 +99,8 @@ class History:
             return stored
         tasks = {}
         for key, (recent, older, last_older_group) in json.loads(str(stored)).items():
-            by_group = {int(group): Past._make(totals) for group, totals in recent.items()}
-            tasks[key] = _Task(by_group, Past._make(older), last_older_group)
+            by_group = {int(group): Past(*totals) for group, totals in recent.items()}
+            tasks[key] = _Task(by_group, Past(*older), last_older_group)
         return cls(tasks)
 
 
@@ -106,8 +110,8 @@ StoredHistory = Annotated[History, PlainValidator(History.loads), PlainSerialize
 def history_features(
     past: Past | np.ndarray, typical: TypicalEpisode, turn: int | np.ndarray, tokens: int | np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Return the `HISTORY_FEATURES` for one `Past`, or for `[5, rows]` totals."""
-    episodes, successes, finished, total_tokens, total_turns = past
+    """Return the `HISTORY_FEATURES` for one `Past`, or for its fields as `[fields, rows]`."""
+    episodes, successes, finished, total_tokens, total_turns = past[:5]
     # The typical episode counts as one more episode for the success rate, and as half of one for the length.
     usual_tokens = (total_tokens + typical.tokens / 2) / (finished + 0.5)
     usual_turns = (total_turns + typical.turns / 2) / (finished + 0.5)
@@ -122,6 +126,6 @@ def _sum(pasts: list[Past]) -> Past:
     return Past(*map(sum, zip(*pasts, strict=True)))
 
 
-def _key(task: str) -> str:
+def task_key(task: str) -> str:
     """Tasks are kept by a hash, since a task's name may be a whole prompt."""
     return hashlib.blake2b(task.encode(errors="replace"), digest_size=6).hexdigest()

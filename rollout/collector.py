@@ -179,7 +179,7 @@ class Collector:
         def specs() -> Iterator[EpisodeSpec]:
             for task in tasks:
                 self._check_tasks([task])
-                yield from self._new_group(task, size, "collect")
+                yield from self._group(task, self._new_visit(), size, "collect")
 
         def gathered() -> Generator[Group, None, None]:
             with closing(self.play(specs(), in_order=True)) as episodes:
@@ -266,9 +266,11 @@ class Collector:
         """Start the totals again from 0."""
         self.meter = Meter(self.config, self._pool.devices if self._pool else 0)
 
-    def _new_group(self, task: str, size: int, phase: str) -> list[EpisodeSpec]:
-        visit = self.next_visit
+    def _new_visit(self) -> int:
         self.next_visit += 1
+        return self.next_visit - 1
+
+    def _group(self, task: str, visit: int, size: int, phase: str) -> list[EpisodeSpec]:
         return [
             EpisodeSpec(task, visit, sample, seed=self.config.seed, phase=phase) for sample in range(size)
         ]

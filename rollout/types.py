@@ -240,7 +240,7 @@ class Episode:
 
     @property
     def flag_round(self) -> int | None:
-        """The model call, from 1, after which it was first flagged; 0 if it was flagged before the first."""
+        """The model call, from 1, after which it was first flagged, as in `Outcome.flag_turn`."""
         return self.outcome.flag_turn
 
     @property

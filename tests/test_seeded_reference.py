@@ -20,4 +20,4 @@ def test_a_scenario_holds_flags_and_aborts_to_compare(scenario):
     aborted = sum(recorded["outcome.aborted"])
     assert len(flagged) > aborted
     assert aborted == 0 if scenario == "shadow" else aborted >= 10
-    assert (0 in flagged) == (scenario == "check_start")
+    assert (max(recorded["outcome.group_weight"]) > 1) == (scenario == "wants")

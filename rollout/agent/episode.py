@@ -125,6 +125,7 @@ class _EpisodeGate:
         self._spec = spec
         self._gating = gating
         self.every_tokens = gating.every_tokens
+        self.group_weight = setup.group_weight if setup else 1.0
         self.keeps_activations = bool(setup and setup.keep_layers)
         self.layers: tuple[int, ...] = ()
         """The hidden states to ask the engine for."""
@@ -143,9 +144,6 @@ class _EpisodeGate:
         self.judge_tokens = 0
         self.judge_seconds = 0.0
         self._pending: asyncio.Task[bool] | None = None
-
-    async def skips_episode(self) -> bool:
-        return self.session is not None and (await self.session.acheck_start()).stop
 
     async def aborts_after(self, turn: Turn, activations: np.ndarray | None) -> bool:
         """Ask about the model call just made, and wait only for an answer that could end the episode."""
@@ -230,8 +228,6 @@ class _EpisodeLoop:
         self.observer_seconds = 0.0
 
     async def run(self) -> StopReason:
-        if await self.gate.skips_episode():
-            return StopReason.ABORTED
         context = await self._reset()
         sampling = self.spec.sampling_stream()
         turns = 0
@@ -307,6 +303,7 @@ class _EpisodeLoop:
             tokens=self._generated_tokens,
             counted="tokens",
             aborted=reason == StopReason.ABORTED,
+            group_weight=self.gate.group_weight,
         )
         if reason in NO_OUTCOME:
             return outcome

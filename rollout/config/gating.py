@@ -12,7 +12,7 @@ from ..gating.types import Baseline, Mode, Stopping
 from .section import Section
 
 _GATE = Settings()
-"""A setting that `Gate` also takes has the same default there and here, except for `training.skip_tasks`."""
+"""A setting that `Gate` also takes has the same default there and here."""
 
 _NO_UNTRAINED_JUDGE = (
     "the untrained judge (`auditor`) has been removed. Leave that setting out, and train a judge with "
@@ -172,11 +172,9 @@ class TrainingConfig(Section):
         "makes one random draw at the flag, between an abort and an audit, and saves as many tokens as the "
         "recall allows.",
     )
-    skip_tasks: bool = Field(default=False, description="Start fewer episodes of tasks that always fail.")
-    stop_successes: bool = Field(
-        default=_GATE.stop_successes,
-        description="Also stop episodes, and skip tasks, that are sure to succeed. Such stops count against "
-        "the recall.",
+    choose_tasks: bool = Field(
+        default=_GATE.choose_tasks,
+        description="Pass over most groups of tasks whose rewards hardly vary, and run other tasks instead.",
     )
     skip_below: float = Field(
         default=_GATE.skip_below,

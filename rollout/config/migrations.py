@@ -14,7 +14,7 @@ _UNSET_IF_ABSENT = (
 def migrate_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a `run.json`, without the settings that have been removed from its config.
 
-    They chose only how a scorer was fitted and how advantages were computed, not how episodes ran.
+    They chose only how a scorer was fitted and how a trainer ran, not how a collection's episodes ran.
     """
     config = dict(stored["config"])
     if "probes" in config:
@@ -25,7 +25,8 @@ def migrate_manifest(stored: dict[str, Any]) -> dict[str, Any]:
         config["probes"] = probes
     if "training" in config:
         config["training"] = dict(config["training"])
-        config["training"].pop("estimator", None)
+        for name in ("estimator", "skip_tasks", "stop_successes"):
+            config["training"].pop(name, None)
     return stored | {"config": config}
 
 

@@ -67,7 +67,10 @@ class SimulatedJob:
             by_task.setdefault(group[0].outcome.task, []).append(group)
         tasks = {name: _LoggedTask.of(own) for name, own in by_task.items()}
         self._logged = list(tasks.values())
-        self._prior = _beta_prior(self._logged)
+        self._prior = beta_prior(
+            successes=np.array([task.successes for task in self._logged]),
+            episodes=np.array([task.episodes for task in self._logged]),
+        )
 
         # The shuffle keeps tasks of equal length from always giving the same donors.
         examples = [example for group in groups for example in group]
@@ -122,13 +125,14 @@ class SimulatedJob:
         return replace(donor, outcome=outcome, unit=task.like.unit, group=None)
 
 
-def _beta_prior(tasks: Sequence[_LoggedTask]) -> tuple[float, float]:
+def beta_prior(*, successes: np.ndarray, episodes: np.ndarray) -> tuple[float, float]:
     """Return the likeliest beta distribution of the tasks' chances of success, among those with their mean.
 
-    Tasks with one rollout each say nothing of its spread, so a weak preference for a uniform one is added.
+    Both arrays are `[tasks]`. Tasks with one rollout each say nothing of its spread, so a weak preference for
+    a uniform one is added.
     """
-    successes = np.array([task.successes for task in tasks])[:, None]
-    episodes = np.array([task.episodes for task in tasks])[:, None]
+    successes = successes[:, None]
+    episodes = episodes[:, None]
     mean = np.clip((successes / episodes).mean(), 1e-3, 1 - 1e-3)
     alpha = mean * PRIOR_SIZES
     beta = (1 - mean) * PRIOR_SIZES

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel
-from scipy.special import betaincinv, stdtrit
+from scipy.special import betaincinv, ndtri, stdtrit
 
 from .examples import Example
 from .outcome import Outcome
@@ -52,6 +52,38 @@ class AuditSums(BaseModel):
         return self.weight**2 / self.squared_weight
 
 
+class PassedOverSums(BaseModel):
+    """Estimates the totals of the episodes that `wants` kept from starting.
+
+    An episode whose group had the chance q of running stands for 1 / q - 1 of them.
+    """
+
+    episodes: float = 0.0
+    successes: float = 0.0
+    reward: float = 0.0
+    tokens: float = 0.0
+    weighted_episodes: int = 0
+    weighted_groups: int = 0
+    """These two count what ran with a chance under 1."""
+    variance_weight: float = 0.0
+    """The sum of (1 - q) / q² over the episodes."""
+
+    def add(self, outcome: Outcome, tokens: Sequence[int]) -> None:
+        share = outcome.group_weight - 1
+        self.episodes += share
+        self.successes += share * outcome.weight * bool(outcome.success)
+        self.reward += share * (outcome.estimated_reward or 0)
+        self.tokens += share * weighted_tokens(tokens, outcome.audit_turn_weights)
+        self.weighted_episodes += share > 0
+        self.variance_weight += share * outcome.group_weight
+
+    def margin(self, rate: float) -> float:
+        """Return the 95% margin, in successes, that the choice of groups adds around a rate of success."""
+        group_size = self.weighted_episodes / max(1, self.weighted_groups)
+        # The tasks that are passed over nearly always end one way, and the worse of the two is assumed.
+        return float(ndtri(1 - TAIL)) * max(rate, 1 - rate) * math.sqrt(group_size * self.variance_weight)
+
+
 class Accounts(BaseModel):
     """Keeps running totals over episodes, and gives every estimate that rests on audits.
 
@@ -83,6 +115,9 @@ class Accounts(BaseModel):
     tokens_after_flag: int = 0
     """These two are plain totals over the audits. In shadow mode, they are what aborts would have cost and
     saved."""
+    wanted_groups: int = 0
+    passed_over_groups: int = 0
+    passed_over: PassedOverSums = PassedOverSums()
     saved_gpu_seconds: float = 0.0
     saved_money: float = 0.0
     """These two are kept by a caller that knows the devices."""
@@ -100,6 +135,14 @@ class Accounts(BaseModel):
         self.generated += outcome.tokens
         if outcome.audited:
             self._add_audit(outcome, tokens)
+        if outcome.group_weight != 1 and not outcome.errored:
+            self.passed_over.add(outcome, tokens)
+
+    def add_answer(self, group_weight: float) -> None:
+        """Count an answer of `wants`."""
+        self.wanted_groups += group_weight > 0
+        self.passed_over_groups += group_weight == 0
+        self.passed_over.weighted_groups += group_weight > 1
 
     def add_decisions(self, example: Example) -> None:
         scores = example.scores
@@ -117,7 +160,7 @@ class Accounts(BaseModel):
             return
         # The chance of never running each turn, given that the episode is aborted at some point.
         chance_of_abort = 1 - 1 / outcome.weight
-        shares = [(1 - 1 / turn_weight) / chance_of_abort for turn_weight in outcome.turn_weights]
+        shares = [(1 - 1 / turn_weight) / chance_of_abort for turn_weight in outcome.audit_turn_weights]
         avoided = weighted_tokens(tokens, shares)
         self.audits.weight += weight
         self.audits.squared_weight += weight**2
@@ -173,21 +216,24 @@ class Accounts(BaseModel):
         return Estimate(value=min(max(value, low), high), low=low, high=high)
 
     def success_rate(self) -> Estimate | None:
-        """Estimate what the success rate would have been without aborts.
+        """Estimate what the success rate would have been, had no episode been aborted or passed over.
 
         The interval is for the mean chance of success on the tasks that were run. So it allows for the luck
         of each episode and of the audits, but not for the choice of tasks, if a task has several episodes.
         """
         episodes = self.episodes - self.errors
-        if not self._estimable or not episodes:
+        offered = episodes + self.passed_over.episodes
+        if not self._estimable or not offered:
             return None
         lost = self._lost_share() if self.aborted else Estimate(0.0, 0.0, 0.0)
-        value = (self.succeeded + self.aborted * lost.value) / episodes
+        successes = self.succeeded + self.aborted * lost.value + self.passed_over.successes
+        value = min(1.0, max(0.0, successes / offered))
         sampled = _share_among(value, size=episodes)
-        # The two errors are independent, so on each side their margins add as squares.
+        # The three errors are independent, so on each side their margins add as squares.
         aborted_share = self.aborted / episodes
-        below = math.hypot(value - sampled.low, aborted_share * (lost.value - lost.low))
-        above = math.hypot(sampled.high - value, aborted_share * (lost.high - lost.value))
+        by_choice = self.passed_over.margin(value) / offered
+        below = math.hypot(value - sampled.low, aborted_share * (lost.value - lost.low), by_choice)
+        above = math.hypot(sampled.high - value, aborted_share * (lost.high - lost.value), by_choice)
         return Estimate(value=value, low=max(0.0, value - below), high=min(1.0, value + above))
 
     def _lost_share(self) -> Estimate:
@@ -197,10 +243,11 @@ class Accounts(BaseModel):
         return _share_among(min(1.0, self.audits.successes / self.audits.weight), size=size)
 
     def mean_reward(self) -> float | None:
-        """Estimate what the mean reward would have been without aborts."""
+        """Estimate what the mean reward would have been, had no episode been aborted or passed over."""
         if not self._estimable:
             return None
-        return ratio(self.reward + self._over_aborts(self.audits.reward), self.rewarded)
+        total = self.reward + self._over_aborts(self.audits.reward) + self.passed_over.reward
+        return ratio(total, self.rewarded + self.passed_over.episodes)
 
     def metrics(self) -> Metrics:
         saved = self.tokens_saved()
@@ -212,6 +259,9 @@ class Accounts(BaseModel):
             "episodes/lost": self.lost,
             "episodes/counted_in_characters": self.in_characters,
             "episodes/unseen_tasks": self.unseen_tasks,
+            "groups/wanted": self.wanted_groups,
+            "groups/passed_over": self.passed_over_groups,
+            "groups/passed_over_tokens_estimated": self.passed_over.tokens,
             "stop/error": self.errors,
             "tokens/generated": self.generated,
             "audits/succeeded": self.audited_successes,

@@ -8,13 +8,14 @@ from typing import Self
 
 import numpy as np
 
+from .answers import Answers
 from .budget import Allowance, RecallBudget
 from .draws import UsedNames
 from .outcome import Outcome
-from .policy import Policy, threshold_flagging, threshold_losing
-from .session import Decider, Session
+from .policy import Policy, group_discount, threshold_flagging, threshold_losing
+from .session import Decider, Session, warn_once
 from .state import DEFAULT_GROUP_SIZE, GateState
-from .types import START, Forecast, Metrics, Query, SessionSetup, Verdict
+from .types import Forecast, Metrics, Query, SessionSetup, Verdict
 from .window import LEAST_TO_FIT
 
 LEAST_BATCH = 16
@@ -22,6 +23,11 @@ MOST_BATCHES = 32
 """A session that is still open after this many later batches counts as lost, and its audit as a success."""
 
 NO_BATCH_METRICS: Metrics = {"gate/audit_probability": None, "gate/aborts_allowed": 0, "gate/threshold": None}
+
+_NOT_WANTED = (
+    "A group was started after `wants` had said no to it. The groups that ran stand for it already, so its "
+    "advantages are 0. After a no, draw the next task"
+)
 
 
 @dataclass(eq=False)
@@ -38,7 +44,9 @@ class GateBatch(Decider):
     size: float = math.inf
     """The number of episodes that it was opened for."""
     forecasts_are_baselines: bool = False
-    skips_tasks: bool = False
+    answers: Answers = field(default_factory=Answers)
+    least_chance: float = 0.0
+    """The floor under a group's chance of running times an episode's chance of going on."""
     earlier_visit: int | None = None
     """The highest visit that the gate had seen when it opened the batch."""
     serial: int = 0
@@ -76,11 +84,13 @@ class GateBatch(Decider):
         most_aborts = self.allowance.most_aborts
         if not self.unlimited:
             most_aborts = len(range(index, int(most_aborts), parts))
+        tasks = None if tasks is None else list(map(str, tasks))
         policy = self.policy
         if policy and policy.history and tasks is not None:
             policy = replace(policy, history=policy.history.only(tasks))
+        answers = self.answers if tasks is None else self.answers.only(tasks)
         allowance = Allowance(self.audit_probability, most_aborts)
-        return replace(self, policy=policy, allowance=allowance, index=index)
+        return replace(self, policy=policy, answers=answers, allowance=allowance, index=index)
 
     def start(self, task: str, visit: int, sample: int) -> Session:
         """Begin an episode in this process. After `finish`, take its `example()` to `Gate.close_batch`."""
@@ -94,15 +104,15 @@ class GateBatch(Decider):
     def setup(self, task: str, visit: int | None) -> SessionSetup:
         """Return what a session must know. It holds what the task's history says before the first turn."""
         setup = self.shared_setup
-        if not self.policy or not (self.forecasts_are_baselines or self.skips_tasks):
+        weight = self.answers.of(str(task), visit)
+        if weight == 0:
+            warn_once(_NOT_WANTED)
+        if weight is not None:
+            setup = replace(setup, group_weight=weight)
+        if not (self.policy and self.forecasts_are_baselines):
             return setup
         past = self.policy.past(str(task), setup.default_group - 1 if visit is None else visit)
-        forecast = self.policy.forecaster.forecast(START, past)
-        return replace(
-            setup,
-            start_forecast=(forecast.reward, forecast.variance) if self.forecasts_are_baselines else None,
-            flagged_at_start=self.skips_tasks and self.policy.flags(forecast, turn=0),
-        )
+        return replace(setup, start_forecast=self.policy.forecaster.start_forecast(past))
 
     def decide(self, queries: list[Query]) -> list[Verdict]:
         return [self.judge(query, charge_to=self) for query in queries]
@@ -112,13 +122,17 @@ class GateBatch(Decider):
         assert self.policy
         forecaster = self.policy.forecaster
         checkpoint = query.checkpoint
-        lack = forecaster.lacks(checkpoint) if checkpoint.turn else None
+        lack = forecaster.lacks(checkpoint)
         if lack:
             return Verdict(forecast=None, cause=f"the gate needs {lack}")
         past = self.policy.past(query.task, query.history_before)
         forecast = forecaster.forecast(checkpoint, past, query.earlier_scores, query.memory)
         if math.isnan(forecast.score):
             return Verdict(forecast=None, cause="the score is not a number")
+        if self.policy.gradual and query.group_weight > 1:
+            forecast = forecast._replace(
+                priority=forecast.priority - float(group_discount(query.group_weight))
+            )
         # A flag ignores the allowance, which depends on how other episodes went. Unbiasedness needs that.
         flagged = self.policy.flags(forecast, checkpoint.turn)
         if not flagged or query.draw is None:
@@ -147,7 +161,8 @@ class GateBatch(Decider):
         allowance = charge_to.allowance
         allowance.flagged += not query.flagged
         # The chance is set before the draw is read. Unbiasedness and the recall bound both need that.
-        chance = self.policy.chance(forecast, floor=allowance.audit_probability)
+        floor = max(allowance.audit_probability, min(1.0, self.least_chance * query.group_weight))
+        chance = self.policy.chance(forecast, floor=floor)
         may_abort = self.shared_setup.may_abort and allowance.aborted < allowance.most_aborts
         if not may_abort or chance >= query.chance:
             return Verdict(forecast, flagged=True)
@@ -207,7 +222,8 @@ def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> G
     policy = online_policy(state, allowance.flag_share, gradual=settings.stopping == "gradual")
     if policy is None:
         note = f"The gate is still learning. It needs {LEAST_TO_FIT} episodes of more than one turn."
-        return GateBatch(replace(setup, note=note), policy=None, allowance=allowance, size=episodes)
+        setup = replace(setup, note=note)
+        return GateBatch(setup, policy=None, allowance=allowance, size=episodes, answers=state.answers)
 
     forecaster = policy.forecaster
     reward_gap = abs(forecaster.success_reward - forecaster.failure_reward)
@@ -222,16 +238,14 @@ def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> G
         skip_below=settings.skip_below * reward_gap * math.sqrt(forecaster.within_groups),
         within_groups=forecaster.within_groups,
     )
-    forecasts_start = forecaster.success_rate is not None
-    # A simple rule's count, such as the tokens so far, says nothing before the first turn.
-    ranks_by_forecast = forecaster.combined is not None and forecaster.combined.ranking == "forecast"
     return GateBatch(
         setup,
         policy,
         allowance,
         size=episodes,
-        forecasts_are_baselines=settings.baseline == "turn" and forecasts_start,
-        skips_tasks=settings.skip_tasks and forecasts_start and ranks_by_forecast,
+        forecasts_are_baselines=settings.baseline == "turn" and forecaster.success_rate is not None,
+        answers=state.answers,
+        least_chance=settings.audit_probability,
     )
 
 

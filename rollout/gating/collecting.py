@@ -59,7 +59,7 @@ def rule_inputs(
 ) -> np.ndarray:
     """Return the `[inputs]` of one decision, or the `[rows, inputs]` of many, from features by name.
 
-    `past` is the task's history, or its `[5, rows]` totals.
+    `past` is the task's history, or its fields as `[fields, rows]`.
     """
     episodes, successes = past[:2]
     named = {

@@ -29,6 +29,8 @@ class Dataset:
     rewards: np.ndarray
     weights: np.ndarray
     """How many episodes each one stands for, where aborts hid the others."""
+    group_weights: np.ndarray
+    """The `group_weight` of each, or 1 if that is less."""
     groups: np.ndarray
     """A number for each episode, which it shares with the rest of its group."""
     completed_turns: np.ndarray
@@ -36,7 +38,7 @@ class Dataset:
     characters: bool
     plain: bool
     past: np.ndarray | None
-    """`[episodes, 5]`: each episode's `Past`, if an online gate recorded them."""
+    """`[episodes, fields]`: each episode's `Past`, if an online gate recorded them."""
     judge: str | None = None
     """The model whose readings are the signal `judge`."""
     prior: Prior = field(default_factory=shipped_prior)
@@ -142,6 +144,7 @@ def dataset_of(examples: Sequence[Example]) -> Dataset:
         rows=replace(rows, tokens=table.tokens.cumsum(axis=1)[episode, rows.turn - 1]),
         rewards=np.array([example.outcome.reward for example in examples], dtype=float),
         weights=np.array([example.outcome.weight for example in examples]),
+        group_weights=np.array([max(1.0, example.outcome.group_weight) for example in examples]),
         groups=_group_numbers(examples),
         completed_turns=_completed_turns(examples),
         characters=characters,

@@ -44,6 +44,11 @@ def audit_draw(seed: int, task: str, visit: int, sample: int) -> float:
     return draws_of(seed, task, visit, sample).audit
 
 
+def group_draw(seed: int, task: str, visit: int) -> float:
+    """Return the draw that decides whether a group runs."""
+    return float(np.random.default_rng(stable_hash("group", seed, task, visit)).random())
+
+
 @dataclass
 class _Group:
     samples: set[int] = field(default_factory=set)

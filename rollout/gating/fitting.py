@@ -292,7 +292,8 @@ def _history_of(data: Dataset, fit: np.ndarray) -> tuple[History, np.ndarray]:
     by_task = np.column_stack([np.bincount(task, column) for column in totals.T])
     by_group = np.column_stack([np.bincount(data.groups, column) for column in totals.T])
     history = History()
-    for name, past in zip(names.tolist(), map(Past._make, by_task.tolist()), strict=True):
+    for name, own_totals in zip(names.tolist(), by_task.tolist(), strict=True):
+        past = Past(*own_totals)
         if past.episodes:
             history.add(name, group=0, past=past)
     return history, by_task[task] - by_group[data.groups]

@@ -15,6 +15,7 @@ from ...calibration.types import Method, Promise
 from ...probes.history import Past
 from . import files
 from .accounts import Accounts
+from .answers import Answers
 from .background import Spawn
 from .batches import (
     NO_BATCH_METRICS,
@@ -25,10 +26,10 @@ from .batches import (
     open_online_batch,
 )
 from .budget import Allowance, RecallBudget
-from .draws import UsedNames, fresh_entropy, later_visit
+from .draws import UsedNames, fresh_entropy, group_draw, later_visit
 from .examples import Example, Log, examples_of
 from .fitting import fit_on_logs, replay
-from .policy import Policy
+from .policy import Forecaster, Policy
 from .schedule import RECENT_SUCCESSES, RefitSchedule
 from .session import Admission, SessionSource
 from .settings import Settings
@@ -155,6 +156,8 @@ class Gate(SessionSource):
             copy.payoff = copy.payoff.model_copy(deep=True)
             copy.budget = self._queue.settled_budget()
             copy.history = copy.history.copy()
+            copy.choice = copy.choice.model_copy()
+            copy.answers = copy.answers.copy()
             copy.window = copy.window.copy()
             self._refits.hand_over(copy)
             return copy
@@ -228,6 +231,28 @@ class Gate(SessionSource):
         replayed = replay(examples, policy)
         return replay_flags(replayed.flags, replayed.table)
 
+    def weigh_group(self, task: str, visit: int) -> float:
+        with self._lock:
+            state = self._state
+            weight = state.answers.of(task, visit)
+            if weight is not None:
+                return weight
+            if not self.chooses_tasks:
+                return 1.0
+            # The chance is set before the draw is read, as an episode's is.
+            chance = state.choice.chance(state.history.of(task), floor=state.settings.audit_probability)
+            weight = 1 / chance if group_draw(state.settings.seed, task, visit) < chance else 0.0
+            state.answers.add(task, visit, weight)
+            state.accounts.add_answer(weight)
+            return weight
+
+    @property
+    def chooses_tasks(self) -> bool:
+        """Whether `wants` can ever say no."""
+        settings = self.settings
+        is_training = self.cascade is None and settings.aim == "training"
+        return is_training and settings.mode == "abort" and settings.choose_tasks
+
     # Batches that the caller opens and closes, for episodes that run in other processes.
 
     @property
@@ -266,6 +291,7 @@ class Gate(SessionSource):
                 raise ValueError("this batch is not open: it was closed or cancelled, or is another gate's")
             examples = list(examples)
             _check_draws_differ(examples)
+            _check_group_weights(examples, self._state.answers)
             self._opened.discard(batch.number)
             # The parts did the counting, in other processes, so the outcomes are counted again here.
             spent = Allowance(batch.audit_probability, batch.allowance.most_aborts)
@@ -387,6 +413,8 @@ class Gate(SessionSource):
             earlier = state.success_priorities[1 - RECENT_SUCCESSES :]
             state.success_priorities = [*earlier, (highest, outcome.weight)]
         past = self._add_to_history(example)
+        if past:
+            state.choice.add(outcome, past)
         # An abort hides the reward, but shows a collection how many tokens passed without a success.
         teaches = not outcome.errored if state.settings.aim == "collection" else outcome.reward is not None
         if teaches and outcome.turns:
@@ -403,13 +431,20 @@ class Gate(SessionSource):
         history = self._state.history
         before = example.group if example.history_before is None else example.history_before
         past = history.of(outcome.task, before)
-        if outcome.success is not None:
-            added = Past(1, int(outcome.success), finished=1, tokens=outcome.tokens, turns=outcome.turns)
+        if outcome.reward is not None:
+            added = Past(
+                episodes=1,
+                successes=bool(outcome.success),
+                finished=1,
+                tokens=outcome.tokens,
+                turns=outcome.turns,
+                rewarded=1,
+                reward=outcome.reward,
+                squared_reward=outcome.reward**2,
+            )
             history.add(outcome.task, example.group, added)
         elif outcome.aborted and outcome.turns:
-            # It counts by its last forecast, or else a task's few survivors would speak for all its episodes.
-            scores = [score for score in example.scores if score is not None]
-            history.add(outcome.task, example.group, Past(1, successes=1 - scores[-1] if scores else 0))
+            history.add(outcome.task, example.group, _as_forecast(example, self._state.forecaster))
         return past
 
     def _warn_without_successes(self) -> None:
@@ -436,6 +471,17 @@ class Gate(SessionSource):
             state.window.drop_states()
 
 
+def _as_forecast(aborted: Example, forecaster: Forecaster | None) -> Past:
+    """Count an aborted episode by its last forecast, or else a task's few survivors would speak for all."""
+    scores = [score for score in aborted.scores if score is not None]
+    failure = scores[-1] if scores else 1.0
+    past = Past(episodes=1, successes=1 - failure)
+    if forecaster is None:
+        return past
+    reward = forecaster.reward(failure)
+    return past._replace(rewarded=1, reward=reward, squared_reward=reward**2 + forecaster.variance(failure))
+
+
 def _check_collection(state: GateState) -> None:
     if state.cascade is not None:
         raise ValueError(ONLINE_ONLY)
@@ -460,3 +506,16 @@ def _check_draws_differ(examples: list[Example]) -> None:
             "two episodes of this batch had the same task, visit and sample, and so the same random draw, "
             "which biases their advantages. Number a group's samples across all the parts"
         )
+
+
+def _check_group_weights(examples: list[Example], answers: Answers) -> None:
+    for example in examples:
+        outcome = example.outcome
+        if not outcome.errored and answers.of(outcome.task, example.group) not in (
+            None,
+            outcome.group_weight,
+        ):
+            raise ValueError(
+                "a group of this batch lacks the weight that `wants` gave it, which biases its advantages. "
+                "Ask `wants` about every group before you send out the batch's parts"
+            )

@@ -49,7 +49,7 @@ def example(stored: Stored | list[Any]) -> Stored:
         "checkpoints": checkpoints,
         "episode_words": episode_words,
         "group": group,
-        "past": Past._make(past)._asdict() if past else None,
+        "past": Past(*past)._asdict() if past else None,
     }
 
 
@@ -120,10 +120,16 @@ def _gate_from_format_3(state: Stored) -> Stored:
         period="default_group",
         next_period="next_default_group_at",
     )
+    for name in ("skip_tasks", "stop_successes"):  # `wants` has taken their place
+        state["settings"].pop(name, None)
     _rename(state.get("budget", {}), lost_estimate="lost_expected")
     totals = state.get("payoff", {}).get("totals", {})
     if "ours" in totals:  # what skipped turns added was not kept apart, so it is charged to the aborts
         totals["variance_before_skips"] = totals["ours"]
+    if "whole" in totals:  # no group was passed over
+        totals["tokens_of_rloo"] = totals["whole"]
+    if "unaborted" in totals:
+        totals["variance_of_baseline"] = totals["unaborted"]
     _rename(
         totals,
         run="tokens",
@@ -137,9 +143,9 @@ def _gate_from_format_3(state: Stored) -> Stored:
         state["settings"]["scorer"] = "auto"
     forecaster = state.get("forecaster")
     if forecaster:
-        _rename(forecaster, ramp="best_threshold", two_sided="stops_successes")
+        _rename(forecaster, ramp="best_threshold")
         forecaster["failure_variance"], forecaster["success_variance"] = forecaster.get("spreads", (0, 0))
-        forecaster["success_rate"], forecaster["start_cost"] = forecaster.get("usual") or (None, 0)
+        forecaster["success_rate"], _ = forecaster.get("usual") or (None, 0)
     state["accounts"]["audits"] = _audit_sums(state["accounts"], state["settings"]["audit_probability"])
     return state
 

@@ -10,8 +10,8 @@ Turn u is run with the chance s(u), so each term's mean over the gate's draw is 
 mean is R - v(t). That is the reward less a baseline that was fixed before the turn, so the mean gradient is
 the one without aborts, however poor the forecasts are. Better forecasts only lower its variance.
 
-Nothing here needs s(1) to be 1. Skipping an episode, or a whole group, before it starts is the same operation
-as aborting one: the gate sets a chance, draws, and whatever runs is weighted by 1 over that chance.
+Passing over a whole group is the same operation as aborting an episode: the gate sets a chance, draws, and
+weights whatever runs by 1 over that chance. So each advantage is also multiplied by its group's weight.
 """
 
 import math
@@ -19,6 +19,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Self
+
+import numpy as np
 
 from .types import Counted
 
@@ -82,7 +84,7 @@ class Outcome:
     aborted: bool = False
     """Whether the gate stopped the episode."""
     flag_turn: int | None = None
-    """The turn, from 1, after which it was flagged. 0 means before the first turn, and None means never."""
+    """The turn, from 1, after which it was flagged, or None. Older runs may hold 0, for a skip."""
     audit_probability: float | None = None
     """If it was flagged, the chance that it had of running to its end, or past the turn where it was aborted.
     """
@@ -108,6 +110,9 @@ class Outcome:
     """The random draw for that skip: those turns are skipped while under `skip_below * skip_draw` in size."""
     within_groups: float = 1.0
     """The share of the first forecast's error that differs between the episodes of a group."""
+    group_weight: float = 1.0
+    """1 over the chance that [`wants`](advantages.md#choosing-tasks) had of saying yes to its group. It is 1
+    if nobody asked, and 0 if the group was run after a no."""
 
     def __post_init__(self) -> None:
         for name in ("forecasts", "variances", "chances"):  # JSON makes lists of them
@@ -125,7 +130,7 @@ class Outcome:
 
     @property
     def weight(self) -> float:
-        """How many episodes its reward stands for: 1, more for an audit, and 0 if it has no reward."""
+        """How many started episodes its reward stands for: 1, more for an audit, and 0 if it has none."""
         if self.reward is None:
             return 0.0
         return 1 / (self.audit_probability or 1)
@@ -133,6 +138,11 @@ class Outcome:
     @property
     def turn_weights(self) -> list[float]:
         """For each turn, 1 over its chance of being run. Multiply a KL, entropy or value term by it."""
+        return [self.group_weight * weight for weight in self.audit_turn_weights]
+
+    @property
+    def audit_turn_weights(self) -> list[float]:
+        """The `turn_weights` without the group's weight."""
         if self.errored:
             return [0.0] * self.turns
         _, weights = _forecasts_and_weights(self)
@@ -140,7 +150,16 @@ class Outcome:
 
     @property
     def corrected_reward(self) -> float | None:
-        """For trainers that take one number: a reward whose mean is the true one's. None after an error."""
+        """For trainers that take one number: a reward whose mean is the true one's. None after an error.
+
+        It includes the `group_weight`, so in that mean a group that was passed over counts as 0.
+        """
+        estimated = self.estimated_reward
+        return None if estimated is None else self.group_weight * estimated
+
+    @property
+    def estimated_reward(self) -> float | None:
+        """The `corrected_reward` without the group's weight. It estimates this episode's own reward."""
         if self.audit_probability == 0:
             raise ValueError(NO_AUDITS)
         if self.flag_turn is None or self.errored:
@@ -150,14 +169,14 @@ class Outcome:
 
     @property
     def steady_reward(self) -> float | None:
-        """A less noisy `corrected_reward`, for the rest of its group's baselines."""
-        corrected = self.corrected_reward
-        if corrected is None or self.predicted_reward is None:
-            return corrected
-        # The corrected reward is noisy, so it is mixed in only as far as the outcome was still open at the
+        """A less noisy `estimated_reward`, for the rest of its group's baselines."""
+        estimated = self.estimated_reward
+        if estimated is None or self.predicted_reward is None:
+            return estimated
+        # The estimated reward is noisy, so it is mixed in only as far as the outcome was still open at the
         # flag. That share depends on no draw and no budget, so the mean is the same whatever the others did.
         share = _uncertainty(self, self.flag_turn or 0) if self.variances else 0
-        return self.predicted_reward + share * (corrected - self.predicted_reward)
+        return self.predicted_reward + share * (estimated - self.predicted_reward)
 
     def skip_weights(self, advantages: Sequence[float]) -> list[float]:
         """Return, for each turn, 0 if the learner skips it, or else 1 over its chance of being kept."""
@@ -172,6 +191,20 @@ class Outcome:
         """Return a finished episode's outcome as it would have been in shadow mode."""
         chance = None if self.audit_probability is None else 1.0
         return replace(self, audit_probability=chance, chances=[1.0] * len(self.chances))
+
+
+def pool_rewards(outcomes: Sequence[Outcome]) -> list[float]:
+    """Return rewards to log, whose plain mean estimates what the mean reward would be without the gate.
+
+    They are the `estimated_reward`s, moved away from their mean by their groups' weights. An error has NaN.
+    """
+    rewards = np.array([outcome.estimated_reward for outcome in outcomes], dtype=float)
+    known = ~np.isnan(rewards)
+    weights = np.array([outcome.group_weight for outcome in outcomes])
+    if not weights[known].any() or np.ptp(weights[known]) == 0:
+        return rewards.tolist()
+    mean = np.average(rewards[known], weights=weights[known])
+    return (mean + (rewards - mean) * weights / weights[known].mean()).tolist()
 
 
 def advantages(outcomes: Iterable[Outcome]) -> list[list[float]]:
@@ -189,15 +222,15 @@ def advantages(outcomes: Iterable[Outcome]) -> list[list[float]]:
 
 
 def advantages_before_skips(group: Sequence[Outcome]) -> list[list[float]]:
-    corrected = [outcome.corrected_reward for outcome in group]
+    estimated = [outcome.estimated_reward for outcome in group]
     for_baselines = [outcome.steady_reward for outcome in group]
     rows = []
     for own, outcome in enumerate(group):
         others = []
         for index, other in enumerate(group):
             # A later batch's scorer may have learnt from this very episode, so its forecasts are no safe
-            # baseline. The mean of its corrected reward is the same under any scorer.
-            reward = corrected[index] if other.rule > outcome.rule else for_baselines[index]
+            # baseline. The mean of its estimated reward is the same under any scorer.
+            reward = estimated[index] if other.rule > outcome.rule else for_baselines[index]
             if index != own and reward is not None:
                 others.append(reward)
         rows.append(turn_advantages(outcome, sum(others) / max(1, len(others)), len(others)))
@@ -214,7 +247,8 @@ def turn_advantages(outcome: Outcome, group_mean: float, others: int) -> list[fl
         forecasts[:unflagged] = [group_mean] * unflagged
     elif others:
         forecasts = _shifted_toward_group(outcome, forecasts, group_mean, others)
-    return _weighted_changes(forecasts, weights, outcome.reward)[: outcome.turns]
+    changes = _weighted_changes(forecasts, weights, outcome.reward)[: outcome.turns]
+    return [outcome.group_weight * change for change in changes]
 
 
 def _forecasts_and_weights(outcome: Outcome) -> tuple[list[float], list[float]]:

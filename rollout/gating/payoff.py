@@ -1,7 +1,8 @@
-"""Estimates whether training gains by the gate, and how much of that gain comes from aborts."""
+"""Estimates whether training gains by the gate, and how much of that gain each of its parts earns."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from pydantic import BaseModel, PrivateAttr
@@ -59,22 +60,28 @@ class Payoff(BaseModel):
         for group in self._groups.values():
             preview._count(group)
         totals = defaultdict(float, preview.totals)
-        tokens = ratio(totals["tokens"], totals["tokens_without_aborts"])
+        tokens = ratio(totals["tokens"], totals["tokens_of_rloo"])
         variance = ratio(totals["variance"], totals["variance_of_rloo"])
         with_aborts = ratio(totals["variance"], totals["variance_without_aborts"])
         net_gain = 1 / (variance * tokens) if variance and tokens else None
-        added_by_aborts = ratio(totals["variance_before_skips"], totals["variance_without_aborts"])
-        abort_gain = 1 / (added_by_aborts * tokens) if added_by_aborts and tokens else None
+        # Each part is measured by turning it off: first the aborts, and then the choice of tasks too.
+        with_both = totals["variance_before_skips"] * totals["tokens"]
+        with_choice = totals["variance_without_aborts"] * totals["tokens_without_aborts"]
+        with_neither = totals["variance_of_baseline"] * totals["tokens_of_rloo"]
+        abort_gain = ratio(with_choice, with_both) if with_choice else None
+        choice_gain = ratio(with_neither, with_choice)
+        baseline_gain = None
+        if net_gain and abort_gain and choice_gain:
+            baseline_gain = net_gain / (abort_gain * choice_gain)
         return {
             "payoff/token_ratio_estimated": tokens,
-            "payoff/learner_token_ratio_estimated": ratio(
-                totals["learner_tokens"], totals["tokens_without_aborts"]
-            ),
+            "payoff/learner_token_ratio_estimated": ratio(totals["learner_tokens"], totals["tokens_of_rloo"]),
             "payoff/variance_ratio_estimated": variance,
             "payoff/variance_added_estimated": with_aborts - 1 if with_aborts else with_aborts,
             "payoff/net_gain_estimated": net_gain,
             "payoff/abort_gain_estimated": abort_gain,
-            "payoff/baseline_gain_estimated": net_gain / abort_gain if net_gain and abort_gain else None,
+            "payoff/choice_gain_estimated": choice_gain,
+            "payoff/baseline_gain_estimated": baseline_gain,
         }
 
     def _count(self, group: list[tuple[Outcome, Sequence[int]]]) -> None:
@@ -93,16 +100,18 @@ class Payoff(BaseModel):
             totals["episodes"] += 1
             totals["reward"] += reward
             totals["tokens"] += sum(tokens)
-            totals["tokens_without_aborts"] += weighted_tokens(tokens, outcome.turn_weights)
+            totals["tokens_without_aborts"] += weighted_tokens(tokens, outcome.audit_turn_weights)
+            totals["tokens_of_rloo"] += weighted_tokens(tokens, outcome.turn_weights)
             totals["learner_tokens"] += weighted_tokens(tokens, [value != 0 for value in kept])
             totals["variance"] += weighted_tokens(tokens, [value**2 for value in kept])
             totals["variance_before_skips"] += weighted_tokens(tokens, [value**2 for value in row])
             if outcome.reward is not None:
-                totals["variance_of_rloo"] += (
-                    outcome.weight * sum(tokens) * (outcome.reward - group_mean) ** 2
-                )
+                weight = outcome.weight * outcome.group_weight
+                totals["variance_of_rloo"] += weight * sum(tokens) * (outcome.reward - group_mean) ** 2
                 # The baseline is the one that `row` has, so that only the aborts differ.
-                unstopped = turn_advantages(outcome.without_aborts(), group_mean if others else 0, others)
-                squares = [value**2 for value in unstopped]
-                totals["variance_without_aborts"] += outcome.weight * weighted_tokens(tokens, squares)
+                unweighted = replace(outcome.without_aborts(), group_weight=1.0)
+                unstopped = turn_advantages(unweighted, group_mean if others else 0, others)
+                noise = weighted_tokens(tokens, [value**2 for value in unstopped])
+                totals["variance_of_baseline"] += weight * noise
+                totals["variance_without_aborts"] += weight * outcome.group_weight * noise
         self.totals = dict(totals)

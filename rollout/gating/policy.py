@@ -44,14 +44,10 @@ class Forecaster(BaseModel, frozen=True):
     success_variance: float = 0.0
     """The variance of the reward among the failures, and among the successes."""
     success_rate: float | None = None
-    start_cost: float = 0.0
-    """The part of a first turn's priority that is for the tokens to come."""
     within_groups: float = 1.0
     """The share of the first forecast's error that differs between the episodes of a group."""
     best_threshold: float | None = None
     """For gradual stopping: the threshold at which the gradient's variance times its cost is least."""
-    stops_successes: bool = False
-    """Whether a sure success has as high a priority as a sure failure."""
     has_both_outcomes: bool = True
     """Whether it was fitted on both successes and failures. If not, it forecasts one reward for all."""
     collection_rule: CollectionRule | None = None
@@ -101,40 +97,39 @@ class Forecaster(BaseModel, frozen=True):
             return "plain text, as it was fitted on" if self.plain else "messages, as it was fitted on"
         return None
 
+    def start_forecast(self, past: Past) -> tuple[float, float]:
+        """Return the mean and the variance of the reward before the first turn, from the task's history."""
+        failure = 1 - (past.successes + (self.success_rate or 0.5)) / (past.episodes + 1)
+        return self.reward(failure), self.variance(failure)
+
     def forecast(
         self, checkpoint: Checkpoint, past: Past, earlier_scores: Sequence[float] = (), memory: float = 0.0
     ) -> Forecast:
-        """Forecast from a checkpoint that lacks nothing, and the `memory` of the episode's last forecast.
-
-        Before the first turn, only `past` is read.
-        """
+        """Forecast from a checkpoint that lacks nothing, and the `memory` of the episode's last forecast."""
         if self.combined and checkpoint.text:
             memory = self.combined.remember(checkpoint.text, memory)
-        if not checkpoint.turn:
-            success = (past.successes + (self.success_rate or 0.5)) / (past.episodes + 1)
-            score = 1 - success
-            priority = self.start_cost - math.log(success)
-        else:
-            score, priority = self._score(checkpoint, past, memory)
-            if self.priority:
-                scores = np.array([[*earlier_scores, score]])
-                tokens = np.zeros_like(scores)
-                tokens[0, -1] = checkpoint.tokens  # a priority reads only their running total
-                priority = float(self.priority(scores, tokens)[0, -1])
-            if self.collection_rule and checkpoint.text:
-                text_features = dict(zip(TEXT_FEATURES, checkpoint.text.features, strict=True))
-                inputs = rule_inputs(
-                    checkpoint.signals | text_features, past, failure=score, priority=priority
-                )
-                priority = self.collection_rule.priority(inputs)
+        score, priority = self._score(checkpoint, past, memory)
+        if self.priority:
+            scores = np.array([[*earlier_scores, score]])
+            tokens = np.zeros_like(scores)
+            tokens[0, -1] = checkpoint.tokens  # a priority reads only their running total
+            priority = float(self.priority(scores, tokens)[0, -1])
+        if self.collection_rule and checkpoint.text:
+            text_features = dict(zip(TEXT_FEATURES, checkpoint.text.features, strict=True))
+            inputs = rule_inputs(checkpoint.signals | text_features, past, failure=score, priority=priority)
+            priority = self.collection_rule.priority(inputs)
         failure = min(1.0, max(0.0, score))  # a caller's own score need not be a probability
         return Forecast(
             score=score,
-            reward=self.success_reward + failure * (self.failure_reward - self.success_reward),
+            reward=self.reward(failure),
             variance=self.variance(failure),
             priority=float(priority + self.priority_shift(failure)),
             memory=memory,
         )
+
+    def reward(self, failure: float) -> float:
+        """Return the reward's mean, from a chance of failure."""
+        return self.success_reward + failure * (self.failure_reward - self.success_reward)
 
     def variance(self, failure: Any) -> Any:
         """Return the reward's variance, from a chance of failure or an array of them."""
@@ -147,18 +142,15 @@ class Forecaster(BaseModel, frozen=True):
         A scorer's priority is log(cost / the chance of success). In training, what an abort risks is
         the variance of the reward, since an episode whose end is certain teaches nothing.
         """
-        if self.best_threshold is None and not self.stops_successes:
+        if self.best_threshold is None:
             return 0 * failure
         success = 1 - failure + 1e-12
         to_learn = self.variance(failure) / ((self.success_reward - self.failure_reward) ** 2 + 1e-12)
-        if not self.stops_successes:
-            to_learn = to_learn + success**2  # this keeps a sure success from being stopped
+        to_learn = to_learn + success**2  # this keeps a sure success from being stopped
         return np.log(success / (to_learn + 1e-12))
 
     def cause(self, checkpoint: Checkpoint, past: Past, memory: float) -> str:
         """Say why a checkpoint was flagged, where the scorer can tell. `memory` is that of its forecast."""
-        if not checkpoint.turn:
-            return "its task nearly always ends the same way"
         if self.priority == TOKEN_CAP:
             return LIMITS["token_cap"]
         if not (self.combined and checkpoint.text):
@@ -251,13 +243,22 @@ class Policy:
         return float(gradual_chance(forecast.priority, self.threshold, floor))
 
 
-def gradual_chance(priority: Any, threshold: Any, floor: float) -> Any:
+def gradual_chance(priority: Any, threshold: Any, floor: Any) -> Any:
     """Return the chance of going on, for a priority or an array of them. It is 1 up to the threshold.
 
     The chance that adds least to the gradient's variance times its cost is proportional to the square root
     of what is left to learn over what is left to pay. A priority is the logarithm of the inverse of that.
     """
     return np.maximum(floor, np.exp(np.clip(np.subtract(threshold, priority), -100, 0) / 2))
+
+
+def group_discount(group_weight: Any) -> Any:
+    """Return what to take off a priority in a group of this weight, or in an array of such groups.
+
+    The best chance of running a turn is the same however it is reached. A group that ran with a chance of
+    one in four has spent that much of it already, so its episodes are aborted later than those of others.
+    """
+    return 2 * np.log(np.maximum(1, group_weight))
 
 
 def threshold_flagging(share: float, successes: np.ndarray) -> float:

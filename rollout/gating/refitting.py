@@ -15,13 +15,13 @@ from .collecting import LARGEST_WEIGHT, Stakes, fit_rule, rule_inputs
 from .dataset import Dataset, dataset_of
 from .examples import Example
 from .fitting import FittedScorer, fit_scorer
-from .policy import Forecaster, gradual_chance
+from .policy import Forecaster, gradual_chance, group_discount
 from .settings import Settings
 from .window import LEAST_OF_EACH_OUTCOME, Window
 
 WITHIN_GROUPS = 0.7
 """The value of `Forecaster.within_groups` that is assumed until the window holds groups."""
-TOLERANCE = 1.05
+TOLERANCE = 1.01
 """Of the thresholds whose variance times cost is within this factor of the least, the lowest is taken."""
 
 
@@ -78,7 +78,7 @@ def _fit_for_collection(examples: list[Example], data: Dataset, settings: Settin
     )
     turn_weights = np.zeros(data.table.tokens.shape)
     for row, example in zip(turn_weights, examples, strict=True):
-        row[: example.outcome.turns] = example.outcome.turn_weights
+        row[: example.outcome.turns] = example.outcome.audit_turn_weights
     costs = data.table.costs(settings.cost)
     stakes = Stakes.of(data.cells, costs=costs, weights=turn_weights, success=success, finished=finished)
     return Forecaster(
@@ -93,8 +93,7 @@ def _fit_for_collection(examples: list[Example], data: Dataset, settings: Settin
 
 def _fit_for_training(data: Dataset, settings: Settings) -> tuple[Forecaster, list[tuple[float, float]]]:
     gradual = settings.stopping == "gradual"
-    # Gradual stopping and stopping successes both need a forecast.
-    fitted = _fit_scorer(data, settings, simple_rules=not gradual and not settings.stop_successes)
+    fitted = _fit_scorer(data, settings, simple_rules=not gradual)  # gradual stopping needs a forecast
     table = fitted.table
     assert table.priorities is not None
     success_rate = float(np.clip(np.average(table.success, weights=data.weights), 0.01, 0.99))
@@ -114,25 +113,17 @@ def _fit_for_training(data: Dataset, settings: Settings) -> tuple[Forecaster, li
         failure_variance=failure_variance,
         success_variance=success_variance,
         success_rate=success_rate,
-        start_cost=_start_cost(table.priorities, table.scores),
         within_groups=within_groups,
         best_threshold=0.0 if gradual else None,  # it is set below, from the priorities that this brings
-        stops_successes=settings.stop_successes,
         has_both_outcomes=rarer_outcomes > 0,
     )
     priorities = table.priorities + forecaster.priority_shift(table.scores)
     if gradual:
-        best = _best_threshold(forecaster, table, priorities, data.weights, settings)
+        priorities -= group_discount(data.group_weights)[:, None]
+        best = _best_threshold(forecaster, table, priorities, data, settings)
         forecaster = forecaster.model_copy(update={"best_threshold": best})
     highest = table.highest_by_success(priorities).tolist()
     return forecaster, list(zip(highest, data.weights[table.success].tolist(), strict=True))
-
-
-def _start_cost(priorities: np.ndarray, scores: np.ndarray) -> float:
-    """Return the mean, over each episode's first decision, of the priority less its term for success."""
-    costs = priorities + np.log(1 - scores + 1e-12)
-    scored = np.isfinite(costs)
-    return float(costs[scored & (scored.cumsum(axis=1) == 1)].mean())
 
 
 def _within_groups(data: Dataset, success_rate: float, failure_reward: float, success_reward: float) -> float:
@@ -152,7 +143,7 @@ def _within_groups(data: Dataset, success_rate: float, failure_reward: float, su
 
 
 def _best_threshold(
-    forecaster: Forecaster, table: ScoreTable, priorities: np.ndarray, weights: np.ndarray, settings: Settings
+    forecaster: Forecaster, table: ScoreTable, priorities: np.ndarray, data: Dataset, settings: Settings
 ) -> float:
     def before_each_turn(after_each_turn: np.ndarray) -> np.ndarray:
         return np.pad(after_each_turn[:, :-1], ((0, 0), (1, 0)), constant_values=np.nan)
@@ -163,15 +154,18 @@ def _best_threshold(
     last_scored = np.maximum.accumulate(np.where(np.isnan(table.scores), 0, turns), axis=1)
     scores = np.take_along_axis(table.scores, last_scored, axis=1)
     failure = np.nan_to_num(before_each_turn(scores), nan=1 - forecaster.success_rate)
+    weights = data.weights[:, None]
+    group_weights = data.group_weights[:, None]
+    noise_weights = weights * group_weights**2
     # Partial credit that a group shares cancels in its baselines, until an abort hides one of its rewards.
     spread = failure * forecaster.failure_variance + (1 - failure) * forecaster.success_variance
-    shared = (1 - forecaster.within_groups) * spread * weights[:, None]
+    shared = (1 - forecaster.within_groups) * spread * noise_weights
     return best_gradual_threshold(
         priorities=before_each_turn(priorities),
-        variances=forecaster.variance(failure) * weights[:, None] * (table.tokens > 0),
+        variances=forecaster.variance(failure) * noise_weights * (table.tokens > 0),
         tokens=table.tokens,
-        costs=table.costs(settings.cost) * weights[:, None],
-        floor=settings.audit_probability or 1,
+        costs=table.costs(settings.cost) * weights,
+        floor=np.minimum(1, (settings.audit_probability or 1) * group_weights),
         cancelled=float((shared * table.tokens).sum()),
     )
 
@@ -182,7 +176,7 @@ def best_gradual_threshold(
     variances: np.ndarray,
     tokens: np.ndarray,
     costs: np.ndarray,
-    floor: float,
+    floor: float | np.ndarray,
     cancelled: float = 0.0,
 ) -> float:
     """Return the threshold with the least variance times cost, if each token adds equal noise.

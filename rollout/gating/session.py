@@ -19,7 +19,7 @@ from .draws import Draws, draws_of
 from .examples import Example
 from .outcome import Outcome, checked_reward, checked_success, is_all_or_nothing, is_success
 from .transcript import Transcript
-from .types import START, Checkpoint, Decision, Messages, Query, SessionSetup, Signal, Verdict
+from .types import Checkpoint, Decision, Messages, Query, SessionSetup, Signal, Verdict
 
 log = logging.getLogger(__name__)
 warn_once = lru_cache(maxsize=64)(log.warning)
@@ -55,6 +55,22 @@ class SessionSource(Decider):
         # A destructor may neither take a lock nor call Ray, so it leaves its session here to be counted.
         self.dropped: deque[DroppedSession] = deque()
         self._process = os.getpid()
+        self._last_asked: str | None = None
+
+    def wants(self, task: str, visit: int) -> bool:
+        """Before a group starts, ask whether it is worth running. If not, draw the next task.
+
+        The gate [passes over](advantages.md#choosing-tasks) most groups of tasks whose rewards are nearly
+        always the same. After a yes, give the same `task` and `visit` to `start`. The group's advantages
+        then carry 1 over the chance of that yes, so the gradient stays unbiased. Give each group that you ask
+        about a new `visit`, since the same pair always gets the same answer.
+
+        The answer is always yes for a task that the gate has not seen, in shadow mode, with `choose_tasks`
+        off, and from a gate that is frozen or aimed at collection.
+        """
+        self._check_process()
+        self._last_asked = str(task)
+        return self.weigh_group(str(task), int(visit)) > 0
 
     def start(
         self, task: str, visit: int | None = None, sample: int | None = None, *, seed: int | None = None
@@ -73,6 +89,10 @@ class SessionSource(Decider):
         self._check_process()
         task = str(task)
         grouped = visit is not None
+        if not grouped and task == self._last_asked:
+            raise ValueError(
+                "give `start` the visit that you gave to `wants`, or the gradient will be biased"
+            )
         setup, visit, sample = self.admit(
             task, None if visit is None else int(visit), None if sample is None else int(sample)
         )
@@ -86,6 +106,10 @@ class SessionSource(Decider):
                 "this gate is a copy that a fork made, so the original would never see its episodes. Make "
                 "a gate inside each process, use a SharedGate on Ray, or send each process a part of a batch"
             )
+
+    @abstractmethod
+    def weigh_group(self, task: str, visit: int) -> float:
+        """Decide whether a group runs, and return 1 over its chance of that, or 0 if it does not."""
 
     @abstractmethod
     def admit(self, task: str, visit: int | None, sample: int | None) -> Admission:
@@ -212,17 +236,6 @@ class Session:
     async def aadd(self, reply: object, /, *observations: object, **signals: Signal) -> Decision:
         return await self._aanswer(self._prepare_turn(reply, observations, signals))
 
-    def check_start(self) -> Decision:
-        """Optional, before the first reply: ask whether to skip the episode. `acheck_start` is async.
-
-        The gate skips some episodes of [tasks that always end the same way](advantages.md#settled-tasks). If
-        `stop` is true, call `finish(None)`, and pass that outcome to `advantages` with the rest of its group.
-        """
-        return self._answer(self._prepare_start())
-
-    async def acheck_start(self) -> Decision:
-        return await self._aanswer(self._prepare_start())
-
     def finish(
         self,
         reward: float | None,
@@ -303,6 +316,7 @@ class Session:
             skip_below=setup.skip_below,
             skip_draw=self._draws.skip if setup.skip_below else 0.0,
             within_groups=setup.within_groups,
+            group_weight=setup.group_weight,
         )
 
     def example(self) -> Example:
@@ -349,15 +363,6 @@ class Session:
                 "finish(reward, success=...), or with Gate(success_at=...)"
             )
 
-    def _prepare_start(self) -> Query | Decision:
-        if self.outcome or self._transcript.tokens:
-            raise RuntimeError("check_start belongs before the episode's first reply")
-        if 0 in self._decisions:
-            return self._decisions[0]
-        if not self.setup.flagged_at_start:
-            return self._no_decision("The gate is not skipping this task.")
-        return self._query(START)
-
     def _prepare(self, messages: Messages, signals: dict[str, Signal]) -> Query | Decision:
         self._check_open()
         return self._question(self._transcript.read(messages, signals))
@@ -382,7 +387,7 @@ class Session:
         """Return the question for the batch about a turn that has been read, or the answer if it is known."""
         if self._abort and self._decisions.get(turn, self._abort).stop:
             return self._abort
-        if turn and turn in self._decisions:
+        if turn in self._decisions:
             return self._decisions[turn]
         if not turn or turn < len(self._transcript.tokens):
             return self._no_decision("There is no new reply to score.")
@@ -411,6 +416,7 @@ class Session:
             chance=self._chance,
             draw=self._draws.audit if self._chance_may_fall else None,
             audit_batch=self._audit_batch,
+            group_weight=self.setup.group_weight,
         )
 
     def _answer(self, prepared: Query | Decision) -> Decision:
@@ -474,10 +480,8 @@ class Session:
             action = (
                 f"Flagged at turn {self._flag_turn}, it runs on since the gate is not allowed to abort it now"
             )
-        when = "before its first turn"
-        if checkpoint.turn:
-            unit = "characters" if checkpoint.characters else "tokens"
-            when = f"after turn {checkpoint.turn} and {checkpoint.tokens:,} {unit}"
+        unit = "characters" if checkpoint.characters else "tokens"
+        when = f"after turn {checkpoint.turn} and {checkpoint.tokens:,} {unit}"
         cause = f"; {verdict.cause}" if verdict.cause else ""
         return f"{action}: {when}, its failure score is {verdict.forecast.score:.2f}{cause}."
 

@@ -17,7 +17,7 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """The keyword arguments of `Gate`, `Gate.fit` and `Gate.load`.
 
     A frozen gate ignores `guarantee` and the fields from `window` on. It acts as with `baseline="group"` and
-    `stopping="one_coin"`, and skips nothing. [Advantages](advantages.md) explains the last five fields.
+    `stopping="one_coin"`, and skips nothing. [Advantages](advantages.md) explains the last four fields.
     """
 
     recall: float = Field(default=0.9, gt=0, lt=1)
@@ -50,10 +50,8 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     stopping: Stopping = "gradual"
     """`gradual` lowers a flagged episode's chance of going on turn by turn. `one_coin` makes one random draw
     at the flag, between abort and audit."""
-    skip_tasks: bool = True
-    """Whether `check_start` may skip episodes of tasks that always fail."""
-    stop_successes: bool = False
-    """Whether an episode may also be stopped for being sure to succeed. Each such stop spends recall."""
+    choose_tasks: bool = True
+    """Whether `wants` may [pass over groups](advantages.md#choosing-tasks) of tasks that teach little."""
     skip_below: float = Field(default=0.2, ge=0)
     """The training pass may skip an episode's last turns if their advantages are under this share of the
     gap between success and failure. 0 turns that off."""

@@ -7,7 +7,9 @@ from pydantic import BaseModel, Field
 from ...calibration import Cascade
 from ...probes.history import History, StoredHistory
 from .accounts import Accounts
+from .answers import Answers, StoredAnswers
 from .budget import RecallBudget
+from .choice import TaskChoice
 from .payoff import Payoff
 from .policy import Forecaster
 from .refitting import Refit
@@ -42,6 +44,8 @@ class GateState(BaseModel, arbitrary_types_allowed=True):
     success_priorities: list[tuple[float, float]] = []
     """For each recent success, its highest priority and how many episodes it stands for."""
     history: StoredHistory = Field(default_factory=History)
+    choice: TaskChoice = TaskChoice()
+    answers: StoredAnswers = Field(default_factory=Answers)
     default_group: int = 0
     next_default_group_at: int = DEFAULT_GROUP_SIZE
     """The visit from which the next default group begins."""

@@ -1,5 +1,7 @@
 """Defines the gate's vocabulary, in the order in which a turn passes through it.
 
+- A *group* is the rollouts of one task that are compared with each other. The gate may *pass over* a group
+  before it starts, if its task teaches little.
 - A *turn* is one reply of the model, with the messages that answer it.
 - A *flag* is the gate's verdict that an episode looks doomed. It lowers the episode's *chance of going on*.
 - A random draw then either *aborts* the flagged episode, or lets it run on as an *audit*. Audits show what
@@ -65,8 +67,6 @@ class SessionSetup:
     may_abort: bool = False
     gradual: bool = False
     """Whether the chance of going on may fall again after the first flag."""
-    flagged_at_start: bool = False
-    """Whether the task's history alone flags the episode, so that it may be skipped before its first turn."""
     start_forecast: tuple[float, float] | None = None
     """The mean and variance of the task's reward, if forecasts are to be the episode's baselines."""
     layer: int | None = None
@@ -82,7 +82,8 @@ class SessionSetup:
     """The group of an episode whose caller names none. A real group may lie across two of these."""
     skip_below: float = 0.0
     within_groups: float = 1.0
-    """These two pass into the fields of `Outcome` that have the same names."""
+    group_weight: float = 1.0
+    """These three pass into the fields of `Outcome` that have the same names."""
 
 
 class Checkpoint(NamedTuple):
@@ -114,10 +115,6 @@ def _unpickle_checkpoint(fields: tuple[Any, ...], states: dict[int, bytes]) -> C
     return checkpoint
 
 
-START = Checkpoint(turn=0, tokens=0, characters=False, plain=False, signals={}, activations={})
-"""The checkpoint before the first reply."""
-
-
 class Query(NamedTuple):
     """A session's question to its batch. It says all that matters, so a batch remembers no episode."""
 
@@ -137,6 +134,7 @@ class Query(NamedTuple):
     """The episode's random draw, as long as its chance may still fall."""
     audit_batch: int | None = None
     """The batch that counts the episode as one of its audits, if any does yet."""
+    group_weight: float = 1.0
 
 
 class Forecast(NamedTuple):

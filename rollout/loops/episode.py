@@ -87,7 +87,7 @@ class GatedEpisode:
                 self._session.finish(None)
         so_far = self.outcome or self._session.if_it_ended(earned)
         corrected = so_far.corrected_reward
-        if so_far.weight == 1 or corrected is None:  # it has run no risk of an abort
+        if corrected is None or so_far.weight == so_far.group_weight == 1:  # it was certain to come this far
             self._paid = earned
         else:
             reward = corrected - self._paid

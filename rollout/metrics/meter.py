@@ -100,6 +100,8 @@ class Meter:
                 self._free_slot(episode.seconds, offered_seconds)
             self._count(episode)
             self.accounts.add(episode.outcome, [turn.tokens for turn in episode.steps])
+            if not episode.spec.sample:  # a group is counted by its first episode
+                self.accounts.add_answer(episode.outcome.group_weight)
             self._tax.add(episode)
             self._gate_latencies.add(episode.gate_seconds)
             self._observer_seconds += episode.observer_seconds

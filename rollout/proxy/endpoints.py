@@ -1,4 +1,4 @@
-"""Answers the proxy's own routes, by which an agent posts rewards and asks for advantages."""
+"""Answers the proxy's own routes, by which an agent asks what to run, posts rewards and gets advantages."""
 
 import json
 from typing import Any
@@ -9,6 +9,14 @@ from ..transcripts.fields import listed
 from .dialects import GATED
 from .episodes import Episodes
 from .errors import RefusalError
+
+
+async def wants(episodes: Episodes, body: Any) -> dict[str, Any]:
+    """Say whether a group is worth running. A repeat gets the same answer."""
+    fields = _read_object(body, example='{"task": "NAME", "group": "NAME"}')
+    task = _read_name(fields.get("task"), kind="task")
+    group = _read_name(fields.get("group"), kind="group")
+    return {"task": task, "group": group, "wants": episodes.wants(task, group)}
 
 
 async def reward(episodes: Episodes, body: Any) -> dict[str, Any]:
@@ -107,11 +115,10 @@ def _read_success(value: object) -> bool | None:
         raise _bad(f"`success` must be true, false or null, not {value!r:.60}.") from None
 
 
-def _read_name(value: object) -> str:
+def _read_name(value: object, kind: str = "episode") -> str:
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
-        raise _bad(
-            f"An `episode` is named by the text in its header X-Doomcut-Episode, not by {value!r:.60}."
-        )
+        header = f"X-Doomcut-{kind.title()}"
+        raise _bad(f"The `{kind}` is named by the text in its header {header}, not by {value!r:.60}.")
     return str(value).strip()
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from ..gating import Gate, Outcome, Session
 from ..gating.adapting import task_name
-from ..gating.draws import REMEMBERED_GROUPS
+from ..gating.answers import MOST_ANSWERS
+from ..gating.draws import REMEMBERED_GROUPS, stable_hash
 from ..gating.outcome import is_success
 from ..gating.types import Metrics
 from ..transcripts.limits import LARGEST_RECORD, MIB
@@ -75,8 +76,19 @@ class Episodes:
         # This must forget a group no later than the gate forgets how many samples it had. Otherwise a group's
         # name that came back would repeat its draws.
         self._visit = lru_cache(maxsize=REMEMBERED_GROUPS)(lambda _task, _group: gate.take_visits(1)[0])
+        self._asked_visits: OrderedDict[int, int] = OrderedDict()
+        """The visits of the groups that were asked about, which must last as long as the gate's answers."""
         self._writing: dict[str, asyncio.Future[None]] = {}
         """The writes of transcripts that are under way, by episode."""
+
+    def wants(self, task: str, group: str) -> bool:
+        with self._surviving():
+            visit = self._visit_of(task, group)
+            self._asked_visits[stable_hash(task, group)] = visit
+            if len(self._asked_visits) > MOST_ANSWERS:
+                self._asked_visits.popitem(last=False)
+            return self.gate.wants(task, visit)
+        return True
 
     def admit(self, names: Names, request: Request, recording: Recording, *, retried: bool) -> Episode | None:
         """Return the open episode that a request belongs to, if any. Raises `RefusalError` to stop it."""
@@ -207,7 +219,7 @@ class Episodes:
         task = names.task or task_name(request.sent)
         episode = Episode(names=names, task=task, conversation=Conversation(request, calls))
         with self._surviving():
-            visit = self._visit(task, names.group) if names.group else None
+            visit = self._visit_of(task, names.group) if names.group else None
             episode.session = self.gate.start(task, visit=visit)
         self.open[names.episode] = episode
         self._hold(episode, episode.conversation.held)
@@ -215,6 +227,10 @@ class Episodes:
         # Without this mark, a restarted proxy would take the episode's turns so far for a prompt.
         self._folder.write_start(_ending(episode, outcome=None))
         return episode
+
+    def _visit_of(self, task: str, group: str) -> int:
+        asked = self._asked_visits.get(stable_hash(task, group))
+        return self._visit(task, group) if asked is None else asked
 
     def _hold(self, episode: Episode, size: int) -> None:
         self.memory.held += size - episode.held

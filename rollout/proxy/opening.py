@@ -16,7 +16,7 @@ _IGNORED_BY_A_CASCADE = (
     "refit_every",
     "baseline",
     "stopping",
-    "stop_successes",
+    "choose_tasks",
     "skip_below",
     "delta",
     "scorer",

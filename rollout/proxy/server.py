@@ -19,7 +19,11 @@ from .upstream import Upstream
 
 EPISODE_HEADER = "X-Doomcut-Episode"
 METRICS_ROUTE = "/doomcut/metrics"
-POST_ROUTES = {"/doomcut/reward": endpoints.reward, "/doomcut/advantages": endpoints.group_advantages}
+POST_ROUTES = {
+    "/doomcut/wants": endpoints.wants,
+    "/doomcut/reward": endpoints.reward,
+    "/doomcut/advantages": endpoints.group_advantages,
+}
 
 
 class Proxy:

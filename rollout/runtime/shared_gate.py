@@ -150,9 +150,9 @@ class ScorerClient(_ActorClient):
 class SharedGate(_ActorClient, SessionSource):
     """One gate for many processes, held in a Ray actor. Make it with `SharedGate.of(gate)`.
 
-    Pass it to any Ray task or actor. It has `Gate`'s `start`, `metrics`, `save` (which writes on the actor's
-    machine) and `replay`. `acheck` sends one call for all the sessions that are waiting, while `start`,
-    `check` and `finish` each block for one call.
+    Pass it to any Ray task or actor. It has `Gate`'s `wants`, `start`, `metrics`, `save` (which writes on the
+    actor's machine) and `replay`. `acheck` sends one call for all the sessions that are waiting, while
+    `wants`, `start`, `check` and `finish` each block for one call.
 
     If the actor is dead, or takes more than `timeout` seconds, episodes run on. The actor is not restarted,
     so `save` the gate with your checkpoints.
@@ -187,6 +187,10 @@ class SharedGate(_ActorClient, SessionSource):
 
     def replay(self, logs: Iterable[Log]) -> Replay:
         return self._call("replay", list(logs)).result()
+
+    def weigh_group(self, task: str, visit: int) -> float:
+        weight = self._attempt("call", "weigh_group", (task, visit), self._take_dropped())
+        return 1.0 if weight is None else weight
 
     def admit(self, task: str, visit: int | None, sample: int | None) -> Admission:
         admitted = self._attempt("call", "admit", (task, visit, sample), self._take_dropped())

@@ -10,10 +10,11 @@ _ADDED_COLUMNS = {
     "skip_below": 0.0,
     "skip_draw": 0.0,
     "within_groups": 1.0,
+    "group_weight": 1.0,
     "peak": None,
     "messages": None,
 }
-"""The columns that the first release did not write, with the values that hold for its episodes."""
+"""The columns that earlier releases did not write, with the values that hold for their episodes."""
 
 
 def upgrade_row(row: dict[str, Any]) -> dict[str, Any]:

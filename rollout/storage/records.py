@@ -81,6 +81,7 @@ SCHEMA = pa.schema(
         "skip_below": pa.float64(),
         "skip_draw": pa.float64(),
         "within_groups": pa.float64(),
+        "group_weight": pa.float64(),
         "peak": pa.float64(),
         "messages": pa.string(),
     },

@@ -66,7 +66,7 @@ def gae_of_outcomes(
     # is 0 after an abort.
     advantages = np.zeros(values.shape)
     returns = np.array([outcome.reward or 0.0 for outcome in outcomes])
-    later_weight = np.array([outcome.weight for outcome in outcomes])
+    later_weight = np.array([outcome.weight * outcome.group_weight for outcome in outcomes])
     for position in np.flatnonzero(counted.any(axis=0))[::-1]:
         here = counted[:, position]
         weight = weights[:, position]

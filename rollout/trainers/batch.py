@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..gating.outcome import Outcome
+from ..gating.outcome import Outcome, pool_rewards
 from ..types import Episode, Group, StopReason
 
 LEAST_FILL = 0.6
@@ -24,7 +24,7 @@ class Batch:
     token_ids: np.ndarray
     """A token array of the prompt, the replies and the observations."""
     loss_mask: np.ndarray
-    """A token array: true where the policy sampled. It is all false for an error or a skipped episode."""
+    """A token array: true where the policy sampled. It is all false for an error."""
     logprobs: np.ndarray
     """A token array: the log-probabilities under the sampler, and 0 outside `loss_mask`."""
     lengths: np.ndarray
@@ -65,6 +65,7 @@ class Batch:
     @property
     def usable(self) -> np.ndarray:
         """False for errors, which give no gradient and stay out of every baseline."""
+        # Earlier releases stored episodes that were aborted before their first turn.
         skipped = np.array([outcome.aborted and not outcome.turns for outcome in self.outcomes], bool)
         return self.loss_mask.any(axis=1) | skipped
 
@@ -75,9 +76,8 @@ class Batch:
 
     @property
     def estimated_rewards(self) -> np.ndarray:
-        """The corrected rewards, whose mean estimates the mean reward without aborts. NaN for errors."""
-        corrected = np.array([outcome.corrected_reward for outcome in self.current_outcomes()], np.float64)
-        return np.where(self.usable, corrected, np.nan)
+        """Rewards to log, whose mean estimates the mean reward without the gate. NaN for errors."""
+        return np.where(self.usable, pool_rewards(self.current_outcomes()), np.nan)
 
     @property
     def after_flag(self) -> np.ndarray:

@@ -22,12 +22,15 @@ from .batch import Batch
 from .config_gate import close_step, gate_from_config, restore_gate, setup_for
 from .gap import GapWatch
 from .sampling import unreplayed
+from .task_picker import Offer, Pick, Row, TaskPicker
 
 if TYPE_CHECKING:
     from ..weights.sources import WeightSource
 
 EPISODES_PER_SLOT = 4
 """The size of the batches into which `play` and `groups` divide their episodes."""
+
+_NOT_A_BATCH = "a batch takes a list of task names, and a size of at least 1"
 
 
 @dataclass
@@ -49,7 +52,7 @@ class TrainingCollector(Collector):
 
     In each step, call `collect`, train, and call `update_weights`. To keep batches running ahead, use
     `submit` and `take` in place of `collect`. The inherited `groups` and `play` also go through the gate, in
-    batches of four times the slots.
+    batches of four times the slots, and pass over no task.
 
     The gate is refitted on the last `training.window` episodes. On Ray, no batch waits for a refit, so two
     runs of one seed may differ. Episodes record all of `probes.layers` until they fill the window, and each
@@ -69,6 +72,7 @@ class TrainingCollector(Collector):
         """The part of the meter's time that has gone to earlier batches, or to validation."""
         self._staleness = 0
         self._step_metrics: Metrics = {}
+        self._picker = TaskPicker[None]()
         self._gap_watch = GapWatch()
         self._gap_metrics = self._gap_watch.close()
         super().__init__(config)
@@ -80,14 +84,17 @@ class TrainingCollector(Collector):
         self.mode = self.config.gate.mode or "abort"
 
     def collect(self, tasks: Sequence[str], size: int = 8, refill: Sequence[str] = ()) -> list[Group]:
-        """Run `size` episodes of each task, and return one group for each task, in order.
+        """Run `size` episodes of each task, and return as many groups, in order.
+
+        Where the gate [passes over](advantages.md#choosing-tasks) a task, the group in its place is of one of
+        the last 1,024 tasks that you gave. So read each group's task from `Group.task`.
 
         For every `size` aborts, a group of the next task in `refill` starts on the freed slots, and is
         returned after the others. Divide the loss by the same constant, however many groups come back.
         """
         self._check_idle()
-        specs = self._specs(tasks, size)
-        spares = self._specs(refill, size) if len(refill) else []
+        specs = self._chosen_specs(tasks, size)
+        spares = self._chosen_specs(refill, size) if len(refill) else []
         self._submitted.append(self._start(specs, spares))
         return self.take()
 
@@ -100,13 +107,19 @@ class TrainingCollector(Collector):
                 yield from group.episodes
 
     def submit(self, tasks: Sequence[str], size: int = 8) -> None:
-        """Start a batch, on the slots that earlier ones leave free."""
+        """Start a batch, on the slots that earlier ones leave free. Tasks are chosen as in `collect`."""
+        self.submit_offers(_offers_of(tasks), size, self._picker)
+
+    def submit_offers(self, offers: Sequence[Offer[Row]], size: int, picker: TaskPicker[Row]) -> list[Row]:
+        """Do what `submit` does, for tasks that come with rows of data. Return the rows that will run."""
         if len(self._submitted) > self.config.training.max_staleness:
             raise RuntimeError(
                 f"{len(self._submitted)} batch(es) are waiting to be taken, and training.max_staleness is "
                 f"{self.config.training.max_staleness}; call take() first"
             )
-        self._submitted.append(self._start(self._specs(tasks, size)))
+        picks = self._picks(offers, size, picker)
+        self._submitted.append(self._start(self._specs(picks, size)))
+        return [pick.offer.row for pick in picks]
 
     def take(self, rewards_follow: bool = False) -> list[Group]:
         """Wait for the oldest submitted batch, and return its groups.
@@ -177,7 +190,10 @@ class TrainingCollector(Collector):
 
     def validate(self, tasks: Sequence[str], size: int = 1) -> list[Group]:
         """Run episodes that are never gated, fitted on or counted in the metrics."""
-        submission = self._start(self._specs(tasks, size, VALIDATION))
+        offers = _offers_of(tasks)
+        self._check_offers(offers, size)
+        picks = [Pick(offer, self._new_visit()) for offer in offers]
+        submission = self._start(self._specs(picks, size, VALIDATION))
         # Episodes arrive in the order of submission, so those of earlier batches come first.
         for earlier in self._submitted:
             self._gather(earlier)
@@ -227,12 +243,20 @@ class TrainingCollector(Collector):
         if self._submitted:
             raise RuntimeError("a submitted batch has not been taken; call take() first")
 
-    def _specs(self, tasks: Sequence[str], size: int, phase: str = "train") -> list[EpisodeSpec]:
-        """Give each task a group, with a visit of its own."""
-        if size < 1 or isinstance(tasks, str) or not len(tasks):
-            raise ValueError("a batch takes a list of task names, and a size of at least 1")
-        self.config.env.check_tasks(list(tasks))
-        return [spec for task in tasks for spec in self._new_group(task, size, phase)]
+    def _check_offers(self, offers: Sequence[Offer[Any]], size: int) -> None:
+        if size < 1 or not offers:
+            raise ValueError(_NOT_A_BATCH)
+        self.config.env.check_tasks([offer.task for offer in offers])
+
+    def _picks(self, offers: Sequence[Offer[Row]], size: int, picker: TaskPicker[Row]) -> list[Pick[Row]]:
+        self._check_offers(offers, size)
+        return picker.fill(offers, self.gate, self._new_visit)
+
+    def _chosen_specs(self, tasks: Sequence[str], size: int) -> list[EpisodeSpec]:
+        return self._specs(self._picks(_offers_of(tasks), size, self._picker), size)
+
+    def _specs(self, picks: Sequence[Pick[Any]], size: int, phase: str = "train") -> list[EpisodeSpec]:
+        return [spec for pick in picks for spec in self._group(pick.offer.task, pick.visit, size, phase)]
 
     def _start(self, specs: list[EpisodeSpec], spares: Sequence[EpisodeSpec] = ()) -> _Submission:
         """Open a batch of the gate, and hand its episodes to the workers. `spares` refill freed slots."""
@@ -350,6 +374,12 @@ class TrainingCollector(Collector):
     def _gate_plan(self) -> GatePlan:
         scorers = self.pool.start_scorers(0 if self.mode == "off" else self.config.gate.replicas)
         return GatePlan(scorers=scorers, layers=self._layers())
+
+
+def _offers_of(tasks: Sequence[str]) -> list[Offer[None]]:
+    if isinstance(tasks, str):
+        raise ValueError(_NOT_A_BATCH)
+    return [Offer(task, row=None) for task in tasks]
 
 
 def _grouped(episodes: Iterable[Episode]) -> list[Group]:

@@ -10,6 +10,7 @@ from ..gating import Gate
 from ..gating.accounts import ratio
 from ..gating.background import refit_in_background
 from ..gating.batches import GateBatch
+from ..gating.outcome import pool_rewards
 from ..gating.settings import Settings
 from ..gating.types import Metrics, SessionSetup
 from ..metrics.meter import Meter
@@ -19,6 +20,7 @@ _TOTALS = {
     "total/episodes": "episodes/total",
     "total/succeeded": "episodes/succeeded",
     "total/aborted": "episodes/aborted",
+    "total/groups_passed_over": "groups/passed_over",
     "total/fits": "gate/fits",
     "total/tokens_generated": "tokens/generated",
     "total/recall_estimated": "recall/estimated",
@@ -40,7 +42,14 @@ _ZERO_BEFORE_AN_AUDIT = (
 _NOT_FOR_A_STEP = ("slots/", "saved/", "audits/", "recall/")
 """One batch has too few audits for these estimates, and its meter does not see the slots."""
 
-_OF_ADVANTAGES = ("payoff/net_", "payoff/abort_", "payoff/baseline_", "payoff/variance", "payoff/learner")
+_OF_ADVANTAGES = (
+    "payoff/net_",
+    "payoff/abort_",
+    "payoff/choice_",
+    "payoff/baseline_",
+    "payoff/variance",
+    "payoff/learner",
+)
 
 
 def gate_from_config(config: Config) -> Gate:
@@ -116,9 +125,12 @@ def close_step(
     metrics = {key: value for key, value in meter.snapshot().items() if not key.startswith(_NOT_FOR_A_STEP)}
     if metrics["reward/mean_estimated"] is None:
         # The batch has aborts and no audit. A training curve still needs a point, so forecasts stand in.
-        rewards = [each.outcome.corrected_reward for each in episodes if not each.outcome.errored]
-        metrics["reward/mean_estimated"] = ratio(sum(reward or 0 for reward in rewards), len(rewards))
-        metrics["success/rate_estimated"] = ratio(meter.accounts.succeeded, len(rewards))
+        outcomes = [each.outcome for each in episodes if not each.outcome.errored]
+        metrics["reward/mean_estimated"] = ratio(sum(pool_rewards(outcomes)), len(outcomes))
+        metrics["success/rate_estimated"] = ratio(
+            sum(each.group_weight for each in outcomes if each.success),
+            sum(each.group_weight for each in outcomes),
+        )
     metrics |= batch.metrics()
     metrics |= {key: value for key, value in totals.items() if key.startswith("payoff/")}
     metrics |= {key: totals[name] for key, name in _TOTALS.items()}
@@ -131,12 +143,14 @@ def close_step(
     seconds_saved = saving.gpu_seconds / (devices or 1) - gate_seconds
     seconds_spent = seconds + gate_seconds
     variance_ratio = totals["payoff/variance_ratio_estimated"] or 0
+    # The variance is against plain RLOO on the groups that were passed over too, and so must the time be.
+    with_passed_over = 1 + (ratio(meter.accounts.passed_over.episodes, meter.accounts.rewarded) or 0)
     return metrics | {
         "payoff/tokens_saved_estimated": tokens_saved,
         "payoff/gate_seconds": gate_seconds,
         "payoff/seconds_saved_estimated": seconds_saved,
         "payoff/net_gain_by_clock_estimated": ratio(
-            seconds_spent + seconds_saved, seconds_spent * variance_ratio
+            (seconds_spent + seconds_saved) * with_passed_over, seconds_spent * variance_ratio
         ),
     }
 

@@ -71,7 +71,7 @@ def serve(
         list[str] | None,
         typer.Option(
             help="Another setting of `doomcut.Gate`, as `key=value`. May be repeated. Here `skip_below` is "
-            "0 by default, and no task is skipped."
+            "0 by default."
         ),
     ] = None,
     lost_after: Annotated[
@@ -117,8 +117,8 @@ def serve(
         name, equals, value = each.partition("=")
         if not equals:
             raise ValueError(f"--gate takes key=value, not {each!r}")
-        if name in ("mode", "skip_tasks"):
-            raise ValueError(f"--gate cannot set {name}: --abort sets the mode, and the proxy skips no task")
+        if name == "mode":
+            raise ValueError("--gate cannot set mode: --abort sets the mode")
         settings[name] = value
     named = {"recall": recall, "success_at": success_at, "guarantee": guarantee, "seed": seed}
     named |= {"audit_probability": audit_probability, "mode": "abort" if abort else "shadow"}

@@ -1,4 +1,7 @@
-"""Each setting of the online estimator is unbiased: every path of a small policy, and every draw, is run."""
+"""Each setting of the online estimator is unbiased: every path of a small policy, and every draw, is run.
+
+The draws are those of `wants`, of the aborts and of the learner that skips turns.
+"""
 
 import itertools
 import math
@@ -11,6 +14,7 @@ import pytest
 
 import doomcut
 from doomcut.rollout import Episode, EpisodeSpec, StopReason, Turn, TurnStatus
+from doomcut.rollout.gating.answers import Answers
 from doomcut.rollout.gating.budget import Allowance
 from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.outcome import advantages_before_skips
@@ -29,8 +33,7 @@ SETTINGS = {
     "group baseline": {"baseline": "group"},
     "one coin": {"stopping": "one_coin"},
     "one coin, group baseline": {"stopping": "one_coin", "baseline": "group"},
-    "every task": {"skip_tasks": False},
-    "stop successes": {"stop_successes": True},
+    "every task": {"choose_tasks": False},
     "no skips": {"skip_below": 0},
     "shadow": {"mode": "shadow"},
 }
@@ -45,7 +48,7 @@ def truth(task):
 
 
 def run(session, index):
-    messages, stop = [], session.check_start().stop
+    messages, stop = [], False
     for number, action in enumerate(PATHS[index]):
         if stop:
             return session.finish(None)
@@ -62,8 +65,14 @@ def taught(name):
         for sample in range(6):
             run(gate.start(task, visit, sample), rng.choice(8, p=probabilities(task)))
     batch = gate.open_batch(1)
-    limit = batch.policy.forecaster.start_cost + (1.7 if name == "stop successes" else 0.5)
-    policy = replace(batch.policy, threshold=limit if batch.policy.gradual else limit + 1)
+    # Each task's group is asked about until the gate says yes, and that answer serves as the group VISIT.
+    batch.answers = Answers()
+    for task in TASKS:
+        weights = (gate.weigh_group(task, visit) for visit in itertools.count(VISIT))
+        batch.answers.add(task, VISIT, next(filter(None, weights)))
+    start = gate.start("mixed", VISIT - 1)
+    start.check(turn("1", "fine"))
+    policy = replace(batch.policy, threshold=start.peak - 0.5 * batch.policy.gradual)
     setup = replace(batch.shared_setup, skip_below=1.8 * batch.shared_setup.skip_below)
     allowance = Allowance(audit_probability=0.15, most_aborts=math.inf)
     return replace(batch, shared_setup=setup, policy=policy, allowance=allowance)
@@ -90,8 +99,12 @@ def intervals(points):
     return [(high - low, (low + high) / 2) for low, high in ranges(points)]
 
 
+def chance_of_group(name, task):
+    return 1 / taught(name).setup(task, VISIT).group_weight
+
+
 def ways(name, task):
-    """Each path with each range of draws that ends it alike, and the probability of both."""
+    """Each path with each range of draws that ends it alike, and their probability if its group runs."""
     for index in range(8):
         survivor = with_draw(taught(name), task, index, (0, 0.15))
         for low, high in ranges([*survivor.chances, survivor.audit_probability or 1]):
@@ -123,9 +136,9 @@ def test_the_gradient_is_true_in_groups_of_any_size(name):
         for group in itertools.product(endings(name, task), repeat=size):
             chances, paths, outcomes = zip(*group, strict=True)
             total += math.prod(chances) * mean_gradient(task, paths[0], outcomes)
-        assert total == pytest.approx(truth(task), abs=1e-12)
+        assert chance_of_group(name, task) * total == pytest.approx(truth(task), abs=1e-12)
         reward = sum(chance * outcome.corrected_reward for chance, _, outcome in endings(name, task))
-        assert reward == pytest.approx(probabilities(task) @ REWARDS)
+        assert chance_of_group(name, task) * reward == pytest.approx(probabilities(task) @ REWARDS)
 
 
 def test_each_setting_does_what_it_says():
@@ -135,12 +148,11 @@ def test_each_setting_does_what_it_says():
     def drops(name):
         return max(len({1, *outcome.chances}) - 1 for outcome in seen(name))
 
-    def skipped(name, task):
-        return any(outcome.aborted and not outcome.turns for outcome in seen(name, task))
-
     assert (drops("default") > 1, drops("one coin"), drops("shadow")) == (True, 1, 0)
-    assert skipped("default", "hard") and skipped("stop successes", "easy")
-    assert not skipped("default", "easy") and not skipped("every task", "hard")
+    assert max(chance_of_group("default", task) for task in ("hard", "easy")) < 0.9
+    assert any(outcome.aborted for outcome in seen("default", "hard"))
+    assert chance_of_group("default", "mixed") == chance_of_group("every task", "hard") == 1
+    assert chance_of_group("shadow", "hard") == 1
     unflagged = next(outcome for outcome in seen("group baseline") if outcome.flag_turn is None)
     assert doomcut.advantages([unflagged] * 2) == [[0, 0, 0]] * 2
     lost = replace(with_draw(taught("shadow"), "mixed", 0, (0, 1)), skip_draw=0.9)
@@ -160,22 +172,6 @@ def test_a_budget_that_runs_out_midway_adds_no_bias():
         total += pair[0][0] * pair[1][0] * np.array(both)
     assert closed > 10
     assert total == pytest.approx(np.array([truth(task)] * 2), abs=1e-12)
-
-
-def test_a_whole_group_may_be_skipped_by_one_draw_before_it_starts():
-    """The group runs with one chance, which then multiplies every chance of each of its episodes."""
-    task, group_chance, total = "mixed", 0.3, 0
-    for pair in itertools.product(endings("default", task), repeat=2):
-        group = [
-            replace(
-                outcome,
-                chances=[group_chance * chance for chance in outcome.chances],
-                audit_probability=group_chance * (outcome.audit_probability or 1),
-            )
-            for _, _, outcome in pair
-        ]
-        total += group_chance * pair[0][0] * pair[1][0] * mean_gradient(task, pair[0][1], group)
-    assert total == pytest.approx(truth(task), abs=1e-12)
 
 
 def as_episode(index, outcome, visit=0):
@@ -203,7 +199,9 @@ def test_a_batch_of_unequal_groups_gets_the_advantages_of_its_outcomes(name):
     rows = [row for group in groups for row in doomcut.advantages(outcome for _, outcome in group)]
     found = grpo_advantages(batch)
     assert found[batch.loss_mask] == pytest.approx(np.repeat([each for row in rows for each in row], 2))
-    assert batch.estimated_rewards == pytest.approx([o.corrected_reward for g in groups for _, o in g])
+    outcomes = [outcome for group in groups for _, outcome in group]
+    weighted_mean = sum(o.corrected_reward for o in outcomes) / sum(o.group_weight for o in outcomes)
+    assert batch.estimated_rewards.mean() == pytest.approx(weighted_mean)
     doubled = replace(batch, rewards=2 * batch.rewards)
     assert doubled.estimated_rewards.sum() > batch.estimated_rewards.sum()
 
@@ -217,7 +215,7 @@ def test_a_batch_of_unequal_groups_gets_the_advantages_of_its_outcomes(name):
 
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (0.9, 0.7)])
 @pytest.mark.parametrize("name", ["default", "group baseline", "one coin"])
-def test_gae_and_its_value_loss_are_on_average_what_they_are_without_aborts_or_skips(name, gamma, lam):
+def test_gae_and_its_value_loss_are_on_average_what_they_are_without_the_gate(name, gamma, lam):
     def terms(episode):
         batch = make_batch([episode])
         values = batch.token_forecasts + 0.05 * np.sin(np.cumsum(batch.token_ids, axis=1) - batch.token_ids)
@@ -231,9 +229,10 @@ def test_gae_and_its_value_loss_are_on_average_what_they_are_without_aborts_or_s
             batch, advantages, both = terms(as_episode(index, replace(outcome, skip_draw=draw)))
             for place, pair in enumerate((both * learner_weights(batch, advantages)).T):
                 key = outcome.task, *episode.token_ids[: place + 1]
-                found[key] = found.get(key, 0) + chance * width * pair
+                found[key] = found.get(key, 0) + chance_of_group(name, outcome.task) * chance * width * pair
         if not outcome.aborted:
-            for place, pair in enumerate(terms(as_episode(index, outcome.without_aborts()))[2].T):
+            ungated = replace(outcome.without_aborts(), group_weight=1)
+            for place, pair in enumerate(terms(as_episode(index, ungated))[2].T):
                 key = outcome.task, *episode.token_ids[: place + 1]
                 expected[key] = expected.get(key, 0) + probabilities(outcome.task)[index] * pair
     assert found.keys() == expected.keys()

@@ -54,11 +54,10 @@ def test_where_only_the_group_knows_the_task_the_baseline_is_no_worse_than_its_m
     assert ours < 1.1 * plain
 
 
-@pytest.mark.parametrize("settings", [{}, {"stop_successes": True}])
-def test_recall_holds_when_overlapping_successes_come_to_look_doomed(settings):
+def test_recall_holds_when_overlapping_successes_come_to_look_doomed():
     """The scorer goes stale, and each chance falls over several turns, while other episodes are tossed."""
     stale = False
-    gate = Gate(recall=0.8, spawn=lambda *fit: Future() if stale else inline(*fit), **settings)
+    gate = Gate(recall=0.8, spawn=lambda *fit: Future() if stale else inline(*fit))
     rng, running, kept, wins, drops = np.random.default_rng(0), [], 0, 0, 0
     for number in range(3000):
         stale = number >= 800
@@ -92,14 +91,6 @@ def test_a_loop_that_checks_only_later_turns_gets_a_gate():
         stopped = len(log["messages"]) > 5 and session.check(log["messages"][:5]).stop
         session.finish(None if stopped else log["reward"], None if stopped else log["messages"])
     assert gate.metrics()["episodes/aborted"] > 20
-
-
-def test_check_start_is_only_for_the_start():
-    session = Gate().start("task")
-    assert not session.check_start().stop
-    session.check(turn())
-    with pytest.raises(RuntimeError, match="before the episode's first reply"):
-        session.check_start()
 
 
 @pytest.mark.parametrize("group", [1, 8])

@@ -17,7 +17,7 @@ from doomcut.rollout.proxy.folder import Folder
 from doomcut.rollout.proxy.memory import Memory
 from doomcut.rollout.proxy.recording import Recording
 from support.commands import invoke
-from support.gates import flags_from, run, transcript
+from support.gates import flags_from, run, settle, transcript
 from support.proxy import assistant, proxied, until, user
 
 
@@ -53,6 +53,27 @@ def test_a_stop_is_not_retried_and_reaches_no_model(model, out, aborting):
         assert client.post("/doomcut/reward", json={"episode": "a"}).json() == outcome
     assert len(model.requests) == 2
     assert "a gate cut 1 of these episodes short" in invoke("evaluate", out, "--out", out / "e", fails=True)
+
+
+def test_an_agent_asks_which_groups_to_run_and_their_advantages_are_weighted(model, out, tmp_path):
+    settle(Gate(), ["task"]).save(tmp_path / "settled")
+    with proxied(model.url, out, cascade=tmp_path / "settled", gate={"mode": "abort"}) as client:
+
+        def wants(group, task="task"):
+            return client.post("/doomcut/wants", json={"task": task, "group": group}).json()["wants"]
+
+        wanted = [group for group in range(80) if wants(group)]
+        assert 0 < len(wanted) < 20
+        assert [group for group in range(80) if wants(str(group))] == wanted
+        assert wants(0, task="new")
+        for name, reward in (("a", 1), ("b", 0)):
+            play(client, name, turns=1, headers={"X-Doomcut-Group": str(wanted[0])})
+            client.reward(name, reward)
+        answer = client.post("/doomcut/advantages", json={"episodes": ["a", "b"]}).json()
+        assert answer["advantages"] == [[10], [-10]]
+        assert client.metrics()["groups/passed_over"] == 80 - len(wanted)
+        refused = client.post("/doomcut/wants", json={"task": "task"})
+        assert (refused.status_code, "X-Doomcut-Group" in refused.text) == (400, True)
 
 
 def test_repeats_make_no_new_draw_and_the_answers_are_the_library_s(model, tmp_path, cascade):

@@ -35,7 +35,7 @@ def test_a_setting_that_the_gate_also_takes_has_its_default_and_limits():
     assert len(twins) >= 14
     for name, field in twins:
         assert field.metadata == Settings.model_fields[name].metadata, name
-        assert field.default == Settings.model_fields[name].default or name == "skip_tasks"
+        assert field.default == Settings.model_fields[name].default
 
 
 def test_a_stored_config_with_removed_settings_loads():

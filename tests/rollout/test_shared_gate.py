@@ -9,7 +9,7 @@ import pytest
 from doomcut import Gate, SharedGate
 from doomcut.rollout.runtime.actors import LocalActor
 from doomcut.rollout.runtime.shared_gate import GateActor
-from support.gates import flags_from, run, transcript, turn
+from support.gates import flags_from, run, settle, transcript, turn
 
 
 class Slow(GateActor):
@@ -86,6 +86,14 @@ def test_under_a_late_or_dead_gate_episodes_run_on():
     actor.kill()
     assert session.finish(1).reward == 1
     assert "not answering" in gate.start("task").check(turn() * 2).reason
+
+
+def test_a_group_that_one_copy_asked_about_is_weighted_in_another(ray_cluster):
+    gate = SharedGate.of(settle(Gate(), ["lost"]), timeout=60)
+    wanted = [visit for visit in range(80) if gate.wants("lost", visit)]
+    assert 0 < len(wanted) < 20
+    copy = SharedGate(gate.actor, gate.settings, timeout=60)
+    assert copy.start("lost", wanted[0]).finish(0, turn()).group_weight == 10
 
 
 def test_it_never_starts_ray_by_itself(monkeypatch):

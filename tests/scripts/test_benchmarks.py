@@ -218,8 +218,8 @@ def test_variance_replays_a_gate_that_is_off(tiny_model, tmp_path):
 
 
 def test_the_variance_benchmark_types_each_setting_as_the_gate_does(tmp_path):
-    settings = replays.read_settings("mode=off recall=0.95 skip_tasks=false")
-    assert settings == {"mode": "off", "recall": 0.95, "skip_tasks": False}
+    settings = replays.read_settings("mode=off recall=0.95 choose_tasks=false")
+    assert settings == {"mode": "off", "recall": 0.95, "choose_tasks": False}
     assert Gate(**settings).settings.mode == "off"
     assert replays.read_settings("one_number=false signals=logprobs") == {
         "one_number": False,

@@ -2,9 +2,10 @@
 
 import math
 
-from doomcut import Gate
+from doomcut import Gate, Outcome
 from doomcut.calibration import Cascade
 from doomcut.calibration.methods.paper import RoundRule
+from doomcut.probes.history import Past
 
 
 def flags_from(turn, layer=None, **settings):
@@ -49,3 +50,14 @@ def worded(rng, task, wins, clue=True, turns=6):
         word = ("sunny" if wins else "murky") if clue and number == 1 else "plain"
         messages += turn(f"step {rng.integers(1000, 9999)}", f"It is {word}, {rng.integers(1000, 9999)}.")
     return {"task": task, "reward": float(wins), "messages": messages}
+
+
+def settle(gate, settled):
+    """Return a copy of the gate to which these tasks have always failed, while another has varied."""
+    state = gate.snapshot()
+    for task in settled:
+        state.history.add(task, -1, Past(episodes=10**4, rewarded=10**4))
+    for number in range(64):
+        outcome = Outcome(task="another", turns=1, reward=number % 2, success=bool(number % 2))
+        state.choice.add(outcome, Past())
+    return Gate.load(state)

@@ -45,6 +45,7 @@ OUTCOME_FIELDS = (
     "skip_below",
     "skip_draw",
     "within_groups",
+    "group_weight",
     "weight",
     "turn_weights",
     "corrected_reward",
@@ -126,9 +127,9 @@ class Recording:
             self.add(f"replay.{name}", getattr(result, name))
 
 
-def steps(session, script, recording, outcomes, check_start=False):
+def steps(session, script, recording, outcomes):
     """Runs one episode, and yields after each decision so that episodes can be interleaved."""
-    decisions = [session.check_start()] if check_start else []
+    decisions = []
     messages = script.messages[:1]
     for turn, signals in enumerate(script.signals[:-1], 1):
         if decisions and decisions[-1].stop:
@@ -153,13 +154,17 @@ def run_alone(gate, scripts, recording):
     recording.metrics(gate)
 
 
-def run_groups(gate, groups, recording, first_visit=0, check_start=False):
+def run_groups(gate, groups, recording, first_visit=0, asks=False):
     """Starts the episodes of each group together, and runs them one after another."""
     for visit, scripts in enumerate(groups, first_visit):
+        if asks:
+            recording.add("wants", gate.wants(scripts[0].task, visit))
+            if not gate.wants(scripts[0].task, visit):
+                continue
         sessions = [gate.start(script.task, visit=visit) for script in scripts]
         outcomes = []
         for session, script in zip(sessions, scripts, strict=True):
-            list(steps(session, script, recording, outcomes, check_start=check_start))
+            list(steps(session, script, recording, outcomes))
         recording.group(outcomes)
     recording.metrics(gate)
 
@@ -182,11 +187,11 @@ def default(recording, rng):
     recording.replay(gate.replay(made_up_logs(rng, 60, usage=False)))
 
 
-def in_groups(recording, rng, check_start=False, graded=False, signals=False, **settings):
+def in_groups(recording, rng, asks=False, graded=False, signals=False, **settings):
     gate = doomcut.Gate(spawn=inline, recall=0.8, seed=3, **settings)
     groups = made_up_groups(rng, 80, graded=graded, signals=signals)
-    run_groups(gate, groups[:40], recording, check_start=check_start)
-    run_groups(gate, groups[40:], recording, first_visit=40, check_start=check_start)
+    run_groups(gate, groups[:40], recording, asks=asks)
+    run_groups(gate, groups[40:], recording, first_visit=40, asks=asks)
 
 
 def resumed(recording, rng):
@@ -272,8 +277,8 @@ SCENARIOS = {
     "default": default,
     "one_coin": partial(in_groups, stopping="one_coin", baseline="group"),
     "steered": partial(in_groups, guarantee="expected"),
-    "check_start": partial(in_groups, check_start=True),
-    "graded": partial(in_groups, graded=True, success_at=2.0, stop_successes=True, cost="total"),
+    "wants": partial(in_groups, asks=True),
+    "graded": partial(in_groups, graded=True, success_at=2.0, cost="total"),
     "signals": partial(in_groups, signals=True),
     "shadow": partial(in_groups, mode="shadow"),
     "resumed": resumed,

@@ -157,7 +157,7 @@ def read_gate(folder):
     gate = doomcut.Gate.load(folder)
     before = totals(gate)
     recording = seeded.Recording()
-    seeded.run_groups(gate, more_groups(folder, 4), recording, first_visit=1000, check_start=True)
+    seeded.run_groups(gate, more_groups(folder, 4), recording, first_visit=1000)
     return before | as_read(recording)
 
 

@@ -10,18 +10,19 @@ import numpy as np
 import pytest
 import torch
 
-from doomcut.probes.history import Past
 from doomcut.rollout import EpisodeSpec, StopReason, Turn, TurnStatus, load_config
 from doomcut.rollout.gating import files
 from doomcut.rollout.gating.background import refit_in_background
 from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.runtime.recovery import Supervisor
+from doomcut.rollout.storage.records import from_parquet, to_parquet
 from doomcut.rollout.trainers import TrainingCollector, config_gate, make_batch
 from doomcut.rollout.trainers.clipping import ClipWatch
 from doomcut.rollout.trainers.config_gate import close_step, gate_from_config
 from support import REPOSITORY
 from support.envs import cue_config, cue_wins
 from support.episodes import make_episode
+from support.gates import settle
 
 TASKS = [f"task {number}" for number in range(64)]
 
@@ -230,20 +231,26 @@ def test_audits_start_first_only_while_the_budget_cannot_run_out(collector, hist
     assert max(audit_draw(spec.seed, spec.task, spec.visit, spec.sample) for spec in started[:60]) < 0.4
 
 
-def test_a_settled_task_gets_fewer_episodes(tiny_model, tmp_path):
-    config = load_config(cue_config(tiny_model), ["training.skip_tasks=true"])
-    with TrainingCollector(config) as collector:
-        while collector.gate.accounts.aborted < 20:
-            collector.collect(TASKS, 2)
-        state = collector.gate.snapshot()
-        state.history.add("task 0", 0, Past(10**4, 0))
-        resume_with_a_large_budget(collector, state, tmp_path)
-        hopeless, other = collector.collect(TASKS[:2], 40)
-    skipped = [episode for episode in hopeless.episodes if not episode.token_ids]
-    assert 25 < len(skipped) < 40 and all(episode.calls for episode in other.episodes)
-    assert {(episode.stop_reason, episode.flag_round) for episode in skipped} == {(StopReason.ABORTED, 0)}
-    assert make_batch([hopeless]).usable.all()
-    assert collector.metrics()["episodes/aborted"] >= len(skipped)
+def test_a_settled_task_gives_most_of_its_places_to_others(tiny_model):
+    with TrainingCollector(cue_config(tiny_model)) as collector:
+        collector.gate = settle(collector.gate, ["task 0"])
+        groups = collector.collect(["task 0", "task 1"] * 40, 2)
+        metrics = collector.metrics()
+        validated = collector.validate(["task 0"] * 5)
+    tasks = [group.task for group in groups]
+    assert (len(groups), set(tasks[1::2])) == (80, {"task 1"})
+    assert 0 < tasks.count("task 0") < 20
+    assert metrics["total/groups_passed_over"] >= 40 - tasks.count("task 0")
+    assert [(group.task, group.episodes[0].outcome.group_weight) for group in validated] == [
+        ("task 0", 1)
+    ] * 5
+
+    batch = make_batch(groups)
+    weights = np.where(np.repeat(tasks, 2) == "task 0", 10, 1)
+    assert batch.token_weights.max(axis=1) == pytest.approx(weights)
+    assert metrics["reward/mean_estimated"] == pytest.approx(np.average(batch.rewards, weights=weights))
+    stored = from_parquet(to_parquet(episodes_of(groups)))
+    assert [episode.outcome.group_weight for episode in stored] == pytest.approx(weights)
 
 
 def test_a_clip_that_acts_on_most_steps_is_warned_of_once(caplog):

@@ -36,6 +36,7 @@ from doomcut.rollout.trainers.verl.records import RECORD, Record
 from doomcut.rollout.trainers.verl.rows import Rows
 from doomcut.rollout.trainers.verl.success import succeeded
 from support import REPOSITORY, verl_cpu, verl_pages
+from support.gates import settle
 from support.models import tiny_llama
 from support.tracking import wandb_points
 
@@ -122,6 +123,28 @@ def groups_of(rows):
     for row in rows:
         groups[row["key"].split("_")[0]].append(row)
     return groups.values()
+
+
+def test_settled_prompts_are_replaced_and_the_step_stays_full(machine, configure, tmp_path):
+    one_step = "trainer.total_training_steps=1"
+    _, [before] = train(machine, configure(one_step, "data.shuffle=false"))
+    tasks = sorted({outcome_of(row).task for row in before})
+    settle(doomcut.Gate(skip_below=0), tasks[:18]).save(tmp_path / "gate")
+
+    trainer, [rows] = train(
+        machine, configure(one_step, "data.shuffle=false", f"+{GATE}.path={tmp_path}/gate")
+    )
+    groups = list(groups_of(rows))
+    assert [len(group) for group in groups] == [4] * 24
+    assert trainer.gate.metrics()["groups/passed_over"] > 18
+    prompts = {outcome_of(row).task: row["prompts"].tolist() for row in before}
+    for group in groups:
+        outcomes = list(map(outcome_of, group))
+        assert {outcome.group_weight for outcome in outcomes} == {10 if outcomes[0].task in tasks[:18] else 1}
+        for row, expected in zip(group, doomcut.advantages(outcomes), strict=True):
+            assert row["prompts"].tolist() == prompts[outcomes[0].task]
+            assert by_turn(row, "advantages")[0] == pytest.approx(expected[0], abs=1e-5)
+    assert 0 < sum(outcome_of(group[0]).task in tasks[:18] for group in groups) < 12
 
 
 def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
@@ -336,15 +359,15 @@ def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, c
     trainer = get_trainer_cls("doomcut")(
         configure(
             *("actor_rollout_ref.actor.use_kl_loss=true", "actor_rollout_ref.rollout.top_p=0.9"),
-            *("algorithm.filter_groups.enable=true", f"+{GATE}.skip_below=0.2", f"+{GATE}.skip_tasks=true"),
+            *("algorithm.filter_groups.enable=true", f"+{GATE}.skip_below=0.2"),
             f"actor_rollout_ref.rollout.agent.agent_loop_config_path={tmp_path}/loops.yaml",
         )
     )
-    assert (trainer.gate.settings.skip_below, trainer.gate.settings.skip_tasks) == (0, False)
+    assert trainer.gate.settings.skip_below == 0
     prompts = tensordict_utils.get_tensordict({"raw_prompt": [[{"role": "user", "content": "Hello."}]]})
     assert trainer.rollouts.route(prompts) == [None]
     assert list(prompts["agent_name"]) == ["tool_agent"]  # the job's own loop of that name is not replaced
-    for name in ("use_kl_loss", "top_p", "filter_groups", "skip_below", "skip_tasks", "are not gated"):
+    for name in ("use_kl_loss", "top_p", "filter_groups", "skip_below", "are not gated"):
         assert name in caplog.text
 
 

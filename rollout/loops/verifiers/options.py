@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from ...config import WandbConfig
 from ...gating.settings import Settings
 
-ONE_NUMBER = {"baseline": "group", "skip_tasks": False, "skip_below": 0}
-"""Any other values need an advantage for each turn, or an episode of no turns. verifiers has neither."""
+ONE_NUMBER = {"baseline": "group", "skip_below": 0}
+"""Any other values need an advantage for each turn, which verifiers does not have."""
 
 
 class Options(BaseModel, extra="forbid"):

@@ -26,6 +26,7 @@ from ...types import Episode
 from ..batch import completion, make_batch
 from ..collector import TrainingCollector
 from ..sampling import unreplayed
+from ..task_picker import Offer, TaskPicker
 from .collector_config import USE_OWN_LOOP, check_tasks, config_from_args, config_from_trainer, group_tasks
 from .lockstep import is_sharded, uses_dtensors
 from .loop import Conversation, RolloutLoop, Rollouts, Rows, Tensors
@@ -78,6 +79,7 @@ class CollectorLoop(RolloutLoop):
         self._tokenizer_given = arguments.get("processing_class") is not None
         self._synced_step: int | None = None
         self._submitted: deque[Rows] = deque()  # the rows of the batches that run ahead, on rank 0
+        self._picker = TaskPicker[Rows]()
 
         # The batch that TRL is padding and scoring.
         self._episodes: list[Episode] = []  # of all ranks
@@ -173,14 +175,20 @@ class CollectorLoop(RolloutLoop):
         self._synced_step = trainer.state.global_step
 
     def _collect(self, rows: Rows) -> tuple[Rows, list[Episode]]:
-        """Return the rows to train on and their episodes. With staleness, they are an earlier step's."""
+        """Return the rows to train on and their episodes.
+
+        They differ from `rows` where the gate passed over a task. With staleness, they are an earlier step's.
+        """
         size = group_size(self._trainer)
         tasks = group_tasks(rows, size)
         if self._trainer.model.training:
+            offers = [
+                Offer(task, rows[index * size : (index + 1) * size]) for index, task in enumerate(tasks)
+            ]
             # At the first step this submits the same rows several times, to fill the queue.
             while len(self._submitted) <= self._config.training.max_staleness:
-                self.collector.submit(tasks, size)
-                self._submitted.append(rows)
+                chosen = self.collector.submit_offers(offers, size, self._picker)
+                self._submitted.append([row for group in chosen for row in group])
             rows = self._submitted.popleft()
             groups = self.collector.take(rewards_follow=True)
         else:

@@ -13,7 +13,8 @@ from ...gating.outcome import Outcome
 from ...gating.types import Metrics
 from .ranks import Ranks
 
-Rows = list[dict[str, Any]]  # of the data set, each repeated for every episode of its group
+Row = dict[str, Any]  # of the data set
+Rows = list[Row]  # each repeated for every episode of its group
 Conversation = list[dict[str, Any]]
 Tensors = dict[str, Any]  # a batch as TRL's loss takes it
 

@@ -7,6 +7,7 @@ change TRL's settings, tensors or random numbers.
 
 import logging
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,13 @@ from ...gating.batches import GateBatch
 from ...gating.examples import Example
 from ...gating.session import Session
 from ..config_gate import without_gain
-from .loop import Conversation, RolloutLoop, Rollouts, Rows, Tensors
+from ..task_picker import Offer, TaskPicker
+from .loop import Conversation, RolloutLoop, Rollouts, Row, Rows, Tensors
 from .loss import can_skip_tokens
 from .options import unbias
 from .ranks import Ranks
 from .rewards import finished_only, judge_successes, success_rule, total_rewards
-from .tool_episodes import ToolEpisodes, column_names_tasks, name_task
+from .tool_episodes import ToolEpisodes, column_names_tasks, name_task, rows_name_tasks
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +49,12 @@ class OwnLoop(RolloutLoop):
             raise ValueError("training needs audit_probability above 0, since audits correct the gradient")
         self.gate = gate
         self._success_given = success
+        self._picker = TaskPicker[Row]()
 
         # The state of the training batch that TRL is generating, if any.
         self.episodes: ToolEpisodes | None = None
         self._rows: Rows = []
+        self._groups: list[tuple[str, int]] = []  # the task and visit of each, if the rows say them
         self._batch: GateBatch | None = None  # on rank 0
         self._examples: list[Example] = []  # of all ranks
         self._rewards = np.empty(0)
@@ -71,14 +75,15 @@ class OwnLoop(RolloutLoop):
         if trainer.max_completion_length is None:
             raise ValueError("with tools, TRL needs max_completion_length: it limits the whole episode")
         self._by_column = column_names_tasks(trainer.train_dataset)
+        self._rows_name_tasks = self._by_column or rows_name_tasks(trainer)
         return unbias(trainer.args, trainer) if self._aborts else []
 
     def run(self, rows: Rows, generate_and_score: Callable[[Rows], Tensors]) -> Rollouts:
         if not (self._trainer.model.training and self._trainer.tools):
             return Rollouts(generate_and_score(rows))
-        self._rows = rows
+        self._rows = self._choose_rows(rows) if self._rows_name_tasks else rows
         try:
-            tensors = generate_and_score(rows)  # calls `start_sessions`, and then `score`
+            tensors = generate_and_score(self._rows)  # calls `start_sessions`, and then `score`
             return self._close_batch(tensors)
         finally:
             if self._batch is not None:  # an error came before the batch was closed
@@ -88,19 +93,19 @@ class OwnLoop(RolloutLoop):
 
     def start_sessions(self, prompts: list[Conversation]) -> list[Session]:
         """Start a session for each of this rank's rows, given their prompts after `reset`."""
-        own_tasks = [
-            name_task(row, prompt, by_column=self._by_column)
-            for row, prompt in zip(self._rows, prompts, strict=True)
-        ]
-        tasks = self._ranks.gather(own_tasks)
-        visits, parts = self._ranks.on_main(lambda: self._open_batch(tasks))
+        size = self._trainer.num_generations
+        if self._rows_name_tasks:
+            episodes = [group for group in self._groups for _ in range(size)]
+        else:
+            own_tasks = [name_task(row, prompt) for row, prompt in zip(self._rows, prompts, strict=True)]
+            tasks = self._ranks.gather(own_tasks)
+            visits = self._ranks.on_main(lambda: self.gate.take_visits(len(tasks) // size))
+            episodes = [(task, visits[row // size]) for row, task in enumerate(tasks)]
+        parts = self._ranks.on_main(lambda: self._open_batch([task for task, _ in episodes]))
 
         part = parts[self._ranks.index]
-        sessions = []
-        for row, task in enumerate(own_tasks, start=self._ranks.own_rows(len(tasks)).start):
-            group, sample = divmod(row, self._trainer.num_generations)
-            sessions.append(part.start(task, visits[group], sample))
-        return sessions
+        own = range(len(episodes))[self._ranks.own_rows(len(episodes))]
+        return [part.start(*episodes[row], sample=row % size) for row in own]
 
     def token_limit(self, prompt_tokens: int) -> int:
         """Return the length of completion at which TRL ends an episode."""
@@ -146,12 +151,37 @@ class OwnLoop(RolloutLoop):
     def close(self) -> None:
         """Do nothing, since this loop starts no process."""
 
-    def _open_batch(self, tasks: list[str]) -> tuple[range, list[GateBatch]]:
-        """Return a visit number for each group, and a part of the batch for each rank."""
+    def _choose_rows(self, rows: Rows) -> Rows:
+        """Return this rank's rows, with another group in the place of each that the gate passes over."""
+        size = self._trainer.num_generations
+        # A group may lie across ranks. The rank that has its first row speaks for it.
+        numbered = list(enumerate(rows, start=self._ranks.index * len(rows)))
+        own_offers = [self._offer(row) for number, row in numbered if number % size == 0]
+        offers = self._ranks.gather(own_offers)
+        self._groups, replacements = self._ranks.on_main(lambda: self._pick(offers))
+        return [
+            deepcopy(replacements[number // size]) if number // size in replacements else row
+            for number, row in numbered
+        ]
+
+    def _offer(self, row: Row) -> Offer[Row]:
+        task = name_task(row, row["prompt"], by_column=self._by_column)
+        # TRL may change a row in place, and the picker may need it again in a later step.
+        return Offer(task, deepcopy(row) if self.gate.chooses_tasks else {})
+
+    def _pick(self, offers: list[Offer[Row]]) -> tuple[list[tuple[str, int]], dict[int, Row]]:
+        """Return each group's task and visit, and the new rows by the number of their group."""
+        picks = self._picker.fill(offers, self.gate, lambda: self.gate.take_visits(1)[0])
+        groups = [(pick.offer.task, pick.visit) for pick in picks]
+        replacements = {
+            number: pick.offer.row for number, pick in enumerate(picks) if pick.offer is not offers[number]
+        }
+        return groups, replacements
+
+    def _open_batch(self, tasks: list[str]) -> list[GateBatch]:
+        """Return a part of the batch for each rank."""
         self._batch = self.gate.open_batch(len(tasks))
-        visits = self.gate.take_visits(len(tasks) // self._trainer.num_generations)
-        parts = [self._batch.part(rank, self._ranks.count, tasks) for rank in range(self._ranks.count)]
-        return visits, parts
+        return [self._batch.part(rank, self._ranks.count, tasks) for rank in range(self._ranks.count)]
 
     def _close_batch(self, tensors: Tensors) -> Rollouts:
         assert self.episodes is not None

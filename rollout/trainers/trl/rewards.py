@@ -12,7 +12,7 @@ from trl.trainer.utils import is_async_callable
 from ...gating import Gate
 from ...gating.accounts import Accounts
 from ...gating.named_rewards import SuccessRule
-from ...gating.outcome import Outcome
+from ...gating.outcome import Outcome, pool_rewards
 
 # TRL warns of an episode that no function scores. One without a reward gets this, and NaN afterwards.
 PLACEHOLDER = 0.0
@@ -110,14 +110,13 @@ def judge_successes(rule: SuccessRule, rewards: np.ndarray, trainer: Any) -> lis
 def estimate_reward_figures(
     rewards: np.ndarray, outcomes: Sequence[Outcome], *, names: Sequence[str], group_size: int
 ) -> dict[str, float]:
-    """Estimate what TRL would log of `rewards`, `[episodes, functions]`, if nothing had been aborted."""
-    if not any(outcome.aborted for outcome in outcomes):
+    """Estimate what TRL would log of `rewards`, `[episodes, functions]`, without the gate."""
+    if not any(outcome.aborted or outcome.group_weight != 1 for outcome in outcomes):
         return {}
     figures = {"reward": _mean_reward(outcomes), "reward_std": _reward_std(outcomes)}
     if math.isnan(figures["reward"]):
         # The batch has no audit. A training curve still needs a point, so the gate's forecasts stand in.
-        corrected = np.array([outcome.corrected_reward for outcome in outcomes], dtype=float)
-        figures["reward"] = float(np.nanmean(corrected))
+        figures["reward"] = float(np.nanmean(pool_rewards(outcomes)))
 
     scored_groups: Any = np.isfinite(rewards).reshape(-1, group_size, len(names)).any(axis=1)
     for column, name in enumerate(names):
@@ -147,7 +146,8 @@ def _reward_std(outcomes: Sequence[Outcome]) -> float:
     if len(finished) < 2:
         return math.nan
     rewards = np.array([outcome.reward for outcome in finished])
-    return math.sqrt(np.cov(rewards, aweights=[outcome.weight for outcome in finished]))
+    weights = [outcome.weight * outcome.group_weight for outcome in finished]
+    return math.sqrt(np.cov(rewards, aweights=weights))
 
 
 def _as_list(given: Any) -> list[Any]:

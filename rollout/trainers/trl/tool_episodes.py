@@ -27,6 +27,17 @@ def column_names_tasks(dataset: Any) -> bool:
     return True
 
 
+def rows_name_tasks(trainer: Any) -> bool:
+    """Return whether a row says what its task is. If all rows are equal, only the environment can."""
+    if trainer.environment_factories is None:
+        return True
+    if not isinstance(trainer.train_dataset, Dataset):  # a stream cannot be checked
+        return False
+    stored = trainer.train_dataset.with_format(None)
+    first = stored[0]
+    return any(row != first for row in stored)
+
+
 def name_task(row: dict[str, Any], prompt: Conversation, *, by_column: bool = False) -> str:
     """Return the row's column `task`, or else a name made from all that its episode begins with."""
     if by_column and row.get("task") is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from omegaconf import DictConfig
 
-from ...gating.outcome import Outcome, advantages
+from ...gating.outcome import Outcome, advantages, pool_rewards
 from ..advantages import gae_of_outcomes
 from ..batch import spread
 from .critic import WEIGHTS
@@ -22,7 +22,7 @@ def write_advantages(
     has_critic: bool,
 ) -> Any:
     """Replace the rows' `advantages`, `returns` and `rm_scores`, and return the new `KVBatchMeta`."""
-    rewards = np.array([outcome.corrected_reward for outcome in outcomes], np.float64)
+    rewards = np.array(pool_rewards(outcomes))
     failed = np.isnan(rewards)
     if failed.all():
         raise RuntimeError("no reward of the step is a finite number; check the reward function")

@@ -118,7 +118,7 @@ def output_of(episode: Episode, *, filler: int, awaits_reward: bool = False) -> 
     }
     if episode.success is not None:
         reward_info["acc"] = float(episode.success)
-    score = episode.outcome.corrected_reward
+    score = episode.outcome.estimated_reward
     if score is None:
         reward_info[ERROR] = episode.error or episode.stop_reason.value
         extra_fields[ERROR] = reward_info[ERROR]

@@ -22,7 +22,7 @@ from ...overrides import check_override
 from .bias import remove_bias
 from .records import ASSIGNMENT, RECORD, Assignment, Record, scorer_client
 from .rows import column
-from .settings import GATE, NAME
+from .settings import NAME
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class GatedToolLoop(ToolAgentLoop):
 
         outcome = self._session.finish(None, self._messages, success=None, **self._signals)
         if outcome.aborted:  # with a score in place, verl does not call the reward function
-            output.reward_score = outcome.corrected_reward
+            output.reward_score = outcome.estimated_reward
         record = Record(self._session.example(), self._turn_starts, awaits_reward=not outcome.aborted)
         output.extra_fields[RECORD] = record.encode()
         return output
@@ -98,9 +98,7 @@ class ToolRollouts:
     def __init__(self, verl: DictConfig, settings: dict[str, Any]) -> None:
         for method in (GatedToolLoop._handle_generating_state, GatedToolLoop._handle_processing_tools_state):
             check_override(method, ToolAgentLoop, tested="verl 0.9.1")
-        if settings.get("skip_tasks"):
-            log.warning("%s.skip_tasks has no effect: verl needs a reply in every episode.", GATE)
-        self._settings = settings | {"skip_tasks": False}
+        self._settings = dict(settings)
         timeout = self._settings.pop("timeout", GateConfig().timeout)
         self.timeout = GateConfig(timeout=timeout).timeout  # which checks it
         self.gate = as_gate(self._settings)

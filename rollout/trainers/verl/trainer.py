@@ -28,10 +28,12 @@ from ...runtime.shared_gate import ScorerActor, ScorerClient
 from ..clipping import ClipWatch
 from ..config_gate import setup_for, without_gain
 from ..gap import GapWatch
+from ..task_picker import TaskPicker
 from . import tool_loop  # as a module, since importing it loads verl, which loads this one
 from .advantages import write_advantages
 from .critic import WeightedValueLoss
 from .env_rollouts import EnvRollouts
+from .prompts import choose_prompts
 from .records import ASSIGNMENT, ERROR, RECORD, Assignment, Record
 from .rows import Rows, column
 from .settings import GATE, NAME, gate_settings, has_own_reward, secrets_masked
@@ -70,6 +72,7 @@ class Trainer(PPOTrainerSync):
         self._scorer.send("ready").result(self.rollouts.start_timeout)
         self._clipping = ClipWatch(_CLIP_GRAD, OmegaConf.select(config, _CLIP_GRAD))
         self._gaps = GapWatch()
+        self._picker = TaskPicker[Any]()
         self._gate_batch: GateBatch | None = None
         self._episodes_started = 0
         self._opening_seconds = 0.0
@@ -97,7 +100,7 @@ class Trainer(PPOTrainerSync):
 
     def _submit_batch_to_rollout(self, batch: Any) -> int:
         # Only training prompts come this way, so validation is never gated.
-        tasks = self.rollouts.route(batch)
+        batch, tasks, visits = choose_prompts(batch, self.rollouts.route(batch), self.gate, self._picker)
         sizes = column(batch, "__rollout_n__", self.config.actor_rollout_ref.rollout.n)
         episodes = sum(int(size) for size, task in zip(sizes, tasks, strict=True) if task is not None)
         # verl calls this again to refill a step. Those rows join its batch, without their tasks' history.
@@ -106,7 +109,7 @@ class Trainer(PPOTrainerSync):
         self._episodes_started += episodes
 
         assignments = []
-        for task, visit in zip(tasks, self.gate.take_visits(len(tasks)), strict=True):
+        for task, visit in zip(tasks, visits, strict=True):
             if task is None:
                 assignments.append({})
                 continue

@@ -1,0 +1,104 @@
+"""Sets the chance that a group runs at all, from how much its task's rewards have varied.
+
+A group whose rewards are all equal costs as much as any other, and teaches nothing. The gradient's variance
+times its cost is least if each group runs with a chance in proportion to the standard deviation of its task's
+reward. A group that does run is weighted by 1 over that chance, so a poor forecast adds noise but no bias.
+
+A task's history is short, so it is mixed with a *prior*: some imagined episodes from the whole pool. For
+rewards of 0 and 1, that is the usual beta prior. Its size is the one that has forecast best so far. It
+grows by itself where tasks differ little, or where the policy changes so fast that history misleads.
+"""
+
+import math
+
+import numpy as np
+from pydantic import BaseModel
+
+from ...probes.history import Past
+from .outcome import Outcome
+
+PRIOR_SIZES = np.geomspace(1 / 16, 64, 11)
+"""The candidates for the prior's size, in episodes. Stored sums are in this order."""
+PULL_TO_ONE = 1.0
+"""How strongly a prior of one episode is preferred, until the losses show another to be better."""
+HALF_LIFE = 1024
+"""An episode's weight in all the sums halves with every so many later episodes."""
+ALWAYS_FROM = 0.8
+"""A task always runs if its deviation is at least this share of that of the tasks that teach."""
+
+
+class TaskChoice(BaseModel):
+    """Holds fading sums over the episodes that ran. Each counts for all the episodes that it stands for."""
+
+    episodes: float = 0.0
+    reward: float = 0.0
+    squared_reward: float = 0.0
+    losses: list[float] = [0.0] * len(PRIOR_SIZES)
+    """For each size of the prior, how badly it has forecast the rewards of tasks that have a history."""
+    variances: list[float] = [0.0] * len(PRIOR_SIZES)
+    squared_variances: list[float] = [0.0] * len(PRIOR_SIZES)
+    """These two are over each size's forecast of the variance within the episode's task."""
+
+    def chance(self, past: Past, floor: float) -> float:
+        """Return the chance with which to run a group of a task that has this history."""
+        if not (past.rewarded and self._pool_variance):
+            return 1.0
+        best = self._best_size()
+        if not self.variances[best]:
+            return 1.0
+        # Weighted by itself, the mean variance is that of the tasks from which the gradient really comes.
+        teaching = self.squared_variances[best] / self.variances[best]
+        _, _, within_task = self._forecasts(past)
+        return min(1.0, max(floor, math.sqrt(within_task[best] / teaching) / ALWAYS_FROM))
+
+    def add(self, outcome: Outcome, past: Past) -> None:
+        """Learn from an episode, given its task's history from before its group."""
+        if outcome.reward is None:
+            return
+        weight = outcome.weight * outcome.group_weight
+        fade = 0.5 ** (outcome.weight / HALF_LIFE)
+        if self._pool_variance:
+            means, variances, within_task = self._forecasts(past)
+            self.variances = _added(self.variances, weight * within_task, fade)
+            self.squared_variances = _added(self.squared_variances, weight * within_task**2, fade)
+            if past.rewarded:
+                # With a chance in proportion to the deviation, these are the noise and the cost of a group.
+                deviations = np.sqrt(variances)
+                losses = (outcome.reward - means) ** 2 / deviations + deviations
+                self.losses = _added(self.losses, weight * losses, fade)
+        self.episodes = fade * self.episodes + weight
+        self.reward = fade * self.reward + weight * outcome.reward
+        self.squared_reward = fade * self.squared_reward + weight * outcome.reward**2
+
+    @property
+    def _pool_variance(self) -> float:
+        """The variance of all rewards. It is 0 where no more than rounding tells them apart."""
+        if not self.episodes:
+            return 0.0
+        mean_square = self.squared_reward / self.episodes
+        variance = mean_square - (self.reward / self.episodes) ** 2
+        return variance if variance > 1e-10 * mean_square else 0.0
+
+    def _best_size(self) -> int:
+        penalties = PULL_TO_ONE * math.sqrt(self._pool_variance) * np.log(PRIOR_SIZES) ** 2
+        return int(np.argmin(self.losses + penalties))
+
+    def _forecasts(self, past: Past) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the mean and the variance of a task's next reward, and its expected variance within a group.
+
+        Each is `[PRIOR_SIZES]`. The last leaves out the doubt about the task's mean, which a group shares.
+        """
+        pool_mean = self.reward / self.episodes
+        own_mean = past.reward / past.rewarded if past.rewarded else pool_mean
+        own_variance = max(0.0, past.squared_reward / past.rewarded - own_mean**2) if past.rewarded else 0.0
+        counts = past.rewarded + PRIOR_SIZES
+        pool_share = PRIOR_SIZES / counts
+        own_share = 1 - pool_share
+        means = own_share * own_mean + pool_share * pool_mean
+        between = own_share * pool_share * (own_mean - pool_mean) ** 2
+        variances = own_share * own_variance + pool_share * self._pool_variance + between
+        return means, variances, variances * counts / (counts + 1)
+
+
+def _added(totals: list[float], values: np.ndarray, fade: float) -> list[float]:
+    return (fade * np.array(totals) + values).tolist()

@@ -1,0 +1,51 @@
+"""Keeps a training step full when the gate passes over some of its groups."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from ..gating import Gate
+from ..gating.draws import stable_hash
+
+Row = TypeVar("Row")
+
+RECENT_OFFERS = 1024
+
+
+class Offer(NamedTuple, Generic[Row]):
+    """A group that a trainer would like to run."""
+
+    task: str
+    row: Row
+    """Whatever the trainer needs to run it."""
+    is_gated: bool = True
+    """A group that is not gated always runs."""
+
+
+class Pick(NamedTuple, Generic[Row]):
+    offer: Offer[Row]
+    visit: int
+
+
+class TaskPicker(Generic[Row]):
+    """Replaces a group that the gate does not want with a random one of the trainer's recent offers.
+
+    The replacement comes from the trainer's own mix of tasks, and is asked about in its turn. So the mean
+    gradient points the same way as without the gate, and the trainer's data loader is left alone.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[Offer[Row]] = deque(maxlen=RECENT_OFFERS)
+
+    def fill(self, offers: Sequence[Offer[Row]], gate: Gate, new_visit: Callable[[], int]) -> list[Pick[Row]]:
+        """Return a group to run for each offer, in order. `new_visit` gives a number that no group has."""
+        if gate.chooses_tasks:
+            self._recent.extend(offers)
+        return [self._pick(offer, gate, new_visit) for offer in offers]
+
+    def _pick(self, offer: Offer[Row], gate: Gate, new_visit: Callable[[], int]) -> Pick[Row]:
+        while True:  # this ends, since every task's chance has a floor
+            visit = new_visit()
+            if not offer.is_gated or gate.wants(offer.task, visit):
+                return Pick(offer, visit)
+            offer = self._recent[stable_hash("next task", gate.settings.seed, visit) % len(self._recent)]
