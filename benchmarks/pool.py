@@ -37,7 +37,7 @@ def totals_of(group: Group, rows: list[list[float]], aborted: list[bool]) -> Tot
     gradient = 0.0
     for episode, row in zip(group.episodes, rows, strict=True):
         lengths = np.array(episode.tokens[: len(row)])
-        variance += lengths @ np.square(row)
+        variance += float(lengths @ np.square(row))
         tokens += lengths.sum()
         gradient += row[0] * (episode.success - group.chance)
     successes = np.array([episode.success for episode in group.episodes])

@@ -43,6 +43,7 @@ class Targets:
     """Holds what to learn. Each array has a value for each row that is fitted on."""
 
     failed: np.ndarray
+    """1 for a failure and 0 for a success, or in between for partial credit."""
     remaining: np.ndarray
     """The tokens that came after the turn."""
     weight: np.ndarray
@@ -91,7 +92,7 @@ def fit_combined(
     failure = fit_linear(
         LOGISTIC,
         inputs,
-        targets.failed.astype(float),
+        targets.failed,
         row_weights=weights,
         fold=targets.fold,
         prior=np.array([prior.failure_logit.get(name, 0.0) for name in columns]),

@@ -11,7 +11,7 @@ import numpy as np
 
 from .gating.draws import stable_hash
 from .gating.examples import Example
-from .gating.outcome import Outcome, checked_reward, checked_success, is_success
+from .gating.outcome import Outcome, checked_reward
 from .gating.transcript import Transcript
 from .gating.types import Checkpoint, Message, SessionSetup, Signal
 
@@ -313,13 +313,10 @@ class Episode:
             outcome = replace(self.outcome, reward=None, success=None)
             error = f"its reward is {reward}"
             return replace(self, outcome=outcome, stop_reason=StopReason.ERROR, error=error)
-        success = checked_success(success)
-        if success is None:
-            success = is_success(reward, success_at)
+        outcome = self.outcome.with_reward(reward, success_at, success)
         stop_reason = self.stop_reason
         if stop_reason in TERMINATED:
-            stop_reason = StopReason.SUCCEEDED if success else StopReason.FAILED
-        outcome = replace(self.outcome, reward=reward, success=success)
+            stop_reason = StopReason.SUCCEEDED if outcome.success else StopReason.FAILED
         return replace(self, outcome=outcome, stop_reason=stop_reason)
 
     def gate_messages(self) -> list[Message]:

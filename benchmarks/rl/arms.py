@@ -51,6 +51,7 @@ ABLATIONS = {
     for name, setting in {
         "the group's baseline": "baseline=group",
         "one random draw": "stopping=one_coin",
+        "no choice of tasks": "choose_tasks=false",
         "no skipping learner": "skip_below=0",
     }.items()
 }

@@ -126,6 +126,7 @@ class _EpisodeGate:
         self._gating = gating
         self.every_tokens = gating.every_tokens
         self.group_weight = setup.group_weight if setup else 1.0
+        self.counts_partial_credit = setup is not None and setup.counts_partial_credit
         self.keeps_activations = bool(setup and setup.keep_layers)
         self.layers: tuple[int, ...] = ()
         """The hidden states to ask the engine for."""
@@ -304,6 +305,7 @@ class _EpisodeLoop:
             counted="tokens",
             aborted=reason == StopReason.ABORTED,
             group_weight=self.gate.group_weight,
+            counts_partial_credit=self.gate.counts_partial_credit and self.reported_success is None,
         )
         if reason in NO_OUTCOME:
             return outcome
@@ -434,7 +436,11 @@ class _EpisodeLoop:
     def _warn_of_doubtful_success(self, reason: StopReason) -> None:
         is_own = isinstance(self.suite, GymSuite | ToolSuite)
         was_told = self.reported_success is not None or "success_reward" in self.suite.model_fields_set
-        if is_own and not was_told and not is_all_or_nothing(self._reward):
+        if (
+            is_own
+            and not (was_told or self.gate.counts_partial_credit)
+            and not is_all_or_nothing(self._reward)
+        ):
             warn_once(_SUCCESS_IS_GUESSED)
         if self._reward > 0 or not self._succeeded:
             return

@@ -41,6 +41,7 @@ class AuditSums(BaseModel):
     weight: float = 0.0
     squared_weight: float = 0.0
     successes: float = 0.0
+    partial_credit: float = 0.0
     reward: float = 0.0
     tokens: float = 0.0
     """Of each audit, the tokens that an abort would have avoided."""
@@ -95,6 +96,8 @@ class Accounts(BaseModel):
 
     episodes: int = 0
     succeeded: int = 0
+    partial_credit: float = 0.0
+    """The total `credit` of the episodes that are no whole successes."""
     aborted: int = 0
     audited: int = 0
     errors: int = 0
@@ -126,6 +129,7 @@ class Accounts(BaseModel):
         """Count an episode, given the tokens that each of its turns generated."""
         self.episodes += 1
         self.succeeded += bool(outcome.success)
+        self.partial_credit += 0 if outcome.success else outcome.credit
         self.aborted += outcome.aborted
         self.unaudited += outcome.audit_probability == 0
         self.errors += outcome.errored
@@ -165,9 +169,15 @@ class Accounts(BaseModel):
         self.audits.weight += weight
         self.audits.squared_weight += weight**2
         self.audits.successes += weight * bool(outcome.success)
+        self.audits.partial_credit += 0 if outcome.success else weight * outcome.credit
         self.audits.reward += weight * (outcome.reward or 0)
         self.audits.tokens += weight * avoided
         self.audits.squared_tokens += weight * avoided**2
+
+    @property
+    def credit(self) -> float:
+        """The successes that were kept, as the recall counts them."""
+        return self.succeeded + self.partial_credit
 
     @property
     def _estimable(self) -> bool:
@@ -197,22 +207,22 @@ class Accounts(BaseModel):
 
     def recall(self) -> Estimate | None:
         """Estimate the share of the would-be successes that were kept. It is None until one succeeds."""
-        if not self._estimable or not self.succeeded:
+        if not self._estimable or not self.credit:
             return None
         if not self.aborted:
             return Estimate(1.0, 1.0, 1.0)
 
         def recall_at(lost_share: float) -> float:
-            return self.succeeded / (self.succeeded + self.aborted * lost_share)
+            return self.credit / (self.credit + self.aborted * lost_share)
 
         count = self.audits.effective_count
-        share, least_lost, most_lost = self._lost_share()
+        share, least_lost, most_lost = self._lost_share(self.audits.successes + self.audits.partial_credit)
         low = recall_at(most_lost)
         high = recall_at(least_lost)
         value = recall_at(share)
         if count >= 2:  # a ratio of estimates is biased upwards, and this removes the leading term
             lost_variance = self.aborted**2 * share * (1 - share) / (count - 1)
-            value /= 1 + value**2 * lost_variance / self.succeeded**2  # subtracting it could overshoot
+            value /= 1 + value**2 * lost_variance / self.credit**2  # subtracting it could overshoot
         return Estimate(value=min(max(value, low), high), low=low, high=high)
 
     def success_rate(self) -> Estimate | None:
@@ -225,7 +235,7 @@ class Accounts(BaseModel):
         offered = episodes + self.passed_over.episodes
         if not self._estimable or not offered:
             return None
-        lost = self._lost_share() if self.aborted else Estimate(0.0, 0.0, 0.0)
+        lost = self._lost_share(self.audits.successes) if self.aborted else Estimate(0.0, 0.0, 0.0)
         successes = self.succeeded + self.aborted * lost.value + self.passed_over.successes
         value = min(1.0, max(0.0, successes / offered))
         sampled = _share_among(value, size=episodes)
@@ -236,11 +246,11 @@ class Accounts(BaseModel):
         above = math.hypot(sampled.high - value, aborted_share * (lost.high - lost.value), by_choice)
         return Estimate(value=value, low=max(0.0, value - below), high=min(1.0, value + above))
 
-    def _lost_share(self) -> Estimate:
-        """Estimate the share of the aborted episodes that would have succeeded."""
+    def _lost_share(self, audited: float) -> Estimate:
+        """Estimate the share of the aborted episodes that would have succeeded, from a sum of `audits`."""
         # The aborted episodes are a finite sample too, so their noise is added to that of the audits.
         size = 1 / (1 / self.audits.effective_count + 1 / self.aborted)
-        return _share_among(min(1.0, self.audits.successes / self.audits.weight), size=size)
+        return _share_among(min(1.0, audited / self.audits.weight), size=size)
 
     def mean_reward(self) -> float | None:
         """Estimate what the mean reward would have been, had no episode been aborted or passed over."""

@@ -209,6 +209,7 @@ def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> G
         seed=settings.seed,
         success_at=settings.success_at,
         success_at_is_default="success_at" not in state.given,
+        counts_partial_credit=state.counts_partial_credit,
         keep_layers=() if state.kept_layer is None else (state.kept_layer,),
         reads_text=settings.mode != "off",
         default_group=state.default_group,

@@ -8,6 +8,8 @@ N, the number that really were, but the audits bound it:
 - Each such draw then multiplies exp(b N - the sum of c over the audited successes) by 1 on average, so that
   quantity is a martingale. Where the chance falls turn by turn, a success adds the c of the chance that it
   ended with. That is still a martingale, since e^-c is linear in 1 / p.
+- An episode with partial credit u is u of a success, in S and in N. Its c solves the same equation with b u
+  in place of b, so the martingale stays one.
 - By Ville's inequality, its mean over several bets stays under 1 / delta for ever, with probability
   1 - delta. Solving for N gives a bound that holds after every batch.
 
@@ -19,7 +21,7 @@ the budget is spent.
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, PrivateAttr, field_validator
@@ -42,6 +44,14 @@ LEAST_BOLDNESS = 0.35
 """However short the budget is, the threshold flags this share of the successes that the target allows."""
 
 
+class Survivor(NamedTuple):
+    """An audit that would have been a loss, had it been aborted."""
+
+    chance: float
+    """Its final chance of running to its end."""
+    credit: float = 1.0
+
+
 @dataclass
 class Allowance:
     """Holds what one batch may spend of the budget, and counts what it has spent."""
@@ -57,8 +67,8 @@ class Allowance:
     flagged: int = 0
     aborted: int = 0
     running_audits: int = 0
-    surviving_chances: list[float] = field(default_factory=list)
-    """The final chance of each audit that has ended, and is not known to have failed."""
+    survivors: list[Survivor] = field(default_factory=list)
+    """The audits that have ended, and are not known to have earned nothing."""
 
     @property
     def possible_aborts(self) -> float:
@@ -68,9 +78,9 @@ class Allowance:
     def end_audit(self, outcome: Outcome | None) -> None:
         """Count an audit's end. One with no outcome or no reward might have succeeded, and counts as that."""
         if outcome is None or outcome.errored:
-            self.surviving_chances.append(self.audit_probability)
-        elif outcome.success:
-            self.surviving_chances.append(outcome.audit_probability or 1)
+            self.survivors.append(Survivor(self.audit_probability))
+        elif outcome.credit:
+            self.survivors.append(Survivor(outcome.audit_probability or 1, outcome.credit))
 
 
 class RecallBudget(BaseModel):
@@ -83,7 +93,8 @@ class RecallBudget(BaseModel):
     guarantee: Guarantee | None = "anytime"
     """With None, no recall is promised, and every episode may be aborted."""
 
-    successes: int = 0
+    successes: float = 0.0
+    has_partial_credit: bool = False
     lost_bound: float = 0.0
     """The upper bound on the successes that aborts have destroyed."""
     lost_expected: float = 0.0
@@ -110,6 +121,11 @@ class RecallBudget(BaseModel):
         if self.guarantee != "anytime" or not self.successes:
             return None
         return self.successes / (self.successes + self.lost_bound)
+
+    def add(self, credit: float) -> None:
+        """Count how much of a success an episode was."""
+        self.successes += credit
+        self.has_partial_credit |= 0 < credit < 1
 
     def allow(self, episodes: int, concurrent: int = 1) -> Allowance:
         """Reserve aborts for a batch. `concurrent` batches may be open at once, and share what is left."""
@@ -144,25 +160,32 @@ class RecallBudget(BaseModel):
     def settle(self, allowance: Allowance) -> None:
         """Update the bound with a batch's aborts and audits. A running audit counts as a success."""
         self._reserved -= allowance.most_aborts
-        chances = [allowance.audit_probability] * allowance.running_audits + allowance.surviving_chances
-        self.lost_expected += sum((1 - chance) / chance for chance in chances)
+        survivors = [Survivor(allowance.audit_probability)] * allowance.running_audits + allowance.survivors
+        self.lost_expected += sum(credit * (1 - chance) / chance for chance, credit in survivors)
         episodes = max(1, allowance.episodes)
         self.flag_rate += min(1, episodes / 128) * (allowance.flagged / episodes - self.flag_rate)
-        if allowance.most_aborts or chances:
-            least_chance = min([allowance.audit_probability, *chances])
+        if allowance.most_aborts or survivors:
+            least_chance = min([allowance.audit_probability, *(each.chance for each in survivors)])
             self.evidence = [
-                _add_evidence(total, bet, chances, least_chance)
+                _add_evidence(total, bet, survivors, least_chance)
                 for bet, total in zip(BETS, self.evidence, strict=True)
             ]
         # A batch cannot have lost more successes than it aborted episodes.
         by_counting = self.lost_bound + allowance.aborted
-        self.lost_bound = min(by_counting, _martingale_bound(tuple(self.evidence), self.delta))
+        by_martingale = _martingale_bound(tuple(self.evidence), self.delta)
+        if not self.has_partial_credit:  # N is then a whole number
+            by_martingale = float(np.floor(by_martingale + 1e-9))
+        self.lost_bound = min(by_counting, by_martingale)
 
 
-def _add_evidence(total: float | None, bet: float, chances: list[float], least_chance: float) -> float | None:
+def _add_evidence(
+    total: float | None, bet: float, survivors: list[Survivor], least_chance: float
+) -> float | None:
     if total is None or (1 - least_chance) * math.exp(bet) >= 1:
         return None
-    return total + sum(math.log(chance / (1 - (1 - chance) * math.exp(bet))) for chance in chances)
+    return total + sum(
+        math.log(chance / (1 - (1 - chance) * math.exp(bet * credit))) for chance, credit in survivors
+    )
 
 
 @lru_cache(maxsize=1)  # most batches have no audited success, and leave the evidence as it was
@@ -177,4 +200,4 @@ def _martingale_bound(evidence: tuple[float | None, ...], delta: float) -> float
     limit = math.log(len(BETS) / delta)
     highest = ((totals + limit) / bets).min() + 1
     root = brentq(lambda lost: np.logaddexp.reduce(bets * lost - totals) - limit, 0, highest)
-    return float(np.floor(np.asarray(root) + 1e-9))  # N is a whole number
+    return float(np.asarray(root))

@@ -23,7 +23,7 @@ PULL_TO_ONE = 1.0
 """How strongly a prior of one episode is preferred, until the losses show another to be better."""
 HALF_LIFE = 1024
 """An episode's weight in all the sums halves with every so many later episodes."""
-ALWAYS_FROM = 0.8
+ALWAYS_FROM = 0.7
 """A task always runs if its deviation is at least this share of that of the tasks that teach."""
 
 

@@ -27,6 +27,8 @@ class Dataset:
     rows: Rows
     """The features of each decision that a scorer can read."""
     rewards: np.ndarray
+    credits: np.ndarray
+    """How much of a success each one is. A scorer learns to forecast this."""
     weights: np.ndarray
     """How many episodes each one stands for, where aborts hid the others."""
     group_weights: np.ndarray
@@ -48,6 +50,10 @@ class Dataset:
     def cells(self) -> tuple[np.ndarray, np.ndarray]:
         """The place in the table of each of the `rows`."""
         return self.rows.episode, self.rows.turn - 1
+
+    @property
+    def has_partial_credit(self) -> bool:
+        return bool((self.credits != self.table.success).any())
 
     def samples(self, promise: Promise) -> np.ndarray:
         """Return what a split must keep together. Under `pool`, the same task may be on both sides."""
@@ -143,6 +149,7 @@ def dataset_of(examples: Sequence[Example]) -> Dataset:
         table=replace(table, unscored=unscored),
         rows=replace(rows, tokens=table.tokens.cumsum(axis=1)[episode, rows.turn - 1]),
         rewards=np.array([example.outcome.reward for example in examples], dtype=float),
+        credits=np.array([example.outcome.credit for example in examples]),
         weights=np.array([example.outcome.weight for example in examples]),
         group_weights=np.array([max(1.0, example.outcome.group_weight) for example in examples]),
         groups=_group_numbers(examples),

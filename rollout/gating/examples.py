@@ -10,7 +10,7 @@ import numpy as np
 
 from ...probes.history import Past
 from ..transcripts.types import LoggedEpisode
-from .outcome import Outcome, checked_reward, checked_success, is_success
+from .outcome import Outcome, checked_success
 from .transcript import Transcript, as_number
 from .types import Checkpoint, Message
 
@@ -47,9 +47,7 @@ class Example:
         """Add a reward that came after `finish`. An abort keeps none, and None or NaN makes it an error."""
         if reward is None or not math.isfinite(reward) or self.outcome.aborted:
             return replace(self, outcome=replace(self.outcome, reward=None, success=None))
-        reward = checked_reward(reward)
-        success = is_success(reward, success_at) if success is None else checked_success(success)
-        return replace(self, outcome=replace(self.outcome, reward=reward, success=success))
+        return replace(self, outcome=self.outcome.with_reward(reward, success_at, success))
 
     def with_layers(self, layers: Collection[int]) -> Self:
         """Keep only these layers' hidden states."""

@@ -216,7 +216,7 @@ def _fit_probes(data: Dataset, fit_rows: np.ndarray, seed: int) -> list[_Probe]:
         fitted = fit_probe(
             states[fit_rows],
             turn=rows.turn[fit_rows],
-            failed=~data.table.success[episode],
+            failed=1 - data.credits[episode],
             weight=data.weights[episode],
             fold=folds_of(_fold_names(data.table.unit)[episode], seed),
         )
@@ -246,14 +246,14 @@ def _fit_combined(
     fit_rows = fit[rows.episode]
     episode = rows.episode[fit_rows]
     targets = Targets(
-        failed=~table.success[episode],
+        failed=1 - data.credits[episode],
         remaining=table.cost_after(cost)[data.cells][fit_rows],
         weight=data.weights[episode],
         fold=fold[episode],
     )
     weights = data.weights[fit]
     typical = TypicalEpisode(
-        success=float(np.clip(np.average(table.success[fit], weights=weights), 0.01, 0.99)),
+        success=float(np.clip(np.average(data.credits[fit], weights=weights), 0.01, 0.99)),
         tokens=float(np.average(table.tokens[fit].sum(axis=1), weights=weights)),
         turns=float(np.average(table.rounds[fit], weights=weights)),
     )

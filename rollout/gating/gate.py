@@ -29,9 +29,10 @@ from .budget import Allowance, RecallBudget
 from .draws import UsedNames, fresh_entropy, group_draw, later_visit
 from .examples import Example, Log, examples_of
 from .fitting import fit_on_logs, replay
+from .outcome import is_all_or_nothing
 from .policy import Forecaster, Policy
 from .schedule import RECENT_SUCCESSES, RefitSchedule
-from .session import Admission, SessionSource
+from .session import Admission, SessionSource, warn_once
 from .settings import Settings
 from .state import GateState
 from .types import Metrics, Query, Verdict
@@ -40,6 +41,12 @@ log = logging.getLogger(__name__)
 
 PATIENCE = 100
 """The gate warns if this many episodes hold no success."""
+
+PARTIAL_CREDIT = (
+    "Some rewards are neither 0 nor 1, and nothing says which episodes are successes. So the recall is the "
+    "share of the total reward that aborts keep, with each reward counted between 0 and 1. To protect whole "
+    "successes instead, give `success` with each reward, or set success_at (env.success_reward in a config)"
+)
 
 ONLINE_ONLY = (
     'aim="collection" needs an online gate, and a frozen one keeps a recall instead. Make it with '
@@ -247,6 +254,10 @@ class Gate(SessionSource):
             return weight
 
     @property
+    def counts_partial_credit(self) -> bool:
+        return self._state.counts_partial_credit
+
+    @property
     def chooses_tasks(self) -> bool:
         """Whether `wants` can ever say no."""
         settings = self.settings
@@ -404,14 +415,20 @@ class Gate(SessionSource):
         self._warn_without_successes()
         if self._frozen:
             return
-        state.budget.successes += bool(outcome.success)
+        state.budget.add(outcome.credit)
         if state.settings.mode == "off":
             return
-        if scored and outcome.success:
+        if (
+            outcome.counts_partial_credit
+            and outcome.reward is not None
+            and not is_all_or_nothing(outcome.reward)
+        ):
+            warn_once(PARTIAL_CREDIT)
+        if scored and outcome.credit:
             # No threshold can flag a success that was never scored. JSON has no infinity to say so.
             highest = -sys.float_info.max if example.highest_priority is None else example.highest_priority
             earlier = state.success_priorities[1 - RECENT_SUCCESSES :]
-            state.success_priorities = [*earlier, (highest, outcome.weight)]
+            state.success_priorities = [*earlier, (highest, outcome.weight * outcome.credit)]
         past = self._add_to_history(example)
         if past:
             state.choice.add(outcome, past)
@@ -434,7 +451,7 @@ class Gate(SessionSource):
         if outcome.reward is not None:
             added = Past(
                 episodes=1,
-                successes=bool(outcome.success),
+                successes=outcome.credit,
                 finished=1,
                 tokens=outcome.tokens,
                 turns=outcome.turns,
@@ -449,7 +466,7 @@ class Gate(SessionSource):
 
     def _warn_without_successes(self) -> None:
         accounts = self._state.accounts
-        if accounts.episodes >= PATIENCE and not accounts.succeeded and not self._warned:
+        if accounts.episodes >= PATIENCE and not accounts.credit and not self._warned:
             self._warned = True
             log.warning(
                 "No reward in %d episodes reached %g; if a lower reward is a success, set success_at "
@@ -479,7 +496,9 @@ def _as_forecast(aborted: Example, forecaster: Forecaster | None) -> Past:
     if forecaster is None:
         return past
     reward = forecaster.reward(failure)
-    return past._replace(rewarded=1, reward=reward, squared_reward=reward**2 + forecaster.variance(failure))
+    variances = aborted.outcome.variances
+    variance = variances[-1] if variances else forecaster.variance(failure)
+    return past._replace(rewarded=1, reward=reward, squared_reward=reward**2 + variance)
 
 
 def _check_collection(state: GateState) -> None:

@@ -26,6 +26,8 @@ class SuccessRule:
     """Whether the total may stand in without a name: the user has set `success_at`, or the gate is off."""
     spelling: str
     """How a setting is written in this trainer, with `{}` for its name."""
+    counts_partial_credit: bool = False
+    """Whether the gate takes a single reward between 0 and 1 for part of a success."""
     _checked: bool = field(default=False, init=False)
 
     @classmethod
@@ -46,6 +48,7 @@ class SuccessRule:
             success_at=gate.settings.success_at,
             total_decides=threshold_given or gate.settings.mode == "off",
             spelling=spelling,
+            counts_partial_credit=gate.counts_partial_credit,
         )
 
     def check_names(self, known: Collection[str]) -> None:
@@ -54,10 +57,11 @@ class SuccessRule:
             raise ValueError(f"success names {_listed(self.names)}, but the rewards are {_listed(known)}")
         self._checked = True
 
-    def judge(self, total: float, parts: Mapping[str, float], summed: Sequence[str]) -> bool:
+    def judge(self, total: float, parts: Mapping[str, float], summed: Sequence[str]) -> bool | None:
         """Return whether a finished episode succeeded, or raise `ValueError` if that is ambiguous.
 
         `parts` holds the unweighted values, with NaN where none was given. `summed` names those in `total`.
+        None leaves a reward with partial credit to the gate.
         """
         names = self.names
         if not names and not self.total_decides and "success" in parts:
@@ -66,6 +70,8 @@ class SuccessRule:
             return self._by_parts(names, parts)
         if not self.total_decides:
             self._check_total(total, summed)
+            if self.counts_partial_credit and not is_all_or_nothing(total):
+                return None
         return is_success(total, self.success_at)
 
     def _by_parts(self, names: Sequence[str], parts: Mapping[str, float]) -> bool:
@@ -89,7 +95,7 @@ class SuccessRule:
                 f"the reward has the parts {_listed(summed)}, so the gate cannot tell whether an episode "
                 f"succeeded. {advice}"
             )
-        if not is_all_or_nothing(total):
+        if not self.counts_partial_credit and not is_all_or_nothing(total):
             warn_once(
                 "Some rewards are neither 0 nor 1, so the gate cannot tell whether an episode succeeded. It "
                 f"protects those with a reward of at least 1. {advice}"

@@ -113,6 +113,8 @@ class Outcome:
     group_weight: float = 1.0
     """1 over the chance that [`wants`](advantages.md#choosing-tasks) had of saying yes to its group. It is 1
     if nobody asked, and 0 if the group was run after a no."""
+    counts_partial_credit: bool = False
+    """Whether nobody has said what a success is, so that [partial credit counts](#partial-credit)."""
 
     def __post_init__(self) -> None:
         for name in ("forecasts", "variances", "chances"):  # JSON makes lists of them
@@ -122,6 +124,13 @@ class Outcome:
     def errored(self) -> bool:
         """Whether it has no reward for some other reason than an abort."""
         return self.reward is None and not self.aborted
+
+    @property
+    def credit(self) -> float:
+        """How much of a success it counts as in the recall: 1 or 0, or its reward if that is in between."""
+        if self.counts_partial_credit and self.reward is not None and not self.success:
+            return max(0.0, self.reward)
+        return float(bool(self.success))
 
     @property
     def audited(self) -> bool:
@@ -186,6 +195,17 @@ class Outcome:
         largest_to_come = list(accumulate(map(abs, reversed(advantages)), max))[::-1]
         chances = [min(1, size / self.skip_below) for size in largest_to_come]
         return [1 / chance if self.skip_draw < chance else 0.0 for chance in chances]
+
+    def with_reward(self, reward: float, success_at: float, success: bool | None = None) -> Self:
+        """Return the outcome with this reward. Unless `success` is given, reaching `success_at` decides."""
+        reward = checked_reward(reward)
+        success = checked_success(success)
+        return replace(
+            self,
+            reward=reward,
+            success=is_success(reward, success_at) if success is None else success,
+            counts_partial_credit=self.counts_partial_credit and success is None and success_at == 1,
+        )
 
     def without_aborts(self) -> Self:
         """Return a finished episode's outcome as it would have been in shadow mode."""

@@ -43,6 +43,10 @@ class Forecaster(BaseModel, frozen=True):
     failure_variance: float = 0.0
     success_variance: float = 0.0
     """The variance of the reward among the failures, and among the successes."""
+    log_variance: tuple[float, ...] | None = None
+    """With partial credit: a linear model of the reward's variance, on the scorer's inputs and a constant."""
+    dispersion: float = 1.0
+    """With partial credit: the variance before the first turn, over what rewards of 0 and 1 would have."""
     success_rate: float | None = None
     within_groups: float = 1.0
     """The share of the first forecast's error that differs between the episodes of a group."""
@@ -108,7 +112,8 @@ class Forecaster(BaseModel, frozen=True):
         """Forecast from a checkpoint that lacks nothing, and the `memory` of the episode's last forecast."""
         if self.combined and checkpoint.text:
             memory = self.combined.remember(checkpoint.text, memory)
-        score, priority = self._score(checkpoint, past, memory)
+        inputs = self._inputs(checkpoint, past, memory) if self.combined and checkpoint.text else None
+        score, priority = self._score(checkpoint, inputs)
         if self.priority:
             scores = np.array([[*earlier_scores, score]])
             tokens = np.zeros_like(scores)
@@ -119,24 +124,27 @@ class Forecaster(BaseModel, frozen=True):
             inputs = rule_inputs(checkpoint.signals | text_features, past, failure=score, priority=priority)
             priority = self.collection_rule.priority(inputs)
         failure = min(1.0, max(0.0, score))  # a caller's own score need not be a probability
+        variance = self.variance(failure)
+        if self.log_variance and inputs is not None:
+            variance = math.exp(inputs @ self.log_variance[:-1] + self.log_variance[-1])
         return Forecast(
             score=score,
             reward=self.reward(failure),
-            variance=self.variance(failure),
-            priority=float(priority + self.priority_shift(failure)),
+            variance=variance,
+            priority=float(priority + self.priority_shift(failure, variance)),
             memory=memory,
         )
 
-    def reward(self, failure: float) -> float:
-        """Return the reward's mean, from a chance of failure."""
+    def reward(self, failure: Any) -> Any:
+        """Return the reward's mean, from a chance of failure or an array of them."""
         return self.success_reward + failure * (self.failure_reward - self.success_reward)
 
     def variance(self, failure: Any) -> Any:
         """Return the reward's variance, from a chance of failure or an array of them."""
-        between = failure * (1 - failure) * (self.success_reward - self.failure_reward) ** 2
+        between = self.dispersion * failure * (1 - failure) * (self.success_reward - self.failure_reward) ** 2
         return between + failure * self.failure_variance + (1 - failure) * self.success_variance
 
-    def priority_shift(self, failure: Any) -> Any:
+    def priority_shift(self, failure: Any, variance: Any) -> Any:
         """Return what makes a priority weigh an abort against what is left to learn.
 
         A scorer's priority is log(cost / the chance of success). In training, what an abort risks is
@@ -145,7 +153,7 @@ class Forecaster(BaseModel, frozen=True):
         if self.best_threshold is None:
             return 0 * failure
         success = 1 - failure + 1e-12
-        to_learn = self.variance(failure) / ((self.success_reward - self.failure_reward) ** 2 + 1e-12)
+        to_learn = variance / ((self.success_reward - self.failure_reward) ** 2 + 1e-12)
         to_learn = to_learn + success**2  # this keeps a sure success from being stopped
         return np.log(success / (to_learn + 1e-12))
 
@@ -159,16 +167,16 @@ class Forecaster(BaseModel, frozen=True):
             return LIMITS[self.combined.ranking]
         return self.combined.explain(self._inputs(checkpoint, past, memory), checkpoint.text.errors)
 
-    def _score(self, checkpoint: Checkpoint, past: Past, memory: float) -> tuple[float, float]:
+    def _score(self, checkpoint: Checkpoint, inputs: np.ndarray | None) -> tuple[float, float]:
         """Return the score, and the scorer's own priority, which for most is the score again."""
         if not self.scorer:
             return checkpoint.signals[SCORE], checkpoint.signals[SCORE]
         combined = self.scorer.combined
-        if not (combined and checkpoint.text):
+        if inputs is None:
             signals = {name: np.array([checkpoint.signals[name]]) for name in self.signals}
             scores = self.scorer.score(np.array([checkpoint.turn]), signals, self._activation(checkpoint))
             return float(scores[0]), float(scores[0])
-        inputs = self._inputs(checkpoint, past, memory)
+        assert combined and checkpoint.text
         failure, priority = combined.predict(inputs, turn=checkpoint.turn, tokens=checkpoint.tokens)
         if self.by_score:
             priority = failure

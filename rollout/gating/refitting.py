@@ -93,44 +93,80 @@ def _fit_for_collection(examples: list[Example], data: Dataset, settings: Settin
 
 def _fit_for_training(data: Dataset, settings: Settings) -> tuple[Forecaster, list[tuple[float, float]]]:
     gradual = settings.stopping == "gradual"
-    fitted = _fit_scorer(data, settings, simple_rules=not gradual)  # gradual stopping needs a forecast
+    # Gradual stopping needs a forecast, and simple rules are tuned on whole successes.
+    fitted = _fit_scorer(data, settings, simple_rules=not gradual and not data.has_partial_credit)
     table = fitted.table
     assert table.priorities is not None
-    success_rate = float(np.clip(np.average(table.success, weights=data.weights), 0.01, 0.99))
-    failure_reward, failure_variance = data.reward_moments(success=False)
-    success_reward, success_variance = data.reward_moments(success=True)
-    rarer_outcomes = int(min(table.success.sum(), (~table.success).sum()))
-    # A small `within_groups` pulls each baseline to its group's mean. So the advantages begin as plain
-    # RLOO's, and rest on the forecasts only as those come to rest on enough of both outcomes.
-    trust = min(1, rarer_outcomes / LEAST_OF_EACH_OUTCOME) ** 2
-    within_groups = max(1e-4, trust * _within_groups(data, success_rate, failure_reward, success_reward))
+    rarer_outcomes = min(data.credits.sum(), (1 - data.credits).sum())
     forecaster = Forecaster(
         scorer=fitted.scorer,
         characters=data.characters,
         plain=data.plain,
-        failure_reward=failure_reward,
-        success_reward=success_reward,
-        failure_variance=failure_variance,
-        success_variance=success_variance,
-        success_rate=success_rate,
-        within_groups=within_groups,
+        success_rate=float(np.clip(np.average(data.credits, weights=data.weights), 0.01, 0.99)),
         best_threshold=0.0 if gradual else None,  # it is set below, from the priorities that this brings
-        has_both_outcomes=rarer_outcomes > 0,
+        has_both_outcomes=bool(np.ptp(data.credits) > 0),
     )
-    priorities = table.priorities + forecaster.priority_shift(table.scores)
+    if data.has_partial_credit:
+        forecaster, variances = _with_partial_credit(forecaster, data, fitted, settings.seed)
+    else:
+        forecaster = _with_two_outcomes(forecaster, data)
+        variances = forecaster.variance(table.scores)
+
+    # A small `within_groups` pulls each baseline to its group's mean. So the advantages begin as plain
+    # RLOO's, and rest on the forecasts only as those come to rest on enough of both outcomes.
+    trust = min(1, float(rarer_outcomes) / LEAST_OF_EACH_OUTCOME) ** 2
+    within_groups = max(1e-4, trust * _within_groups(data, forecaster))
+    forecaster = forecaster.model_copy(update={"within_groups": within_groups})
+
+    priorities = table.priorities + forecaster.priority_shift(table.scores, variances)
     if gradual:
         priorities -= group_discount(data.group_weights)[:, None]
-        best = _best_threshold(forecaster, table, priorities, data, settings)
+        best = _best_threshold(forecaster, replace(table, priorities=priorities), variances, data, settings)
         forecaster = forecaster.model_copy(update={"best_threshold": best})
-    highest = table.highest_by_success(priorities).tolist()
-    return forecaster, list(zip(highest, data.weights[table.success].tolist(), strict=True))
+    earned = data.credits > 0
+    highest = replace(table, success=earned).highest_by_success(priorities).tolist()
+    return forecaster, list(zip(highest, (data.weights * data.credits)[earned].tolist(), strict=True))
 
 
-def _within_groups(data: Dataset, success_rate: float, failure_reward: float, success_reward: float) -> float:
+def _with_two_outcomes(forecaster: Forecaster, data: Dataset) -> Forecaster:
+    failure_reward, failure_variance = data.reward_moments(success=False)
+    success_reward, success_variance = data.reward_moments(success=True)
+    fields = {
+        "failure_reward": failure_reward,
+        "success_reward": success_reward,
+        "failure_variance": failure_variance,
+        "success_variance": success_variance,
+    }
+    return forecaster.model_copy(update=fields)
+
+
+def _with_partial_credit(
+    forecaster: Forecaster, data: Dataset, fitted: FittedScorer, seed: int
+) -> tuple[Forecaster, np.ndarray]:
+    """Return the forecaster with its models of the reward, and the `[episodes, turns]` variances."""
+    from .partial_credit import fit_variance, reward_line  # applying a gate does not need the fitter
+
+    failure_reward, success_reward = reward_line(data)
+    fields = {"failure_reward": failure_reward, "success_reward": success_reward}
+    forecaster = forecaster.model_copy(update=fields)
+    forecasts = forecaster.reward(fitted.table.scores)
+    log_variance, variances = fit_variance(data, fitted, forecasts=forecasts, seed=seed)
+    first_rewards, first_variances = _start_forecasts(data, forecaster)
+    dispersion = data.weights @ (data.rewards - first_rewards) ** 2 / (data.weights @ first_variances)
+    fields = {"log_variance": log_variance, "dispersion": float(dispersion)}
+    return forecaster.model_copy(update=fields), variances
+
+
+def _start_forecasts(data: Dataset, forecaster: Forecaster) -> np.ndarray:
+    """Return `[2, episodes]`: the mean and the variance that are forecast before the first turn."""
+    pasts = [Past()] * len(data.rewards) if data.past is None else map(Past._make, data.past.tolist())
+    return np.transpose([forecaster.start_forecast(past) for past in pasts])
+
+
+def _within_groups(data: Dataset, forecaster: Forecaster) -> float:
     """Return half the mean squared gap between two episodes of a group, over the first forecast's error."""
-    episodes, successes = (0, 0) if data.past is None else data.past.T[:2]
-    chance = (successes + success_rate) / (episodes + 1)
-    errors = data.rewards - failure_reward - (success_reward - failure_reward) * chance
+    first_rewards, _ = _start_forecasts(data, forecaster)
+    errors = data.rewards - first_rewards
     weights = data.weights
     group_weights = np.bincount(data.groups, weights)
     group_errors = np.bincount(data.groups, weights * errors)
@@ -143,26 +179,30 @@ def _within_groups(data: Dataset, success_rate: float, failure_reward: float, su
 
 
 def _best_threshold(
-    forecaster: Forecaster, table: ScoreTable, priorities: np.ndarray, data: Dataset, settings: Settings
+    forecaster: Forecaster, table: ScoreTable, variances: np.ndarray, data: Dataset, settings: Settings
 ) -> float:
     def before_each_turn(after_each_turn: np.ndarray) -> np.ndarray:
         return np.pad(after_each_turn[:, :-1], ((0, 0), (1, 0)), constant_values=np.nan)
 
-    assert forecaster.success_rate is not None
+    assert forecaster.success_rate is not None and table.priorities is not None
     # A turn that has no score, as the window does not keep every turn, goes by the last score before it.
     turns = np.arange(table.scores.shape[1])
     last_scored = np.maximum.accumulate(np.where(np.isnan(table.scores), 0, turns), axis=1)
     scores = np.take_along_axis(table.scores, last_scored, axis=1)
     failure = np.nan_to_num(before_each_turn(scores), nan=1 - forecaster.success_rate)
+    variances = before_each_turn(np.take_along_axis(variances, last_scored, axis=1))
+    variances = np.where(np.isnan(variances), forecaster.variance(failure), variances)
     weights = data.weights[:, None]
     group_weights = data.group_weights[:, None]
     noise_weights = weights * group_weights**2
     # Partial credit that a group shares cancels in its baselines, until an abort hides one of its rewards.
     spread = failure * forecaster.failure_variance + (1 - failure) * forecaster.success_variance
+    if forecaster.log_variance:
+        spread = variances
     shared = (1 - forecaster.within_groups) * spread * noise_weights
     return best_gradual_threshold(
-        priorities=before_each_turn(priorities),
-        variances=forecaster.variance(failure) * noise_weights * (table.tokens > 0),
+        priorities=before_each_turn(table.priorities),
+        variances=variances * noise_weights * (table.tokens > 0),
         tokens=table.tokens,
         costs=table.costs(settings.cost) * weights,
         floor=np.minimum(1, (settings.audit_probability or 1) * group_weights),

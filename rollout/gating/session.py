@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from .draws import Draws, draws_of
 from .examples import Example
-from .outcome import Outcome, checked_reward, checked_success, is_all_or_nothing, is_success
+from .outcome import Outcome, checked_reward, checked_success, is_all_or_nothing
 from .transcript import Transcript
 from .types import Checkpoint, Decision, Messages, Query, SessionSetup, Signal, Verdict
 
@@ -250,7 +250,8 @@ class Session:
         reward: an error is never a reward of 0. Any reward that comes after an abort is ignored.
 
         `success` says whether the episode solved its task. Pass it if the reward is shaped, as with a bonus
-        for the format. Without it, a success is a reward of at least `success_at`.
+        for the format. Without it, a success is a reward of at least `success_at`. If you have not set that
+        either, a reward between 0 and 1 counts as [part of a success](#partial-credit).
         """
         if self.outcome:
             return self.outcome
@@ -296,13 +297,11 @@ class Session:
         flagged = self._flag_turn is not None
         by_turn = setup.start_forecast or (setup.gradual and flagged)
         points = self._points if by_turn else []
-        if success is None and reward is not None:
-            success = is_success(reward, setup.success_at)
-        return Outcome(
+        outcome = Outcome(
             task=self.task,
             turns=len(self._transcript.tokens),
-            reward=reward,
-            success=success,
+            reward=None,
+            success=None,
             aborted=self._abort is not None,
             flag_turn=self._flag_turn,
             audit_probability=self._chance if flagged else None,
@@ -317,7 +316,9 @@ class Session:
             skip_draw=self._draws.skip if setup.skip_below else 0.0,
             within_groups=setup.within_groups,
             group_weight=setup.group_weight,
+            counts_partial_credit=setup.counts_partial_credit,
         )
+        return outcome if reward is None else outcome.with_reward(reward, setup.success_at, success)
 
     def example(self) -> Example:
         """After `finish`, return what the gate learns from the episode, for `Gate.close_batch`.
@@ -356,7 +357,8 @@ class Session:
 
     def _say_if_success_is_guessed(self, reward: float) -> None:
         """Only the caller knows whether such a reward is partial credit, or a success less a penalty."""
-        if self.setup.success_at_is_default and not is_all_or_nothing(reward):
+        setup = self.setup
+        if setup.success_at_is_default and not setup.counts_partial_credit and not is_all_or_nothing(reward):
             warn_once(
                 "Some rewards are neither 0 nor 1, so the gate cannot tell which episodes succeeded. It "
                 "protects those with a reward of at least 1. Say what a success is with "

@@ -27,7 +27,8 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     seed: int = Field(default=0, ge=0)
     """With the same episodes in the same order, a seed that you give [repeats a run exactly](#refits)."""
     success_at: float = 1.0
-    """The least reward that counts as a success. Rewards may be any real numbers."""
+    """The least reward that counts as a success. Rewards may be any real numbers. If you leave it out, an
+    online gate [counts partial credit](#partial-credit)."""
     audit_probability: float = Field(default=0.1, ge=0, le=1)
     """The least chance that a flagged episode runs on. An online gate audits more at first, and refuses 0."""
     mode: Mode = "abort"

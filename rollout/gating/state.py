@@ -62,3 +62,8 @@ class GateState(BaseModel, arbitrary_types_allowed=True):
     """The one layer whose hidden states the window keeps. While this is None, it keeps all of them."""
     compare_layers_at: int = 0
     """This, `next_fit_at` and `adopt_refit_at` are counts of episodes."""
+
+    @property
+    def counts_partial_credit(self) -> bool:
+        """Whether a reward between 0 and 1 counts as part of a success, unless its episode says otherwise."""
+        return self.cascade is None and self.settings.aim == "training" and "success_at" not in self.given

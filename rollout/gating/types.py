@@ -6,7 +6,8 @@
 - A *flag* is the gate's verdict that an episode looks doomed. It lowers the episode's *chance of going on*.
 - A random draw then either *aborts* the flagged episode, or lets it run on as an *audit*. Audits show what
   the aborted episodes would have done.
-- *Recall* is the share of the would-be successes that are not aborted.
+- *Recall* is the share of the would-be successes that are not aborted. Where rewards give partial credit and
+  nobody has said what a success is, an episode counts as the share of a success that its reward is.
 - A *batch* is a set of episodes that are judged by one scorer and one threshold.
 """
 
@@ -60,6 +61,8 @@ class SessionSetup:
     success_at: float = 1.0
     success_at_is_default: bool = False
     """Whether the user has never said which rewards are successes."""
+    counts_partial_credit: bool = False
+    """Whether the recall is then of the reward, as it is in an online gate for training."""
     scored: bool = False
     """Whether the batch has a scorer to ask."""
     note: str = "The gate is off."

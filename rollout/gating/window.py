@@ -5,7 +5,7 @@ lets the whole window go to the fitting process without holding the interpreter'
 """
 
 import pickle
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -47,8 +47,8 @@ class _Entry(NamedTuple):
     states: dict[int, bytes]
     """For each layer, the hidden state at each checkpoint, or None where it has none."""
     checkpoints: int
-    success: bool | None
-    """Whether it is a success, or None if it holds no decision to learn from."""
+    credit: float | None
+    """How much of a success it is, or None if it holds no decision to learn from."""
     is_sparse: bool = False
     """Whether it has been thinned a second time, to make room."""
 
@@ -64,7 +64,7 @@ class _Entry(NamedTuple):
             example=pickle.dumps(example.with_layers(()) if states else example),
             states=states,
             checkpoints=len(checkpoints),
-            success=bool(example.outcome.success) if has_decision else None,
+            credit=example.outcome.credit if has_decision else None,
         )
 
     @property
@@ -107,12 +107,12 @@ class Window:
 
     @property
     def can_be_fitted(self) -> bool:
-        return self._outcomes[True] + self._outcomes[False] >= LEAST_TO_FIT
+        return self._with_decisions >= LEAST_TO_FIT
 
     @property
     def rarer_outcomes(self) -> int:
         """The number of its successes or of its failures, whichever is smaller."""
-        return min(self._outcomes[True], self._outcomes[False])
+        return round(min(self._successes, self._with_decisions - self._successes))
 
     def add(self, example: Example, *, most_episodes: int, layer: int | None = None) -> None:
         """Add an episode, and drop the oldest ones that no longer fit. `layer` is as for `keep_layer`."""
@@ -145,24 +145,26 @@ class Window:
 
     def _set_entries(self, entries: Iterable[_Entry]) -> None:
         self._entries = deque(entries)
-        self._outcomes: Counter[bool | None] = Counter()
+        self._with_decisions = 0
+        self._successes = 0.0
         self._checkpoints = 0
         self._state_bytes = 0
         for entry in self._entries:
             self._count(entry, +1)
 
     def _count(self, entry: _Entry, sign: int) -> None:
-        self._outcomes[entry.success] += sign
+        self._with_decisions += sign * (entry.credit is not None)
+        self._successes += sign * (entry.credit or 0)
         self._checkpoints += sign * entry.checkpoints
         self._state_bytes += sign * entry.state_bytes
 
     def _can_spare_oldest(self) -> bool:
-        success = self._entries[0].success
-        if success is None:
+        credit = self._entries[0].credit
+        if credit is None:
             return True
-        return (
-            self._outcomes[success] > LEAST_OF_EACH_OUTCOME and self.rarer_outcomes >= LEAST_OF_EACH_OUTCOME
-        )
+        successes = self._successes - credit
+        failures = self._with_decisions - 1 - successes
+        return min(successes, failures) >= LEAST_OF_EACH_OUTCOME
 
     def _drop_oldest(self) -> None:
         self._count(self._entries.popleft(), -1)

@@ -12,9 +12,17 @@ KEYS: dict[str, dict[str, str]] = {
         "stop/error": (
             "Episodes that ended in an error. In a `Gate`: sessions finished with no reward and no abort. (G)"
         ),
-        "aborts/round_N": "Aborts after the Nth model call. N is 0 for an episode of a skipped task.",
+        "aborts/round_N": "Aborts after the Nth model call.",
+        "groups/wanted, groups/passed_over": (
+            "In a `Gate`: the groups to which `wants` said yes and no. Both are 0 where it cannot say no. (G)"
+        ),
+        "groups/passed_over_tokens_estimated": (
+            "In a `Gate`: the tokens that those it passed over would have generated. The keys under `saved/` "
+            "leave these out. (G)"
+        ),
         "success/rate_estimated, reward/mean_estimated": (
-            "The success rate and mean reward that there would be without aborts. (G)"
+            "The success rate and mean reward that there would be if nothing were aborted or passed over. "
+            "Over one small step, they lean toward the tasks that always run. (G)"
         ),
         "success/rate_estimated_low, success/rate_estimated_high": (
             "The interval for the mean chance of success on the tasks that were run. It allows for the luck "
@@ -33,7 +41,10 @@ KEYS: dict[str, dict[str, str]] = {
         "tokens/malformed": "Tokens generated for malformed replies.",
     },
     "Savings and recall": {
-        "recall/estimated": "The share of would-be successes that were kept. (G)",
+        "recall/estimated": (
+            "The share of would-be successes that were kept, among the episodes that started. It counts "
+            "[partial credit](gate.md#partial-credit). (G)"
+        ),
         "recall/estimated_low, recall/estimated_high": "Its interval. (G)",
         "saved/tokens_estimated, saved/tokens_estimated_low, saved/tokens_estimated_high": (
             "Generated tokens that aborts avoided. (G)"
@@ -101,19 +112,20 @@ KEYS: dict[str, dict[str, str]] = {
             "The part of the net gain that aborts earn, which is 1 without them. **Above 1, aborts are "
             "paying.** (G)"
         ),
+        "payoff/choice_gain_estimated": "The part that passing over groups earns, which is 1 without it. (G)",
         "payoff/baseline_gain_estimated": (
             "The rest of the net gain, which shadow mode has too: what the forecast baseline earns, less the "
-            "noise of skipped turns. The net gain is the product of the two. (G)"
+            "noise of skipped turns. The net gain is the product of the three. (G)"
         ),
         "payoff/token_ratio_estimated": (
-            "Generated tokens, divided by those that there would be without aborts. (G)"
+            "Generated tokens, divided by those that there would be without the gate. (G)"
         ),
         "payoff/learner_token_ratio_estimated": (
             "Generated tokens that have a nonzero advantage, divided by all that there would be without "
-            "aborts. (G)"
+            "the gate. (G)"
         ),
         "payoff/variance_ratio_estimated": (
-            "The gradient's variance, divided by that of plain RLOO without aborts. (G)"
+            "The gradient's variance, divided by that of plain RLOO without the gate. (G)"
         ),
         "payoff/variance_added_estimated": (
             "The share that aborts and skipped turns add to the variance, under the same baseline. (G)"
@@ -137,6 +149,7 @@ KEYS: dict[str, dict[str, str]] = {
         "total/episodes, total/succeeded, total/aborted, total/tokens_generated, total/fits": (
             "Counts over the whole run, including what came before a resume."
         ),
+        "total/groups_passed_over": "The groups whose place went to another task.",
         "total/recall_estimated, total/recall_bound": (
             "The run's recall, and the lower bound that the guarantee keeps above the target."
         ),

@@ -11,6 +11,7 @@ _ADDED_COLUMNS = {
     "skip_draw": 0.0,
     "within_groups": 1.0,
     "group_weight": 1.0,
+    "counts_partial_credit": False,
     "peak": None,
     "messages": None,
 }

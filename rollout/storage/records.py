@@ -82,6 +82,7 @@ SCHEMA = pa.schema(
         "skip_draw": pa.float64(),
         "within_groups": pa.float64(),
         "group_weight": pa.float64(),
+        "counts_partial_credit": pa.bool_(),
         "peak": pa.float64(),
         "messages": pa.string(),
     },

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 
+from ...envs import GymSuite, ToolSuite
 from ..config import Config
 from ..gating import Gate
 from ..gating.accounts import ratio
@@ -61,11 +62,13 @@ def gate_from_config(config: Config) -> Gate:
         **config.calibration.model_dump(include={"recall", "delta", "cost"}),
         **config.training.model_dump(include=set(Settings.model_fields)),
         "audit_probability": config.gate.audit_probability,
-        "success_at": config.env.success_reward,
         "scorer": config.probes.scorer,
         "mode": config.gate.mode or "abort",
         "seed": config.seed,
     }
+    # Our own environments define their successes. A user's may have only a reward with partial credit.
+    if not isinstance(config.env, GymSuite | ToolSuite) or "success_reward" in config.env.model_fields_set:
+        settings["success_at"] = config.env.success_reward
     return Gate(spawn=refit_in_background if config.runtime == "ray" else None, **settings)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from doomcut.rollout.gating.budget import RecallBudget
+from doomcut.rollout.gating.budget import RecallBudget, Survivor
 from doomcut.rollout.gating.policy import gradual_chance, threshold_flagging, threshold_losing
 from doomcut.rollout.gating.refitting import best_gradual_threshold
 
@@ -27,7 +27,7 @@ def test_the_bound_holds_when_every_flag_is_a_success(own_chances):
             allowance.episodes = 200
             allowance.flagged = 100
             allowance.aborted = int((drawn & unlucky).sum())
-            allowance.surviving_chances = chances[drawn & ~unlucky].tolist()
+            allowance.survivors = list(map(Survivor, chances[drawn & ~unlucky].tolist()))
             budget.successes += 200 - allowance.aborted
             budget.settle(allowance)
             lost += allowance.aborted

@@ -66,7 +66,7 @@ class GatedTrace:
             trace.record_reward(CORRECTION, corrected - trace.reward if outcome.weight != 1 else 0.0)
         return outcome
 
-    def _succeeded(self, trace: vf.Trace) -> bool:
+    def _succeeded(self, trace: vf.Trace) -> bool | None:
         parts = {name: value for name, value in trace.metrics.items() if value is not None}
         parts |= {name: reward.score for name, reward in trace.rewards.items()}
         self._success.check_names(parts)

@@ -114,7 +114,7 @@ class CollectorLoop(RolloutLoop):
 
         totals = self._total_rewards()
         if self._environment_judges:
-            successes = [episode.success for episode in self._episodes]
+            successes = list(map(self._environment_success, self._episodes))
         else:
             successes = judge_successes(self._success, self._rewards, self._trainer)
         if training:
@@ -215,6 +215,11 @@ class CollectorLoop(RolloutLoop):
             "environment_reward": batch.rewards.tolist(),
             "stop_reason": [str(episode.stop_reason) for episode in episodes],
         }
+
+    def _environment_success(self, episode: Episode) -> bool | None:
+        """None leaves partial credit to the gate, which it can count if the reward is the environment's."""
+        is_only_reward = self._trainer.reward_weights.tolist() == [1]
+        return None if is_only_reward and episode.outcome.counts_partial_credit else episode.success
 
     def _total_rewards(self) -> list[float]:
         if self._trainer.reward_weights.tolist() == [1]:

@@ -13,7 +13,7 @@ _NOT_PARTS = ("score", "overlong", "overlong_reward")
 """The total itself, and what verl's reward manager `dapo` adds to a result."""
 
 
-def succeeded(rule: SuccessRule, reward: float, result: Mapping[str, Any]) -> bool:
+def succeeded(rule: SuccessRule, reward: float, result: Mapping[str, Any]) -> bool | None:
     """`result` is what verl keeps as `reward_extra_info`. It files a bare number under `acc`."""
     parts = {key: float(value) for key, value in result.items() if isinstance(value, Real | np.bool_)}
     if "acc" in parts and not rule.total_decides:
