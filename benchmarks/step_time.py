@@ -57,7 +57,7 @@ def main(
     costs: dict[tuple[int, str], list[Cost]] = defaultdict(list)
     with (
         TrainingCollector(config_of(policy, *overrides, "gate.mode=off")) as plain,
-        TrainingCollector(config_of(policy, *overrides)) as gated,
+        TrainingCollector(config_of(policy, *overrides, "training.choose_tasks=false")) as gated,
     ):
         tasks = list(gated.config.env.task_names())
         slots = gated.config.workers.count * gated.config.workers.slots

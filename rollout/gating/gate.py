@@ -45,7 +45,7 @@ PATIENCE = 100
 PARTIAL_CREDIT = (
     "Some rewards are neither 0 nor 1, and nothing says which episodes are successes. So the recall is the "
     "share of the total reward that aborts keep, with each reward counted between 0 and 1. To protect whole "
-    "successes instead, give `success` with each reward, or set success_at (env.success_reward in a config)"
+    "successes instead, give success= with each reward, or set success_at= (env.success_reward in a config)"
 )
 
 ONLINE_ONLY = (
@@ -384,6 +384,11 @@ class Gate(SessionSource):
         settings = state.settings
         if settings.aim == "collection":
             _check_collection(state)
+        if state.budget.has_partial_credit and not state.counts_partial_credit:
+            raise ValueError(
+                "this gate was saved without a success_at, and its recall so far counts partial credit. To "
+                "protect whole successes instead, start a new gate"
+            )
         if state.cascade is None:
             if settings.mode == "abort" and not settings.audit_probability:
                 raise ValueError(
@@ -394,6 +399,8 @@ class Gate(SessionSource):
                 raise ValueError("the scorer `stack` cannot be refitted in training; choose another scorer")
             state.budget.audit_probability = settings.audit_probability or 1
         self._state = state
+        if not self.chooses_tasks:  # it may have been saved by a gate that did
+            state.answers = Answers()
         self._frozen = open_frozen_batch(state) if state.cascade else None
         self._latest = self._frozen
         self._queue = BatchQueue(state)
@@ -415,7 +422,10 @@ class Gate(SessionSource):
         self._warn_without_successes()
         if self._frozen:
             return
+        # Partial credits are sampled: the episode that completes a whole success stands for that success.
+        whole_before = int(state.budget.successes)
         state.budget.add(outcome.credit)
+        completes_a_success = int(state.budget.successes) > whole_before
         if state.settings.mode == "off":
             return
         if (
@@ -424,11 +434,11 @@ class Gate(SessionSource):
             and not is_all_or_nothing(outcome.reward)
         ):
             warn_once(PARTIAL_CREDIT)
-        if scored and outcome.credit:
+        if scored and completes_a_success:
             # No threshold can flag a success that was never scored. JSON has no infinity to say so.
             highest = -sys.float_info.max if example.highest_priority is None else example.highest_priority
             earlier = state.success_priorities[1 - RECENT_SUCCESSES :]
-            state.success_priorities = [*earlier, (highest, outcome.weight * outcome.credit)]
+            state.success_priorities = [*earlier, (highest, outcome.weight)]
         past = self._add_to_history(example)
         if past:
             state.choice.add(outcome, past)
@@ -460,7 +470,7 @@ class Gate(SessionSource):
                 squared_reward=outcome.reward**2,
             )
             history.add(outcome.task, example.group, added)
-        elif outcome.aborted and outcome.turns:
+        elif outcome.aborted:
             history.add(outcome.task, example.group, _as_forecast(example, self._state.forecaster))
         return past
 

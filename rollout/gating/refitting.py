@@ -21,7 +21,7 @@ from .window import LEAST_OF_EACH_OUTCOME, Window
 
 WITHIN_GROUPS = 0.7
 """The value of `Forecaster.within_groups` that is assumed until the window holds groups."""
-TOLERANCE = 1.01
+TOLERANCE = 1.05
 """Of the thresholds whose variance times cost is within this factor of the least, the lowest is taken."""
 
 
@@ -123,9 +123,10 @@ def _fit_for_training(data: Dataset, settings: Settings) -> tuple[Forecaster, li
         priorities -= group_discount(data.group_weights)[:, None]
         best = _best_threshold(forecaster, replace(table, priorities=priorities), variances, data, settings)
         forecaster = forecaster.model_copy(update={"best_threshold": best})
-    earned = data.credits > 0
+    # As in a live gate, the episode that completes a whole success stands for that success.
+    earned = np.diff(np.floor(data.credits.cumsum()), prepend=0) > 0
     highest = replace(table, success=earned).highest_by_success(priorities).tolist()
-    return forecaster, list(zip(highest, (data.weights * data.credits)[earned].tolist(), strict=True))
+    return forecaster, list(zip(highest, data.weights[earned].tolist(), strict=True))
 
 
 def _with_two_outcomes(forecaster: Forecaster, data: Dataset) -> Forecaster:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from .draws import Draws, draws_of
+from .draws import REMEMBERED_GROUPS, Draws, draws_of
 from .examples import Example
 from .outcome import Outcome, checked_reward, checked_success, is_all_or_nothing
 from .transcript import Transcript
@@ -55,7 +55,8 @@ class SessionSource(Decider):
         # A destructor may neither take a lock nor call Ray, so it leaves its session here to be counted.
         self.dropped: deque[DroppedSession] = deque()
         self._process = os.getpid()
-        self._last_asked: str | None = None
+        self._asked: deque[int] = deque(maxlen=REMEMBERED_GROUPS)
+        """The hashes of the tasks that `wants` has lately been asked about."""
 
     def wants(self, task: str, visit: int) -> bool:
         """Before a group starts, ask whether it is worth running. If not, draw the next task.
@@ -69,7 +70,7 @@ class SessionSource(Decider):
         off, and from a gate that is frozen or aimed at collection.
         """
         self._check_process()
-        self._last_asked = str(task)
+        self._asked.append(hash(str(task)))
         return self.weigh_group(str(task), int(visit)) > 0
 
     def start(
@@ -89,7 +90,7 @@ class SessionSource(Decider):
         self._check_process()
         task = str(task)
         grouped = visit is not None
-        if not grouped and task == self._last_asked:
+        if not grouped and hash(task) in self._asked:
             raise ValueError(
                 "give `start` the visit that you gave to `wants`, or the gradient will be biased"
             )

@@ -87,7 +87,7 @@ class TrainingCollector(Collector):
         """Run `size` episodes of each task, and return as many groups, in order.
 
         Where the gate [passes over](advantages.md#choosing-tasks) a task, the group in its place is of one of
-        the last 1,024 tasks that you gave. So read each group's task from `Group.task`.
+        the last 128 tasks that you gave. So read each group's task from `Group.task`.
 
         For every `size` aborts, a group of the next task in `refill` starts on the freed slots, and is
         returned after the others. Divide the loss by the same constant, however many groups come back.

@@ -9,7 +9,11 @@ from ..gating.draws import stable_hash
 
 Row = TypeVar("Row")
 
-RECENT_OFFERS = 1024
+RECENT_OFFERS = 128
+"""Replacements come from so many of the latest offers, or from all of a larger step's. With more, they would
+lag behind a curriculum."""
+FEWEST_OFFERS = 16
+"""With fewer to draw from, a task that is passed over would too often replace itself, and count too much."""
 
 
 class Offer(NamedTuple, Generic[Row]):
@@ -30,17 +34,19 @@ class Pick(NamedTuple, Generic[Row]):
 class TaskPicker(Generic[Row]):
     """Replaces a group that the gate does not want with a random one of the trainer's recent offers.
 
-    The replacement comes from the trainer's own mix of tasks, and is asked about in its turn. So the mean
-    gradient points the same way as without the gate, and the trainer's data loader is left alone.
+    The replacement comes from the trainer's recent mix of tasks, and is asked about in its turn. So each task
+    keeps its share of the mean gradient, and the trainer's data loader is left alone.
     """
 
     def __init__(self) -> None:
-        self._recent: deque[Offer[Row]] = deque(maxlen=RECENT_OFFERS)
+        self._recent: deque[Offer[Row]] = deque()
 
     def fill(self, offers: Sequence[Offer[Row]], gate: Gate, new_visit: Callable[[], int]) -> list[Pick[Row]]:
         """Return a group to run for each offer, in order. `new_visit` gives a number that no group has."""
         if gate.chooses_tasks:
-            self._recent.extend(offers)
+            self._recent = deque([*self._recent, *offers], maxlen=max(RECENT_OFFERS, len(offers)))
+        if len(self._recent) < FEWEST_OFFERS:
+            return [Pick(offer, new_visit()) for offer in offers]
         return [self._pick(offer, gate, new_visit) for offer in offers]
 
     def _pick(self, offer: Offer[Row], gate: Gate, new_visit: Callable[[], int]) -> Pick[Row]:

@@ -66,7 +66,7 @@ def test_the_replay_gives_the_outcomes_of_a_gate_that_reads_the_messages(logs, r
                 if session.outcome:
                     continue
                 if end == len(log["messages"]):
-                    session.finish(log["reward"], log["messages"])
+                    session.finish(log["reward"], log["messages"], success=log["reward"] == 1)
                 elif session.check(log["messages"][:end]).stop:
                     session.finish(None)
         gate.close_batch(batch, [session.example() for session in sessions])

@@ -189,7 +189,7 @@ def test_threads_share_a_gate_that_fits_in_the_background():
 
 
 def test_a_gate_that_never_sees_a_success_says_so(caplog):
-    gate = Gate()
+    gate = Gate(success_at=1)
     for _ in range(100):
         gate.start("task").finish(0.9, turn() * 2)
     assert "set success_at" in caplog.text

@@ -146,6 +146,23 @@ def test_the_gate_says_once_what_its_recall_protects(caplog):
     assert "the recall is the share of the total reward" in record.message
 
 
+def test_a_gate_that_has_counted_partial_credit_takes_no_threshold_later(tmp_path):
+    gate = Gate()
+    gate.start("task").finish(0.5, turn())
+    gate.save(tmp_path)
+    with pytest.raises(ValueError, match="counts partial credit"):
+        Gate.load(tmp_path, success_at=1)
+    with pytest.raises(ValueError, match="counts partial credit"):
+        Gate(success_at=1).restore(tmp_path)
+
+
+def test_tiny_credits_do_not_crowd_out_the_successes_that_set_the_threshold():
+    gate = Gate(seed=0, spawn=inline)
+    for number in range(900):
+        run_kind(gate, str(number), *(("open", 1) if number % 10 == 0 else ("middling", 0.001)))
+    assert 80 < len(gate.snapshot().success_priorities) <= 91
+
+
 def test_a_saved_gate_goes_on_with_the_same_forecasts(tmp_path):
     gate, *_ = rubric_run()
     gate.save(tmp_path)

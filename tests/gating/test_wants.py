@@ -85,13 +85,15 @@ def test_a_task_that_teaches_or_is_new_always_runs(task):
         lambda: taught(mode="shadow"),
         lambda: taught(mode="off"),
         lambda: taught(choose_tasks=False),
-        lambda: taught(audit_probability=1),
+        lambda: Gate(audit_probability=1),
         lambda: flags_from(2),
         lambda: Gate(aim="collection"),
     ],
 )
 def test_some_gates_want_everything(make):
-    assert len(wanted_visits(make(), "lost 0")) == 400
+    gate = make()
+    assert len(wanted_visits(gate, "lost 0")) == 400
+    assert all(gate.wants("lost 0", visit) for visit in range(taught_state().next_visit))
 
 
 @pytest.mark.parametrize("reward", [0.0, 0.1, 1.0, 1e20])
@@ -157,6 +159,7 @@ def test_a_group_that_runs_after_a_no_adds_nothing_to_the_gradient(caplog):
 def test_start_needs_the_visit_that_was_asked_about():
     gate = Gate()
     assert gate.wants("task", 3)
+    assert gate.wants("another", 4)
     with pytest.raises(ValueError, match="the visit that you gave to `wants`"):
         gate.start("task")
 

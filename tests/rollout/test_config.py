@@ -32,7 +32,7 @@ def test_every_setting_is_documented():
 def test_a_setting_that_the_gate_also_takes_has_its_default_and_limits():
     twins = [(key.rpartition(".")[2], field) for key, field in config_fields()]
     twins = [(name, field) for name, field in twins if name in Settings.model_fields and name != "mode"]
-    assert len(twins) >= 14
+    assert len(twins) >= 13
     for name, field in twins:
         assert field.metadata == Settings.model_fields[name].metadata, name
         assert field.default == Settings.model_fields[name].default
@@ -42,7 +42,12 @@ def test_a_stored_config_with_removed_settings_loads():
     run = REPOSITORY / "tests" / "stored" / "ac65938" / "jobs" / "both"
     stored = flatten(json.loads((run / "run.json").read_text())["config"])
     migrated = flatten(load_config(read_manifest(run).config).model_dump(mode="json"))
-    assert stored.keys() - migrated.keys() == {"probes.auditor", "training.estimator"}
+    assert stored.keys() - migrated.keys() == {
+        "probes.auditor",
+        "training.estimator",
+        "training.skip_tasks",
+        "training.stop_successes",
+    }
     assert {key: value for key, value in migrated.items() if value != stored[key]} == {
         "probes.scorer": "auto"
     }

@@ -280,7 +280,9 @@ def test_a_dump_with_steps_is_replayed_in_their_order(tmp_path):
     assert re.search(r"token cap \d+ .* yes", shown) and re.search(r"doomcut +0\.\d\d .* no", shown)
 
     logs = sorted(read_transcripts(tmp_path), key=lambda log: log.step)
-    expected = forecast_training(examples_of(logs, 1), [log.step for log in logs], Gate().settings, 384)
+    expected = forecast_training(
+        examples_of(logs, 1), [log.step for log in logs], Gate().settings, 384, "pool"
+    )
     assert Question.load(tmp_path / ".out" / "question.json").training == expected
     assert Evaluation.load(tmp_path / ".out" / "evaluation.json").promise == "pool"
     headline = next(line for line in shown.splitlines() if "cheaper" in line)

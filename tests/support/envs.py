@@ -103,7 +103,7 @@ def gym_config(model, env_id, tasks, kwargs=None, **sections):
 
 def cue_config(model, runtime="local"):
     """For training: a low target and one layer, so that aborts begin soon."""
-    return gym_config(
+    config = gym_config(
         model,
         "Coin-v0",
         [f"task {number}" for number in range(1000)],
@@ -113,6 +113,8 @@ def cue_config(model, runtime="local"):
         calibration={"recall": 0.7},
         runtime=runtime,
     )
+    config["env"]["success_reward"] = 1  # what a failure earns beside that is no partial credit
+    return config
 
 
 def cue_wins(episode):

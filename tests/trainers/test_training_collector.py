@@ -239,14 +239,14 @@ def test_a_settled_task_gives_most_of_its_places_to_others(tiny_model):
         validated = collector.validate(["task 0"] * 5)
     tasks = [group.task for group in groups]
     assert (len(groups), set(tasks[1::2])) == (80, {"task 1"})
-    assert 0 < tasks.count("task 0") < 20
+    assert 0 < tasks.count("task 0") < 25
     assert metrics["total/groups_passed_over"] >= 40 - tasks.count("task 0")
     assert [(group.task, group.episodes[0].outcome.group_weight) for group in validated] == [
         ("task 0", 1)
     ] * 5
 
     batch = make_batch(groups)
-    weights = np.where(np.repeat(tasks, 2) == "task 0", 10, 1)
+    weights = np.where(np.repeat(tasks, 2) == "task 0", 1 / collector.config.gate.audit_probability, 1)
     assert batch.token_weights.max(axis=1) == pytest.approx(weights)
     assert metrics["reward/mean_estimated"] == pytest.approx(np.average(batch.rewards, weights=weights))
     stored = from_parquet(to_parquet(episodes_of(groups)))

@@ -58,8 +58,9 @@ class Watched(GRPOTrainer):
 
 def inputs_from(trainer, episodes):
     """The inputs of the trainer's loss, if its collector returned this one group."""
-    for name in ("start", "update_weights", "submit", "set_rewards"):
+    for name in ("start", "update_weights", "set_rewards"):
         setattr(trainer.collector, name, lambda *_: None)
+    trainer.collector.submit_offers = lambda offers, *_: [offer.row for offer in offers]
     trainer.collector.take = lambda **_: [Group(episodes[0].spec.visit, "toy", tuple(episodes))]
     trainer.current_gradient_accumulation_steps = 1
     trainer.model.train()

@@ -156,6 +156,14 @@ def test_a_settled_task_s_groups_are_replaced_and_the_rest_are_weighted(agent, t
     assert any(outcome.task == settled for outcomes in closed for outcome in outcomes)
 
 
+def test_rows_need_no_prompt_where_the_environment_writes_it(agent, tmp_path):
+    options = job(agent, tmp_path, max_steps=1)
+    options["train_dataset"] = options["train_dataset"].remove_columns("prompt")
+    trainer = GRPOTrainer(**options)
+    trainer.train()
+    assert trainer.gate.metrics()["episodes/total"] == 16
+
+
 def test_nothing_is_generated_or_scored_after_an_abort(agent, eager, tmp_path, caplog):
     shown = []
 
@@ -305,7 +313,9 @@ class Enumerated:
             *(self.model, reward, arguments(folder, **options | changes), Dataset.from_list(PUZZLES)),
             processing_class=tokenizer,
             tools=[dial],
-            gate=doomcut.Gate(recall=0.5, guarantee="expected", skip_below=0, spawn=inline),
+            gate=doomcut.Gate(
+                recall=0.5, guarantee="expected", skip_below=0, choose_tasks=False, spawn=inline
+            ),
         )
         for model in filter(None, (self.model, trainer.ref_model)):
             model.lm_head.bias = torch.nn.Parameter(bias, requires_grad=False)
@@ -334,7 +344,7 @@ class Enumerated:
         if self.warm:
             unused = itertools.count(1000)  # a visit that came twice in a batch would get fresh draws
             visits = [self.visit_for(aborted_above[at : at + 2], unused) for at in range(0, len(episodes), 2)]
-            self.trainer.gate.take_visits = lambda _: visits
+            self.trainer.gate.take_visits = lambda _: [visits.pop(0)]
         self.trainer._generate_single_turn = generate
         return self.trainer._generate_and_score_completions([dict(PUZZLES[0]) for _ in episodes])
 

@@ -129,7 +129,7 @@ def test_settled_prompts_are_replaced_and_the_step_stays_full(machine, configure
     one_step = "trainer.total_training_steps=1"
     _, [before] = train(machine, configure(one_step, "data.shuffle=false"))
     tasks = sorted({outcome_of(row).task for row in before})
-    settle(doomcut.Gate(skip_below=0), tasks[:18]).save(tmp_path / "gate")
+    settle(doomcut.Gate(guarantee="expected"), tasks[:18]).save(tmp_path / "gate")
 
     trainer, [rows] = train(
         machine, configure(one_step, "data.shuffle=false", f"+{GATE}.path={tmp_path}/gate")

@@ -165,7 +165,7 @@ class OwnLoop(RolloutLoop):
         ]
 
     def _offer(self, row: Row) -> Offer[Row]:
-        task = name_task(row, row["prompt"], by_column=self._by_column)
+        task = name_task(row, row.get("prompt", []), by_column=self._by_column)
         # TRL may change a row in place, and the picker may need it again in a later step.
         return Offer(task, deepcopy(row) if self.gate.chooses_tasks else {})
 

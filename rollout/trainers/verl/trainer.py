@@ -211,7 +211,7 @@ class Trainer(PPOTrainerSync):
     def _dump_generations(
         self, inputs: Any, outputs: Any, gts: Any, scores: Any, reward_extra_infos_dict: Any, dump_path: Any
     ) -> None:
-        # A training step's `score` is the corrected reward, so whoever reads the dump needs these columns.
+        # A training step's `score` is an estimate, so whoever reads the dump needs these columns.
         # verl's padding rows have no outcome, and nor has a validation.
         outcomes = [self._outcomes.get(key) for key in reward_extra_infos_dict.get("uid", [])]
         if any(outcomes):
