@@ -48,8 +48,9 @@ def test_a_stored_config_with_removed_settings_loads():
         "training.skip_tasks",
         "training.stop_successes",
     }
-    assert {key: value for key, value in migrated.items() if value != stored[key]} == {
-        "probes.scorer": "auto"
+    assert {key: value for key, value in migrated.items() if value != stored.get(key, ...)} == {
+        "probes.scorer": "auto",
+        "training.choose_tasks": True,
     }
 
 

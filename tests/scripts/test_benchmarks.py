@@ -18,6 +18,7 @@ from benchmarks import (
     long_episodes,
     memory,
     online,
+    pool,
     replays,
     scale,
     sketches,
@@ -25,16 +26,20 @@ from benchmarks import (
     throughput,
     webshop,
 )
+from benchmarks.pool_job import simulate_passes
 from benchmarks.rl import job, store
 from benchmarks.rl.arms import CONTROLS, PPO, climb
 from benchmarks.rl.results import Trained, cost_range, cost_to_reach, rewards_sheet
 from benchmarks.rl.run import Point, Result, Run
 from doomcut import Gate
 from doomcut.rollout import load_config
+from doomcut.rollout.gating.background import inline
+from doomcut.rollout.gating.examples import examples_of
 from doomcut.scripts.commands import pipeline
 from support import REPOSITORY, toy
 from support.commands import benchmark
 from support.envs import cue_config, gym_config
+from support.gates import transcript
 from support.models import tiny_llama
 from support.shop import write_shop
 
@@ -161,12 +166,27 @@ def test_the_replay_and_the_clipping(tiny_model, tmp_path, monkeypatch):
     data = sketches.stored_collection(config, 64, 40, tmp_path)
     monkeypatch.setattr(sketches, "sketch", None)
     assert len(sketches.stored_collection(config, 64, 40, tmp_path).episodes) == 320
-    gates = {"off": {"mode": "off"}, "on": {"signals": "activation", "recall": 0.7}}
+    gates = {"off": {"mode": "off"}, "on": {"signals": "activation", "recall": 0.7, "success_at": 1}}
     off, on, *_ = replays.compare(data, gates, seeds=1).rows
     assert set(off[1:]) == {"1.000"}
     assert float(on[2]) < 0.95 and 0.7 <= float(on[-1]) <= 1
     monkeypatch.setattr(clipping, "DRAWS", 20)
     assert len(clipping.measure_clipping(data).rows) == 3
+
+
+def test_the_simulated_pool_gains_and_keeps_the_mean_gradient():
+    rng = np.random.default_rng(0)
+    logs = [transcript(rng, f"task {number % 30}") for number in range(600)]
+    # Half of the tasks always fail.
+    kept = [log for log in logs if int(log["task"].split()[1]) % 2 or not log["reward"]]
+    examples = examples_of(kept, success_at=1)
+    passes = simulate_passes(examples, tasks=30, passes=7, seed=0)
+    found = pool.Comparison.of(Gate(seed=0, spawn=inline), passes)
+    assert found.ratio("groups") < 0.8
+    assert found.gain > 1.5
+    assert found.recall >= 0.9
+    assert found.ratio("gradient") == pytest.approx(1, abs=3 * found.gradient_error)
+    assert pool.Comparison.of(Gate(mode="off"), passes[:4]).gain == pytest.approx(1)
 
 
 def test_step_time(tiny_model, capsys):

@@ -126,14 +126,12 @@ def groups_of(rows):
 
 
 def test_settled_prompts_are_replaced_and_the_step_stays_full(machine, configure, tmp_path):
-    one_step = "trainer.total_training_steps=1"
-    _, [before] = train(machine, configure(one_step, "data.shuffle=false"))
+    one_step = ("trainer.total_training_steps=1", "data.shuffle=false", "trainer.resume_mode=disable")
+    _, [before] = train(machine, configure(*one_step))
     tasks = sorted({outcome_of(row).task for row in before})
     settle(doomcut.Gate(guarantee="expected"), tasks[:18]).save(tmp_path / "gate")
 
-    trainer, [rows] = train(
-        machine, configure(one_step, "data.shuffle=false", f"+{GATE}.path={tmp_path}/gate")
-    )
+    trainer, [rows] = train(machine, configure(*one_step, f"+{GATE}.path={tmp_path}/gate"))
     groups = list(groups_of(rows))
     assert [len(group) for group in groups] == [4] * 24
     assert trainer.gate.metrics()["groups/passed_over"] > 18
