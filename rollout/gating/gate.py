@@ -441,7 +441,7 @@ class Gate(SessionSource):
             state.success_priorities = [*earlier, (highest, outcome.weight)]
         past = self._add_to_history(example)
         if past:
-            state.choice.add(outcome, past)
+            state.choice.add(outcome, example.tokens, past)
         # An abort hides the reward, but shows a collection how many tokens passed without a success.
         teaches = not outcome.errored if state.settings.aim == "collection" else outcome.reward is not None
         if teaches and outcome.turns:

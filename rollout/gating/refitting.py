@@ -22,7 +22,10 @@ from .window import LEAST_OF_EACH_OUTCOME, Window
 WITHIN_GROUPS = 0.7
 """The value of `Forecaster.within_groups` that is assumed until the window holds groups."""
 TOLERANCE = 1.05
-"""Of the thresholds whose variance times cost is within this factor of the least, the lowest is taken."""
+"""Of the thresholds whose variance times cost is within this factor of the least, the lowest is taken. That
+gives up a little of the estimated gain for fewer tokens, which is what shortens a step."""
+ENOUGH_PASSED_OVER = 0.1
+"""Passing over groups saves tokens at less cost, so the tolerance fades as their share rises to this."""
 
 
 class Refit(NamedTuple):
@@ -201,6 +204,7 @@ def _best_threshold(
     if forecaster.log_variance:
         spread = variances
     shared = (1 - forecaster.within_groups) * spread * noise_weights
+    passed_over = 1 - 1 / np.average(data.group_weights, weights=data.weights)
     return best_gradual_threshold(
         priorities=before_each_turn(table.priorities),
         variances=variances * noise_weights * (table.tokens > 0),
@@ -208,6 +212,7 @@ def _best_threshold(
         costs=table.costs(settings.cost) * weights,
         floor=np.minimum(1, (settings.audit_probability or 1) * group_weights),
         cancelled=float((shared * table.tokens).sum()),
+        tolerance=TOLERANCE ** max(0.0, 1 - float(passed_over) / ENOUGH_PASSED_OVER),
     )
 
 
@@ -219,6 +224,7 @@ def best_gradual_threshold(
     costs: np.ndarray,
     floor: float | np.ndarray,
     cancelled: float = 0.0,
+    tolerance: float = TOLERANCE,
 ) -> float:
     """Return the threshold with the least variance times cost, if each token adds equal noise.
 
@@ -239,4 +245,4 @@ def best_gradual_threshold(
         # A drop in the chance also adds noise to every earlier turn, whose reward it hides.
         noise = tokens / chances + earlier_tokens * np.diff(1 / chances, axis=1, prepend=1)
         products.append(((noise * variances).sum() - cancelled) * (chances * costs).sum())
-    return float(thresholds[np.argmax(np.array(products) <= TOLERANCE * min(products))])
+    return float(thresholds[np.argmax(np.array(products) <= tolerance * min(products))])

@@ -59,5 +59,5 @@ def settle(gate, settled):
         state.history.add(task, -1, Past(episodes=10**4, rewarded=10**4))
     for number in range(64):
         outcome = Outcome(task="another", turns=1, reward=number % 2, success=bool(number % 2))
-        state.choice.add(outcome, Past())
+        state.choice.add(outcome, [1], Past())
     return Gate.load(state)
