@@ -8,9 +8,9 @@ A task's history is short, so it is mixed with a *prior*: some imagined episodes
 rewards of 0 and 1, that is the usual beta prior. Its size is the one that has forecast best so far. It
 grows by itself where tasks differ little, or where the policy changes so fast that history misleads.
 
-Strictly, what counts is the noise for each token, and not the reward's variance. The two differ where failures
-are longer than successes: an easy task is then cheap, and its rare failure is long and noisy. So the variance
-is corrected by what has been measured on tasks with about the same rate of success.
+Strictly, what counts is the noise for each token, and not the reward's variance. The two differ where
+failures are longer than successes: an easy task is then cheap, and its rare failure is long and noisy. So the
+variance is corrected by what has been measured on tasks with about the same rate of success.
 """
 
 import math
