@@ -52,7 +52,8 @@ def test_the_example_aborts_inside_its_one_reply(settings, tmp_path):
     logged = wandb_points(tmp_path)[-1]
     assert logged["episodes/aborted"] == len(aborted)
     assert logged["saved/tokens_estimated"] > 0
-    assert " hmm hmm" in invoke("show", tmp_path, aborted[0].spec.episode_id)
+    doomed = next(each for each in aborted if " hmm hmm" in each.steps[0].action)  # a few are lost successes
+    assert " hmm hmm" in invoke("show", tmp_path, doomed.spec.episode_id)
 
     for other in ("8", "null"):
         with pytest.raises(ValueError, match=r"gate\.every_tokens is .*, but was 4"):

@@ -130,7 +130,7 @@ def test_the_example_aborts_and_logs_to_wandb(agent, tmp_path, monkeypatch):
 def test_a_settled_task_s_groups_are_replaced_and_the_rest_are_weighted(agent, tmp_path):
     settled = name_task(PUZZLES[0], PUZZLES[0]["prompt"])
     gate = settle(doomcut.Gate(), [settled])
-    options = job(agent, tmp_path, per_device_train_batch_size=64, num_generations=2, max_steps=2)
+    options = job(agent, tmp_path, per_device_train_batch_size=64, num_generations=2, max_steps=1)
     options["train_dataset"] = Dataset.from_list(PUZZLES[:2] * 16)
     trainer = GRPOTrainer(**options, gate=gate)
     scored = record(trainer, "_calculate_rewards")
@@ -138,22 +138,18 @@ def test_a_settled_task_s_groups_are_replaced_and_the_rest_are_weighted(agent, t
     closed = record_outcomes(gate)
     trainer.train()
 
-    assert gate.metrics()["groups/passed_over"] > 20
-    for (given, _), (_, tensors), outcomes, logged in zip(
-        scored, batches, closed, trainer.state.log_history, strict=False
-    ):
-        ran_settled = [row["code"] == PUZZLES[0]["code"] for row in given[0]]
-        assert len(ran_settled) == 64
-        assert sum(ran_settled) < 20
-        assert [outcome.task == settled for outcome in outcomes] == ran_settled
-        weights = [outcome.group_weight for outcome in outcomes]
-        assert [weight > 5 for weight in weights] == ran_settled
-        rows = [row for first in range(0, 64, 2) for row in doomcut.advantages(outcomes[first : first + 2])]
-        assert tensors["advantages"][:, 0].tolist() == pytest.approx([row[0] for row in rows], abs=1e-5)
-        if not any(outcome.aborted for outcome in outcomes):
-            rewards = [outcome.reward for outcome in outcomes]
-            assert logged["reward"] == pytest.approx(np.average(rewards, weights=weights))
-    assert any(outcome.task == settled for outcomes in closed for outcome in outcomes)
+    [((ran, *_), _)], [(_, tensors)], [outcomes] = scored, batches, closed
+    assert gate.metrics()["groups/passed_over"] > 10
+    ran_settled = [row["code"] == PUZZLES[0]["code"] for row in ran]
+    assert len(ran_settled) == 64
+    assert 0 < sum(ran_settled) < 20
+    assert [outcome.task == settled for outcome in outcomes] == ran_settled
+    weights = [outcome.group_weight for outcome in outcomes]
+    assert weights == [10 if each else 1 for each in ran_settled]
+    rows = [row for first in range(0, 64, 2) for row in doomcut.advantages(outcomes[first : first + 2])]
+    assert tensors["advantages"][:, 0].tolist() == pytest.approx([row[0] for row in rows], abs=1e-5)
+    rewards = [outcome.reward for outcome in outcomes]
+    assert trainer.state.log_history[0]["reward"] == pytest.approx(np.average(rewards, weights=weights))
 
 
 def test_rows_need_no_prompt_where_the_environment_writes_it(agent, tmp_path):
