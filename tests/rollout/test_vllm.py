@@ -169,16 +169,21 @@ def test_the_tap_holds_compiled_from_a_cold_and_a_warm_cache(family, tmp_path, m
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setenv("DOOMCUT_VLLM_CPU", "piecewise")
     tiny_llama(family).save_pretrained(tmp_path)
+    cache = tmp_path / "cache" / "torch_compile_cache"
     written = []
+    folders = []
     for _ in ("cold", "warm"):
         config = vllm_config(str(tmp_path), WARM, enforce_eager=False, max_num_batched_tokens=48)
         turns, description = play(config, (1, 2, 3))
         assert description["graph_mode"] == "compiled"
         assert_matches_plain_pass(tiny_llama(family), turns, (1, 2, 3))
-        kernels = (tmp_path / "cache").glob("torch_compile_cache/**/inductor_cache/**/*.so")
+        kernels = cache.glob("**/inductor_cache/**/*.so")
         written.append({path: path.stat().st_mtime_ns for path in kernels})
+        folders.append(set(cache.glob("**/inductor_cache")))
     assert written[0]
-    assert written[1] == written[0]
+    assert folders[1] == folders[0]
+    # On some processors, Inductor builds a few kernels again under other flags, beside the cached ones.
+    assert written[0].items() <= written[1].items()
 
 
 @pytest.mark.vllm
