@@ -8,6 +8,7 @@ import math
 import re
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 from zlib import crc32
 
@@ -54,6 +55,9 @@ BUCKETS = 2**16
 MOST_WORDS = 4096
 HEAD_CHARACTERS = 400
 TAIL_CHARACTERS = 200
+
+REMEMBERED_TEXTS = 256
+"""The episodes of a group share their prompt and many answers, so the words of the latest texts are kept."""
 
 # On UTF-8: a word, a number, one character of a script that is written without spaces, or punctuation.
 _WORD = re.compile(rb"(?:[a-z]+|[\xc2-\xdf].)+|\d+|[\xe0-\xff][\x80-\xbf]+|[^\w\s\x80-\xff]{1,2}")
@@ -137,7 +141,7 @@ class TextReader:
     """
 
     def __init__(self, prompt: str = "") -> None:
-        self._seen = {word >> 8 & 0xFFFF for word in _hashed_words(prompt)}
+        self._seen = {word >> 8 & 0xFFFF for word in _hashed_words(_shortened(prompt))}
         self._episode_words = array("H", sorted(self._seen))
         self._last_reply: set[int] = set()
         self._actions: set[int] = set()
@@ -152,9 +156,9 @@ class TextReader:
         self._log_longest = 0.0
 
     def read_turn(self, *, reply: str, action: str, answer: str, refused: bool, tokens: int) -> Text:
-        written = _hashed_words(reply)
+        written = _hashed_words(_shortened(reply))
         reply_words = {word & 0xFFFF for word in written}
-        turn_words = reply_words.union(word >> 16 for word in _hashed_words(answer))
+        turn_words = reply_words.union(_answer_words(_shortened(answer)))
         new_words = len(reply_words - self._seen) / max(1, len(reply_words))
         shared_words = len(reply_words & self._last_reply) / max(1, len(reply_words | self._last_reply))
         room = MOST_WORDS - len(self._episode_words)
@@ -201,8 +205,18 @@ class TextReader:
         )
 
 
-def _hashed_words(text: str) -> list[int]:
-    if len(text) > HEAD_CHARACTERS + TAIL_CHARACTERS:
-        text = f"{text[:HEAD_CHARACTERS]} {text[-TAIL_CHARACTERS:]}"
+def _shortened(text: str) -> str:
+    if len(text) <= HEAD_CHARACTERS + TAIL_CHARACTERS:
+        return text
+    return f"{text[:HEAD_CHARACTERS]} {text[-TAIL_CHARACTERS:]}"
+
+
+@lru_cache(maxsize=REMEMBERED_TEXTS)
+def _hashed_words(text: str) -> tuple[int, ...]:
     words = _WORD.findall(text.lower().encode(errors="replace"))
-    return list(map(crc32, words))
+    return tuple(map(crc32, words))
+
+
+@lru_cache(maxsize=REMEMBERED_TEXTS)
+def _answer_words(answer: str) -> tuple[int, ...]:
+    return tuple(word >> 16 for word in _hashed_words(answer))

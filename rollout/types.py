@@ -221,6 +221,8 @@ class Episode:
     """With `env.type=tools`: the conversation in OpenAI's format, up to its last reply."""
     spinning: bool = False
     """Whether its environment could not be stopped, and is still computing. It is not stored."""
+    checkpoints: Sequence[Checkpoint] | None = None
+    """What an online gate read of it, without hidden states, so that no turn is read twice. Not stored."""
 
     @classmethod
     def without_outcome(cls, spec: EpisodeSpec, stop_reason: StopReason, error: str | None = None) -> Self:
@@ -342,15 +344,24 @@ class Episode:
         )
 
     def _checkpoints(self, errors_by_status: bool) -> list[Checkpoint]:
-        transcript = Transcript()
-        messages = gate_messages(self.first_observation, [])
-        for index, turn in enumerate(self.steps):
-            messages += turn.messages()
-            signals = turn.signals(errors_by_status)
-            if self.activations is not None:
-                signals["activation"] = dict(zip(self.layers, self.activations[index], strict=True))
-            transcript.read(messages, signals)
-        return transcript.checkpoints
+        checkpoints = self.checkpoints
+        if checkpoints is None or errors_by_status:
+            transcript = Transcript()
+            messages = gate_messages(self.first_observation, [])
+            for turn in self.steps:
+                messages += turn.messages()
+                transcript.read(messages, turn.signals(errors_by_status))
+            checkpoints = transcript.checkpoints
+        if self.activations is None:
+            return list(checkpoints)
+        return [each._replace(activations=self._states_after(each.turn)) for each in checkpoints]
+
+    def _states_after(self, call: int) -> dict[int, np.ndarray]:
+        """Return a model call's hidden states by layer, but for any that are not finite."""
+        assert self.activations is not None
+        states = self.activations[call - 1].astype(np.float32)
+        finite = np.isfinite(states).all(axis=1)
+        return {layer: states[index] for index, layer in enumerate(self.layers) if finite[index]}
 
     def _completed_turns(self) -> list[int]:
         """Count the turns that are over after each call. A pause, or a call that is retried, ends none."""

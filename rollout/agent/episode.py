@@ -172,7 +172,7 @@ class _EpisodeGate:
     async def _ask(self, session: Session, turn: Turn, activations: np.ndarray | None, since: float) -> bool:
         self.messages += turn.messages()
         signals = turn.signals(self._gating.errors_by_status)
-        if activations is not None:
+        if activations is not None and session.setup.layer is not None:
             signals["activation"] = dict(zip(self.layers, activations, strict=True))
         if self._gating.judge:
             signals["judge"] = await self._ask_judge(self._gating.judge)
@@ -270,10 +270,15 @@ class _EpisodeLoop:
     def record(self, reason: StopReason, *, error: str | None, close_failed: bool, seconds: float) -> Episode:
         session = self.gate.session
         scores = session.scores if session else []
+        outcome = self._outcome(reason)
+        # Only an online gate's batch gives an episode a setup, and it fits only on those with a reward.
+        checkpoints = None
+        if session and self.spec.setup and outcome.reward is not None:
+            checkpoints = session.example().with_layers(()).checkpoints
         return Episode(
             spec=self.spec,
             stop_reason=reason,
-            outcome=self._outcome(reason),
+            outcome=outcome,
             first_observation=self.first_observation,
             token_ids=self.token_ids,
             steps=self.steps,
@@ -290,6 +295,7 @@ class _EpisodeLoop:
             unit=self.unit,
             messages=self.dialogue.messages,
             spinning=self.env.spinning,
+            checkpoints=checkpoints,
         )
 
     def _outcome(self, reason: StopReason) -> Outcome:

@@ -80,7 +80,7 @@ def refit_in_background(function: Callable[..., Any], *arguments: object) -> Fut
 
 def warm_up() -> None:
     """Start the fitting process and its imports now, so that the first fit need not wait for them."""
-    refit_in_background(_import_fitters)
+    refit_in_background(import_fitters)
 
 
 def stop_refits() -> None:
@@ -88,7 +88,7 @@ def stop_refits() -> None:
     _fitter.stop()
 
 
-def _import_fitters() -> None:
+def import_fitters() -> None:
     importlib.import_module("...probes.fit_combined", __package__)
 
 

@@ -22,7 +22,12 @@ LEAST_BATCH = 16
 MOST_BATCHES = 32
 """A session that is still open after this many later batches counts as lost, and its audit as a success."""
 
-NO_BATCH_METRICS: Metrics = {"gate/audit_probability": None, "gate/aborts_allowed": 0, "gate/threshold": None}
+NO_BATCH_METRICS: Metrics = {
+    "gate/audit_probability": None,
+    "gate/aborts_allowed": 0,
+    "gate/threshold": None,
+    "gate/probe_layer": None,
+}
 
 _NOT_WANTED = (
     "A group was started after `wants` had said no to it. The groups that ran stand for it already, so its "
@@ -154,6 +159,7 @@ class GateBatch(Decider):
             "gate/audit_probability": self.audit_probability,
             "gate/aborts_allowed": most_aborts if most_aborts < math.inf else None,
             "gate/threshold": threshold if abs(threshold) < 1e300 else None,
+            "gate/probe_layer": policy.forecaster.layer,
         }
 
     def _lower_chance(self, query: Query, forecast: Forecast, charge_to: "GateBatch") -> Verdict:
@@ -201,6 +207,7 @@ def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> G
     settings = state.settings
     if state.accounts.episodes >= state.compare_layers_at:
         state.kept_layer = None
+        state.keeps_states = True
     if state.next_visit >= state.next_default_group_at:
         state.default_group += 1
         state.next_default_group_at = state.next_visit + DEFAULT_GROUP_SIZE
@@ -211,6 +218,7 @@ def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> G
         success_at_is_default="success_at" not in state.given,
         counts_partial_credit=state.counts_partial_credit,
         keep_layers=() if state.kept_layer is None else (state.kept_layer,),
+        keeps_states=state.keeps_states,
         reads_text=settings.mode != "off",
         default_group=state.default_group,
     )

@@ -31,12 +31,14 @@ from .dataset import Dataset, dataset_of, decisions_of, table_of
 from .examples import Example, Log, Recorded, examples_of
 from .policy import Policy
 from .settings import Settings
-from .tuning import tune
+from .tuning import lead_in_errors, tune
 
 log = logging.getLogger(__name__)
 
 FEWEST_TASKS = 5
 """With fewer tasks than this, cross-validation keeps only episodes together, and not tasks."""
+PROBE_MARGIN = 2.0
+"""A probe must lower the loss by this many standard errors. Without a margin, noise keeps half of them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,13 +158,12 @@ def fit_scorer(
     cost: Cost = "generated",
     seed: int = 0,
     simple_rules: bool = True,
-    always_probe: bool = False,
 ) -> FittedScorer:
     """Fit a scorer on the episodes in the mask `fit`, and score all the episodes.
 
     With `same_tasks`, later episodes come from these same tasks, so the scorer may learn each task's history.
     With `simple_rules`, its priority is tuned for a single threshold, and may become a cap or an error count.
-    A probe needs hidden states in use, so it is kept only if it lowers the loss, unless `always_probe`.
+    A probe needs hidden states in use, so it is kept only if it clearly lowers the loss.
     """
     if kind == "stack" and not data.rows.activations:
         raise ValueError("the scorer `stack` needs activations, and these episodes have none")
@@ -172,7 +173,7 @@ def fit_scorer(
         return FittedScorer(scorer, data.scored(np.full(len(data.rows), 0.5)))
 
     with threadpool_limits(1):  # on fits this small, one thread is faster, and repeats to the bit
-        probes = _fit_probes(data, fit_rows, seed) if data.rows.activations and kind != "behaviour" else []
+        probes = fit_probes(data, fit_rows, seed) if data.rows.activations and kind != "behaviour" else []
         best_probe = min(probes, key=lambda probe: probe.loss, default=None)
         if kind == "stack" and best_probe:
             # The fitters' libraries are slow to load, and applying a gate does not need them.
@@ -185,12 +186,11 @@ def fit_scorer(
             )
             fitted = FittedScorer(scorer, data.scored(scores))
         else:
-            candidates = [best_probe] if always_probe or best_probe is None else [None, best_probe]
-            fits = [
-                _fit_combined(data, fit, probe, same_tasks=same_tasks, cost=cost, seed=seed)
-                for probe in candidates
-            ]
-            fitted = min(fits, key=lambda each: _log_loss(data, fit_rows, each.table))
+            fitted = _fit_combined(data, fit, None, same_tasks=same_tasks, cost=cost, seed=seed)
+            if best_probe:
+                probed = _fit_combined(data, fit, best_probe, same_tasks=same_tasks, cost=cost, seed=seed)
+                if _is_clearly_better(probed.table, than=fitted.table, data=data, fit_rows=fit_rows):
+                    fitted = probed
             if simple_rules:
                 assert fitted.scorer.combined
                 combined, table = tune(fitted.scorer.combined, fitted.table, data=data, fit=fit, cost=cost)
@@ -206,7 +206,7 @@ class _Probe(NamedTuple):
     loss: float
 
 
-def _fit_probes(data: Dataset, fit_rows: np.ndarray, seed: int) -> list[_Probe]:
+def fit_probes(data: Dataset, fit_rows: np.ndarray, seed: int) -> list[_Probe]:
     from ...probes.fit_probe import fit_probe
 
     rows = data.rows
@@ -299,11 +299,17 @@ def _history_of(data: Dataset, fit: np.ndarray) -> tuple[History, np.ndarray]:
     return history, by_task[task] - by_group[data.groups]
 
 
-def _log_loss(data: Dataset, fit_rows: np.ndarray, scored: ScoreTable) -> float:
+def _is_clearly_better(scored: ScoreTable, *, than: ScoreTable, data: Dataset, fit_rows: np.ndarray) -> bool:
+    """Compare two scorers' out-of-fold log losses. The rows of one episode count as one sample."""
     episode = data.rows.episode[fit_rows]
-    scores = scored.scores[data.cells][fit_rows]
-    chance_of_outcome = np.where(data.table.success[episode], 1 - scores, scores)
-    return -float(xlogy(data.weights[episode], chance_of_outcome).sum())
+    credits = data.credits[episode]
+
+    def loss_by_episode(table: ScoreTable) -> np.ndarray:
+        failure = table.scores[data.cells][fit_rows]
+        losses = -xlogy(credits, 1 - failure) - xlogy(1 - credits, failure)
+        return np.bincount(episode, data.weights[episode] * losses)
+
+    return lead_in_errors(loss_by_episode(than), over=loss_by_episode(scored)) > PROBE_MARGIN
 
 
 class Replayed(NamedTuple):

@@ -446,7 +446,7 @@ class Gate(SessionSource):
         teaches = not outcome.errored if state.settings.aim == "collection" else outcome.reward is not None
         if teaches and outcome.turns:
             kept = replace(example, past=past, scores=())
-            if state.settings.scorer == "behaviour":
+            if state.settings.scorer == "behaviour" or not state.keeps_states:
                 kept = kept.with_layers(())
             state.window.add(kept, most_episodes=state.settings.window, layer=state.kept_layer)
 

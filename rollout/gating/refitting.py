@@ -33,18 +33,27 @@ class Refit(NamedTuple):
     success_priorities: list[tuple[float, float]]
     """For each success, its highest out-of-fold priority and how many episodes it stands for."""
     compared_layers: bool
-    """Whether the probe's layer was chosen among several, on a full window."""
+    """Whether it tried probes on several layers, on a full window."""
+    rejected_probes: bool = False
+    """Whether it tried any probe on a full window, and found that none adds to the text."""
 
 
 def refit(window: Window, settings: Settings) -> Refit:
     # A stored window may hold episodes whose text was not read, for a scorer that did not need it.
     examples = [each for each in window if not each.checkpoints or each.checkpoints[0].text]
     data = dataset_of(examples)
-    compared_layers = window.is_full and len(data.rows.activations) > 1
     if settings.aim == "collection":
-        return Refit(_fit_for_collection(examples, data, settings), [], compared_layers)
-    forecaster, success_priorities = _fit_for_training(data, settings)
-    return Refit(forecaster, success_priorities, compared_layers)
+        forecaster = _fit_for_collection(examples, data, settings)
+        success_priorities = []
+    else:
+        forecaster, success_priorities = _fit_for_training(data, settings)
+    layers_tried = len(data.rows.activations) if window.is_full else 0
+    return Refit(
+        forecaster,
+        success_priorities,
+        compared_layers=layers_tried > 1,
+        rejected_probes=layers_tried > 0 and forecaster.layer is None,
+    )
 
 
 def _fit_scorer(data: Dataset, settings: Settings, *, simple_rules: bool) -> FittedScorer:
@@ -55,7 +64,6 @@ def _fit_scorer(data: Dataset, settings: Settings, *, simple_rules: bool) -> Fit
         cost=settings.cost,
         seed=settings.seed,
         simple_rules=simple_rules,
-        always_probe=True,
     )
     if fitted.table.priorities is None:
         raise ValueError("no turn of the latest episodes has all the signals that most of them have")

@@ -14,6 +14,7 @@ from threading import RLock
 
 from .background import Spawn, refit_in_background, warm_up
 from .refitting import Refit, refit
+from .session import warn_once
 from .state import GateState
 from .window import LEAST_OF_EACH_OUTCOME, LEAST_TO_FIT
 
@@ -21,12 +22,17 @@ log = logging.getLogger(__name__)
 
 RECENT_SUCCESSES = 500
 """An online gate sets its threshold on this many of the latest successes."""
-WINDOWS_ON_ONE_LAYER = 4
-"""After choosing a layer, the gate keeps only that one for this many windows, and then compares all again."""
+WINDOWS_BETWEEN_COMPARISONS = 4
+"""After choosing a layer or none, the gate keeps no other for this many windows, and then tries all again."""
 GROWTH = {"training": 1.0, "collection": 0.4}
 """Early in a run, the episodes grow by this share between refits. A stale rule costs a collection more."""
 WARM_UP_AFTER = 8
 """The fitting process starts after this many episodes, well before the first fit can."""
+
+_STATES_DO_NOT_PAY = (
+    "Hidden states do not improve the gate's forecasts on this job, so it has stopped reading them. It tries "
+    "them again after %d episodes, and the metric gate/probe_layer shows whether it uses them"
+)
 
 
 class RefitSchedule:
@@ -133,10 +139,21 @@ class RefitSchedule:
         state.forecaster = fitted.forecaster
         state.success_priorities = fitted.success_priorities[-RECENT_SUCCESSES:]
         state.fits += 1
-        if fitted.compared_layers:
-            state.kept_layer = fitted.forecaster.layer
-            state.window.keep_layer(state.kept_layer)
-            state.compare_layers_at = state.accounts.episodes + WINDOWS_ON_ONE_LAYER * state.settings.window
+        if fitted.compared_layers or fitted.rejected_probes:
+            self._keep_only(fitted.forecaster.layer)
+
+    def _keep_only(self, layer: int | None) -> None:
+        """Until the layers are next compared, keep the hidden states of this layer, or of none."""
+        state = self._state
+        pause = WINDOWS_BETWEEN_COMPARISONS * state.settings.window
+        state.compare_layers_at = state.accounts.episodes + pause
+        state.kept_layer = layer
+        state.keeps_states = layer is not None
+        if state.keeps_states:
+            state.window.keep_layer(layer)
+        else:
+            state.window.drop_states()
+            warn_once(_STATES_DO_NOT_PAY, pause)
 
 
 def _in_event_loop() -> bool:

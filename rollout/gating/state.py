@@ -60,6 +60,8 @@ class GateState(BaseModel, arbitrary_types_allowed=True):
     adopt_refit_at: int = 0
     kept_layer: int | None = None
     """The one layer whose hidden states the window keeps. While this is None, it keeps all of them."""
+    keeps_states: bool = True
+    """This is false while the window keeps no hidden states, because they added nothing to the text."""
     compare_layers_at: int = 0
     """This, `next_fit_at` and `adopt_refit_at` are counts of episodes."""
 

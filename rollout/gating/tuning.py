@@ -40,7 +40,7 @@ def tune(
 
     # A weighted mean of the candidates follows noise far less than the best one of them would.
     saved = {patience: saved_by_unit(_with_patience(table, patience)) for patience in PATIENCES}
-    leads = np.array([_lead(each, over=saved[0]) for each in saved.values()])
+    leads = np.array([lead_in_errors(each, over=saved[0]) for each in saved.values()])
     weights = np.array(list(PATIENCES.values())) * np.exp(SHARPNESS * (leads - leads.max()))
     patience = round(float(np.average(list(PATIENCES), weights=weights)), 2)
     table = _with_patience(table, patience)
@@ -51,7 +51,7 @@ def tune(
         rules[name] = data.scored(table.scores[data.cells], counts)
     saved_by_rule = {name: saved_by_unit(rule) for name, rule in rules.items()}
     best = max(rules, key=lambda name: saved_by_rule[name].sum())
-    if _lead(saved_by_rule[best], over=saved_by_unit(table)) > MARGIN:
+    if lead_in_errors(saved_by_rule[best], over=saved_by_unit(table)) > MARGIN:
         return combined.model_copy(update={"ranking": best}), rules[best]
     return combined.model_copy(update={"patience": patience}), table
 
@@ -62,9 +62,9 @@ def _with_patience(table: ScoreTable, patience: float) -> ScoreTable:
     return replace(table, priorities=table.priorities - discount, in_sample=table.in_sample - discount)
 
 
-def _lead(saved: np.ndarray, *, over: np.ndarray) -> float:
-    """Return by how many standard errors the first saves more, from each one's savings on each unit."""
-    gaps = saved - over
+def lead_in_errors(values: np.ndarray, *, over: np.ndarray) -> float:
+    """Return by how many standard errors the first sum is larger, from two values for each sample."""
+    gaps = values - over
     return float(gaps.sum() / (np.linalg.norm(gaps) + 1e-9))
 
 

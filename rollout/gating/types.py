@@ -76,6 +76,8 @@ class SessionSetup:
     """The layer whose hidden state the scorer reads."""
     keep_layers: tuple[int, ...] = ()
     """The layers to record for later fits."""
+    keeps_states: bool = True
+    """Whether later fits want any hidden states."""
     characters: bool = False
     """Whether the scorer counts characters in place of tokens."""
     reads_text: bool = True

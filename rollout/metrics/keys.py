@@ -92,6 +92,10 @@ KEYS: dict[str, dict[str, str]] = {
             "The most aborts that the latest batch may make; 0 before the first fit, and None if there is "
             "no limit. (G)"
         ),
+        "gate/probe_layer": (
+            "The layer whose hidden state the latest batch's scorer reads, or None if it reads none. It is 0 "
+            "for an `activation` that was given without a layer's number. (G)"
+        ),
         "gate/fits": "How often the scorer has been fitted. (G)",
         "recall/bound": (
             "The lower bound on the recall that the `anytime` guarantee keeps above the target. (G)"

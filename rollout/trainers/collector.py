@@ -56,8 +56,9 @@ class TrainingCollector(Collector):
 
     The gate is refitted on the last `training.window` episodes. On Ray, no batch waits for a refit, so two
     runs of one seed may differ. Episodes record all of `probes.layers` until they fill the window, and each
-    refit chooses a layer for its probe (a ridge regression on that hidden state). Only that layer is recorded
-    for the next four windows, and then the choice is made again.
+    refit chooses a layer for its probe (a ridge regression on that hidden state), or none if no probe clearly
+    improves its forecasts. Only that layer, if any, is recorded for the next four windows. Then the choice is
+    made again.
     """
 
     audits_first = True

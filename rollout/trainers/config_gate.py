@@ -85,9 +85,9 @@ def restore_gate(gate: Gate, folder: str | PathLike[str], layers: tuple[int, ...
 
 
 def setup_for(batch: GateBatch, task: str, visit: int, layers: tuple[int, ...] = ()) -> SessionSetup:
-    """Return a group's setup. Its episodes record all of `layers`, unless the gate has chosen one of them."""
+    """Return a group's setup. Its episodes record all of `layers`, unless the gate has chosen one or none."""
     setup = batch.setup(task, visit)
-    if layers and setup.keep_layers:
+    if (layers and setup.keep_layers) or not setup.keeps_states:
         return setup
     return replace(setup, keep_layers=layers)
 

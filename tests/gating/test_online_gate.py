@@ -1,5 +1,6 @@
 """The gate that learns as it goes, through the public API."""
 
+import itertools
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from benchmarks.online import trial
 from doomcut import Gate, Outcome
 from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.examples import Example
+from doomcut.rollout.gating.session import warn_once
 from support.gates import flags_from, run, transcript, turn
 
 
@@ -91,6 +93,24 @@ def test_it_changes_its_layer_when_another_comes_to_tell_more():
         session.finish(float(wins), turn() * 2)
         layers.append(session.setup.layer)
     assert (layers[250], layers[-1]) == (4, 8)
+
+
+def test_it_keeps_hidden_states_only_while_they_add_to_the_text(caplog, tmp_path):
+    warn_once.cache_clear()
+    gate, rng, setups = Gate(window=100, refit_every=50, seed=0), np.random.default_rng(0), []
+    for number, wins in enumerate(rng.random(1000) < 0.5):
+        session = gate.start(f"task {number}")
+        session.check(turn(), activation={4: rng.normal(size=2) + 3 * wins * (number >= 300)})
+        session.finish(float(wins), turn() * 2)
+        setups.append(session.setup)
+        if number == 400:
+            assert gate.metrics()["gate/probe_layer"] is None
+            assert not any(each.checkpoints[0].activations for each in gate.snapshot().window)
+            gate.save(tmp_path)
+    assert [key for key, _ in itertools.groupby(each.keeps_states for each in setups)] == [True, False, True]
+    assert not Gate.load(tmp_path).start("task").setup.keeps_states
+    assert gate.metrics()["gate/probe_layer"] == 4
+    assert caplog.text.count("has stopped reading them. It tries them again after 400 episodes") == 1
 
 
 def test_a_saved_gate_goes_on_as_the_original_does(tmp_path):

@@ -64,10 +64,9 @@ def test_combined_beats_either_input_when_each_holds_part_of_the_answer():
     assert held_out_auc(data, both.table) > 0.03 + max(alone)
 
 
-def test_a_probe_that_adds_nothing_is_left_out_unless_the_gate_is_online():
+def test_a_probe_that_adds_nothing_is_left_out():
     data = dataset_of([each.with_layers([1]) for each in examples(in_signal=1.5)])
     assert fit_scorer(data, first_half(data)).scorer.layer is None
-    assert fit_scorer(data, first_half(data), always_probe=True).scorer.layer == 1
 
 
 def test_recognising_a_task_earns_nothing():

@@ -5,6 +5,7 @@ import re
 import runpy
 import time
 from concurrent.futures import wait
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 from doomcut.rollout import EpisodeSpec, StopReason, Turn, TurnStatus, load_config
 from doomcut.rollout.gating import files
 from doomcut.rollout.gating.background import refit_in_background
+from doomcut.rollout.gating.dataset import decisions_of
 from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.runtime.recovery import Supervisor
 from doomcut.rollout.storage.records import from_parquet, to_parquet
@@ -274,6 +276,31 @@ def test_once_a_refit_has_chosen_a_layer_no_other_is_shipped(config):
         while len(layers) < 40 and [key for key, _ in itertools.groupby(layers)] != [2, 1, 2]:
             layers += {len(episode.layers) for episode in episodes_of(collector.collect(TASKS, 1))}
     assert [key for key, _ in itertools.groupby(layers)] == [2, 1, 2]
+
+
+def test_no_layer_is_recorded_while_hidden_states_tell_nothing(config):
+    settings = ["training.window=64", "training.refit_every=64", "limits.reply_tokens=4", "gate.mode=shadow"]
+    rng = np.random.default_rng(0)
+    layers = []
+    with TrainingCollector(load_config(config, settings)) as collector:
+        for _ in range(8):
+            collector.submit(TASKS, 1)
+            episodes = episodes_of(collector.take(rewards_follow=True))
+            collector.set_rewards(rng.integers(2, size=len(episodes)))
+            layers += {len(episode.layers) for episode in episodes}
+    assert [key for key, _ in itertools.groupby(layers)][:3] == [2, 0, 2]
+
+
+def test_the_gate_learns_the_same_from_what_its_session_read_as_from_the_record(collector, history):
+    finished = [each for each in episodes_of(collector.collect(TASKS, 1)) if each.reward is not None]
+    assert finished and all(episode.checkpoints for episode in finished)
+    for episode in finished:
+        carried = episode.example().checkpoints
+        read_again = decisions_of(replace(episode, checkpoints=None).example())
+        for first, second in zip(carried, read_again, strict=True):
+            assert (first.signals, first.text[:4]) == (second.signals, second.text[:4])
+            np.testing.assert_equal(first.activations, second.activations)
+            assert tuple(first.activations) == episode.layers
 
 
 def test_without_its_scorer_a_batch_runs_on(collector, history):
