@@ -19,6 +19,7 @@ BENCHMARKS = (
     "evaluation",
     "faults",
     "forecast",
+    "hidden-states",
     "isolation",
     "logs",
     "long-episodes",

@@ -1,10 +1,11 @@
-"""Clone TextCraft's solver into a very small Llama, for training experiments on a CPU.
+"""Clones a scripted solver into a very small Llama, for training experiments on a CPU.
 
 `python -m benchmarks.small_policy FOLDER` saves it in the Hugging Face format.
 """
 
 import itertools
 import logging
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +24,8 @@ from doomcut.rollout.config import WarmStartConfig
 from doomcut.rollout.engines.hf.engine import find_device
 from doomcut.scripts.console import show_logs
 
+from .shopper import Shopper, skimming
+
 log = logging.getLogger("doomcut.small_policy")
 
 TEMPLATE = (
@@ -33,26 +36,52 @@ BATCH = 8
 RATE = 2e-3
 
 
-def make_tokenizer(suite: Suite) -> Any:
-    """About one token a word."""
+def textcraft_tokenizer(suite: Suite) -> Any:
     env = suite.make()
     texts = [env.reset(seed=0, options={"task": task})[0] for task in suite.task_names()]
     texts += [message["content"] for message in suite.build_prompt().messages()] * 10
     for task, actions in itertools.islice(suite.demonstrations([1, 2, 3]), 300):
         env.reset(seed=0, options={"task": task})
-        texts += [text for action in actions for text in (action, *(env.step(action)[0] for _ in range(2)))]
+        for action in actions:
+            answer = env.step(action)[0]
+            answer_to_repeat = env.step(action)[0]  # it is often an error, whose words need tokens too
+            texts += [action, answer, answer_to_repeat]
+    return _tokenizer(texts, words=r" ?[A-Za-z]+| ?\d+|\s|.")
+
+
+def webshop_tokenizer(suite: Shopper) -> Any:
+    env = suite.make()
+    texts = [message["content"] for message in suite.build_prompt().messages()] * 100
+    for task, actions in itertools.islice(suite.demonstrations(), 1000):
+        texts.append(env.reset(seed=0, options={"task": task})[0])
+        for action in actions:
+            texts += [action, env.step(action)[0]]
+    # Each product's code becomes a token of its own, so the other tokens are not spent on codes.
+    codes = [code.decode() for code in suite.catalogue.asins.tolist()]
+    any_code = re.compile("|".join(map(re.escape, codes)))
+    texts = [any_code.sub("", text) for text in texts]
+    # A separator takes the space after it, so a word is the same token on a page and inside an action.
+    words = r" ?\[SEP\] ?|Find me |: |\w+\[| ?[A-Za-z0-9]+|\s|."
+    tokenizer = _tokenizer(texts, words=words, normalizer=skimming())
+    tokenizer.add_tokens(codes)
+    return tokenizer
+
+
+def _tokenizer(texts: list[str], *, words: str, normalizer: Any = None) -> Any:
+    """Return a tokenizer with about one token for each match of the pattern `words`."""
     core = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex(r" ?[A-Za-z]+| ?\d+|\s|."), "isolated")
-    core.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    core.decoder = decoders.ByteLevel()
-    controls = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    core.train_from_iterator(
-        texts,
-        trainers.BpeTrainer(
-            vocab_size=2048, special_tokens=controls, initial_alphabet=alphabet, show_progress=False
-        ),
+    core.normalizer = normalizer
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(words), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     )
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=2048,
+        special_tokens=["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(texts, trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", chat_template=TEMPLATE
     )
@@ -138,14 +167,22 @@ def main(
     width: Annotated[int, typer.Option(min=32, help="A multiple of 32.")] = 128,
     layers: Annotated[int, typer.Option(min=1)] = 3,
     device: Annotated[str, typer.Option(help="`cpu`, `cuda`, `mps` or `auto`.")] = "cpu",
+    shop: Annotated[
+        Path | None,
+        typer.Option(help="A folder of WebShop's data. With it, a scripted shopper is cloned instead."),
+    ] = None,
 ) -> None:
     if out.exists():
         raise typer.BadParameter(f"{out} exists")
     show_logs()
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)
-    suite = load_config("small-policy").env
-    tokenizer = make_tokenizer(suite)
+    if shop:
+        suite = Shopper(data_dir=str(shop), split="train", prompt="plain")
+        tokenizer = webshop_tokenizer(suite)
+    else:
+        suite = load_config("small-policy").env
+        tokenizer = textcraft_tokenizer(suite)
     model = make_model(tokenizer, width, layers).to(find_device(device))
     recipe = WarmStartConfig(demonstrations=steps * BATCH, depths=[1, 2, 2, 3])
     clone(model, demonstrations(suite, Chat(tokenizer, suite.build_prompt()), recipe))

@@ -8,7 +8,7 @@ from doomcut.calibration.files import write_atomically
 
 from .clipping import measure_clipping
 from .replays import GATES, compare, read_settings
-from .rl.job import Goals, Out, Overrides, Policy, config_of, fit_for, policy_in
+from .rl.job import Out, Overrides, Policy, config_of, fit_for, policy_in
 from .sheets import print_sheet
 from .sketches import stored_collection
 
@@ -17,7 +17,7 @@ def main(
     out: Out,
     overrides: Overrides = None,
     policy: Policy = None,
-    goals: Goals = 100,
+    goals: Annotated[int, typer.Option(min=1, help="How many TextCraft tasks to use.")] = 100,
     groups: Annotated[
         int, typer.Option(min=4, help="Groups to collect, each of 8 episodes of one task.")
     ] = 512,

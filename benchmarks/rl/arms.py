@@ -1,82 +1,92 @@
-"""The arms of the comparison, and the search that tunes each on seeds of its own."""
+"""The arms of the comparison, with the values that were tried for each on each job."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .job import GROUP
+from .learner import Advantages
 from .run import Run
 
-TUNING_SEED = 100
-PLAIN, OURS, OUR_PPO = "plain GRPO", "doomcut", "PPO with doomcut"
+PLAIN = "plain GRPO"
+CAP = "token cap"
+DYNAMIC = "cap and dynamic sampling"
+OURS = "doomcut"
+OUR_PPO = "PPO with doomcut"
+
+
+class Knobs(NamedTuple):
+    """What is tuned. doomcut's gate has none: it keeps its defaults."""
+
+    rate: float
+    episodes: int = 64
+    token_cap: int | None = None
+
+
+TRIED: dict[str, dict[str, list[Knobs]]] = {
+    "textcraft": {
+        PLAIN: [Knobs(2e-4), Knobs(5e-4)],
+        CAP: [Knobs(2e-4, token_cap=60), Knobs(2e-4, token_cap=40)],
+        DYNAMIC: [Knobs(2e-4, episodes=32, token_cap=60), Knobs(2e-4, token_cap=60)],
+        OURS: [Knobs(2e-4), Knobs(5e-4)],
+    },
+    "deep": {
+        PLAIN: [Knobs(2e-4), Knobs(5e-4)],
+        CAP: [Knobs(2e-4, token_cap=60), Knobs(2e-4, token_cap=90)],
+        DYNAMIC: [Knobs(2e-4, episodes=32, token_cap=60), Knobs(2e-4, token_cap=60)],
+        OURS: [Knobs(2e-4), Knobs(5e-4)],
+    },
+    "webshop": {
+        PLAIN: [Knobs(2e-4), Knobs(5e-4)],
+        CAP: [Knobs(2e-4, token_cap=55), Knobs(2e-4, token_cap=35)],
+        DYNAMIC: [Knobs(2e-4, episodes=32, token_cap=55), Knobs(2e-4, token_cap=55)],
+        OURS: [Knobs(2e-4), Knobs(5e-4)],
+    },
+}
+"""Every arm of a job has as many trials as the others. The first of each did best, and is the default.
+
+The capped arms start from plain GRPO's best rate, and dynamic sampling from the best cap too. In each job,
+the first cap spares at least 98% of the starting policy's successes.
+"""
 
 
 @dataclass(frozen=True)
 class Arm:
-    changes: dict[str, Any]
-    """To a `Run`. The rate, the batch and the cap are where the search starts."""
+    tuned_as: str
+    """The arm whose trials give its knobs."""
     settings: tuple[str, ...] = ()
-    like: str | None = None
-    """The arm whose tuned values it starts from."""
-    knobs: tuple[str, ...] = ("rate", "episodes")
-    rate_factor: float = 1
-    batch_factor: float = 1
-    """Both are on the values of that arm."""
+    advantages: Advantages = "doomcut"
+    dynamic: bool = False
+    is_ppo: bool = False
 
-    def run(self, base: Run) -> Run:
-        return base.model_copy(update=self.changes | {"settings": (*base.settings, *self.settings)})
+    def run(self, base: Run, knobs: Knobs, *, rate_factor: float = 1, batch_factor: float = 1) -> Run:
+        changes: dict[str, Any] = {
+            "settings": (*base.settings, *self.settings),
+            "advantages": self.advantages,
+            "dynamic": self.dynamic,
+            "ppo": base.ppo if self.is_ppo else None,
+            # PPO takes two steps on each batch.
+            "rate": knobs.rate * rate_factor / (2 if self.is_ppo else 1),
+            "episodes": GROUP * max(1, round(knobs.episodes * batch_factor / GROUP)),
+            "token_cap": knobs.token_cap,
+        }
+        return base.model_copy(update=changes)
 
 
 _OFF = ("gate.mode=off",)
-_GRPO_KNOBS = ("rate", "episodes", "advantages")
 CONTROLS = {
-    # To average over the batch's tokens instead lets the long failures drown the rest, and learns far less.
-    PLAIN: Arm({"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 64}, _OFF, knobs=_GRPO_KNOBS),
-    "half the batch": Arm({}, like=PLAIN, knobs=("rate",), rate_factor=0.5, batch_factor=0.5),
-    "dynamic sampling": Arm(
-        {"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 64, "dynamic": True},
-        _OFF,
-        knobs=_GRPO_KNOBS,
-    ),
-    "token cap": Arm(
-        {"advantages": "grpo_by_sequence", "rate": 2e-4, "episodes": 64, "token_cap": 60},
-        _OFF,
-        knobs=("token_cap", *_GRPO_KNOBS),
-    ),
-    "shadow mode": Arm({"rate": 2e-4, "episodes": 128}, ("gate.mode=shadow",)),
-    OURS: Arm({"rate": 2e-4, "episodes": 64}),
+    PLAIN: Arm(PLAIN, _OFF, advantages="grpo"),
+    CAP: Arm(CAP, _OFF, advantages="grpo"),
+    DYNAMIC: Arm(DYNAMIC, _OFF, advantages="grpo", dynamic=True),
+    OURS: Arm(OURS),
 }
 ABLATIONS = {
-    name: Arm({}, (f"training.{setting}",), OURS, ())
-    for name, setting in {
-        "the group's baseline": "baseline=group",
-        "one random draw": "stopping=one_coin",
-        "no choice of tasks": "choose_tasks=false",
-        "no skipping learner": "skip_below=0",
-    }.items()
+    "the group's baseline": Arm(OURS, ("training.baseline=group",)),
+    "one random draw": Arm(OURS, ("training.stopping=one_coin",)),
+    "no choice of tasks": Arm(OURS, ("training.choose_tasks=false",)),
+    "no skipping learner": Arm(OURS, ("training.skip_below=0",)),
 }
 PPO = {
-    "plain PPO": Arm({"rate": 1e-4, "episodes": 64}, _OFF),
-    OUR_PPO: Arm({"rate": 1e-4, "episodes": 64}),
+    "plain PPO": Arm(PLAIN, _OFF, is_ppo=True),
+    OUR_PPO: Arm(PLAIN, is_ppo=True),
 }
 ARMS = CONTROLS | ABLATIONS | PPO
-
-
-def climb(start: Run, knobs: tuple[str, ...], reward: Callable[[Run], float], trials: int) -> Run:
-    """Move to the first neighbour that does better, until none does or `trials` others have been tried."""
-    best, seen = start, {start}
-    while len(seen) <= trials and (other := next((n for n in _near(best, knobs) if n not in seen), None)):
-        seen.add(other)
-        best = max(best, other, key=reward)
-    return best
-
-
-def _near(run: Run, knobs: tuple[str, ...]) -> Iterator[Run]:
-    cap = run.token_cap or 0
-    steps = {
-        "rate": (run.rate * 2, run.rate / 2),
-        "episodes": (run.episodes * 2, max(GROUP, run.episodes // 2)),
-        "token_cap": (round(cap * 1.5), round(cap / 1.5)),
-        "advantages": ("grpo", "grpo_by_sequence"),
-    }
-    return (run.model_copy(update={knob: steps[knob][side]}) for side in (0, 1) for knob in knobs)

@@ -10,8 +10,9 @@ from doomcut.rollout import Config
 from doomcut.rollout.engines.hf.engine import load_model
 from doomcut.rollout.trainers import Batch, grpo_advantages, micro_batches
 
-Advantages = Literal["doomcut", "grpo", "grpo_by_sequence"]
-"""`grpo` divides by each group's spread, as TRL and verl do. The other also divides by each row's length."""
+Advantages = Literal["doomcut", "grpo"]
+"""`grpo` divides by each group's standard deviation, and takes a mean over each episode's tokens. A mean over
+the batch's tokens instead lets the long failures drown the rest, and learns far less."""
 
 WARM_UP = 8
 """Steps. Adam's first move every weight by the whole rate, which harms the policy."""
@@ -48,6 +49,5 @@ class Learner:
         for group in np.unique(batch.groups[batch.usable]):
             rewards = batch.rewards[rows := (batch.groups == group) & batch.usable]
             scaled[rows] = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-        if self._kind == "grpo_by_sequence":
-            scaled *= TOKENS / np.maximum(1, batch.loss_mask.sum(axis=1))
+        scaled *= TOKENS / np.maximum(1, batch.loss_mask.sum(axis=1))
         return batch.loss_mask * scaled[:, None]

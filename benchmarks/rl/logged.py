@@ -29,11 +29,13 @@ def logged_run(out: Path) -> Path:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # sharp attention makes many, which slow a backward pass on a CPU
     size = fit_for([])
-    config = config_of(policy_in(out, size), *size.settings, "runtime=local", "gate.mode=off")
+    config = config_of(
+        policy_in(out, size), *size.settings, "limits.turns=12", "runtime=local", "gate.mode=off"
+    )
     goals = goals_of(config, GOALS)
     rng = random.Random(0)
     drawn = (goal for _ in itertools.count() for goal in rng.sample(goals, len(goals)))
-    learner = Learner(config, RATE, "grpo_by_sequence")
+    learner = Learner(config, RATE, "grpo")
     lines = []
     with TrainingCollector(config) as collector:
         for step in range(STEPS):

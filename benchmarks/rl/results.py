@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..sheets import Sheet
-from .run import Result, Run
+from .run import PARTS, Result, Run
 
 _TOKENS, _SECONDS, _REWARD = range(3)
 
@@ -22,23 +22,29 @@ class Trained:
 
     @property
     def curves(self) -> np.ndarray:
-        """`[seeds, points, (tokens, seconds, reward)]`."""
-        points = (
-            start.points + result.points for start, result in zip(self.starts, self.results, strict=True)
-        )
-        return np.array([[(each.tokens, each.seconds, each.reward) for each in row] for row in points])
+        """`[seeds, points, (generated tokens, seconds, reward)]`."""
+        curves = []
+        for start, result in zip(self.starts, self.results, strict=True):
+            curves.append(
+                [(each.generated, each.seconds, each.reward) for each in start.points + result.points]
+            )
+        return np.array(curves)
 
 
 def cost_to_reach(curves: np.ndarray, plain: np.ndarray) -> np.ndarray:
-    """Tokens and seconds until the mean curve first meets the plain final reward, over the plain arm's."""
+    """Return the tokens and seconds that reach the plain arm's final reward, as shares of its own."""
     goal = plain[:, -1, _REWARD].mean()
 
     def cost(curve: np.ndarray) -> np.ndarray:
         reached = np.flatnonzero(curve[:, _REWARD] >= goal - 1e-12)
-        if not len(reached) or not reached[0]:  # never, or the plain arm learnt nothing
-            return np.full(2, math.nan if len(reached) else math.inf)
-        before, after = curve[reached[0] - 1 : reached[0] + 1]
-        return (before + (goal - before[_REWARD]) / (after[_REWARD] - before[_REWARD]) * (after - before))[:2]
+        if not len(reached):
+            return np.full(2, math.inf)
+        if reached[0] == 0:  # the plain arm learnt nothing
+            return np.full(2, math.nan)
+        before = curve[reached[0] - 1]
+        change = curve[reached[0]] - before
+        point = before + change * (goal - before[_REWARD]) / change[_REWARD]
+        return point[[_TOKENS, _SECONDS]]
 
     return cost(curves.mean(axis=0)) / cost(plain.mean(axis=0))
 
@@ -50,12 +56,66 @@ def cost_range(curves: np.ndarray, plain: np.ndarray) -> np.ndarray:
     return np.quantile(np.nan_to_num(shares, nan=math.inf, posinf=math.inf), (0.1, 0.9), 0, method="nearest")
 
 
+def rewards_at_equal_time(arms: Mapping[str, Trained]) -> dict[str, np.ndarray]:
+    """Return each arm's reward on each seed, interpolated at the time when that seed's fastest arm ended."""
+    ends = np.min([trained.curves[:, -1, _SECONDS] for trained in arms.values()], axis=0)
+    rewards = {}
+    for name, trained in arms.items():
+        by_seed = zip(ends, trained.curves, strict=True)
+        rewards[name] = np.array([np.interp(end, own[:, _SECONDS], own[:, _REWARD]) for end, own in by_seed])
+    return rewards
+
+
+def rewards_sheet(title: str, arms: Mapping[str, Trained], ours: str) -> Sheet:
+    """The first arm is the plain one."""
+    plain_name, plain = next(iter(arms.items()))
+    at_equal_time = rewards_at_equal_time(arms)
+    rows = []
+    for name, trained in arms.items():
+        ends = trained.curves[:, -1]
+        rows.append(
+            [
+                name,
+                trained.run.tuned(),
+                " ".join(f"{reward:.3f}" for reward in ends[:, _REWARD]),
+                f"{ends[:, _SECONDS].mean():.0f}",
+                f"{at_equal_time[name].mean():.3f}",
+                "" if name == ours else _with_error(at_equal_time[ours] - at_equal_time[name]),
+                *_costs(trained, plain),
+            ]
+        )
+    rewards = plain.curves[..., _REWARD]
+    note = (
+        f"Rewards are from ungated episodes, and start at {rewards[:, 0].mean():.3f}. The gain of "
+        f"{plain_name} is {_with_error(rewards[:, -1] - rewards[:, 0])}. The lead is that of {ours} at "
+        "equal time, on the same seeds, with its standard error. The last two columns are the shares of the "
+        "plain arm's generated tokens and time that an arm needs for its final reward, with 80% intervals. "
+        "They are empty if the plain arm learnt nothing."
+    )
+    header = ["Arm", "Settings", "Final rewards", "Seconds", "At equal time", "Lead", "Tokens", "Time"]
+    return Sheet(f"{title}, against {plain_name}", header, rows, note)
+
+
+def _costs(trained: Trained, plain: Trained) -> list[str]:
+    shares = cost_to_reach(trained.curves, plain.curves)
+    lows, highs = cost_range(trained.curves, plain.curves)
+    cells = []
+    for share, low, high in zip(shares, lows, highs, strict=True):
+        if math.isnan(share):
+            cells.append("")
+        elif trained is plain or len(trained.results) == 1:
+            cells.append(_share(share))
+        else:
+            cells.append(f"{_share(share)} ({_share(low)} to {_share(high)})")
+    return cells
+
+
 def _share(value: float) -> str:
     return "never" if math.isinf(value) else f"{value:.0%}"
 
 
 def _standard_error(values: np.ndarray) -> np.ndarray:
-    """Of the mean over the seeds. With one seed it is 0."""
+    """Return that of the mean over the seeds. With one seed it is 0."""
     return values.std(axis=0) / max(1, len(values) - 1) ** 0.5
 
 
@@ -64,58 +124,55 @@ def _with_error(values: np.ndarray) -> str:
     return f"{values.mean():+.3f}{error}"
 
 
-def rewards_sheet(arms: Mapping[str, Trained], ours: str) -> Sheet:
-    """The first arm is the plain one."""
-    (name, plain), rows = next(iter(arms.items())), []
-    for arm, trained in arms.items():
-        curves, ranged = trained.curves, arm != name and len(trained.results) > 1
-        finals, tokens = curves[:, -1, _REWARD], f"{curves[:, -1, _TOKENS].mean() / 1000:,.0f}k"
-        lead = _with_error(arms[ours].curves[:, -1, _REWARD] - finals) if arm != ours else ""
-        shares = zip(cost_to_reach(curves, plain.curves), *cost_range(curves, plain.curves), strict=True)
-        reached = (
-            "" if math.isnan(share) else _share(share) + f" ({_share(low)} to {_share(high)})" * ranged
-            for share, low, high in shares
+def profile_sheet(title: str, arms: Mapping[str, Trained]) -> Sheet:
+    rows = []
+    for name, trained in arms.items():
+        seconds = np.mean([[each.seconds[part] for part in PARTS] for each in trained.results], axis=0)
+        rows.append(
+            [
+                name,
+                f"{np.mean([each.steps for each in trained.results]):.0f}",
+                f"{_mean_total(trained, 'episodes'):,.0f}",
+                f"{_mean_total(trained, 'aborted'):,.0f}",
+                f"{_mean_total(trained, 'groups_passed_over'):,.0f}",
+                f"{_mean_total(trained, 'recall_estimated'):.3f}",
+                *(f"{share:.0%}" for share in seconds / seconds.sum()),
+            ]
         )
-        rows.append([arm, trained.run.tuned(), f"{finals.mean():.3f}", lead, tokens, *reached])
+    header = [
+        "Arm",
+        "Steps",
+        "Episodes",
+        "Aborted",
+        "Groups passed over",
+        "Recall",
+        *map(str.capitalize, PARTS),
+    ]
     note = (
-        f"Rewards are from ungated episodes, over {len(plain.results)} seed(s), and start at "
-        f"{plain.curves[:, 0, _REWARD].mean():.3f}. The lead is that of {ours} on the same seeds, with its "
-        f"standard error. The last two columns are the shares of {name}'s tokens and time that an arm needs "
-        "for its final reward, with 80% intervals, and are empty if it learnt nothing."
+        "Collecting includes the gate and its refits. The recall is estimated, and ignores what a cap loses."
     )
-    header = ["Arm", "Settings", "Final reward", "Lead", "Generated", "Tokens", "Time"]
-    return Sheet(f"Against {name}", header, rows, note)
+    return Sheet(f"{title}: where the time went", header, rows, note)
 
 
-def profile_sheet(arms: Mapping[str, Trained]) -> Sheet:
-    rows, parts = [], ("collecting", "learning", "sending weights")
-    for arm, trained in arms.items():
-        results = trained.results
-        seconds = np.mean([[each.seconds[part] for part in parts] for each in results], axis=0)
-        episodes, recall = (
-            np.mean([each.metrics[f"total/{key}"] or math.nan for each in results])
-            for key in ("episodes", "recall_estimated")
-        )
-        learnt = np.mean([each.learnt_tokens for each in results]) / episodes
-        shares = (f"{each:.0%}" for each in seconds / seconds.sum())
-        rows.append([arm, f"{episodes:,.0f}", *shares, f"{learnt:.0f}", f"{recall:.3f}"])
-    header = ["Arm", "Episodes", *map(str.capitalize, parts), "Learner's tokens", "Recall"]
-    note = "Collecting includes the gate. The learner's tokens are for each episode. The recall is estimated."
-    return Sheet("Where the time went", header, rows, note)
+def _mean_total(trained: Trained, key: str) -> float:
+    return float(np.array([each.metrics[f"total/{key}"] for each in trained.results], float).mean())
 
 
-def plot(panels: Sequence[Mapping[str, Trained]]) -> Figure:
-    figure = Figure((10, 3.8 * len(panels)), layout="constrained")
-    for arms, pair in zip(panels, figure.subplots(len(panels), 2, sharey="row", squeeze=False), strict=True):
-        for column, (axes, label) in enumerate(zip(pair, ("Generated tokens", "Seconds"), strict=True)):
-            for arm, trained in arms.items():
-                spent, rewards = trained.curves[..., column].mean(axis=0), trained.curves[..., _REWARD]
-                # A seed's validations share their prompts, whose luck is already in the starting reward.
-                mean, error = rewards.mean(axis=0), _standard_error(rewards - rewards[:, :1])
-                [line] = axes.plot(spent, mean, marker="o", markersize=3, label=arm)
-                axes.fill_between(spent, mean - error, mean + error, color=line.get_color(), alpha=0.12, lw=0)
-            axes.set_xlabel(label)
-            axes.ticklabel_format(axis="x", scilimits=(-3, 4))
-        pair[0].set_ylabel("Reward of ungated episodes")
-        pair[1].legend(frameon=False)
+def plot(panels: Sequence[tuple[str, Mapping[str, Trained]]]) -> Figure:
+    """Draw reward against seconds, in a panel for each title and its arms."""
+    figure = Figure((4.2 * len(panels), 3.6), layout="constrained")
+    [row] = figure.subplots(1, len(panels), squeeze=False)
+    for axes, (title, arms) in zip(row, panels, strict=True):
+        for name, trained in arms.items():
+            seconds = trained.curves[..., _SECONDS].mean(axis=0)
+            rewards = trained.curves[..., _REWARD]
+            mean = rewards.mean(axis=0)
+            # A seed's validations share their prompts, whose luck is already in the starting reward.
+            error = _standard_error(rewards - rewards[:, :1])
+            [line] = axes.plot(seconds, mean, marker="o", markersize=3, label=name)
+            axes.fill_between(seconds, mean - error, mean + error, color=line.get_color(), alpha=0.12, lw=0)
+        axes.set_title(title)
+        axes.set_xlabel("Seconds of training")
+        axes.legend(frameon=False, fontsize="small")
+    row[0].set_ylabel("Reward of ungated episodes")
     return figure

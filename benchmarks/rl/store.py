@@ -39,12 +39,14 @@ def machine() -> str:
 
 
 class Store:
-    """Threads may share one. `jobs` runs go on at a time, each with one thread of torch."""
+    """Threads may share one. So many `processes` run at a time, each with one thread of torch."""
 
-    def __init__(self, folder: Path, jobs: int) -> None:
+    def __init__(self, folder: Path, processes: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._context = folder, [code_digest(), machine(), jobs]
-        self._pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+        self.folder = folder
+        self.processes = processes
+        self._context = [code_digest(), machine(), processes]
+        self._pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
 
     def __enter__(self) -> Self:
         return self
@@ -55,7 +57,8 @@ class Store:
     def path(self, run: Run) -> Path:
         config = run.config().model_dump(mode="json", exclude={"model": {"name"}})
         files = locate(run.policy, "the policy")[1], run.ppo and Path(run.ppo).read_text()
-        key = digest([*self._context, *files, config, run.model_dump(exclude={"policy", "ppo", "settings"})])
+        named_by_content = {"policy", "ppo", "source", "settings"}
+        key = digest([*self._context, *files, config, run.model_dump(exclude=named_by_content)])
         return self.folder / f"{key}.json"
 
     def result(self, name: str, run: Run) -> Result:

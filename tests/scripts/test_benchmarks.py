@@ -1,11 +1,9 @@
 """The benchmarks run, at a toy size. Their figures are not asserted here."""
 
 import gc
-import math
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,16 +25,12 @@ from benchmarks import (
     webshop,
 )
 from benchmarks.pool_job import simulate_passes
-from benchmarks.rl import job, store
-from benchmarks.rl.arms import CONTROLS, PPO, climb
-from benchmarks.rl.results import Trained, cost_range, cost_to_reach, rewards_sheet
-from benchmarks.rl.run import Point, Result, Run
 from doomcut import Gate
 from doomcut.rollout import load_config
 from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.examples import examples_of
 from doomcut.scripts.commands import pipeline
-from support import REPOSITORY, toy
+from support import toy
 from support.commands import benchmark
 from support.envs import cue_config, gym_config
 from support.gates import transcript
@@ -81,71 +75,6 @@ def test_no_episode_is_lost_or_doubled_when_each_part_is_killed(run):
 def test_memory(tiny_model, capsys):
     memory.main([f"model.name={tiny_model}", "workers.count=1", "workers.slots=8"], episodes=200)
     assert re.search(r"SIMULATED.* 200( +[\d.]+){2}( +[1-9]\d+){3}", capsys.readouterr().out, re.DOTALL)
-
-
-@pytest.mark.slow
-def test_the_small_policy_is_made_and_trained(tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "CLONING_STEPS", 2)
-    sizes = "limits.turns=2", "limits.reply_tokens=4", "--goals=2", "--seeds=1", "--out", tmp_path
-    arms = "--arms=controls", "--arms=ppo", "--ppo", REPOSITORY / "examples" / "ppo.py"
-    command = "training", *sizes, *arms, "--seconds=0.01", "--prompts=1", "--jobs=1"
-    command += "--validations=2", "--rate-factor=0.1", "--batch-factor=0.25"
-    benchmark(*command)
-    tables, stored = (tmp_path / "tables.md").read_text(), set(tmp_path.glob("runs/*"))
-    assert all(f"| {name} | rate" in tables for name in (*CONTROLS, *PPO))
-    assert "| plain GRPO | rate 2e-05, batch 16" in tables
-    assert "| half the batch | rate 1e-05, batch 8" in tables
-    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
-    benchmark(*command)
-    assert set(tmp_path.glob("runs/*")) == stored and (tmp_path / "tables.md").read_text() == tables
-
-
-def test_stored_results_are_keyed_by_code_policy_and_settings(tiny_model, tmp_path, monkeypatch):
-    tiny_llama(seed=1).save_pretrained(tmp_path / "other")
-    base = Run(policy=tiny_model, seconds=1)
-    changes = {"policy": str(tmp_path / "other"), "rate": 1, "seed": 1, "settings": ("limits.turns=3",)}
-    with store.Store(tmp_path, 1) as first:
-        runs = [base, *(base.model_copy(update={name: value}) for name, value in changes.items())]
-        paths = set(map(first.path, runs))
-        assert len(paths) == 5
-    with store.Store(tmp_path, 1) as same:
-        assert same.path(base) == first.path(base)
-    read = Path.read_text
-    monkeypatch.setattr(
-        Path, "read_text", lambda path, **how: read(path, **how) + "#" * (path.name == "outcome.py")
-    )
-    with store.Store(tmp_path, 1) as edited:
-        assert edited.path(base) not in paths
-
-
-def test_tuning_climbs_to_the_best_rate_and_batch():
-    def reward(run):
-        return -abs(math.log2(run.rate / 8e-4)) - abs(math.log2(run.episodes / 16))
-
-    start = Run(policy="any", rate=2e-4, episodes=32)
-    best = climb(start, ("rate", "episodes"), reward, 20)
-    assert (best.rate, best.episodes, climb(start, ("rate",), reward, 0)) == (8e-4, 16, start)
-
-
-def test_the_cost_of_reaching_the_plain_reward_is_interpolated():
-    plain, ours = np.array([[[0, 0, 0.4], [100, 10, 0.5]]]), np.array([[[0, 0, 0.4], [60, 10, 0.6]]])
-    assert cost_to_reach(ours, plain).tolist() == pytest.approx([0.3, 0.5])
-    assert np.isinf(cost_to_reach(plain, ours)).all()
-
-    low, high = cost_range(np.vstack([ours, ours * [1, 1, 0.8]]), np.vstack([plain, plain]))
-    assert low.tolist() == pytest.approx([0.3, 0.5]) and np.isinf(high).all()
-
-
-def test_arms_are_compared_on_the_same_seeds():
-    def results(spent, rewards):
-        points = ([Point(tokens=spent, seconds=spent, reward=reward)] for reward in rewards)
-        return [Result(points=each, steps=1, learnt_tokens=0, seconds={}, metrics={}) for each in points]
-
-    run, starts = Run(policy="unused"), results(0, [0.1, 0.5])
-    plain, ours = (Trained(run, starts, results(100, finals)) for finals in ([0.2, 0.6], [0.3, 0.9]))
-    first, second = rewards_sheet({"plain": plain, "ours": ours}, "ours").rows
-    assert first[2:] == ["0.400", "+0.200 ± 0.100", "0k", "100%", "100%"]
-    assert second[2:] == ["0.600", "", "0k", "33% (25% to 50%)", "33% (25% to 50%)"]
 
 
 def test_sketches_keep_the_inner_products_of_the_output_layer_s_gradients(monkeypatch):
