@@ -27,7 +27,7 @@ class Shopper(WebShopSuite):
         products = self.task_units()
         solvable = []
         for product in rng.permutation(np.unique(products)):
-            own_tasks = [tasks[place] for place in np.flatnonzero(products == product)]
+            own_tasks = [tasks[place] for place in np.flatnonzero(products == product).tolist()]
             plans = [(task, self._plan(task)) for task in own_tasks]
             plans = [(task, actions) for task, actions in plans if actions]
             if plans:

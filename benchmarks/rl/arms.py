@@ -32,7 +32,7 @@ TRIED: dict[str, dict[str, list[Knobs]]] = {
     "deep": {
         PLAIN: [Knobs(2e-4), Knobs(5e-4)],
         CAP: [Knobs(2e-4, token_cap=60), Knobs(2e-4, token_cap=90)],
-        DYNAMIC: [Knobs(2e-4, episodes=32, token_cap=60), Knobs(2e-4, token_cap=60)],
+        DYNAMIC: [Knobs(2e-4, token_cap=60), Knobs(2e-4, episodes=32, token_cap=60)],
         OURS: [Knobs(2e-4), Knobs(5e-4)],
     },
     "webshop": {

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .arms import ABLATIONS, ARMS, CONTROLS, OURS, PLAIN, PPO, TRIED, Knobs
 from .results import Trained
@@ -68,7 +69,7 @@ class Comparison:
         results = self._results(trials)
         return max(tried, key=lambda knobs: results[arm, knobs].points[-1].reward)
 
-    def _results(self, runs: Mapping[tuple[str, object], Run]) -> dict[tuple[str, object], Result]:
+    def _results(self, runs: Mapping[tuple[str, Any], Run]) -> dict[tuple[str, Any], Result]:
         """Each key begins with an arm's name."""
         labels = [f"{self.job}, {arm}" for arm, _ in runs]
         with ThreadPoolExecutor(self.store.processes) as threads:

@@ -1,6 +1,7 @@
 """Scores episodes with the gate's scorer, by text alone and with each way of reading hidden states."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from sklearn.decomposition import PCA
@@ -65,7 +66,7 @@ def _probe(states: np.ndarray, targets: np.ndarray, fit_rows: np.ndarray, groups
     inputs = StandardScaler().fit(states[fit_rows]).transform(states)
     known = (inputs[fit_rows], targets[fit_rows])
     folds = list(GroupKFold(FOLDS).split(*known, groups[fit_rows]))
-    search = RidgeCV(PENALTIES, cv=folds, scoring="neg_mean_squared_error").fit(*known)
+    search: Any = RidgeCV(PENALTIES, cv=folds, scoring="neg_mean_squared_error").fit(*known)
     outputs = search.predict(inputs)
     outputs[fit_rows] = cross_val_predict(Ridge(search.alpha_), *known, cv=folds)
     return outputs

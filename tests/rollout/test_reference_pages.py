@@ -88,7 +88,8 @@ def test_every_field_is_explained(page, kinds):
     for kind in kinds:
         explained = re.findall(r"^- `(\w+)[^`]*`: \S", section(page, f"`{kind.__name__}`"), re.M)
         unexplained = {field.name for field in dataclasses.fields(kind)} - set(explained)
-        assert unexplained == ({"setup"} if kind is EpisodeSpec else set())  # which is internal
+        internal = {EpisodeSpec: {"setup"}, Episode: {"checkpoints"}}
+        assert unexplained == internal.get(kind, set())
 
 
 def test_every_column_is_explained():
