@@ -52,6 +52,7 @@ nav:
       - docs/reference/logs.md
       - docs/reference/evaluation.md
       - docs/reference/forecast.md
+      - docs/reference/training-benchmark.md
       - docs/reference/trl.md
       - docs/reference/verl.md
       - docs/reference/loops.md
