@@ -156,8 +156,8 @@ class _Trainer:
         groups = self._collector.collect(goals, GROUP)
         for group in groups:
             for episode in group.episodes:
-                self.tokens["generated"] += sum(turn.tokens for turn in episode.steps)
-                self.tokens["prefilled"] += sum(turn.prefilled_tokens for turn in episode.steps)
+                self.tokens["generated"] += episode.generated_tokens
+                self.tokens["prefilled"] += episode.prefilled_tokens
         return groups
 
     def _mixed_groups(self) -> list[Group]:
