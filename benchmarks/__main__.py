@@ -15,6 +15,7 @@ BENCHMARKS = (
     "audits",
     "calibration",
     "check",
+    "clock",
     "collection",
     "evaluation",
     "faults",

@@ -122,12 +122,15 @@ def main(
     seeds: Annotated[int, typer.Option(min=1, help="Jobs to simulate from each file.")] = 3,
     tasks: Annotated[int, typer.Option(min=1, help="The size of the pool.")] = 100,
     passes: Annotated[int, typer.Option(min=WARM_UP_PASSES + 1, help="Passes over the pool.")] = 10,
-    choose_tasks: Annotated[bool, typer.Option(help="Without this, the gate only aborts.")] = True,
+    setting: Annotated[
+        list[str] | None, typer.Option(help="A setting of the gate, as `key=value`. May be repeated.")
+    ] = None,
 ) -> None:
     """Simulate training on a fixed pool of tasks, and compare a default gate with plain RLOO.
 
     The policy does not change. Both see the same episodes, and the first three passes are not counted.
     """
+    settings = dict(each.split("=", 1) for each in setting or ())
     rows = []
     gains = []
     for file in files:
@@ -135,7 +138,7 @@ def main(
         examples = examples_of(list(read_transcripts(file)), success_at=1.0)
         runs = []
         for seed in range(seeds):
-            gate = Gate(seed=seed, spawn=inline, choose_tasks=choose_tasks)
+            gate = Gate(seed=seed, spawn=inline, **settings)
             runs.append(Comparison.of(gate, simulate_passes(examples, tasks=tasks, passes=passes, seed=seed)))
             say(f"{name}, seed {seed}: {runs[-1].gain:.2f}")
         own_gains = [run.gain for run in runs]

@@ -18,8 +18,6 @@ TASKS = 32
 GROUP = 2
 EPOCHS = 2
 CLIP = 0.2
-TOKENS = 50
-"""A constant stands in for the count of tokens, which depends on the aborts."""
 
 
 class PPO:
@@ -65,7 +63,8 @@ class PPO:
         weights = batch.token_weights * kept
         parts = micro_batches(kept)
 
-        # 4. Weight every other term by `token_weights`, and divide by a constant.
+        # 4. Weight every other term by `token_weights`, and divide by the tokens that earlier batches had.
+        tokens = batch.scale.loss_tokens(planned)
         for _ in range(EPOCHS):
             self.optimizer.zero_grad()
             for part in parts:
@@ -77,7 +76,7 @@ class PPO:
                 ratio = (logprobs - values.new_tensor(batch.logprobs[part][mask])).exp()
                 gain = torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
                 value_loss = weight * (values - target) ** 2 / 2
-                ((value_loss - gain).sum() / (planned * TOKENS)).backward()
+                ((value_loss - gain).sum() / tokens).backward()
             self.optimizer.step()
         return sum(kept[part].size for part in parts)
 

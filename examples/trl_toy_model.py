@@ -44,7 +44,7 @@ def tool_tokenizer(words: list[str]) -> PreTrainedTokenizerFast:
 
 
 def demonstrate(
-    tokenizer: PreTrainedTokenizerFast, row: dict, thought: str, rng: random.Random
+    tokenizer: PreTrainedTokenizerFast, row: dict, rng: random.Random
 ) -> tuple[list[int], list[int]]:
     """The token ids of one episode, and their labels."""
     safe = Safe()
@@ -54,7 +54,7 @@ def demonstrate(
     labels = [IGNORED] * len(ids)
     for _ in range(9):
         number = safe.left[0] if safe.left and not safe.jammed and rng.random() > 0.2 else 0
-        reply = tokenizer.encode((thought + call(number) if safe.left else "Done.") + "<|im_end|>")
+        reply = tokenizer.encode((call(number) if safe.left else "Done.") + "<|im_end|>")
         if not safe.left:
             return ids + reply, labels + reply
         answer = f"\n<|im_start|>user\n<tool_response>\n{safe.dial(number)}\n</tool_response><|im_end|>\n"
@@ -63,8 +63,7 @@ def demonstrate(
     return ids, labels
 
 
-def teach(folder: str | Path, steps: int = 150, thought: str = "") -> str:
-    """`thought` comes before each call."""
+def teach(folder: str | Path, steps: int = 150) -> str:
     numbers = [number for row in PUZZLES for number in row["code"]]
     tokenizer, rng = tool_tokenizer([*map(call, [0, *numbers]), "Done."]), random.Random(0)
     shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6}
@@ -74,7 +73,7 @@ def teach(folder: str | Path, steps: int = 150, thought: str = "") -> str:
     optimizer = torch.optim.AdamW(model.parameters(), 4e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.01, steps)
     for _ in range(steps):
-        columns = zip(*(demonstrate(tokenizer, row, thought, rng) for row in PUZZLES * 3), strict=True)
+        columns = zip(*(demonstrate(tokenizer, row, rng) for row in PUZZLES * 3), strict=True)
         ids, labels = (
             torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, filler)
             for rows, filler in zip(columns, (0, IGNORED), strict=True)

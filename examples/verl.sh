@@ -11,7 +11,7 @@ for split in train test; do
 done
 
 python -m verl.trainer.main_ppo \
-    trainer.v1.trainer_mode=doomcut +doomcut=textcraft-qwen2.5-7b \
+    +doomcut=textcraft-qwen2.5-7b \
     algorithm.adv_estimator="$ESTIMATOR" \
     data.train_files=train.parquet data.val_files=test.parquet data.train_batch_size=128 \
     data.max_prompt_length=1024 data.max_response_length=7168 \

@@ -12,6 +12,7 @@ import numpy as np
 from .gating.draws import stable_hash
 from .gating.examples import Example
 from .gating.outcome import Outcome, checked_reward
+from .gating.scale import Scale
 from .gating.transcript import Transcript
 from .gating.types import Checkpoint, Message, SessionSetup, Signal
 
@@ -382,6 +383,8 @@ class Group:
     """The task's name."""
     episodes: tuple[Episode, ...]
     """In the order of their sample numbers."""
+    scale: Scale | None = None
+    """From a `TrainingCollector`: the estimates from earlier batches that `Batch.scale` gives."""
 
 
 def last_line(error: BaseException) -> str:

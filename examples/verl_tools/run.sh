@@ -23,5 +23,5 @@ python -m verl.trainer.main_ppo \
     reward.custom_reward_function.path="'$TASK'" \
     trainer.nnodes=1 trainer.n_gpus_per_node=1 trainer.save_freq=20 trainer.test_freq=20 \
     trainer.project_name=doomcut trainer.experiment_name="pages-$ESTIMATOR" \
-    trainer.v1.trainer_mode=doomcut +trainer.v1.doomcut.recall=0.9 +trainer.v1.doomcut.guarantee=expected \
+    +trainer.v1.doomcut.recall=0.9 +trainer.v1.doomcut.guarantee=expected \
     "$@"

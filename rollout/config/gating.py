@@ -160,6 +160,10 @@ class TrainingConfig(Section):
         ge=1,
         description="Episodes between fits of the scorer; fewer early in a run.",
     )
+    log_all: bool = Field(
+        default=_GATE.log_all,
+        description="Have TRL and verl log all of doomcut's metrics, and not only those under `verdict/`.",
+    )
     sleep: bool = Field(default=False, description="Free the workers' GPU memory while the trainer works.")
     baseline: Baseline = Field(
         default=_GATE.baseline,

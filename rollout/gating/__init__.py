@@ -10,6 +10,7 @@ It needs only messages and rewards, and loads neither torch nor Ray. Read it in 
 4. Why the recall holds: `budget` bounds the successes that an online gate's aborts have destroyed, and
    `batches` aborts no more than that bound allows. `fitting` calibrates a frozen gate's threshold instead.
 5. `gate` is the public object that joins these, and `accounts` estimates what it saved and lost.
+6. For trainers: `scale` keeps a loss's usual size, and `timing` and `verdict` say whether the gate pays.
 
 The other files prepare episodes for fitting (`examples`, `dataset`, `refitting`, `background`), store a gate
 (`state`, `files`, `migrations`), or set one up (`settings`, `adapting`).

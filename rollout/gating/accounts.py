@@ -205,6 +205,16 @@ class Accounts(BaseModel):
             high=self.aborted * (mean + margin),
         )
 
+    def passed_over_episodes(self) -> float:
+        """Estimate the episodes that `wants` kept from starting, from the exact count of their groups."""
+        sums = self.passed_over
+        return self.passed_over_groups * sums.weighted_episodes / max(1, sums.weighted_groups)
+
+    def passed_over_tokens(self) -> float:
+        """Estimate the tokens that those episodes would have generated."""
+        tokens_each = ratio(self.passed_over.tokens, self.passed_over.episodes) or 0.0
+        return self.passed_over_episodes() * tokens_each
+
     def recall(self) -> Estimate | None:
         """Estimate the share of the would-be successes that were kept. It is None until one succeeds."""
         if not self._estimable or not self.credit:
@@ -271,7 +281,7 @@ class Accounts(BaseModel):
             "episodes/unseen_tasks": self.unseen_tasks,
             "groups/wanted": self.wanted_groups,
             "groups/passed_over": self.passed_over_groups,
-            "groups/passed_over_tokens_estimated": self.passed_over.tokens,
+            "groups/passed_over_tokens_estimated": self.passed_over_tokens(),
             "stop/error": self.errors,
             "tokens/generated": self.generated,
             "audits/succeeded": self.audited_successes,
@@ -295,5 +305,5 @@ def _share_among(share: float, *, size: float) -> Estimate:
     return Estimate(value=share, low=min(low, share), high=max(high, share))
 
 
-def weighted_tokens(tokens: Sequence[int], values: Sequence[float]) -> float:
+def weighted_tokens(tokens: Sequence[float], values: Sequence[float]) -> float:
     return sum(count * value for count, value in zip(tokens, values, strict=True))

@@ -26,12 +26,26 @@ def as_gate(source: GateSource, spawn: Spawn | None = None) -> Gate:
     return Gate.load(path, spawn=spawn, **settings) if path else Gate(spawn=spawn, **settings)
 
 
+def split_success(source: GateSource, success: Any) -> tuple[GateSource, Any]:
+    """Take out a trainer's setting `success`, which may stand among the gate's settings."""
+    if not isinstance(source, Mapping):
+        return source, success
+    settings = dict(source)
+    return settings, settings.pop("success", success)
+
+
 def check_aim_is_training(aim: object) -> None:
     if aim == "collection":
         raise ValueError(
             'a trainer cannot use aim="collection". It stops the successes of hard tasks, and its few audits '
             "stand for hundreds of episodes each, which a clipped gradient cannot correct for. Leave aim out"
         )
+
+
+def check_can_train(gate: Gate) -> None:
+    check_aim_is_training(gate.settings.aim)
+    if gate.settings.mode == "abort" and not gate.settings.audit_probability:  # a frozen gate allows that
+        raise ValueError("training needs audit_probability above 0, since audits correct the gradient")
 
 
 def task_name(prompt: object) -> str:

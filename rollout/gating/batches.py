@@ -185,7 +185,7 @@ def open_frozen_batch(state: GateState) -> GateBatch:
     settings = state.settings
     policy = Policy.of(state.cascade)
     scored = settings.mode != "off"
-    may_abort = settings.mode == "abort" and settings.audit_probability < 1
+    may_abort = state.may_abort and settings.audit_probability < 1
     setup = SessionSetup(
         batch=0,
         seed=settings.seed,
@@ -224,7 +224,7 @@ def open_online_batch(state: GateState, episodes: int, concurrent: int = 1) -> G
     )
     state.next_batch += 1
     allowance = state.budget.allow(episodes, concurrent)
-    if state.forecaster is None or settings.mode != "abort" or allowance.audit_probability >= 1:
+    if state.forecaster is None or not state.may_abort or allowance.audit_probability >= 1:
         state.budget.shrink(allowance, 0)
     if settings.mode == "off":
         return GateBatch(setup, policy=None, allowance=allowance, size=episodes)

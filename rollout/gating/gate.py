@@ -31,11 +31,14 @@ from .examples import Example, Log, examples_of
 from .fitting import fit_on_logs, replay
 from .outcome import is_all_or_nothing
 from .policy import Forecaster, Policy
+from .scale import Scale
 from .schedule import RECENT_SUCCESSES, RefitSchedule
 from .session import Admission, SessionSource, warn_once
 from .settings import Settings
 from .state import GateState
+from .timing import Timing
 from .types import Metrics, Query, Verdict
+from .verdict import RunVerdict, StepClock
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +130,7 @@ class Gate(SessionSource):
         gate._set_state(files.load(path, settings))
         return gate
 
-    def restore(self, folder: str | PathLike[str]) -> None:
+    def restore(self, folder: str | PathLike[str] | GateState) -> None:
         """Load a saved gate into this object, which keeps its own settings. No session may be open."""
         if (files.load(folder).cascade is None) != (self.cascade is None):
             raise ValueError(f"of the gate in {folder} and the given gate, only one is frozen")
@@ -161,6 +164,7 @@ class Gate(SessionSource):
             copy = self._state.model_copy()
             copy.accounts = accounts
             copy.payoff = copy.payoff.model_copy(deep=True)
+            copy.step_log = copy.step_log.model_copy()
             copy.budget = self._queue.settled_budget()
             copy.history = copy.history.copy()
             copy.choice = copy.choice.model_copy()
@@ -205,6 +209,32 @@ class Gate(SessionSource):
                 "recall/bound": self._state.budget.recall_bound,
                 "gate/fits": self._state.fits,
             }
+
+    def scale(self) -> Scale | None:
+        """Return [what your loss would have divided by](advantages.md#keeping-your-scale) without the gate.
+
+        Call it before the episodes that it is for have finished. It is None until two rewards have differed.
+        """
+        with self._lock:
+            return self._state.payoff.scale()
+
+    def verdict(self) -> RunVerdict:
+        """Return [whether the gate is paying](advantages.md#the-verdict) in the trainer that it serves."""
+        with self._lock:
+            return self._clock.verdict()
+
+    def record_step(self, timing: Timing) -> RunVerdict:
+        """Take in a trainer's timing of the step that has just ended, and pause aborts that do not pay."""
+        with self._lock:
+            self._clock.record(timing)
+            if self._frozen:
+                self._frozen = open_frozen_batch(self._state)
+            return self._clock.verdict()
+
+    def close_groups(self) -> None:
+        """Say that no group with a finished episode is waiting for any other."""
+        with self._lock:
+            self._state.payoff.flush()
 
     def record_saving(self, *, gpu_seconds: float, money: float) -> None:
         """Add to two totals that are saved with the gate. Only the caller knows the devices' cost."""
@@ -404,6 +434,7 @@ class Gate(SessionSource):
         self._frozen = open_frozen_batch(state) if state.cascade else None
         self._latest = self._frozen
         self._queue = BatchQueue(state)
+        self._clock = StepClock(state)
         self._entropy = fresh_entropy()
         self._names = UsedNames(state.highest_visit)
         self._opened: set[int] = set()
@@ -419,6 +450,7 @@ class Gate(SessionSource):
         state.accounts.add(outcome, example.tokens)
         state.accounts.add_decisions(example)
         state.payoff.add(example)
+        self._clock.see(outcome)
         self._warn_without_successes()
         if self._frozen:
             return

@@ -10,6 +10,7 @@ from pydantic import BaseModel, PrivateAttr
 from .accounts import ratio, weighted_tokens
 from .examples import Example
 from .outcome import Outcome, advantages_before_skips, turn_advantages
+from .scale import Scale, ScaleSums
 from .types import Metrics
 
 HALF_LIFE = 512
@@ -26,6 +27,9 @@ class Payoff(BaseModel):
     """
 
     totals: dict[str, float] = {}
+    unfaded: dict[str, float] = {}
+    """The same sums, with every episode at its full weight."""
+    scale_sums: ScaleSums = ScaleSums()
     _groups: dict[tuple[str, int | None, int], list[tuple[Outcome, Sequence[int]]]] = PrivateAttr(default={})
     """The groups that may still grow. Advantages can be worked out only for a whole group."""
 
@@ -54,12 +58,12 @@ class Payoff(BaseModel):
             self._count(group)
         self._groups.clear()
 
+    def scale(self) -> Scale | None:
+        sums = self._with_open_groups().scale_sums
+        return sums.estimate() if sums.has_spread else None
+
     def metrics(self) -> Metrics:
-        # The open groups are counted in a copy, or else each call would split them.
-        preview = Payoff(totals=self.totals)
-        for group in self._groups.values():
-            preview._count(group)
-        totals = defaultdict(float, preview.totals)
+        totals = defaultdict(float, self._with_open_groups().totals)
         tokens = ratio(totals["tokens"], totals["tokens_of_rloo"])
         variance = ratio(totals["variance"], totals["variance_of_rloo"])
         with_aborts = ratio(totals["variance"], totals["variance_without_aborts"])
@@ -84,19 +88,27 @@ class Payoff(BaseModel):
             "payoff/baseline_gain_estimated": baseline_gain,
         }
 
+    def _with_open_groups(self) -> "Payoff":
+        """Count the open groups in a copy, or else each look at the figures would split them."""
+        preview = Payoff(totals=self.totals, scale_sums=self.scale_sums.model_copy())
+        for group in self._groups.values():
+            preview._count(group)
+        return preview
+
     def _count(self, group: list[tuple[Outcome, Sequence[int]]]) -> None:
-        fade = 0.5 ** (len(group) / HALF_LIFE)
-        totals = defaultdict(float, {name: fade * total for name, total in self.totals.items()})
+        totals: dict[str, float] = defaultdict(float)
+        kept_rows = []
         outcomes = [outcome for outcome, _ in group]
         rewards = [outcome.steady_reward or 0 for outcome in outcomes]
         others = len(group) - 1
         # Plain RLOO has no baseline for a lone episode, so it is given the running mean, to be fair to it.
-        running_mean = ratio(totals["reward"], totals["episodes"]) or 0.0
+        running_mean = ratio(self.totals.get("reward", 0), self.totals.get("episodes", 0)) or 0.0
         for (outcome, tokens), reward, row in zip(
             group, rewards, advantages_before_skips(outcomes), strict=True
         ):
             group_mean = (sum(rewards) - reward) / others if others else running_mean
             kept = [value * weight for value, weight in zip(row, outcome.skip_weights(row), strict=True)]
+            kept_rows.append(kept)
             totals["episodes"] += 1
             totals["reward"] += reward
             totals["tokens"] += sum(tokens)
@@ -114,4 +126,10 @@ class Payoff(BaseModel):
                 noise = weighted_tokens(tokens, [value**2 for value in unstopped])
                 totals["variance_of_baseline"] += weight * noise
                 totals["variance_without_aborts"] += weight * outcome.group_weight * noise
-        self.totals = dict(totals)
+        self.totals = _added(self.totals, totals, fade=0.5 ** (len(group) / HALF_LIFE))
+        self.unfaded = _added(self.unfaded, totals, fade=1)
+        self.scale_sums.add(group, kept_rows)
+
+
+def _added(totals: dict[str, float], new: dict[str, float], *, fade: float) -> dict[str, float]:
+    return {name: fade * totals.get(name, 0) + new.get(name, 0) for name in totals | new}

@@ -41,6 +41,8 @@ class Settings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """Which [scorer](scorers.md) to fit. `auto` is `combined`, or `stack` for the published method."""
     cost: Cost = "generated"
     """The tokens to save: `generated`, or `total` for prompt tokens too."""
+    log_all: bool = False
+    """Whether TRL and verl log [all of the metrics](metrics.md), and not only those of the verdict."""
     window: int = Field(default=2048, ge=32)
     """How many of the latest episodes the scorer is refitted on, within [limits on memory](#refits)."""
     refit_every: int = Field(default=512, ge=1)

@@ -14,6 +14,7 @@ from .payoff import Payoff
 from .policy import Forecaster
 from .refitting import Refit
 from .settings import Settings
+from .timing import StepLog
 from .window import LEAST_OF_EACH_OUTCOME, Window
 
 DEFAULT_GROUP_SIZE = 512
@@ -30,6 +31,9 @@ class GateState(BaseModel, arbitrary_types_allowed=True):
     """The settings that the user has named, as opposed to those that are at their defaults."""
     accounts: Accounts = Accounts()
     payoff: Payoff = Payoff()
+    step_log: StepLog = StepLog()
+    aborts_paused_until: int = 0
+    """The count of episodes until which nothing is aborted, because aborts were not paying."""
     next_visit: int = 0
     highest_visit: int | None = None
     """The highest visit that an episode has had. Names up to it may have been used."""
@@ -64,6 +68,14 @@ class GateState(BaseModel, arbitrary_types_allowed=True):
     """This is false while the window keeps no hidden states, because they added nothing to the text."""
     compare_layers_at: int = 0
     """This, `next_fit_at` and `adopt_refit_at` are counts of episodes."""
+
+    @property
+    def aborts_are_paused(self) -> bool:
+        return self.accounts.episodes < self.aborts_paused_until
+
+    @property
+    def may_abort(self) -> bool:
+        return self.settings.mode == "abort" and not self.aborts_are_paused
 
     @property
     def counts_partial_credit(self) -> bool:

@@ -1,6 +1,29 @@
 """Every metric that doomcut logs, for the manual. A part in capitals is a placeholder."""
 
 KEYS: dict[str, dict[str, str]] = {
+    "The verdict": {
+        "verdict/speedup_estimated, verdict/speedup_estimated_low, verdict/speedup_estimated_high": (
+            "How many times sooner the gate's aborts and its choice of groups get a gradient of the same "
+            "quality, by the clock, over the last 256 steps. **Above 1, they are paying.** It is None for "
+            "the first four steps."
+        ),
+        "verdict/baseline_gain_estimated": (
+            "A further factor, by which the gate's forecast baseline lowers the variance. It needs no aborts."
+        ),
+        "verdict/seconds_saved_estimated, verdict/gpu_hours_saved_estimated": (
+            "The time that the run's prompts would have taken without the gate, less the time that they "
+            "took with it, and that times the GPUs (or workers, on a CPU)."
+        ),
+        "verdict/tokens_saved_estimated": "The tokens that aborts and passed-over groups did not generate.",
+        "verdict/groups_passed_over": "The groups to which `wants` said no.",
+        "verdict/variance_added_estimated": (
+            "The share that those two decisions add to the gradient's variance, over the last 256 steps."
+        ),
+        "verdict/recall_estimated, verdict/recall_bound": (
+            "The run's recall, and the lower bound that the guarantee keeps above the target."
+        ),
+        "verdict/aborts_paused": "1 while the gate aborts nothing because aborts were not paying, or else 0.",
+    },
     "Episodes": {
         "episodes/total": "Episodes that have ended, for any reason. (G)",
         "episodes/succeeded": "Episodes that succeeded, including audits. (G)",
@@ -106,15 +129,14 @@ KEYS: dict[str, dict[str, str]] = {
         ),
         "episodes/unseen_tasks": "Episodes of tasks that a frozen gate was not fitted on. (G)",
     },
-    "Is the gate paying?": {
+    "Gain in variance times tokens": {
         "payoff/net_gain_estimated": (
             "1 / (token ratio x variance ratio). It is what the whole gate gains. It and the ratios cover "
             "about the last 1,000 episodes, and assume that every token adds the same noise to the "
             "gradient. (G)"
         ),
         "payoff/abort_gain_estimated": (
-            "The part of the net gain that aborts earn, which is 1 without them. **Above 1, aborts are "
-            "paying.** (G)"
+            "The part of the net gain that aborts earn, which is 1 without them. (G)"
         ),
         "payoff/choice_gain_estimated": "The part that passing over groups earns, which is 1 without it. (G)",
         "payoff/baseline_gain_estimated": (
@@ -138,15 +160,8 @@ KEYS: dict[str, dict[str, str]] = {
             "In a trainer: what the last batch added to `total/saved_tokens_estimated`."
         ),
         "payoff/gate_seconds": (
-            "In a trainer: the gate's time in the trainer's process for the last batch. Refits run "
-            "elsewhere, and count only if they are waited for."
-        ),
-        "payoff/seconds_saved_estimated": (
-            "In a trainer: the time that the avoided tokens would have taken, less `payoff/gate_seconds`. "
-            "It assumes that freed slots are put to use."
-        ),
-        "payoff/net_gain_by_clock_estimated": (
-            "In a trainer: the net gain, with seconds of collecting in place of tokens."
+            "In a trainer: the gate's time for the last batch. Refits run elsewhere, and count only if they "
+            "are waited for."
         ),
     },
     "A whole training run": {

@@ -14,6 +14,7 @@ from ...calibration import Replay
 from ..gating import Gate, GateBatch
 from ..gating.background import refit_in_background
 from ..gating.examples import Example, Log
+from ..gating.scale import Scale
 from ..gating.session import Admission, Decider, DroppedSession, Session, SessionSource, warn_once
 from ..gating.settings import Settings
 from ..gating.state import GateState
@@ -150,8 +151,8 @@ class ScorerClient(_ActorClient):
 class SharedGate(_ActorClient, SessionSource):
     """One gate for many processes, held in a Ray actor. Make it with `SharedGate.of(gate)`.
 
-    Pass it to any Ray task or actor. It has `Gate`'s `wants`, `start`, `metrics`, `save` (which writes on the
-    actor's machine) and `replay`. `acheck` sends one call for all the sessions that are waiting, while
+    Pass it to any Ray task or actor. It has `Gate`'s `wants`, `start`, `metrics`, `scale`, `save` (which
+    writes on the actor's machine) and `replay`. `acheck` sends one call for all the waiting sessions, while
     `wants`, `start`, `check` and `finish` each block for one call.
 
     If the actor is dead, or takes more than `timeout` seconds, episodes run on. The actor is not restarted,
@@ -181,6 +182,9 @@ class SharedGate(_ActorClient, SessionSource):
 
     def metrics(self) -> Metrics:
         return self._call("metrics").result()
+
+    def scale(self) -> Scale | None:
+        return self._call("scale").result()
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         self.actor.send("save", Path(folder).resolve(), overwrite, self._take_dropped()).result()

@@ -13,8 +13,9 @@ from .batch import Batch, spread
 def grpo_advantages(batch: Batch) -> np.ndarray:
     """Return [the advantages](advantages.md) of each group for each token, as `[episodes, tokens]`.
 
-    They are not scaled. Sum the loss over tokens and divide by a constant, since aborts change the number of
-    tokens. An episode that is alone in its group, and has no forecast, gets the baseline 0.
+    They are in units of the reward. Sum the loss over tokens, and divide by the figures of `batch.scale`,
+    which aborts do not change. An episode that is alone in its group, and has no forecast, gets the
+    baseline 0.
     """
     outcomes = batch.current_outcomes()
     groups: dict[int, list[int]] = defaultdict(list)

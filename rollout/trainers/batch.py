@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..gating.outcome import Outcome, pool_rewards
+from ..gating.scale import Scale, own_scale
 from ..types import Episode, Group, StopReason
 
 LEAST_FILL = 0.6
@@ -43,6 +44,8 @@ class Batch:
     """Its [`Outcome`](gate.md#outcome)."""
     turn_starts: tuple[Sequence[int], ...]
     """The positions where its replies begin."""
+    earlier_scale: Scale | None = None
+    """The `scale`, if there were earlier batches to estimate it from."""
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -97,6 +100,15 @@ class Batch:
         by_turn = [outcome.forecasts if outcome.variances else () for outcome in self.outcomes]
         return spread(by_turn, self.turn_starts, self.loss_mask)
 
+    @property
+    def scale(self) -> Scale:
+        """[What to divide your loss by](advantages.md#keeping-your-scale). A run's first is its own."""
+        if self.earlier_scale:
+            return self.earlier_scale
+        outcomes = self.current_outcomes()
+        rows_by_group = [np.flatnonzero(self.groups == group) for group in np.unique(self.groups)]
+        return own_scale([outcomes[row] for row in rows] for rows in rows_by_group)
+
     def current_outcomes(self) -> list[Outcome]:
         """Return the `outcomes` with this batch's `rewards`, which a trainer may have changed."""
         outcomes = []
@@ -112,8 +124,10 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
     Episodes that share a `visit`, the number of their group, are one group.
     """
     episodes: list[Episode] = []
+    scales: list[Scale | None] = []
     for member in members:
         episodes += member.episodes if isinstance(member, Group) else [member]
+        scales.append(member.scale if isinstance(member, Group) else None)
     lengths = np.array([len(episode.token_ids) for episode in episodes], np.int64)
     shape = (len(episodes), lengths.max(initial=0))
     token_ids = np.full(shape, pad_token, np.int64)
@@ -144,6 +158,7 @@ def make_batch(members: Iterable[Group | Episode], pad_token: int = 0) -> Batch:
         policy_versions=np.array([episode.policy_version for episode in episodes], np.int64),
         outcomes=tuple(episode.outcome for episode in episodes),
         turn_starts=tuple([turn.start for turn in episode.steps] for episode in episodes),
+        earlier_scale=scales[0] if scales else None,  # a later group's may have counted the earlier groups
     )
 
 

@@ -13,6 +13,8 @@ from ..collector import CascadeSource, Collector
 from ..config.files import ConfigSource
 from ..gating.batches import GateBatch
 from ..gating.draws import audit_draw
+from ..gating.scale import Scale
+from ..gating.timing import Timing
 from ..gating.types import Metrics, Mode, SessionSetup
 from ..runtime.dispatcher import LEAD, Dispatcher
 from ..runtime.plan import GatePlan
@@ -21,6 +23,7 @@ from ..types import VALIDATION, Episode, EpisodeSpec, Group, StopReason
 from .batch import Batch
 from .config_gate import close_step, gate_from_config, restore_gate, setup_for
 from .gap import GapWatch
+from .reporting import Announcer
 from .sampling import unreplayed
 from .task_picker import Offer, Pick, Row, TaskPicker
 
@@ -64,7 +67,12 @@ class TrainingCollector(Collector):
     audits_first = True
     """Whether episodes whose random draw will let them run long take their slots before the others."""
 
+    times_steps = True
+    """Whether the time from one batch to the next is a training step, which the verdict is to go by."""
+
     def __init__(self, config: ConfigSource) -> None:
+        self._step_started: float | None = None
+        self._announcer = Announcer()
         self._submitted: deque[_Submission] = deque()
         self._unrewarded: _Submission | None = None
         """The batch that was taken with `rewards_follow`, and is still open."""
@@ -137,13 +145,14 @@ class TrainingCollector(Collector):
         self._gap_metrics = dict.fromkeys(self._gap_metrics)
         submission.seconds = self.meter.elapsed - self._seconds_charged
         self._seconds_charged += submission.seconds
+        scale = self.gate.scale()  # before the gate has counted this batch
         if rewards_follow:
             self._unrewarded = submission
         else:
             self._close_batch(submission, episodes)
         if self.config.training.sleep:
             self.sleep()
-        return _grouped(episodes)
+        return _grouped(episodes, scale)
 
     def set_rewards(self, rewards: Sequence[float], successes: Sequence[bool | None] | None = None) -> None:
         """Give the trainer's own reward for each episode of the batch last taken. The gate learns from these.
@@ -200,13 +209,19 @@ class TrainingCollector(Collector):
             self._gather(earlier)
         started = self.meter.elapsed
         episodes = self._gather(submission)
-        self._seconds_charged += self.meter.elapsed - started
+        validation_seconds = self.meter.elapsed - started
+        self._seconds_charged += validation_seconds
+        if self._step_started is not None:
+            self._step_started += validation_seconds
         if self.config.training.sleep:
             self.sleep()
         return _grouped(episodes)
 
     def metrics(self) -> Metrics:
-        """Return [the metrics](metrics.md) of the last batch taken, with the whole run's under `total/`."""
+        """Return [the metrics](metrics.md) of the last batch taken, with the whole run's under `total/`.
+
+        The dozen under `verdict/` say [whether the gate is paying](advantages.md#the-verdict).
+        """
         return {
             **self._step_metrics,
             **self._gap_metrics,
@@ -234,6 +249,8 @@ class TrainingCollector(Collector):
 
     def close(self) -> None:
         self._cancel_unrewarded()
+        self._announcer.say()
+        self._step_started = None
         super().close()
 
     @property
@@ -268,6 +285,8 @@ class TrainingCollector(Collector):
         gated = [spec for spec in (*specs, *spares) if spec.phase != VALIDATION]
         if gated:
             started = time.perf_counter()
+            if self._step_started is None:
+                self._step_started = started
             batch = self.gate.open_batch(len(gated), concurrent=1 + self.config.training.max_staleness)
             submission.gate_seconds = time.perf_counter() - started
             submission.batch = batch
@@ -333,15 +352,30 @@ class TrainingCollector(Collector):
     def _close_batch(self, submission: _Submission, episodes: list[Episode]) -> None:
         if submission.batch is None:
             return
+        gated = [episode for episode in episodes if episode.spec.phase != VALIDATION]
         self._step_metrics = close_step(
             self.gate,
             submission.batch,
-            [episode for episode in episodes if episode.spec.phase != VALIDATION],
+            gated,
             self.config,
             seconds=submission.seconds,
             devices=self.pool.devices,
             gate_seconds=submission.gate_seconds,
         )
+        # While an episode waits for the gate or an observer, it holds up only its own slot.
+        waits = sum(sum(episode.gate_seconds) + episode.observer_seconds for episode in gated)
+        gate_seconds = (self._step_metrics["payoff/gate_seconds"] or 0) + waits / self._slots
+        self._step_metrics["payoff/gate_seconds"] = gate_seconds
+        if self.times_steps:
+            self._record_step(gate_seconds)
+
+    def _record_step(self, gate_seconds: float) -> None:
+        now = time.perf_counter()
+        seconds = now - (self._step_started or now)
+        self._step_started = now
+        verdict = self.gate.record_step(Timing(seconds, gate_seconds, devices=self.pool.devices))
+        self._announcer.see(verdict)
+        self._step_metrics |= verdict.metrics()
 
     def _open_dispatcher(self) -> Dispatcher:
         """Return the dispatcher that all batches share, so one starts on the slots that another frees."""
@@ -383,9 +417,11 @@ def _offers_of(tasks: Sequence[str]) -> list[Offer[None]]:
     return [Offer(task, row=None) for task in tasks]
 
 
-def _grouped(episodes: Iterable[Episode]) -> list[Group]:
+def _grouped(episodes: Iterable[Episode], scale: Scale | None = None) -> list[Group]:
     groups = itertools.groupby(episodes, lambda episode: (episode.spec.visit, episode.spec.task))
-    return [Group(id=visit, task=task, episodes=tuple(members)) for (visit, task), members in groups]
+    return [
+        Group(id=visit, task=task, episodes=tuple(members), scale=scale) for (visit, task), members in groups
+    ]
 
 
 def _in_whole_groups(specs: Iterable[EpisodeSpec], size: int) -> Iterator[list[EpisodeSpec]]:

@@ -50,6 +50,7 @@ _OF_ADVANTAGES = (
     "payoff/baseline_",
     "payoff/variance",
     "payoff/learner",
+    "verdict/baseline_",
 )
 
 
@@ -142,20 +143,9 @@ def close_step(
     metrics["total/saved_gpu_seconds_estimated"] = gate.accounts.saved_gpu_seconds
     metrics["total/saved_money_estimated"] = None if saving.money is None else gate.accounts.saved_money
 
-    gate_seconds += time.perf_counter() - started
-    seconds_saved = saving.gpu_seconds / (devices or 1) - gate_seconds
-    seconds_spent = seconds + gate_seconds
-    variance_ratio = totals["payoff/variance_ratio_estimated"] or 0
-    # The variance is against plain RLOO on the groups that were passed over too, and so must the time be.
-    with_passed_over = 1 + (ratio(meter.accounts.passed_over.episodes, meter.accounts.rewarded) or 0)
-    return metrics | {
-        "payoff/tokens_saved_estimated": tokens_saved,
-        "payoff/gate_seconds": gate_seconds,
-        "payoff/seconds_saved_estimated": seconds_saved,
-        "payoff/net_gain_by_clock_estimated": ratio(
-            (seconds_spent + seconds_saved) * with_passed_over, seconds_spent * variance_ratio
-        ),
-    }
+    metrics["payoff/tokens_saved_estimated"] = tokens_saved
+    metrics["payoff/gate_seconds"] = gate_seconds + time.perf_counter() - started
+    return metrics
 
 
 def _tokens_saved(gate: Gate) -> float:

@@ -76,10 +76,11 @@ def test_the_readme_s_two_commands(tmp_path):
     quickstart, test = blocks("README.md")[0].text.splitlines()
     lines = (REPOSITORY / ".ci" / "run").read_text().splitlines()
     assert any(set(test.split()) <= set(line.split()) for line in lines if line.startswith("make "))
-    Reader(REPOSITORY, os.environ | {"OUT": str(tmp_path / "run")}).run("bash", "-ec", quickstart)
+    folders = {"OUT": str(tmp_path / "run"), "POLICY": str(tmp_path / "policy")}
+    Reader(REPOSITORY, os.environ | folders).run("bash", "-ec", quickstart)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert summary["episodes/aborted"] > 10
-    assert summary["heldout/saved_fraction"] > 0.3
+    assert summary["heldout/saved_fraction"] > summary["heldout/error_count/saved_fraction"] + 0.03
     assert (tmp_path / "run" / "report.html").exists()
 
 
@@ -114,7 +115,7 @@ def test_the_tutorial_on_trl(with_torch):
     )
     with_torch.follow(replace(blocks("README.md")[-1], title="train.py"))
     with_torch.run("python", "train.py")
-    assert "doomcut/episodes/aborted" in with_torch.output
+    assert "doomcut/verdict/seconds_saved_estimated" in with_torch.output
 
 
 def test_the_tutorial_on_a_cluster(with_torch):

@@ -40,7 +40,7 @@ def logged_keys():
     config = load_config("quickstart")
     gate = doomcut.Gate()
     step = close_step(gate, gate.open_batch(1), [], config)
-    return {*gate.metrics(), *Meter(config, 1).snapshot(), *step, *literal_keys()}
+    return {*gate.metrics(), *gate.verdict().metrics(), *Meter(config, 1).snapshot(), *step, *literal_keys()}
 
 
 def is_composed(listed):

@@ -375,8 +375,8 @@ def test_each_trainer_gets_its_own_lines(findings):
     stop = tomllib.loads(lines("verifiers"))["task"]["stops"]["doomcut"]["fn"]
     assert read_options(stop.removeprefix("doomcut.verifiers:")).gate == {"recall": 0.9, "success_at": 0.5}
     assert lines("TRL").endswith("gate={'recall': 0.9, 'success_at': 0.5})")
-    assert shlex.split(lines("verl"))[::2] == [
-        "trainer.v1.trainer_mode=doomcut",
+    assert shlex.split(lines("verl")) == [
+        "+trainer.v1.doomcut.recall=0.9",
         "+trainer.v1.doomcut.success_at=0.5",
     ]
     assert lines("proxy") == "--abort --gate recall=0.9 --gate success_at=0.5"

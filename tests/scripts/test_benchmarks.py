@@ -24,7 +24,8 @@ from benchmarks import (
     throughput,
     webshop,
 )
-from benchmarks.pool_job import simulate_passes
+from benchmarks.clock import best_turn_cap
+from benchmarks.pool_job import Episode, Group, simulate_passes
 from doomcut import Gate
 from doomcut.rollout import load_config
 from doomcut.rollout.gating.background import inline
@@ -116,6 +117,23 @@ def test_the_simulated_pool_gains_and_keeps_the_mean_gradient():
     assert found.recall >= 0.9
     assert found.ratio("gradient") == pytest.approx(1, abs=3 * found.gradient_error)
     assert pool.Comparison.of(Gate(mode="off"), passes[:4]).gain == pytest.approx(1)
+
+
+@pytest.mark.slow
+def test_the_clock_counts_the_same_signal_in_both_of_trl_s_trainers():
+    from benchmarks.timed.agent import Job
+    from benchmarks.timed.arms import Arm, run
+
+    outcomes = [True, False] * 4
+    episodes = [Episode(won, [12, 12, 12] if won else [12] * 5, [not won] * 5) for won in outcomes]
+    groups = [Group(f"task {number}", 0.5, episodes) for number in range(8)]
+    assert best_turn_cap(groups) == 3
+    plain = run(Arm(is_async=False), Job.of(groups), passes=1, pass_seconds=0)
+    assert plain.generated == 32 * 36 + 32 * 60
+    assert plain.signal**2 / plain.noise == pytest.approx(32**2 / plain.generated)
+    capped = run(Arm(is_async=True, turn_cap=3), Job.of(groups), passes=1, pass_seconds=0)
+    assert capped.signal**2 / capped.noise == pytest.approx(32**2 / (64 * 36), rel=0.6)
+    assert capped.signal > 0
 
 
 def test_step_time(tiny_model, capsys):

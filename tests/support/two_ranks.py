@@ -20,6 +20,7 @@ from trl.generation import vllm_generation
 from trl.generation.vllm_generation import VLLMGeneration
 
 from doomcut import Gate
+from doomcut.rollout import load_config
 from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from support.envs import cue_config
@@ -90,6 +91,11 @@ def collecting(folder, model):
     trainer.collector.take = take_slowly
     trainer.train()
     return trainer, seen | {"uses_ray": "ray" in sys.modules and trainer.collector.next_visit > 0}
+
+
+def direction(advantages):
+    """Return the advantages without their scale, which must be one for all the ranks."""
+    return torch.nn.functional.normalize(torch.tensor(advantages), dim=0).tolist()
 
 
 def sample(model, prompt):
@@ -207,7 +213,8 @@ def sharded(folder, model, gate, tiny_model):
         }
 
     args = arguments(folder, ddp_backend="gloo", max_steps=2)
-    trainer = under_fsdp(model=tiny_model, args=args, doomcut=cue_config(tiny_model))
+    config = load_config(cue_config(tiny_model), ["training.log_all=true"])
+    trainer = under_fsdp(model=tiny_model, args=args, doomcut=config)
     trainer.train()
     return seen | {"collector": trainer.state.log_history[-2]}
 

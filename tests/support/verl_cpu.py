@@ -4,6 +4,7 @@ Its FSDP workers run in this process, on a platform that we register. The stand-
 server, for sending weights to that, and for placing the workers on GPUs.
 """
 
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -15,14 +16,16 @@ import wandb
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from transformers import AutoModelForTokenClassification
+from verl.checkpoint_engine import CheckpointEngineRegistry
 from verl.plugin.platform import platform_manager
 from verl.plugin.platform.platform_cuda import PlatformCUDA
-from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls, trainer_base
+from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls, trainer_base, trainer_separate_async
 from verl.workers.engine.fsdp import transformer_impl, utils
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.router import get_router_handle
 
 from doomcut.rollout.runtime.cluster import connected
+from doomcut.rollout.trainers.verl.rows import queued_prompts
 
 SMALL = [
     "actor_rollout_ref.rollout.agent.num_workers=1",
@@ -119,8 +122,8 @@ class Machine:
     def __init__(self, patch, server):
         self.server, self._workers = server, {}
         self._router, self._rewards = get_router_handle({"server": server}), trainer_base.RewardLoopManager
-        names = ("sleep_replicas", "update_weights")
-        weights = SimpleNamespace(**dict.fromkeys(names, lambda *_: None))
+        names = ("sleep_replicas", "abort_replicas", "resume_generation_replicas")
+        weights = SimpleNamespace(update_weights=self._update, **dict.fromkeys(names, lambda **_: None))
         stand_ins = {
             "create_colocated_worker_cls": lambda class_dict: class_dict,
             "RayWorkerGroup": lambda ray_cls_with_init, **_: SimpleNamespace(
@@ -134,6 +137,12 @@ class Machine:
         }
         for name, stand_in in stand_ins.items():
             patch.setattr(trainer_base, name, stand_in)
+        for name in ("LLMServerManager", "CheckpointEngineManager"):
+            patch.setattr(trainer_separate_async, name, stand_ins[name])
+
+    def _update(self, step, **changes):
+        if hasattr(self.server, "update"):
+            ray.get(self.server.update.remote(step, **changes))
 
     def trainer(self, config):
         """As verl's task runner makes it."""
@@ -154,21 +163,33 @@ class Machine:
 
         keys = ["actor_rollout_ref.rollout", "data.apply_chat_template_kwargs", "reward", "doomcut_resolved"]
         try:
-            trainer.fit(self._shared(keys, trainer.config, loops))
+            trainer.fit(self._shared(keys, trainer.config, loops, trainer.trainer_mode == "sync"))
         finally:
+            # An asynchronous job leaves episodes running, which would turn up in the next.
+            self._update(0, holds=0)
+            while {"pending", "running"} & set(queued_prompts().values()):
+                time.sleep(0.2)
             trainer.logger.finish()
             wandb.teardown()  # or it keeps its first folder
             for partition, keys in tq.kv_list().items():
                 if keys:
                     tq.kv_clear(keys=list(keys), partition_id=partition)
 
-    def _shared(self, keys, config, make):
-        if (name := repr([OmegaConf.select(config, key) for key in keys])) not in self._workers:
+    def _shared(self, keys, config, make, kind=None):
+        name = repr([kind, *(OmegaConf.select(config, key) for key in keys)])
+        if name not in self._workers:
             self._workers[name] = make()
         return self._workers[name]
 
     def _servers(self, config, **_):
-        return SimpleNamespace(get_replicas=list, get_client=lambda: LLMServerClient(config, self._router))
+        return SimpleNamespace(
+            get_replicas=list,
+            get_client=lambda client_cls=LLMServerClient: client_cls(config, self._router),
+            rollout_replicas=[],
+            server_addresses=[],
+            server_handles=[],
+            global_load_balancer=self._router,
+        )
 
 
 @contextmanager
@@ -180,6 +201,7 @@ def machine(server, *arguments):
         patch.setattr(platform_manager, "_current_platform", Platform())
         for module in (transformer_impl, utils):  # they may have asked for the device as they were imported
             patch.setattr(module, "device_name", "cpu", raising=False)
+        patch.setitem(CheckpointEngineRegistry._registry, "nccl", CheckpointEngineRegistry.get("naive"))
         patch.setattr("verl.utils.model.load_valuehead_model", value_model)
         patch.setattr(trainer_base.ResourcePoolManager, "_check_resource_available", lambda _: None)
         torch.distributed.init_process_group(
@@ -194,6 +216,15 @@ def machine(server, *arguments):
 def watch(trainer, *fields):
     """A list that gains, at each step, a dict for each real row with the `fields` that the learner reads."""
     steps, update = [], trainer._update_actor
+    trainer.scales = []
+    if hasattr(trainer, "gate"):
+        write = trainer._advantages.write
+
+        def write_and_note(rows, outcomes, turn_starts, scale):
+            trainer.scales.append(scale)
+            return write(rows, outcomes, turn_starts, scale)
+
+        trainer._advantages.write = write_and_note
 
     def seen(batch, metrics):
         keys = [key for key, tag in zip(batch.keys, batch.tags, strict=True) if not tag.get("is_padding")]

@@ -90,6 +90,15 @@ def test_audit_weights_recover_the_rewards_that_aborts_hid(history):
     assert batch.audit_weights[batch.flagged].mean() == pytest.approx(1, abs=0.35)
 
 
+def test_a_batch_has_the_scale_of_the_batches_before_it(tiny_model):
+    with TrainingCollector(cue_config(tiny_model)) as collector:
+        first = make_batch(collector.collect(TASKS[:8], 4))
+        second = make_batch(collector.collect(TASKS[:8], 4))
+    assert first.scale.loss_tokens(32) == pytest.approx(first.loss_mask.sum(), rel=0.02)
+    assert second.scale == pytest.approx(first.scale)
+    assert second.scale != pytest.approx(collector.gate.scale())
+
+
 def test_validation_is_never_gated_or_counted(collector, history):
     before = collector.gate.metrics()
     episodes = episodes_of(collector.validate(TASKS))
@@ -203,7 +212,8 @@ def test_the_metrics_say_whether_it_pays(history):
     assert (
         metrics["payoff/net_gain_estimated"] < 1
     )  # a group's rewards hardly differ, so audits add most noise
-    assert metrics["payoff/gate_seconds"] > 0 < metrics["payoff/net_gain_by_clock_estimated"]
+    assert metrics["payoff/gate_seconds"] > 0 < metrics["verdict/tokens_saved_estimated"]
+    assert metrics["verdict/variance_added_estimated"] > 0
     saved = sum(each["payoff/tokens_saved_estimated"] for _, each in history)
     assert saved == pytest.approx(metrics["total/saved_tokens_estimated"])
 

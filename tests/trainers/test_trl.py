@@ -10,6 +10,7 @@ from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification
 
 from doomcut.rollout import Group, StopReason, load_config
+from doomcut.rollout.gating.scale import Scale
 from doomcut.rollout.trainers import grpo_advantages, make_batch
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from support import REPOSITORY, toy, two_ranks
@@ -38,6 +39,7 @@ class Watched(GRPOTrainer):
         return watched
 
     def _generate_and_score_completions(self, inputs):
+        scale = self.gate.scale()
         output = super()._generate_and_score_completions(inputs)
         if not self.collector.config.training.max_staleness:
             assert_played_by(self.model, self.seen[-1][:4])
@@ -52,8 +54,14 @@ class Watched(GRPOTrainer):
                 == batch.logprobs[batch.loss_mask].tolist()
             )
             credited = (output["advantages"] * output["completion_mask"])[sampled].numpy()
-            assert credited == pytest.approx(grpo_advantages(batch)[batch.loss_mask], abs=1e-5)
+            scale = scale or batch.scale
+            expected = grpo_advantages(batch)[batch.loss_mask] / scale.group_std / scale.episodes
+            assert credited == pytest.approx(expected, rel=1e-4, abs=1e-5)
         return output
+
+
+def logging_all(model):
+    return load_config(cue_config(model), ["training.log_all=true"])
 
 
 def inputs_from(trainer, episodes):
@@ -62,6 +70,8 @@ def inputs_from(trainer, episodes):
         setattr(trainer.collector, name, lambda *_: None)
     trainer.collector.submit_offers = lambda offers, *_: [offer.row for offer in offers]
     trainer.collector.take = lambda **_: [Group(episodes[0].spec.visit, "toy", tuple(episodes))]
+    # With these in the place of what earlier steps would have shown, the divisors cancel.
+    trainer.gate.scale = lambda: Scale(0.25, 0.7, tokens=2, episodes=2, varied_share=1, trained_share=1)
     trainer.current_gradient_accumulation_steps = 1
     trainer.model.train()
     return trainer._prepare_inputs([{"task": "toy"}] * len(episodes))
@@ -73,7 +83,7 @@ def expected_gradient(folder, tiny_model, aborts=True, reward_funcs=None, **chan
     trainer = GRPOTrainer(
         model,
         reward_funcs,
-        args=arguments(folder, per_device_train_batch_size=2, max_completion_length=1, **changes),
+        args=arguments(folder, per_device_train_batch_size=2, **{"max_completion_length": 2} | changes),
         processing_class=tiny_tokenizer(),
         doomcut=cue_config(tiny_model),
     )
@@ -86,8 +96,10 @@ def expected_gradient(folder, tiny_model, aborts=True, reward_funcs=None, **chan
     return total
 
 
-def test_the_mean_gradient_of_the_loss_is_the_true_one(tmp_path, tiny_model):
-    assert toy.error(expected_gradient(tmp_path, tiny_model), toy.true_gradient(toy.toy_model())) < 1e-3
+@pytest.mark.parametrize("loss_type", ["dapo", "dr_grpo", "cispo"])
+def test_the_mean_gradient_of_the_loss_is_the_true_one(tmp_path, tiny_model, loss_type):
+    found = expected_gradient(tmp_path, tiny_model, loss_type=loss_type, epsilon_high=5.0)
+    assert toy.error(found, toy.true_gradient(toy.toy_model())) < 1e-3
 
 
 def test_reward_functions_see_true_rewards_and_are_weighted_once(tmp_path, tiny_model):
@@ -119,9 +131,12 @@ def test_the_environment_says_what_is_a_success_unless_a_function_is_named(tmp_p
     assert trainer.gate.metrics()["episodes/succeeded"] == (16 if success == "bonus" else won)
 
 
-def test_the_kl_term_gets_the_audit_weight(tmp_path, tiny_model):
+@pytest.mark.parametrize(
+    "term", [{"beta": 8.0}, {"beta": 8.0, "loss_type": "dr_grpo"}, {"entropy_coef": 8.0}], ids=str
+)
+def test_the_kl_and_entropy_terms_get_the_audit_weight(tmp_path, tiny_model, term):
     gated, whole = (
-        expected_gradient(tmp_path, tiny_model, aborts=aborts, beta=2.0) for aborts in (True, False)
+        expected_gradient(tmp_path, tiny_model, aborts=aborts, **term) for aborts in (True, False)
     )
     assert toy.error(gated, whole) < 1e-3
     assert toy.error(whole, toy.true_gradient(toy.toy_model())) > 0.1
@@ -167,7 +182,7 @@ def test_training_with_aborts_validation_wandb_and_a_resume(tiny_model, tmp_path
         tiny_model,
         args=arguments(tmp_path, report_to="wandb", eval_strategy="steps", eval_steps=5, **options),
         eval_dataset=Dataset.from_dict({"task": ["task 1", "task 2"]}),
-        doomcut=cue_config(tiny_model),
+        doomcut=logging_all(tiny_model),
     )
     trainer.train()
     wandb.finish()
@@ -203,7 +218,7 @@ def test_lora_a_further_reward_and_staleness(tiny_model, tmp_path, staleness):
         short,
         arguments(tmp_path, beta=0.1),
         peft_config=LoraConfig(r=4, target_modules="all-linear"),
-        doomcut=load_config(cue_config(tiny_model), [f"training.max_staleness={staleness}"]),
+        doomcut=load_config(logging_all(tiny_model), [f"training.max_staleness={staleness}"]),
     )
     trainer.train()
     assert (
@@ -238,7 +253,7 @@ def test_two_ranks_share_one_collector_and_outwait_ddp_timeout(tiny_model, tmp_p
     assert first["weights"] == second["weights"]
     # Groups of 2 with 3 rows on each rank: the middle group spans them.
     for ours, theirs, whole in zip(first["advantages"], second["advantages"], first["expected"], strict=True):
-        assert ours + theirs == pytest.approx(whole, abs=1e-5)
+        assert two_ranks.direction(ours + theirs) == pytest.approx(two_ranks.direction(whole), abs=1e-5)
 
 
 def test_reward_functions_see_messages_and_the_gate_learns_the_total(tiny_model, tmp_path):
@@ -307,7 +322,7 @@ def test_the_revision_and_remote_code_reach_the_workers(tiny_model, tmp_path):
 def test_the_correction_for_the_sampler_is_kept(tiny_model, tmp_path, caplog):
     def first_step(**changes):
         args = arguments(tmp_path, max_steps=1, max_completion_length=None, **changes)
-        trainer = GRPOTrainer(tiny_model, short, args, doomcut=cue_config(tiny_model))
+        trainer = GRPOTrainer(tiny_model, short, args, doomcut=logging_all(tiny_model))
         rollout_func = trainer.rollout_func
 
         def mismatched(*given):
@@ -363,21 +378,19 @@ def test_options_that_the_workers_cannot_honour_are_named(tiny_model, tmp_path, 
 
 
 def test_options_that_bias_are_set_or_named(tiny_model, tmp_path, caplog):
-    args = arguments(tmp_path, mask_truncated_completions=True, top_p=0.9, entropy_coef=0.1)
+    args = arguments(tmp_path, mask_truncated_completions=True, top_p=0.9, loss_type="grpo")
     trainer = GRPOTrainer(
         tiny_model, args=args, doomcut=cue_config(tiny_model) | {"sampling": {"constrain": "format"}}
     )
     assert (trainer.loss_type, trainer.scale_rewards, trainer.mask_truncated_completions) == (
-        "dr_grpo",
-        "none",
+        "grpo",
+        "group",
         False,
     )
     for name in (
         "loss_type",
-        "scale_rewards",
         "mask_truncated",
         "top_p",
-        "entropy_coef",
         "sampling.constrain",
     ):
         assert name in caplog.text

@@ -20,6 +20,7 @@ import doomcut
 from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.outcome import Outcome
+from doomcut.rollout.gating.scale import own_scale
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from doomcut.rollout.trainers.trl.lockstep import needs_lockstep
 from doomcut.rollout.trainers.trl.rewards import (
@@ -58,6 +59,7 @@ def agent(tmp_path_factory):
 def eager(agent, tmp_path_factory):
     """The folder of a gate that has seen 128 episodes, and aborts at once."""
     folder, settings = tmp_path_factory.mktemp("eager"), {"recall": 0.7, "guarantee": "expected"}
+    settings["log_all"] = True
     trainer = GRPOTrainer(**job(agent, folder, per_device_train_batch_size=64, max_steps=2), gate=settings)
     trainer.train()
     trainer.gate.save(folder / "gate")
@@ -86,7 +88,7 @@ def test_shadow_mode_and_off_are_plain_trl(agent, eager, tmp_path):
     _, plain = run(trl.GRPOTrainer)
     state = doomcut.Gate.load(eager).snapshot()
     state.next_fit_at = 0  # a refit must not touch TRL's random numbers either
-    watching = doomcut.Gate.load(state, mode="shadow")
+    watching = doomcut.Gate.load(state, mode="shadow", log_all=True)
     fits = watching.metrics()["gate/fits"]
     trainer, shadow = run(GRPOTrainer, gate=watching)
     assert shadow == plain
@@ -107,6 +109,7 @@ def test_the_example_aborts_and_logs_to_wandb(agent, tmp_path, monkeypatch):
         "Qwen/Qwen2.5-0.5B-Instruct": agent,
         "max_steps=200,": "max_steps=10, use_cpu=True, bf16=False,",
         "puzzle(seed) for": "puzzle(seed % 3) for",
+        '"recall": 0.9': '"recall": 0.9, "log_all": True',
     }.items():
         assert large in script
         script = script.replace(large, small)
@@ -146,10 +149,62 @@ def test_a_settled_task_s_groups_are_replaced_and_the_rest_are_weighted(agent, t
     assert [outcome.task == settled for outcome in outcomes] == ran_settled
     weights = [outcome.group_weight for outcome in outcomes]
     assert weights == [10 if each else 1 for each in ran_settled]
-    rows = [row for first in range(0, 64, 2) for row in doomcut.advantages(outcomes[first : first + 2])]
-    assert tensors["advantages"][:, 0].tolist() == pytest.approx([row[0] for row in rows], abs=1e-5)
+    groups = [outcomes[first : first + 2] for first in range(0, 64, 2)]
+    scale = own_scale(groups)
+    expected = [
+        row[0] / scale.group_std / scale.episodes for group in groups for row in doomcut.advantages(group)
+    ]
+    assert tensors["advantages"][:, 0].tolist() == pytest.approx(expected, abs=1e-5)
     rewards = [outcome.reward for outcome in outcomes]
     assert trainer.state.log_history[0]["reward"] == pytest.approx(np.average(rewards, weights=weights))
+
+
+def test_the_gradient_keeps_its_size_and_the_log_holds_the_verdict_alone(agent, eager, tmp_path, caplog):
+    def logged(kind, **gate):
+        trainer = kind(**job(agent, tmp_path, per_device_train_batch_size=32, max_steps=7), **gate)
+        trainer.train()
+        return trainer.state.log_history[:-1]
+
+    plain = logged(trl.GRPOTrainer)
+    ours = logged(GRPOTrainer, gate={"path": eager, "log_all": False})
+    norms = [np.median([point["grad_norm"] for point in log]) for log in (ours, plain)]
+    assert 0.5 < norms[0] / norms[1] < 2
+    verdict_keys = {f"doomcut/{key}" for key in doomcut.Gate().verdict().metrics()}
+    assert all(point.keys() - plain[0].keys() == verdict_keys for point in ours)
+    assert ours[-1]["doomcut/verdict/tokens_saved_estimated"] > 0
+    assert ours[-1]["doomcut/verdict/speedup_estimated_low"] > 0
+    assert "Estimated net speed-up" in caplog.text
+    assert "Setting" not in caplog.text
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_abort_closes_the_environment_at_once_and_for_good(agent, eager, tmp_path, is_async):
+    closed_after_turns = []
+
+    class Sandbox(Safe):
+        closed = False
+
+        def reset(self, **row):
+            assert not self.closed
+            super().reset(**row)
+
+        def _close(self):
+            self.closed = True
+            closed_after_turns.append(len(turns))
+
+    class AsyncSandbox(Sandbox):
+        async def _close(self):
+            super()._close()
+
+    options = job(agent, tmp_path, max_steps=2, per_device_train_batch_size=64)
+    options["environment_factory"] = AsyncSandbox if is_async else Sandbox
+    trainer = GRPOTrainer(**options, gate=eager)
+    turns = record(trainer, "_generate_single_turn")
+    batches = record_outcomes(trainer.gate)
+    trainer.train()
+    first, second = ([each.turns for each in outcomes if each.aborted] for outcomes in batches)
+    assert closed_after_turns[: len(first)] == sorted(first) != []
+    assert len(closed_after_turns) == len(first) + len(second)
 
 
 def test_rows_need_no_prompt_where_the_environment_writes_it(agent, tmp_path):
@@ -375,8 +430,9 @@ class Enumerated:
             episodes, aborted_above, odds = zip(*pair, strict=True)
             loss = self.trainer.compute_loss(self.model, self.play(episodes, aborted_above))
             assert [each.aborted for each in self.closed[-1]] == [each is not None for each in aborted_above]
-            total -= math.prod(odds) * toy.gradient(self.model, loss) * self.trainer.max_completion_length
-        return total
+            total -= math.prod(odds) * toy.gradient(self.model, loss)
+        scale = self.trainer.gate.scale()
+        return total * scale.tokens * scale.group_std
 
     def true_gradient(self):
         return toy.gradient(self.model, self.chances() @ torch.tensor(list(self.rewards.values())))
@@ -400,7 +456,7 @@ def test_so_it_is_with_a_kl_term_and_the_correction_for_vllm(tmp_path, monkeypat
             return compute_loss(model, inputs)
 
     def without_kl_weights(model, inputs):
-        return under_vllm(model, inputs | {"kl_weights": torch.ones_like(inputs["kl_weights"])})
+        return under_vllm(model, inputs | {"token_weights": torch.ones_like(inputs["token_weights"])})
 
     def open_without_aborts(episodes):
         batch = open_batch(episodes)
@@ -523,7 +579,7 @@ def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(seen_
     # Groups of 4 with 10 rows on each rank: the middle group spans them.
     for step, ours, theirs in zip(steps, first["first_advantages"], second["first_advantages"], strict=True):
         whole = [row[0] for at in range(0, 20, 4) for row in doomcut.advantages(step[at : at + 4])]
-        assert ours + theirs == pytest.approx(whole, abs=1e-5)
+        assert two_ranks.direction(ours + theirs) == pytest.approx(two_ranks.direction(whole), abs=1e-5)
     aborted = np.array([[each.aborted for each in step] for step in steps])
     assert aborted.reshape(2, 3, 2, 10).any(axis=(1, 3)).all()  # with each generator, on each rank
     before = doomcut.Gate.load(eager).metrics()
@@ -536,7 +592,7 @@ def test_two_ranks_share_one_gate_with_transformers_and_with_a_vllm_server(seen_
 def test_a_batch_keeps_to_its_budget_of_aborts(agent, tmp_path, eager):
     state = doomcut.Gate.load(eager).snapshot()
     state.budget.guarantee = "anytime"
-    gate = doomcut.Gate.load(state)
+    gate = doomcut.Gate.load(state, log_all=True)
     closed = record_outcomes(gate)
     trainer = GRPOTrainer(**job(agent, tmp_path, per_device_train_batch_size=64, max_steps=5), gate=gate)
     trainer.train()
@@ -607,15 +663,16 @@ def test_biased_losses_run_and_are_named_once(agent, eager, tmp_path, caplog, op
     trainer = GRPOTrainer(**job(agent, tmp_path, max_steps=1, **options), gate=eager)
     trainer.train()
     assert trainer.state.log_history[0]["grad_norm"] > 0
-    for name in options.keys() - {"beta", "pad_to_multiple_of"}:
+    for name in options.keys() - {"beta", "entropy_coef", "pad_to_multiple_of"}:
         assert caplog.text.count(f"{name}={options[name]!r} biases") == 1
 
 
 def test_settings_that_bias_are_set(agent, tmp_path, caplog):
     options = {"mask_truncated_completions": True, "multi_objective_aggregation": "normalize_then_sum"}
     trainer = GRPOTrainer(**job(agent, tmp_path, **options))
-    expected = {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": False}
-    for name, value in (expected | {"multi_objective_aggregation": "sum_then_normalize"}).items():
+    expected = {"mask_truncated_completions": False, "multi_objective_aggregation": "sum_then_normalize"}
+    assert caplog.text.count("Setting") == len(expected)
+    for name, value in expected.items():
         assert getattr(trainer, name) == getattr(trainer.args, name) == value
         assert caplog.text.count(f"Setting {name}=") == 1
 

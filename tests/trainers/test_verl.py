@@ -24,20 +24,20 @@ from torch.utils.data import DataLoader
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ, get_trainer_cls
 from verl.utils import tensordict_utils
-from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.utils.config import validate_config
 from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.router import get_router_handle
-from verl.workers.utils.losses import ppo_loss
 
 from doomcut.rollout import StopReason
 from doomcut.rollout.engines import Request
 from doomcut.rollout.gating.background import inline
+from doomcut.rollout.gating.scale import Scale
 from doomcut.rollout.trainers import config_gate, grpo_advantages, make_batch
 from doomcut.rollout.trainers.verl import env_rollouts
-from doomcut.rollout.trainers.verl.critic import WEIGHTS
 from doomcut.rollout.trainers.verl.env_loop import EnvLoop, output_of
+from doomcut.rollout.trainers.verl.losses import EPISODE_TOKENS, WEIGHTS
 from doomcut.rollout.trainers.verl.records import RECORD, Record
 from doomcut.rollout.trainers.verl.server import ServerEngine, keeps_prefix_cache
 from doomcut.rollout.trainers.verl.settings import RESOLVED, secrets_masked
@@ -63,7 +63,6 @@ def job(tiny_model, tmp_path_factory):
 def verl_config(job, model, *overrides):
     settings = [
         f"+doomcut={job}/job.yaml",
-        "trainer.v1.trainer_mode=doomcut",
         f"actor_rollout_ref.model.path={model}",
         "actor_rollout_ref.rollout.name=vllm",
         "actor_rollout_ref.rollout.n=2",
@@ -123,8 +122,8 @@ def prepare(trainer, batch, model):
         for name, rows in columns.items()
     }
     tq.kv_batch_put(keys=batch.keys, partition_id="train", fields=TensorDict(fields, batch_size=len(lengths)))
-    metrics = {}
-    return trainer._compute_advantage(batch, metrics), metrics
+    batch = trainer._compute_advantage(batch, {})
+    return batch, {f"doomcut/{key}": value for key, value in trainer._gate_metrics.items()}
 
 
 def losses(trainer, model, head, keys):
@@ -142,27 +141,35 @@ def losses(trainer, model, head, keys):
     data = get(SimpleNamespace(keys=keys, partition_id="train"), *fields)
     tokens = int(data["response_mask"].values().sum())
     tensordict_utils.assign_non_tensor(data, dp_size=1, batch_num_tokens=tokens, global_batch_size=len(keys))
+    tensordict_utils.assign_non_tensor_data(data, EPISODE_TOKENS, trainer._episode_tokens)
     logprobs, values = map(torch.cat, forward(model, head, data))
-    actor = omega_conf_to_dataclass(trainer.config.actor_rollout_ref.actor)
-    policy_loss, _ = ppo_loss(actor, {"log_probs": logprobs}, data)
+    outputs = {"log_probs": logprobs}
+    if trainer.config.actor_rollout_ref.actor.entropy_coeff:
+        outputs["entropy"] = logprobs**2  # any function of the policy serves
+    data["ref_log_prob"] = data["old_log_probs"] * 0 - 1
+    policy_loss, _ = losses_sent_by(trainer)[0](outputs, data)
     if not trainer.use_critic:
         return policy_loss, 0 * head
-    critic_loss, _ = critic_loss_of(trainer)({"values": values}, data)
+    critic_loss, _ = losses_sent_by(trainer)[1]({"values": values}, data)
     return policy_loss, critic_loss
 
 
-def critic_loss_of(trainer):
-    """Return the function that the trainer sends to the critic's workers."""
+def losses_sent_by(trainer):
+    """Return the functions that the trainer sends to the actor's workers and to the critic's."""
     sent = []
-    trainer.critic_wg = SimpleNamespace(set_loss_fn=sent.append)
+    trainer.actor_rollout_wg = SimpleNamespace(set_loss_fn=sent.append)
+    trainer.critic_wg = trainer.actor_rollout_wg
     trainer.checkpoint_manager = SimpleNamespace(update_weights=lambda _: None)
     trainer.on_init_end()
-    return sent[0]
+    return sent
 
 
 def expected_gradients(trainer, aborts=True):
     """Return those of the policy and of the critic, over every group of two that the toy problem has."""
     model = toy.toy_model()
+    # These stand for what earlier steps would have shown.
+    trainer.gate.scale = lambda: Scale(0.5, 0.7, tokens=3, episodes=1, varied_share=1, trained_share=1)
+    trainer._advantages._moments = np.array([0.3, 0.5**2])
     # The step's values came from a head of 1. As in any mini-batch but the first, it has moved since.
     head = torch.tensor(1.3, requires_grad=True)
     groups = []
@@ -195,8 +202,7 @@ def expected_gradients(trainer, aborts=True):
         policy += chance * policy_loss
         critic += chance * critic_loss
     tq.kv_clear(keys=keys + uids, partition_id="train")
-    scale = trainer.config.actor_rollout_ref.actor.loss_scale_factor
-    return -scale * toy.gradient(model, policy), scale * float(torch.autograd.grad(critic, head)[0])
+    return -0.5 * 3 * toy.gradient(model, policy), float(torch.autograd.grad(critic, head)[0])
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "gae"])
@@ -206,6 +212,15 @@ def test_verls_loss_has_the_true_gradient_on_average(queue, job, tiny_model, alg
     assert toy.error(policy, toy.true_gradient(toy.toy_model())) < 1e-3
     if algorithm == "gae":
         assert critic == pytest.approx(expected_gradients(trainer, aborts=False)[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("term", ["use_kl_loss=true", "entropy_coeff=1"])
+def test_the_kl_and_entropy_terms_are_on_average_those_without_aborts(queue, job, tiny_model, term):
+    settings = [f"actor_rollout_ref.actor.{each}" for each in (term, "kl_loss_coef=4")]
+    trainer = trainer_for(verl_config(job, tiny_model, "algorithm.adv_estimator=grpo", *settings))
+    gated, whole = (expected_gradients(trainer, aborts)[0] for aborts in (True, False))
+    assert toy.error(gated, whole) < 1e-3
+    assert toy.error(whole, toy.true_gradient(toy.toy_model())) > 0.1
 
 
 def started(job, tiny_model, *overrides):
@@ -237,15 +252,16 @@ def test_grpo_with_an_observer_aborts_and_validation_does_not(queue, job, tiny_m
     (job / "observed.yaml").write_text(yaml.dump(settings))
     trainer = started(job, tiny_model, "algorithm.adv_estimator=grpo", f"++doomcut={job}/observed.yaml")
     for _ in range(6):
+        scale = trainer.gate.scale()
         batch, metrics, episodes = step(trainer)
         data, ours = (
             get(batch, "response_mask", "advantages", "old_log_probs", "rollout_log_probs"),
             make_batch(episodes),
         )
         mask = data["response_mask"].values().bool()
-        assert data["advantages"].values()[mask].numpy() == pytest.approx(
-            grpo_advantages(ours)[ours.loss_mask], abs=1e-5
-        )
+        if scale:
+            found = data["advantages"].values()[mask].numpy() * scale.group_std * scale.episodes
+            assert found == pytest.approx(grpo_advantages(ours)[ours.loss_mask], abs=1e-5)
         assert torch.allclose(
             data["old_log_probs"].values()[mask], data["rollout_log_probs"].values()[mask], atol=1e-4
         )
@@ -294,7 +310,6 @@ def test_ppo_without_activations_and_with_a_checkpoint(queue, job, tiny_model):
     assert trainer.gate.layer is None
     assert metrics["doomcut/gate/decisions"] > metrics["doomcut/gate/unanswered"] == 0
     assert all(episode.activations is None for episode in episodes)
-    assert not [key for key in metrics if "net_gain" in key]  # the gate's baseline is not the critic's
 
     resumed = trainer_for(verl_config(job, tiny_model))
     without_weights(trainer)._save_checkpoint()
@@ -355,7 +370,7 @@ def test_options_that_bias_or_go_unused_are_set_or_named(queue, job, tiny_model,
     config = verl_config(
         job,
         tiny_model,
-        "actor_rollout_ref.actor.use_kl_loss=true",
+        "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean",
         "algorithm.filter_groups.enable=true",
         "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=3",
         "reward.reward_manager.name=dapo",
@@ -365,8 +380,8 @@ def test_options_that_bias_or_go_unused_are_set_or_named(queue, job, tiny_model,
     trainer = trainer_for(config)
     assert trainer.gate.settings.success_at == trainer.rollouts.config.env.success_reward == 0.5
     assert not config.algorithm.filter_groups.enable
-    assert config.critic.loss_agg_mode == "seq-mean-token-sum-norm"
-    for name in ("use_kl_loss", "filter_groups", "loss_agg_mode", "norm_adv_by_std_in_grpo", "whitened"):
+    assert config.critic.loss_agg_mode == "token-mean"
+    for name in ("filter_groups", "loss_agg_mode"):
         assert name in caplog.text
     for name in ("max_assistant_turns=3 has no effect", "name=dapo has no effect", "max_num_seqs=8"):
         assert name in caplog.text
@@ -421,6 +436,7 @@ def test_fit_with_a_reward_function_errors_and_router_replay(queue, job, tiny_mo
         f"reward.custom_reward_function.path={REPOSITORY}/tests/support/verl_desk.py",
         "actor_rollout_ref.rollout.enable_rollout_routing_replay=true",
         f"+{GATE}.success=won",
+        f"+{GATE}.log_all=true",
         "data.val_batch_size=1",  # so that a whole batch fails
     ]
     tasks = [{"task": task} for task in ("wins", "loses", "loses", "raises", "loses")]

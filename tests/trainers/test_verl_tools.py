@@ -18,14 +18,17 @@ pytest.importorskip("verl", reason="run by `make test-verl`")
 
 import ray
 import transfer_queue as tq
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
 from verl.trainer.ppo.core_algos import compute_gae_advantage_return
-from verl.trainer.ppo.v1 import PPOTrainerSync, get_trainer_cls
+from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSync, get_trainer_cls
+from verl.trainer.ppo.v1.trainer_base import TRAINER_REGISTRY
 from verl.utils import tensordict_utils
 from verl.utils.config import validate_config
 
 import doomcut
+from doomcut.rollout.gating.adapting import task_name
 from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.named_rewards import SuccessRule
 from doomcut.rollout.gating.outcome import Outcome
@@ -87,15 +90,15 @@ def configure(job, tmp_path, monkeypatch):
             *("data.val_max_samples=8", "data.seed=0", "+data.apply_chat_template_kwargs.motto=Onward"),
             *("trainer.total_training_steps=2", "trainer.val_before_train=false", "trainer.logger=[wandb]"),
             *(f"+data.cache_dir={job}", f"trainer.default_local_dir={tmp_path}"),
-            *[f"+{GATE}.timeout=60"] * (not plain),
+            *[f"+{GATE}.timeout=60", f"+{GATE}.log_all=true"] * (not plain),
             *settings,
         )
 
     return configure
 
 
-def train(machine, config):
-    ray.get(machine.server.forget.remote())
+def train(machine, config, holds=0):
+    ray.get(machine.server.forget.remote(holds))
     validate_config(config, use_reference_policy=False, use_critic=config.algorithm.adv_estimator == "gae")
     trainer = machine.trainer(config)
     steps = verl_cpu.watch(trainer, *FIELDS, *["values"] * trainer.use_critic)
@@ -116,6 +119,11 @@ def by_turn(row, field):
     starts = np.flatnonzero(np.diff(mask, prepend=0) == 1)
     parts = zip(np.split(row[field].numpy(), starts)[1:], np.split(mask, starts)[1:], strict=True)
     return [values[own == 1] for values, own in parts]
+
+
+def scaled_advantages(group, scale):
+    rows = doomcut.advantages(map(outcome_of, group))
+    return [np.divide(row, scale.group_std * scale.episodes) for row in rows]
 
 
 def groups_of(rows):
@@ -139,7 +147,7 @@ def test_settled_prompts_are_replaced_and_the_step_stays_full(machine, configure
     for group in groups:
         outcomes = list(map(outcome_of, group))
         assert {outcome.group_weight for outcome in outcomes} == {10 if outcomes[0].task in tasks[:18] else 1}
-        for row, expected in zip(group, doomcut.advantages(outcomes), strict=True):
+        for row, expected in zip(group, scaled_advantages(group, trainer.scales[0]), strict=True):
             assert row["prompts"].tolist() == prompts[outcomes[0].task]
             assert by_turn(row, "advantages")[0] == pytest.approx(expected[0], abs=1e-5)
     assert 0 < sum(outcome_of(group[0]).task in tasks[:18] for group in groups) < 12
@@ -156,7 +164,7 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
         assert "reward_extra_info" not in row["extra_fields"]  # the reward function was not called
     assert trainer.tokenizer.decode(steps[1][0]["prompts"]).startswith("Onward")
     for group in groups_of(steps[1]):
-        for row, expected in zip(group, doomcut.advantages(map(outcome_of, group)), strict=True):
+        for row, expected in zip(group, scaled_advantages(group, trainer.scales[1]), strict=True):
             for found, number in zip(by_turn(row, "advantages"), expected, strict=True):
                 assert found == pytest.approx(number, abs=1e-5)
 
@@ -176,8 +184,7 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
     assert last["doomcut/sampler/logprob_gap_max"] >= last["doomcut/sampler/logprob_gap"] > 1
     assert "differ from the trainer's" in caplog.text
     assert last["val-aux/num_turns/min"] >= 10  # each ran to its end
-    for name in ("norm_adv_by_std_in_grpo", "loss_agg_mode"):
-        assert name in caplog.text
+    assert "Setting" not in caplog.text  # verl's default loss is kept
 
     resumed, [rows] = train(machine, configure("trainer.total_training_steps=3", "trainer.logger=[console]"))
     assert sum(outcome_of(row).aborted for row in rows) > 5
@@ -193,18 +200,23 @@ def test_ppo_by_a_column_with_few_shot_prompts_and_another_loop(machine, configu
     table.to_parquet(tmp_path / "mixed.parquet")
     settings = f"data.train_files={tmp_path}/mixed.parquet", "data.train_batch_size=32", "data.shuffle=false"
     settings += ("actor_rollout_ref.actor.ppo_mini_batch_size=32",)
-    _, steps = train(machine, configure("algorithm.adv_estimator=gae", *settings))
+    trainer, steps = train(machine, configure("algorithm.adv_estimator=gae", *settings))
     assert caplog.text.count("single_turn_agent are not gated") == 1
     gated = [row for row in steps[1] if RECORD in row["extra_fields"]]
     assert len(steps[1]) - len(gated) == 16
+    # The first step had no aborts, and the second is whitened as that one was.
+    unwhitened = torch.cat([(row["returns"] - row["values"])[row["response_mask"] == 1] for row in steps[0]])
+    mean = unwhitened.mean().item()
+    std = unwhitened.std(correction=0).item() * trainer.scales[1].episodes
     for row in steps[1]:
         # With gamma and lambda at 1, an advantage is a turn's corrected reward less its value, weighted.
         outcome = outcome_of(row) if RECORD in row["extra_fields"] else Outcome("", 1, 0.0, False)
         advantages, values = by_turn(row, "advantages"), by_turn(row, "values")
         assert len(advantages) == outcome.turns
-        assert advantages[0] == pytest.approx(outcome.corrected_reward - values[0], abs=1e-4)
+        assert advantages[0] * std == pytest.approx(outcome.corrected_reward - values[0] - mean, abs=1e-4)
         last = outcome.forecasts[outcome.turns] if outcome.aborted else outcome.reward
-        assert advantages[-1] == pytest.approx((last - values[-1]) * outcome.turn_weights[-1], abs=1e-4)
+        weight = outcome.turn_weights[-1]
+        assert advantages[-1] * std == pytest.approx((last - values[-1] - mean) * weight, abs=1e-4)
     last = wandb_points(tmp_path)[-1]
     assert last["doomcut/episodes/aborted"] == sum(outcome_of(row).aborted for row in gated) > 5
     assert (last["doomcut/episodes/total"], last["doomcut/episodes/lost"]) == (2 * 112 - 4, 4)
@@ -213,9 +225,13 @@ def test_ppo_by_a_column_with_few_shot_prompts_and_another_loop(machine, configu
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "gae"])
-def test_shadow_mode_trains_exactly_as_plain_verl(machine, configure, tmp_path, monkeypatch, estimator):
+def test_shadow_mode_is_plain_verl_and_aborts_keep_its_scale(
+    machine, configure, tmp_path, monkeypatch, estimator
+):
     runs = []
-    for name, settings in [("plain", []), ("shadow", [f"+{GATE}.mode=shadow"])]:
+    # In this job the forecast baseline removes most of the noise, and with it most of GRPO's norm.
+    aborting = [f"++{GATE}.log_all=false", *[f"+{GATE}.baseline=group"] * (estimator == "grpo")]
+    for name, settings in [("plain", []), ("shadow", [f"+{GATE}.mode=shadow"]), ("abort", aborting)]:
         (tmp_path / name).mkdir()
         monkeypatch.setenv("WANDB_DIR", str(tmp_path / name))
         common = f"algorithm.adv_estimator={estimator}", "trainer.save_freq=-1", "trainer.test_freq=-1"
@@ -227,7 +243,15 @@ def test_shadow_mode_trains_exactly_as_plain_verl(machine, configure, tmp_path, 
             for step in steps
         ]
         runs.append((trainer, config, rows[0] + rows[1], wandb_points(tmp_path / name)))
-    (plain, *theirs), (_, *ours) = runs
+    (plain, *theirs), (_, *ours), (gated, *_, points) = runs
+    assert gated.gate.metrics()["episodes/aborted"] > 10
+    for key in ["actor/grad_norm", *["critic/grad_norm"] * (estimator == "gae")]:
+        ratios = [point[key] / their[key] for point, their in zip(points, theirs[2], strict=True)]
+        print(estimator, key, ratios)
+        assert ratios[0] == pytest.approx(1, abs=0.1)  # before any abort
+        assert 0.5 < ratios[1] < 2
+    assert {key.split("/")[1] for point in points for key in point if "doomcut" in key} == {"verdict"}
+    assert points[-1]["doomcut/verdict/tokens_saved_estimated"] > 0
     assert type(plain) is PPOTrainerSync
     assert ours[0] == theirs[0]
     for row, their in zip(ours[1], theirs[1], strict=True):
@@ -240,6 +264,88 @@ def test_shadow_mode_trains_exactly_as_plain_verl(machine, configure, tmp_path, 
         assert [point[key] for key in losses] == pytest.approx([their[key] for key in losses], 1e-4, 1e-6)
     assert sum(outcome_of(row).flag_turn is not None for row in ours[1]) > 5
     assert [key for key in ours[2][-1] if "payoff/" in key] == ["doomcut/payoff/token_ratio_estimated"]
+
+
+ASYNC = {
+    "colocate_async": ["actor_rollout_ref.actor.ppo_mini_batch_size=8"],
+    "separate_async": [
+        "trainer.v1.separate_async.parameter_sync_step=2",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=4",
+        "actor_rollout_ref.rollout.nnodes=1",
+        "actor_rollout_ref.rollout.n_gpus_per_node=1",
+        "actor_rollout_ref.rollout.checkpoint_engine.backend=nccl",
+    ],
+}
+
+
+@pytest.mark.parametrize("mode", ASYNC)
+def test_an_asynchronous_mode_aborts_passes_over_and_resumes(machine, configure, tmp_path, caplog, mode):
+    prompts = pd.read_parquet(configure().data.train_files)[:24]
+    prompts.to_parquet(tmp_path / "pool.parquet")
+    tasks = [task_name([row.prompt, row.extra_info]) for row in prompts.itertuples()]
+    settle(doomcut.Gate(guarantee="expected"), tasks[:8]).save(tmp_path / "gate")
+    settings = [
+        *(f"trainer.v1.trainer_mode={mode}", *ASYNC[mode], f"data.train_files={tmp_path}/pool.parquet"),
+        *(f"+{GATE}.path={tmp_path}/gate", "trainer.test_freq=-1", "data.train_batch_size=8"),
+        *("algorithm.filter_groups.enable=true", "actor_rollout_ref.actor.entropy_coeff=0.01"),
+    ]
+    trainer, updates = train(machine, configure(*settings, "trainer.total_training_steps=7"), holds=1)
+    assert isinstance(trainer, TRAINER_REGISTRY[mode])
+    assert "The gate takes over its job" in caplog.text
+    assert "biases" not in caplog.text
+
+    for rows, scale in zip(updates, trainer.scales, strict=True):
+        for group in groups_of(rows):
+            for row, expected in zip(group, scaled_advantages(group, scale), strict=True):
+                found = [values[0] for values in by_turn(row, "advantages")]
+                assert found == pytest.approx(expected / scale.varied_share, rel=1e-4, abs=1e-5)
+    rows = [row for update in updates for row in update]
+    assert sum(outcome_of(row).aborted for row in rows) > 5
+    # An episode that an update interrupted in its second reply was still scored after that.
+    spanning = [row["extra_fields"] for row in rows]
+    spanning = [each for each in spanning if each["min_global_steps"] < each["max_global_steps"]]
+    scores = [Record.decode(each[RECORD]).episode.scores for each in spanning]
+    assert any(len(each) > 1 for each in scores)
+    assert not any(None in each for each in scores)
+
+    points = wandb_points(tmp_path)
+    last = points[-1]
+    assert all("doomcut/verdict/seconds_saved_estimated" in point for point in points)
+    assert last["doomcut/verdict/groups_passed_over"] > 5
+    assert last["doomcut/verdict/speedup_estimated_low"] > 0
+    assert 3 * 32 <= last["doomcut/episodes/total"] <= 7 * 32
+    assert last["doomcut/episodes/lost"] == last["doomcut/gate/unanswered"] == 0
+
+    more = ("trainer.total_training_steps=10", "trainer.logger=[console]")
+    resumed, updates = train(machine, configure(*settings, *more))
+    assert resumed.gate.metrics()["episodes/total"] > last["doomcut/episodes/total"]
+    examples = [Record.decode(row["extra_fields"][RECORD]).episode for update in updates for row in update]
+    assert not any(None in example.scores for example in examples)
+    assert "not answering" not in caplog.text
+
+
+@pytest.mark.parametrize("mode", ASYNC)
+def test_shadow_mode_leaves_an_asynchronous_mode_as_it_is(machine, configure, mode):
+    settings = [
+        f"trainer.v1.trainer_mode={mode}",
+        *ASYNC[mode],
+        "trainer.save_freq=-1",
+        "trainer.test_freq=-1",
+    ]
+    settings.append("data.train_batch_size=8")
+    configs = []
+    for gate in ([], [f"+{GATE}.mode=shadow"]):
+        trainer, updates = train(machine, configure(*settings, *gate, plain=not gate))
+        configs.append(OmegaConf.to_container(trainer.config))
+        # Which groups a step gets is up to the scheduler. Each must have verl's own advantages.
+        for group in groups_of(row for update in updates for row in update):
+            rewards = torch.stack([row["rm_scores"].sum() for row in group])
+            expected = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+            assert [row["advantages"][0] for row in group] == pytest.approx(expected.tolist(), abs=1e-5)
+    del configs[1]["trainer"]["v1"]["doomcut"]
+    assert configs[0] == configs[1]
+    assert trainer.gate.metrics()["episodes/total"] >= 32
+    assert trainer.gate.metrics()["episodes/aborted"] == 0
 
 
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (0.9, 0.7)])
@@ -332,7 +438,7 @@ def test_a_frozen_gate_aborts_in_the_first_step(machine, configure, tmp_path):
 )
 def test_what_cannot_be_honoured_is_refused(machine, configure, setting, message):
     with pytest.raises(ValueError, match=message):
-        get_trainer_cls("doomcut")(configure(setting))
+        get_trainer_cls("sync")(configure(setting))
 
 
 def test_the_legacy_trainer_is_refused(configure):
@@ -340,21 +446,30 @@ def test_the_legacy_trainer_is_refused(configure):
 
     with pytest.raises(ValueError, match=r"needs trainer\.use_v1=true"):
         main(configure("trainer.use_v1=false"))
-    validate_config(configure("trainer.use_v1=false", "trainer.v1.trainer_mode=sync"), False, False)
+    validate_config(configure("trainer.use_v1=false", plain=True), False, False)
 
 
-def test_settings_without_the_trainer_mode_are_warned_of(configure, caplog):
-    for config in configure(), configure(plain=True):
-        validate_config(config, False, False)
-    assert "no gate" not in caplog.text
-    for setting in f"+{GATE}.recall=0.9", "+doomcut=quickstart":
-        validate_config(configure(setting, plain=True), False, False)
-    assert caplog.text.count("no gate") == 2
+def test_the_mode_doomcut_never_silently_replaces_another(machine, configure, monkeypatch, caplog):
+    from verl.trainer import main_ppo
+
+    monkeypatch.setattr(main_ppo, "run_ppo", lambda *_, **__: pytest.fail("the job was started"))
+    modes = ["trainer.v1.trainer_mode=colocate_async", "trainer.v1.trainer_mode=doomcut"]
+    config = configure(*modes, plain=True)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="replace your mode colocate_async"):
+        patch.setattr(
+            HydraConfig.instance(), "cfg", OmegaConf.create({"hydra": {"overrides": {"task": modes}}})
+        )
+        main_ppo.main(config)
+    # A mode that a config file gave is gone by the time that we see the config.
+    trainer = get_trainer_cls("doomcut")(config)
+    assert isinstance(trainer, PPOTrainerSync)
+    assert trainer.gate.settings.mode == "abort"
+    assert "runs verl's synchronous trainer" in caplog.text
 
 
 def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, caplog):
     (tmp_path / "loops.yaml").write_text("- {name: tool_agent, _target_: mine.Loop}")
-    trainer = get_trainer_cls("doomcut")(
+    trainer = get_trainer_cls("sync")(
         configure(
             *("actor_rollout_ref.actor.use_kl_loss=true", "actor_rollout_ref.rollout.top_p=0.9"),
             *("algorithm.filter_groups.enable=true", f"+{GATE}.skip_below=0.2"),
@@ -365,15 +480,15 @@ def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, c
     prompts = tensordict_utils.get_tensordict({"raw_prompt": [[{"role": "user", "content": "Hello."}]]})
     assert trainer.rollouts.route(prompts) == [None]
     assert list(prompts["agent_name"]) == ["tool_agent"]  # the job's own loop of that name is not replaced
-    for name in ("use_kl_loss", "top_p", "filter_groups", "skip_below", "are not gated"):
+    for name in ("top_p", "filter_groups", "skip_below", "are not gated"):
         assert name in caplog.text
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [(ToolAgentLoop, "_handle_processing_tools_state"), (PPOTrainerSync, "_compute_advantage")],
+    [(ToolAgentLoop, "_handle_processing_tools_state"), (PPOTrainer, "_compute_advantage")],
 )
 def test_a_changed_private_method_is_named_at_the_start(machine, configure, monkeypatch, kind, name):
     monkeypatch.setattr(kind, name, lambda self, other: None)
     with pytest.raises(RuntimeError, match=f"{kind.__name__}.{name} has changed"):
-        get_trainer_cls("doomcut")(configure())
+        get_trainer_cls("sync")(configure())

@@ -38,6 +38,7 @@ from .rewards import add_environment_reward, environment, judge_successes, succe
 
 class CollectorLoop(RolloutLoop):
     totals_prefix = "total/"
+    devices = 0
 
     def __init__(self, source: ConfigSource, arguments: dict[str, Any], success: Any) -> None:
         """Check the `arguments` of TRL's trainer, and change them in place to suit the collector."""
@@ -93,6 +94,7 @@ class CollectorLoop(RolloutLoop):
             raise ValueError("LoRA works with one rank or with DDP, and not with FSDP or DeepSpeed")
         self._config = config_from_trainer(self._config, trainer, tokenizer_given=self._tokenizer_given)
         self.collector = TrainingCollector(self._config)
+        self.collector.times_steps = False  # the trainer does
         self.gate = self.collector.gate
         self._success = success_rule(self._success_given, trainer, self.gate, threshold_given=True)
         trainer.rollout_func = self._rollout_func  # as an argument, it would bring a warning from TRL
@@ -117,18 +119,22 @@ class CollectorLoop(RolloutLoop):
             successes = list(map(self._environment_success, self._episodes))
         else:
             successes = judge_successes(self._success, self._rewards, self._trainer)
+        scale = self._ranks.on_main(self.gate.scale)  # before the gate has counted this batch
         if training:
             self._ranks.on_main(lambda: self.collector.set_rewards(totals, successes))
+        metrics = self.collector.metrics() if training and self._ranks.is_main else {}
         outcomes = [
             episode.with_reward(total, self._config.env.success_reward, success).outcome
             for episode, total, success in zip(self._episodes, totals, successes, strict=True)
         ]
         return Rollouts(
             tensors,
-            metrics=self.collector.metrics() if training and self._ranks.is_main else {},
+            metrics=metrics,
             outcomes=outcomes,
             rewards=self._rewards,
             turn_starts=[_turn_starts(episode) for episode in self._episodes[own]],
+            scale=scale,
+            gate_seconds=metrics.get("payoff/gate_seconds") or 0.0,
         )
 
     def score(self, calculate: Callable[[], torch.Tensor], prompts: Any, completions: Any) -> torch.Tensor:
@@ -170,6 +176,9 @@ class CollectorLoop(RolloutLoop):
         def send() -> None:
             self.collector.start()
             self.collector.update_weights(weights)
+            config = self._config
+            shares_gpus = config.training.sleep or not (config.workers.devices or config.ray.address)
+            self.devices = 0 if shares_gpus else self.collector.pool.devices
 
         self._ranks.on_main(send)
         self._synced_step = trainer.state.global_step

@@ -10,6 +10,7 @@ import torch
 
 from ...gating import Gate
 from ...gating.outcome import Outcome
+from ...gating.scale import Scale
 from ...gating.types import Metrics
 from .ranks import Ranks
 
@@ -28,12 +29,15 @@ class Rollouts:
     outcomes: Sequence[Outcome] = ()  # of all ranks, group after group
     rewards: np.ndarray = field(default_factory=lambda: np.empty(0))  # as `RolloutLoop.score` returned them
     turn_starts: Sequence[Sequence[int]] = ()  # where each reply begins in this rank's completions
+    scale: Scale | None = None  # from earlier batches
+    gate_seconds: float = 0.0
 
 
 class RolloutLoop(Protocol):
     """Runs a trainer's episodes under a gate. Every rank has one, and calls it in step with the others."""
 
     gate: Gate
+    devices: float  # those that generate, beside the trainer's own
     totals_prefix: str  # of the metrics that are totals over the run, and so must not be averaged
     samples_from_policy: bool  # whether the sampler masks no token that the trainer's log-probabilities allow
     needs_sampler_ratio: bool  # whether the loss needs TRL's importance ratio for vLLM, though TRL runs none

@@ -17,20 +17,18 @@ Values = dict[str, tuple[Any, str]]
 
 _GROUP_STD = "a group's standard deviation depends on its aborts"
 _SEQUENCE_RATIO = "a sequence's ratio depends on where it was aborted"
-_ENTROPY = "the entropy term is divided by the number of tokens generated"
+
+UNBIASED_LOSSES = ("dapo", "dr_grpo", "cispo")
+"""These divide by a constant, or by a count of tokens that doomcut can replace."""
 
 _REQUIRED: Values = {
-    "scale_rewards": ("none", _GROUP_STD),
     "multi_objective_aggregation": ("sum_then_normalize", _GROUP_STD),
     "mask_truncated_completions": (False, "nobody knows whether an aborted episode would have been cut off"),
 }
 _ADVISED: Values = {
-    "loss_type": ("dr_grpo", "other losses depend on the number of tokens generated, which aborts change"),
     "importance_sampling_level": ("token", _SEQUENCE_RATIO),
     "top_entropy_quantile": (1.0, "the quantile depends on which tokens were generated"),
     "off_policy_mask_threshold": (None, "it filters episodes by their advantage"),
-    "entropy_coef": (0.0, _ENTROPY),
-    "use_adaptive_entropy": (False, _ENTROPY),
 }
 _REQUIRED_BY_COLLECTOR: Values = {
     "use_vllm": (False, "doomcut's workers generate; see its engine.type"),
@@ -52,12 +50,13 @@ _IGNORED_BY_COLLECTOR = {
 def unbias(args: GRPOConfig, trainer: Any = None) -> list[str]:
     """Make the loss unbiased under aborts. A `trainer` that has already copied the options is changed too."""
     required = dict(_REQUIRED)
-    if args.loss_type == "dapo":  # TRL's default, so probably not the user's choice
-        required["loss_type"] = _ADVISED["loss_type"]
     if args.use_vllm and args.vllm_importance_sampling_correction:
         required |= _ratio_by_token(args)
     notices = _set(required, args, trainer)
-    for name, (value, reason) in _ADVISED.items():
+    advised = dict(_ADVISED)
+    if args.loss_type not in UNBIASED_LOSSES:
+        advised["loss_type"] = ("dapo", "it depends on the length of each episode, which aborts change")
+    for name, (value, reason) in advised.items():
         if getattr(args, name) != value:
             notices.append(f"{name}={getattr(args, name)!r} biases the gradient: {reason}. Use {value!r}.")
     return notices
@@ -85,10 +84,10 @@ def adapt_to_collector(args: GRPOConfig, context_tokens: int) -> list[str]:
 
     defaults = {field.name: field.default for field in fields(args)}
     if args.max_completion_length is None:
-        reason = "the loss is divided by it, and doomcut's limits end episodes"
+        reason = "doomcut's limits end episodes"
         notices += _set({"max_completion_length": (context_tokens, reason)}, args)
     elif args.max_completion_length != defaults["max_completion_length"]:
-        notices.append("max_completion_length only scales the loss, since doomcut's limits end episodes.")
+        notices.append("max_completion_length cuts off no episode, since doomcut's limits end them.")
 
     hints = dict(_IGNORED_BY_COLLECTOR)
     for name in defaults:

@@ -5,7 +5,6 @@ TRL has the rewards, rank 0 closes the batch with the episodes of all ranks. In 
 change TRL's settings, tensors or random numbers.
 """
 
-import logging
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -16,20 +15,20 @@ import numpy as np
 import torch
 
 from ...gating import Gate
-from ...gating.adapting import check_aim_is_training
+from ...gating.adapting import check_can_train
 from ...gating.batches import GateBatch
 from ...gating.examples import Example
 from ...gating.session import Session
 from ..config_gate import without_gain
+from ..reporting import Stopwatch
 from ..task_picker import Offer, TaskPicker
+from .checkpoints import restore_if_alike
 from .loop import Conversation, RolloutLoop, Rollouts, Row, Rows, Tensors
 from .loss import can_skip_tokens
 from .options import unbias
 from .ranks import Ranks
 from .rewards import finished_only, judge_successes, success_rule, total_rewards
 from .tool_episodes import ToolEpisodes, column_names_tasks, name_task, rows_name_tasks
-
-log = logging.getLogger(__name__)
 
 NO_TOOLS = (
     "This trainer has no tools, so each episode is one reply and the gate has no turn to decide on. "
@@ -40,16 +39,16 @@ NO_TOOLS = (
 class OwnLoop(RolloutLoop):
     needs_sampler_ratio = False
     stale = False
+    devices = 0
     totals_prefix = ""  # all of a gate's own metrics are totals
 
     def __init__(self, gate: Gate, success: Any) -> None:
-        check_aim_is_training(gate.settings.aim)
+        check_can_train(gate)
         self._aborts = gate.settings.mode == "abort"
-        if self._aborts and not gate.settings.audit_probability:  # a frozen gate allows that
-            raise ValueError("training needs audit_probability above 0, since audits correct the gradient")
         self.gate = gate
         self._success_given = success
         self._picker = TaskPicker[Row]()
+        self.stopwatch = Stopwatch()
 
         # The state of the training batch that TRL is generating, if any.
         self.episodes: ToolEpisodes | None = None
@@ -75,16 +74,21 @@ class OwnLoop(RolloutLoop):
         if trainer.max_completion_length is None:
             raise ValueError("with tools, TRL needs max_completion_length: it limits the whole episode")
         self._by_column = column_names_tasks(trainer.train_dataset)
-        self._rows_name_tasks = self._by_column or rows_name_tasks(trainer)
+        self._rows_name_tasks = self._by_column or rows_name_tasks(
+            trainer.train_dataset, has_environment=trainer.environment_factories is not None
+        )
         return unbias(trainer.args, trainer) if self._aborts else []
 
     def run(self, rows: Rows, generate_and_score: Callable[[Rows], Tensors]) -> Rollouts:
         if not (self._trainer.model.training and self._trainer.tools):
             return Rollouts(generate_and_score(rows))
-        self._rows = self._choose_rows(rows) if self._rows_name_tasks else rows
+        with self.stopwatch.running():
+            self._rows = self._choose_rows(rows) if self._rows_name_tasks else rows
         try:
             tensors = generate_and_score(self._rows)  # calls `start_sessions`, and then `score`
-            return self._close_batch(tensors)
+            with self.stopwatch.running():
+                rollouts = self._close_batch(tensors)
+            return replace(rollouts, gate_seconds=self.stopwatch.take())
         finally:
             if self._batch is not None:  # an error came before the batch was closed
                 self.gate.cancel_batch(self._batch)
@@ -143,10 +147,7 @@ class OwnLoop(RolloutLoop):
         self.gate.save(folder, overwrite=True)  # as the trainer replaces the rest of an old checkpoint
 
     def restore_gate(self, folder: Path) -> None:
-        if (Gate.load(folder).cascade is None) != (self.gate.cascade is None):
-            log.warning("The gate in %s is ignored: of it and the given gate, only one is frozen", folder)
-        else:
-            self.gate.restore(folder)
+        restore_if_alike(self.gate, folder)
 
     def close(self) -> None:
         """Do nothing, since this loop starts no process."""
@@ -195,6 +196,7 @@ class OwnLoop(RolloutLoop):
             # Skipping small advantages adds noise, which pays only if the learner leaves those tokens out.
             examples = [replace(each, outcome=replace(each.outcome, skip_below=0.0)) for each in examples]
 
+        scale = self._ranks.on_main(self.gate.scale)  # before the gate has counted this batch
         metrics = {}
         if self._batch is not None:
             self.gate.close_batch(self._batch, examples)
@@ -208,4 +210,5 @@ class OwnLoop(RolloutLoop):
             outcomes=[example.outcome for example in examples],
             rewards=self._rewards,
             turn_starts=self.episodes.turn_starts,
+            scale=scale,
         )

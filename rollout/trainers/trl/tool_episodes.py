@@ -27,13 +27,13 @@ def column_names_tasks(dataset: Any) -> bool:
     return True
 
 
-def rows_name_tasks(trainer: Any) -> bool:
+def rows_name_tasks(dataset: Any, *, has_environment: bool) -> bool:
     """Return whether a row says what its task is. If all rows are equal, only the environment can."""
-    if trainer.environment_factories is None:
+    if not has_environment:
         return True
-    if not isinstance(trainer.train_dataset, Dataset):  # a stream cannot be checked
+    if not isinstance(dataset, Dataset):  # a stream cannot be checked
         return False
-    stored = trainer.train_dataset.with_format(None)
+    stored = dataset.with_format(None)
     first = stored[0]
     return any(row != first for row in stored)
 
@@ -70,9 +70,8 @@ class ToolEpisodes:
         self._length_at_abort: dict[int, int] = {}
         self._last_row = 0
 
-    def check(self, tool_results: Conversation, result_tokens: int) -> bool:
-        """Return whether to abort the episode that has just got these tool results."""
-        row = self._find_row(tool_results[-1])
+    def check(self, row: int, result_tokens: int) -> bool:
+        """Return whether to abort an episode that has just got tool results of so many tokens."""
         length = len(self.completion_ids[row])
         if length + result_tokens >= self.token_limits[row]:
             return False  # it ends here anyway, and an episode that has ended is never aborted
@@ -96,7 +95,8 @@ class ToolEpisodes:
             else:
                 raise RuntimeError("TRL's tool loop went on with an aborted episode; install trl==1.20.*")
 
-    def _find_row(self, message: dict[str, Any]) -> int:
+    def find_row(self, message: dict[str, Any]) -> int:
+        """Return the row of the episode that ends with this very message."""
         # TRL does not say whose results it renders. It takes the rows in order, so the search is short.
         count = len(self.completions)
         for step in range(count):

@@ -1,9 +1,9 @@
-"""The trainer. TRL has no public hooks for a gate, so it overrides private methods, all of them here."""
+"""The trainer. TRL has no public hooks for a gate, so it overrides private methods."""
 
 import inspect
 import logging
 import math
-from collections.abc import Mapping
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,29 @@ from trl.trainer.grpo_trainer import GRPOTrainer as TRLTrainer
 
 from ...config.files import ConfigSource
 from ...gating import Gate
-from ...gating.adapting import GateSource, as_gate
+from ...gating.adapting import GateSource, as_gate, split_success
 from ...gating.outcome import advantages
+from ...gating.scale import own_scale
+from ...gating.timing import Timing
 from ...gating.types import Metrics
 from ...overrides import check_override
 from ..clipping import ClipWatch
 from ..collector import TrainingCollector
 from ..gap import GapWatch
+from ..reporting import Announcer, keys_to_log
+from .checkpoints import GateCheckpoints
 from .collector_loop import CollectorLoop
+from .environments import release_from_batch
 from .lockstep import generate_nothing, needs_lockstep
 from .loop import Conversation, RolloutLoop, Rows, Tensors
-from .loss import aborted_kl, can_skip_tokens, group_size, set_advantages
+from .loss import (
+    applied_entropy_coef,
+    can_skip_tokens,
+    group_size,
+    regularisers_of_audits,
+    reward_divisor,
+    set_advantages,
+)
 from .own_loop import OwnLoop
 from .ranks import Ranks
 from .rewards import estimate_reward_figures
@@ -32,10 +44,8 @@ from .tool_episodes import ToolEpisodes, without_examples
 
 log = logging.getLogger(__name__)
 
-GATE_FOLDER = "doomcut"
 
-
-class GRPOTrainer(TRLTrainer):
+class GRPOTrainer(GateCheckpoints, TRLTrainer):
     """TRL's trainer with a gate. It takes TRL's arguments, and at most one of these two:
 
     - `gate` is a `doomcut.Gate`, a dict of [its settings](gate.md#settings), or the path of a saved gate. By
@@ -69,9 +79,7 @@ class GRPOTrainer(TRLTrainer):
         by_position = inspect.signature(TRLTrainer).bind(model, reward_funcs, args, train_dataset, *others)
         arguments = dict(**by_position.arguments, **options)
 
-        if isinstance(gate, Mapping):  # as in verl and verifiers, it may stand among the gate's settings
-            gate = dict(gate)
-            success = gate.pop("success", success)
+        gate, success = split_success(gate, success)
 
         self._rollout_loop: RolloutLoop
         if doomcut is None:
@@ -87,7 +95,9 @@ class GRPOTrainer(TRLTrainer):
         self._clip_watch = ClipWatch("max_grad_norm", self.args.max_grad_norm)
         self._gap_watch = GapWatch()
         self._gate_metrics: Metrics = {}
-        self._latest_logprobs: torch.Tensor | None = None
+        self._announcer = Announcer()
+        self._timing: Timing | None = None  # of the batch that is being trained on, if the gate saw it
+        self._latest_pass: Any = None
         self._announces_turns = False
 
     @property
@@ -109,6 +119,7 @@ class GRPOTrainer(TRLTrainer):
         finally:
             self.is_in_train = False  # after an error, transformers leaves it set
             self._rollout_loop.close()
+            self._announcer.say()
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         # Outside `train`, an evaluation starts workers of its own, which must end with it.
@@ -125,6 +136,8 @@ class GRPOTrainer(TRLTrainer):
         if rollouts.metrics:
             self._gate_metrics = rollouts.metrics
             self._log_metrics(rollouts.metrics, totals=self._rollout_loop.totals_prefix)
+            devices = self._ranks.count + self._rollout_loop.devices
+            self._timing = Timing(seconds=0, gate_seconds=rollouts.gate_seconds, devices=devices)
         # Without this column in TRL's table of completions, a reader would take an abort for a failure.
         aborted = [outcome.aborted for outcome in rollouts.outcomes]
         self._logs["extra"]["doomcut_aborted"].extend(aborted or [False] * len(inputs) * self._ranks.count)
@@ -132,10 +145,11 @@ class GRPOTrainer(TRLTrainer):
             return rollouts.tensors
 
         size = group_size(self)
-        by_turn: list[list[float]] = []
-        for first in range(0, len(rollouts.outcomes), size):
-            by_turn += advantages(rollouts.outcomes[first : first + size])
-        set_advantages(self, rollouts, by_turn, own=self._ranks.own_rows(len(by_turn)))
+        groups = [rollouts.outcomes[first : first + size] for first in range(0, len(rollouts.outcomes), size)]
+        scale = rollouts.scale or own_scale(groups)
+        divisor = reward_divisor(self, scale)
+        by_turn = [[value / divisor for value in row] for group in groups for row in advantages(group)]
+        set_advantages(self, rollouts, by_turn, scale=scale, own=self._ranks.own_rows(len(by_turn)))
 
         # TRL's table of completions has room for one advantage a row, so it gets the first turn's.
         table = self._logs["advantages"]
@@ -164,8 +178,10 @@ class GRPOTrainer(TRLTrainer):
         loop = self._rollout_loop
         assert isinstance(loop, OwnLoop)  # the collector refuses tools
         if self.model.training:
+            with loop.stopwatch.running():
+                sessions = loop.start_sessions(prompts)
             loop.episodes = ToolEpisodes(
-                sessions=loop.start_sessions(prompts),
+                sessions=sessions,
                 prompts=[without_examples(prompt) for prompt in prompts],
                 completions=completions,
                 completion_ids=completion_ids,
@@ -183,7 +199,8 @@ class GRPOTrainer(TRLTrainer):
         while in_lockstep and self._ranks.any(False):
             generate_nothing(self)
         if loop.episodes:
-            loop.episodes.finish(tool_mask=result[0])
+            with loop.stopwatch.running():
+                loop.episodes.finish(tool_mask=result[0])
         return result
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
@@ -199,10 +216,15 @@ class GRPOTrainer(TRLTrainer):
         ids = super()._get_tool_suffix_ids(tool_messages)
         loop = self._rollout_loop
         assert isinstance(loop, OwnLoop)
-        if loop.episodes and loop.episodes.check(tool_messages, result_tokens=len(ids)):
-            assert self.max_completion_length is not None
-            return [ids[0]] * (self.max_completion_length + 1)
-        return ids
+        if not loop.episodes:
+            return ids
+        with loop.stopwatch.running():
+            row = loop.episodes.find_row(tool_messages[-1])
+            if not loop.episodes.check(row, result_tokens=len(ids)):
+                return ids
+        release_from_batch(self, row)
+        assert self.max_completion_length is not None
+        return [ids[0]] * (self.max_completion_length + 1)
 
     def _calculate_rewards(
         self, inputs: Rows, prompts: Any, completions: Any, completion_ids_list: Any
@@ -213,32 +235,33 @@ class GRPOTrainer(TRLTrainer):
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
         # TRL's loss does not return its log-probabilities, and a second forward pass would be costly.
-        result = super()._get_per_token_logps_and_entropies(*args, **kwargs)
-        self._latest_logprobs = result[0]
-        return result
+        self._latest_pass = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+        return self._latest_pass
 
     def _compute_loss(self, model: Any, inputs: Tensors) -> torch.Tensor:
-        # TRL's loss accepts an advantage for each token, but knows of no weights for its KL term.
+        # TRL's loss accepts an advantage for each token, but knows of no weights for its other terms.
         corrected = inputs["advantages"].dim() == 2
         if corrected:
             # TRL trims the padding of each micro-batch, but only from the tensors that it knows.
             width = inputs["completion_ids"].size(1)
-            ours = {key: inputs[key][:, :width] for key in ("advantages", "kl_weights") if key in inputs}
+            ours = {key: inputs[key][:, :width] for key in ("advantages", "token_weights")}
             inputs = inputs | ours
 
         # Within the loss, all that `use_vllm` does is to turn on the importance ratio for the sampler.
         use_vllm = self.use_vllm
+        entropy_coef = applied_entropy_coef(self)
         self.use_vllm = use_vllm or self._rollout_loop.needs_sampler_ratio
         try:
             loss = super()._compute_loss(model, inputs)
         finally:
             self.use_vllm = use_vllm
-        logprobs = self._latest_logprobs
-        assert logprobs is not None
-        self._latest_logprobs = None  # they hold on to the graph
+        logprobs, entropies, _ = self._latest_pass
+        self._latest_pass = None  # it holds on to the graph
 
-        if corrected and self.beta and self.loss_type == "dr_grpo":
-            loss = loss + aborted_kl(self, inputs, logprobs)
+        if corrected:
+            loss = loss + regularisers_of_audits(
+                self, inputs, logprobs=logprobs, entropies=entropies, entropy_coef=entropy_coef
+            )
         if corrected and self.model.training and can_skip_tokens(self):
             # A micro-batch whose tokens were all skipped must not count in TRL's mean of the entropy.
             has_advantage = bool(inputs["advantages"].any())
@@ -253,13 +276,26 @@ class GRPOTrainer(TRLTrainer):
         return loss
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
+        loss = super().training_step(*args, **kwargs)  # which generates a batch, if one is due
+        self._time_batch(time.perf_counter() - started)
         # The gap to the sampler is logged once for each optimizer step, over all micro-batches and ranks.
-        loss = super().training_step(*args, **kwargs)
         if self.accelerator.sync_gradients and self._gap_watch.parts:
             self._gap_watch.parts = self._ranks.gather(self._gap_watch.parts)
             warns = self._ranks.is_main and self._rollout_loop.samples_from_policy
             self._log_metrics(self._gap_watch.close(warns=warns))
         return loss
+
+    def _time_batch(self, seconds: float) -> None:
+        """Add a micro-batch's time to that of its batch, and after the last one get the gate's verdict."""
+        if self._timing is None:
+            return
+        self._timing = self._timing._replace(seconds=self._timing.seconds + seconds)
+        if self._step % (self.args.steps_per_generation * self.num_iterations) == 0:
+            self._announcer.see(self.gate.record_step(self._timing))
+            self._timing = None
+        if self.accelerator.sync_gradients:
+            self._log_metrics(self.gate.verdict().metrics(), totals="")
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         # The gradient's norm from before the clip is passed nowhere else.
@@ -268,30 +304,17 @@ class GRPOTrainer(TRLTrainer):
 
     def _log_metrics(self, metrics: Metrics, totals: str | None = None) -> None:
         """TRL logs each key's mean since the last log. Keys that start with `totals` keep only the latest."""
-        for key, value in metrics.items():
-            values = self._metrics["train"][f"doomcut/{key}"]
-            if totals is not None and key.startswith(totals):
+        for key, value in keys_to_log(metrics, log_all=self.gate.settings.log_all).items():
+            values = self._metrics["train"][key]
+            if totals is not None and key.removeprefix("doomcut/").startswith(totals):
                 values.clear()
             values.append(math.nan if value is None else value)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        # The gate is written first, since TRL may push the checkpoint to the Hub before `on_save` is called.
-        if self._ranks.is_main:
-            checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-            self._rollout_loop.save_gate(checkpoint / GATE_FOLDER)
-        super()._save_checkpoint(model, trial)
+    def _save_gate(self, folder: Path) -> None:
+        self._rollout_loop.save_gate(folder)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        # No callback is told which checkpoint a run resumes from.
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            self._ranks.on_main(lambda: self._restore_gate(Path(checkpoint)))
-
-    def _restore_gate(self, checkpoint: Path) -> None:
-        if (checkpoint / GATE_FOLDER).is_dir():
-            self._rollout_loop.restore_gate(checkpoint / GATE_FOLDER)
-        else:
-            log.warning("%s was not saved with doomcut, so the gate starts afresh", checkpoint)
+    def _restore_gate(self, folder: Path) -> None:
+        self._rollout_loop.restore_gate(folder)
 
 
 def _check_overrides() -> None:

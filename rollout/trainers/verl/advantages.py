@@ -8,37 +8,74 @@ import numpy as np
 from omegaconf import DictConfig
 
 from ...gating.outcome import Outcome, advantages, pool_rewards
+from ...gating.scale import Scale, own_scale
 from ..advantages import gae_of_outcomes
 from ..batch import spread
-from .critic import WEIGHTS
-from .rows import Rows
+from .losses import WEIGHTS
+from .rows import Rows, uid_of
 
 
-def write_advantages(
-    rows: Rows,
-    outcomes: Sequence[Outcome],
-    turn_starts: Sequence[Sequence[int]],
-    algorithm: DictConfig,
-    has_critic: bool,
-) -> Any:
-    """Replace the rows' `advantages`, `returns` and `rm_scores`, and return the new `KVBatchMeta`."""
-    rewards = np.array(pool_rewards(outcomes))
-    failed = np.isnan(rewards)
-    if failed.all():
-        raise RuntimeError("no reward of the step is a finite number; check the reward function")
-    # verl logs the mean of `rm_scores`, which an error must not move.
-    rewards[failed] = rewards[~failed].mean()
+class AdvantageWriter:
+    """Scales the advantages as verl would, but by figures from earlier steps, which aborts cannot change."""
 
-    fields = {"rm_scores": rows.on_last_token(rewards)}
-    if has_critic:
-        fields[WEIGHTS] = spread([outcome.turn_weights for outcome in outcomes], turn_starts, rows.mask)
-        fields["advantages"], fields["returns"] = gae_of_outcomes(
-            outcomes, turn_starts, rows.mask, rows.read("values"), gamma=algorithm.gamma, lam=algorithm.lam
-        )
-    if algorithm.adv_estimator != "gae":
-        fields["advantages"] = spread(group_advantages(rows.keys, outcomes), turn_starts, rows.mask)
-        fields.setdefault("returns", fields["advantages"])
-    return rows.write(**fields)
+    def __init__(self, verl: DictConfig, *, has_critic: bool, samples_dynamically: bool) -> None:
+        self._algorithm = verl.algorithm
+        self._has_critic = has_critic
+        self._samples_dynamically = samples_dynamically
+        is_grpo = verl.algorithm.adv_estimator == "grpo" and verl.actor_rollout_ref.rollout.n > 1
+        self._divides_by_std = is_grpo and verl.algorithm.get("norm_adv_by_std_in_grpo", True)
+        self._moments: np.ndarray | None = None
+        """The mean and the variance of GAE's advantages in earlier steps, of which the last counts half."""
+
+    def write(
+        self, rows: Rows, outcomes: Sequence[Outcome], turn_starts: Sequence[Sequence[int]], scale: Scale
+    ) -> Any:
+        """Replace the rows' `advantages`, `returns` and `rm_scores`, and return the new `KVBatchMeta`."""
+        rewards = np.array(pool_rewards(outcomes))
+        failed = np.isnan(rewards)
+        if failed.all():
+            raise RuntimeError("no reward of the step is a finite number; check the reward function")
+        # verl logs the mean of `rm_scores`, which an error must not move.
+        rewards[failed] = rewards[~failed].mean()
+
+        algorithm = self._algorithm
+        weights = spread([outcome.turn_weights for outcome in outcomes], turn_starts, rows.mask)
+        by_token = spread(group_advantages(rows.keys, outcomes), turn_starts, rows.mask)
+        returns = by_token
+        if self._has_critic:
+            values = rows.read("values")
+            by_critic, returns = gae_of_outcomes(
+                outcomes, turn_starts, rows.mask, values, gamma=algorithm.gamma, lam=algorithm.lam
+            )
+            if algorithm.adv_estimator == "gae":
+                by_token = self._whitened(by_critic, weights)
+        if self._divides_by_std:
+            by_token = by_token / scale.group_std
+        if self._samples_dynamically:  # the job took a mean over the groups whose rewards differ
+            by_token = by_token / scale.varied_share
+        # Where groups were passed over, a step stands for more episodes than the loss divides by.
+        fields = {"advantages": by_token / scale.episodes, WEIGHTS: weights / scale.episodes}
+        return rows.write(rm_scores=rows.on_last_token(rewards), returns=returns, **fields)
+
+    def _whitened(self, advantages: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Both arrays are `[episodes, tokens]`, and the advantages hold the weights already."""
+        counted = weights > 0
+        unweighted = advantages[counted] / weights[counted]
+        mean = float(np.average(unweighted, weights=weights[counted]))
+        moments = np.array([mean, np.average((unweighted - mean) ** 2, weights=weights[counted])])
+        earlier = moments if self._moments is None else self._moments
+        self._moments = (earlier + moments) / 2
+        earlier_mean, earlier_variance = earlier
+        # A mean that is the same for every token is a baseline like any other.
+        return (advantages - earlier_mean * weights) / np.sqrt(earlier_variance + 1e-8)
+
+
+def scale_of_rows(keys: Sequence[str], outcomes: Sequence[Outcome]) -> Scale:
+    """Return the scale of a step that has no earlier ones to go by."""
+    groups = defaultdict(list)
+    for key, outcome in zip(keys, outcomes, strict=True):
+        groups[uid_of(key)].append(outcome)
+    return own_scale(groups.values())
 
 
 def group_advantages(keys: Sequence[str], outcomes: Sequence[Outcome]) -> list[list[float]]:

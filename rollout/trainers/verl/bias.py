@@ -9,12 +9,13 @@ log = logging.getLogger(__name__)
 Warnings = dict[str, tuple[list[object], str]]
 """For each of verl's keys: the values that are harmless, and what is wrong with any other."""
 
+_FILTER = "algorithm.filter_groups.enable"
+_WANTS_TAKES_OVER = (
+    "The gate takes over its job, and passes over most groups of equal rewards before they start"
+)
 _COUNTS_TOKENS = "the number of tokens generated depends on the aborts"
-_UNWEIGHTED = "verl's mask cannot give the tokens after a flag their audit weight"
 _BIASING: Warnings = {
-    "actor_rollout_ref.actor.use_kl_loss": ([False], _UNWEIGHTED),
-    "actor_rollout_ref.actor.entropy_coeff": ([0], _UNWEIGHTED),
-    "distillation.enabled": ([False], _UNWEIGHTED),
+    "distillation.enabled": ([False], "its loss cannot give the tokens after a flag their audit weight"),
     "actor_rollout_ref.actor.policy_loss.loss_mode": (["vanilla"], "other losses look at whole sequences"),
     "actor_rollout_ref.rollout.top_p": ([1], "the loss does not apply its mask"),
     "actor_rollout_ref.rollout.top_k": ([-1, 0], "the loss does not apply its mask"),
@@ -25,8 +26,11 @@ _BIASING: Warnings = {
 }
 
 
-def remove_bias(verl: DictConfig) -> None:
-    """Change verl's config in place, and log each option that was changed or still does harm."""
+def remove_bias(verl: DictConfig, *, chooses_tasks: bool) -> bool:
+    """Change verl's config in place, and log each option that was changed or still does harm.
+
+    Return whether the job had asked for dynamic sampling, which drops groups of equal rewards.
+    """
     estimator = verl.algorithm.adv_estimator
     if estimator not in ("gae", "grpo", "rloo"):
         raise ValueError(f"algorithm.adv_estimator must be gae, grpo or rloo, not {estimator}")
@@ -34,25 +38,22 @@ def remove_bias(verl: DictConfig) -> None:
         if OmegaConf.select(verl, key):
             raise ValueError(f"{key} cannot be corrected for aborts; turn it off")
 
-    if estimator == "gae":
-        log.warning("Advantages are not whitened: the batch's standard deviation depends on its aborts.")
-    set_option(
-        verl, "algorithm.norm_adv_by_std_in_grpo", False, "a group's standard deviation depends on its aborts"
-    )
-    set_option(verl, "algorithm.filter_groups.enable", False, "it selects groups by their outcomes")
-    _divide_loss_by_a_constant(verl, "actor_rollout_ref.actor")
-    if estimator == "gae" or verl.critic.enable:
-        _divide_loss_by_a_constant(verl, "critic")
+    samples_dynamically = bool(OmegaConf.select(verl, _FILTER))
+    if samples_dynamically:
+        successor = (
+            _WANTS_TAKES_OVER if chooses_tasks else "With choose_tasks off, nothing takes over its job"
+        )
+        set_option(verl, _FILTER, False, f"it selects groups by their outcomes. {successor}")
+    for role in ("actor_rollout_ref.actor", "critic"):
+        key = f"{role}.loss_agg_mode"
+        if OmegaConf.select(verl, key) == "seq-mean-token-mean":
+            set_option(verl, key, "token-mean", "an episode's length depends on where it was aborted")
+        elif OmegaConf.select(verl, key) == "seq-mean-token-sum-norm":
+            # Without a factor, verl divides by the length of the longest response.
+            factor = OmegaConf.select(verl, f"{role}.loss_scale_factor") or verl.data.max_response_length
+            set_option(verl, f"{role}.loss_scale_factor", factor, _COUNTS_TOKENS)
     warn_of_options(verl, _BIASING, effect="biases the gradient")
-
-
-def _divide_loss_by_a_constant(verl: DictConfig, role: str) -> None:
-    if OmegaConf.select(verl, f"{role}.loss_agg_mode") in ("token-sum", "seq-mean-token-sum"):
-        return
-    # Without a scale, verl divides by the length of the longest response.
-    scale = OmegaConf.select(verl, f"{role}.loss_scale_factor") or verl.data.max_response_length
-    set_option(verl, f"{role}.loss_agg_mode", "seq-mean-token-sum-norm", _COUNTS_TOKENS)
-    set_option(verl, f"{role}.loss_scale_factor", scale, _COUNTS_TOKENS)
+    return samples_dynamically
 
 
 def set_option(verl: DictConfig, key: str, value: object, reason: str) -> None:

@@ -43,7 +43,7 @@ _actor_named = lru_cache(maxsize=1)(RayActor)
 class EnvLoop(AgentLoopBase):
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
         if RESOLVED not in self.config:
-            raise ValueError(f"the loop {NAME} needs trainer.v1.trainer_mode={NAME} and +{NAME}=CONFIG")
+            raise ValueError(f"the loop {NAME} needs +{NAME}=CONFIG")
         if "task" not in row:
             raise ValueError(NO_TASKS)
         shared = _shared(self.config[RESOLVED], self.tokenizer, self.rollout_config.agent.num_workers)
@@ -111,9 +111,10 @@ def output_of(episode: Episode, *, filler: int, awaits_reward: bool = False) -> 
     """Return an episode as verl takes it. One without usable replies becomes a `filler` token, masked out."""
     prompt, response, mask, logprobs = completion(make_batch([episode]), 0, filler)
     turn_starts = [turn.start - len(prompt) for turn in episode.steps] if any(mask) else []
+    gate_seconds = sum(episode.gate_seconds) + episode.observer_seconds
     reward_info: dict[str, Any] = {}
     extra_fields = {
-        RECORD: Record(episode, turn_starts, awaits_reward).encode(),
+        RECORD: Record(episode, turn_starts, awaits_reward, gate_seconds).encode(),
         "reward_extra_info": reward_info,
     }
     if episode.success is not None:

@@ -13,7 +13,7 @@ from ...gating.types import Metrics
 from ...runtime.actors import RayActor
 from ...types import Episode
 from ..config_gate import close_step, gate_from_config, restore_gate
-from .bias import Warnings, remove_bias, set_option, warn_of_options
+from .bias import Warnings, set_option, warn_of_options
 from .rows import column
 from .server import Observer
 from .settings import NAME, NO_TASKS, RESOLVED, as_literal, environment_config, has_own_reward
@@ -50,7 +50,6 @@ class EnvRollouts:
     def __init__(self, verl: DictConfig, settings: dict[str, Any]) -> None:
         saved_gate = settings.pop("path", None)
         config = environment_config(verl, settings)
-        remove_bias(verl)
         _adapt(verl, config)
         self.config = config
         self.timeout = config.gate.timeout
@@ -93,9 +92,7 @@ class EnvRollouts:
         self.config.env.check_tasks(tasks)
         return tasks
 
-    def close(
-        self, batch: GateBatch, episodes: list[Episode], *, lost: int, seconds: float, gate_seconds: float
-    ) -> Metrics:
+    def close(self, batch: GateBatch, episodes: list[Episode], *, lost: int, seconds: float) -> Metrics:
         metrics = close_step(
             self.gate,
             batch,
@@ -104,7 +101,6 @@ class EnvRollouts:
             lost=lost,
             seconds=seconds,
             devices=self.config.workers.count,
-            gate_seconds=gate_seconds,
         )
         trial_is_over = (metrics["total/succeeded"] or 0) >= OBSERVER_TRIAL
         if self.observer and trial_is_over and (metrics["total/saved_gpu_seconds_estimated"] or 0) < 0:

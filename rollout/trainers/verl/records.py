@@ -53,6 +53,8 @@ class Record:
     """The position in verl's `responses` of each reply's first token."""
     awaits_reward: bool
     """Whether the reward is the one that verl computes after the loop has ended."""
+    gate_seconds: float
+    """How long the episode waited for the gate."""
 
     def encode(self) -> str:
         # Reward functions are handed `extra_fields` too, and may write them as JSON, so this is text.

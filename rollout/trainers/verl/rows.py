@@ -107,3 +107,14 @@ class Rows:
 def column(batch: Any, name: str, default: object) -> list[Any]:
     """Return a column of a batch of prompts, or else `default` for each row."""
     return list(batch[name]) if name in batch else [default] * len(batch)
+
+
+def uid_of(key: str) -> str:
+    """Return the group of a row. verl's keys are `{group}_{sample}_{part}`."""
+    return key.rsplit("_", 2)[0]
+
+
+def queued_prompts() -> dict[str, str]:
+    """Return the status of each training group that has not yet been trained on or dropped, by its uid."""
+    tags = (transfer_queue.kv_list("train") or {}).get("train", {})
+    return {uid: tag["status"] for uid, tag in tags.items() if tag.get("is_prompt")}

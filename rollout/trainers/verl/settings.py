@@ -1,11 +1,14 @@
 """Reads doomcut's two sections of verl's config: the gate's settings, and the config of an environment."""
 
+# pyright: reportMissingImports=false
+
 import json
 import logging
 from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ....envs.masking import mask_settings
@@ -17,9 +20,11 @@ from ...gating.settings import Settings
 log = logging.getLogger(__name__)
 
 NAME = "doomcut"
-"""The name of the trainer mode, of our environments' agent loop, and of the section for their config."""
+"""The name of our environments' agent loop, of the section for their config, and of a gated sync mode."""
+MODE = "trainer.v1.trainer_mode"
 GATE = f"trainer.v1.{NAME}"
 """The section for the gate's settings, whichever loop runs."""
+KEEP_YOUR_MODE = f"To gate any mode, leave {MODE} as it was, and add +{GATE}.recall=0.9"
 RESOLVED = f"{NAME}_resolved"
 """The key under which the trainer leaves the environment's whole config, as JSON, for the agent loops."""
 NO_TASKS = (
@@ -42,16 +47,30 @@ _CONFIG_KEYS = {
 """Where a config holds each of the gate's settings. The others are under `training`."""
 
 
+def asks_for_gate(verl: DictConfig) -> bool:
+    has_section = verl.get(NAME) is not None or OmegaConf.select(verl, GATE) is not None
+    return has_section or OmegaConf.select(verl, MODE) == NAME
+
+
 def check_trainer_mode(verl: DictConfig) -> None:
-    """Catch a job that asks for the gate, and would run without it."""
-    if OmegaConf.select(verl, "trainer.v1.trainer_mode") != NAME:
-        if verl.get(NAME) is not None or OmegaConf.select(verl, GATE) is not None:
-            log.warning("The job has doomcut's settings but no gate: add trainer.v1.trainer_mode=%s", NAME)
-    elif not OmegaConf.select(verl, "trainer.use_v1", default=True):
+    """Catch a job that would run without the gate that it asks for, or in another mode than its own."""
+    if asks_for_gate(verl) and not OmegaConf.select(verl, "trainer.use_v1", default=True):
         raise ValueError(
-            f"trainer.v1.trainer_mode={NAME} needs trainer.use_v1=true: verl's legacy trainer would run "
-            "without the gate"
+            "doomcut needs trainer.use_v1=true: verl's legacy trainer would run without the gate"
         )
+    if OmegaConf.select(verl, MODE) != NAME or not HydraConfig.initialized():
+        return
+    for override in HydraConfig.get().overrides.task:
+        key, _, mode = override.lstrip("+").partition("=")
+        if key == MODE and mode not in (NAME, "sync"):
+            raise ValueError(f"{MODE}={NAME} would replace your mode {mode} with sync. {KEEP_YOUR_MODE}")
+
+
+def choose_mode(verl: DictConfig) -> None:
+    """Spell out the mode `doomcut`, since verl compares with its own names in several places."""
+    if OmegaConf.select(verl, MODE) == NAME:
+        log.warning("%s=%s runs verl's synchronous trainer. %s", MODE, NAME, KEEP_YOUR_MODE)
+        OmegaConf.update(verl, MODE, "sync")
 
 
 def gate_settings(verl: DictConfig) -> dict[str, Any]:
@@ -156,6 +175,8 @@ def _check_that_verl_can_run(config: Config, verl: DictConfig) -> None:
     for key, is_set in unavailable.items():
         if is_set:
             raise ValueError(f"{key} is not available under verl")
+    if config.engine.activations == "observer" and OmegaConf.select(verl, MODE) != "sync":
+        raise ValueError("engine.activations=observer is available only in verl's synchronous mode")
     if config.model.revision:
         raise ValueError("model.revision is not available under verl; download it, and name the folder")
     if config.model.tokenizer not in (None, model.tokenizer_path):

@@ -13,16 +13,15 @@ from verl.utils.import_utils import resolve_config_path
 from verl.utils.tensordict_utils import assign_non_tensor_stack
 
 from ...config import GateConfig
-from ...gating.adapting import as_gate, check_aim_is_training, task_name
+from ...gating.adapting import as_gate, check_can_train, task_name
 from ...gating.batches import GateBatch
 from ...gating.examples import Example
-from ...gating.outcome import NO_AUDITS
 from ...gating.types import Message, Metrics, Signal
 from ...overrides import check_override
-from .bias import remove_bias
+from ..reporting import Stopwatch
 from .records import ASSIGNMENT, RECORD, Assignment, Record, scorer_client
 from .rows import column
-from .settings import NAME
+from .settings import GATE, NAME
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ class GatedToolLoop(ToolAgentLoop):
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
         if not row.get(ASSIGNMENT):
             raise ValueError(
-                f"name the loop {TOOL_AGENT}, not {GATED_TOOL_AGENT}, and set trainer.v1.trainer_mode={NAME}"
+                f"name the loop {TOOL_AGENT}, not {GATED_TOOL_AGENT}, and add +{GATE}.recall=0.9"
             )
         assignment = Assignment.model_validate(row[ASSIGNMENT])
         scorer = scorer_client(assignment.scorer, assignment.timeout)
@@ -46,13 +45,19 @@ class GatedToolLoop(ToolAgentLoop):
         self._messages = _without_replies(row["raw_prompt"])
         self._turn_starts: list[int] = []
         self._signals: dict[str, Signal] = {}
+        self._stopwatch = Stopwatch()
 
         output = await super().run(sampling_params, **row)
 
         outcome = self._session.finish(None, self._messages, success=None, **self._signals)
         if outcome.aborted:  # with a score in place, verl does not call the reward function
             output.reward_score = outcome.estimated_reward
-        record = Record(self._session.example(), self._turn_starts, awaits_reward=not outcome.aborted)
+        record = Record(
+            episode=self._session.example(),
+            turn_starts=self._turn_starts,
+            awaits_reward=not outcome.aborted,
+            gate_seconds=self._stopwatch.take(),
+        )
         output.extra_fields[RECORD] = record.encode()
         return output
 
@@ -79,7 +84,8 @@ class GatedToolLoop(ToolAgentLoop):
         self._messages += _without_replies(agent_data.messages[known:])
         if state != AgentState.GENERATING:
             return state
-        decision = await self._session.acheck(self._messages, **self._signals)
+        with self._stopwatch.running():
+            decision = await self._session.acheck(self._messages, **self._signals)
         return AgentState.TERMINATED if decision.stop else state
 
 
@@ -102,14 +108,10 @@ class ToolRollouts:
         timeout = self._settings.pop("timeout", GateConfig().timeout)
         self.timeout = GateConfig(timeout=timeout).timeout  # which checks it
         self.gate = as_gate(self._settings)
-        check_aim_is_training(self.gate.settings.aim)  # a saved gate brings its own
+        check_can_train(self.gate)
 
         self.replaces_advantages = self.gate.settings.mode == "abort"
-        if self.replaces_advantages:
-            if not self.gate.settings.audit_probability:
-                raise ValueError(NO_AUDITS)
-            remove_bias(verl)
-        elif OmegaConf.select(verl, "algorithm.filter_groups.enable"):
+        if not self.replaces_advantages and OmegaConf.select(verl, "algorithm.filter_groups.enable"):
             log.warning(
                 "The gate sees only the groups that filter_groups keeps, and counts the rest as lost."
             )
@@ -145,7 +147,8 @@ class ToolRollouts:
 
     def restore(self, folder: Path) -> None:
         # verl's options were set for this job's mode, so the saved gate may not bring another.
-        self.gate = as_gate(self._settings | {"path": folder, "mode": self.gate.settings.mode})
+        own = self.gate.settings.model_dump(include={"mode", "log_all"})
+        self.gate = as_gate(self._settings | own | {"path": folder})
 
 
 def _tool_agent_is_verls(loops_file: str | None) -> bool:

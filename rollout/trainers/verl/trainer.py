@@ -1,57 +1,65 @@
-"""The trainer mode `doomcut`: verl's synchronous trainer, with a gate.
+"""Adds a gate to any of verl's trainers, synchronous or not.
 
-Each step is one batch of the gate. The trainer opens it as the prompts go out, and hands it to a Ray actor
-that scores the agent loops' episodes. Once verl has the rewards, the trainer closes it, and replaces verl's
-advantages with ones that correct for the aborts. verl has no public hooks, so these are all overrides.
+Each set of prompts that goes out is one batch of the gate. The trainer hands it to a Ray actor that scores
+the agent loops' episodes. Once verl has a step's rewards, the trainer replaces verl's advantages with ones
+that correct for the aborts, and closes the batches that have ended. verl has no public hooks, so these are
+all overrides.
 """
 
 # pyright: reportMissingImports=false
 
 import logging
 import math
-import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
-from verl.utils.tensordict_utils import assign_non_tensor_stack
+from verl.trainer.ppo.v1 import PPOTrainer
+from verl.utils.config import omega_conf_to_dataclass
 
 from ...gating import Gate
-from ...gating.batches import GateBatch
 from ...gating.named_rewards import SuccessRule
 from ...gating.outcome import Outcome
+from ...gating.timing import Timing
 from ...gating.types import Metrics
 from ...overrides import check_override
-from ...runtime.actors import RayActor
-from ...runtime.shared_gate import ScorerActor, ScorerClient
 from ..clipping import ClipWatch
-from ..config_gate import setup_for, without_gain
+from ..config_gate import without_gain
 from ..gap import GapWatch
-from ..task_picker import TaskPicker
+from ..reporting import Announcer, Stopwatch, keys_to_log
 from . import tool_loop  # as a module, since importing it loads verl, which loads this one
-from .advantages import write_advantages
-from .critic import WeightedValueLoss
+from .advantages import AdvantageWriter, scale_of_rows
+from .bias import remove_bias
+from .dispatch import Dispatch
 from .env_rollouts import EnvRollouts
-from .prompts import choose_prompts
-from .records import ASSIGNMENT, ERROR, RECORD, Assignment, Record
-from .rows import Rows, column
-from .settings import GATE, NAME, gate_settings, has_own_reward, secrets_masked
+from .losses import EPISODE_TOKENS, WeightedPolicyLoss, WeightedValueLoss
+from .records import ERROR, RECORD, Record
+from .rows import Rows, uid_of
+from .settings import GATE, NAME, choose_mode, gate_settings, has_own_reward, secrets_masked
 from .success import succeeded
 
 log = logging.getLogger(__name__)
 
 _CLIP_GRAD = "actor_rollout_ref.actor.optim.clip_grad"
+LEAST_WAIT = 0.05
+"""If a trainer with GPUs of its own waits for rollouts for this share of a step, generation sets the pace."""
 
 
-@register_trainer(NAME)
-class Trainer(PPOTrainerSync):
+@cache
+def with_gate(plain: type) -> type:
+    """Return the gated form of one of verl's trainer classes."""
+    return type(f"Gated{plain.__name__}", (GatedTrainer, plain), {})
+
+
+class GatedTrainer(PPOTrainer):
     """It runs doomcut's environments if the job has `+doomcut`, and otherwise gates verl's own tool loop."""
 
     def __init__(self, config: DictConfig) -> None:
         _check_overrides()
         if OmegaConf.select(config, "skip.rollout_tq.enable"):
             raise ValueError("skip.rollout_tq replays rollouts that this gate has not seen; turn it off")
+        choose_mode(config)
         kind = tool_loop.ToolRollouts if config.get(NAME) is None else EnvRollouts
         settings = gate_settings(config)
         success = settings.pop("success", None)
@@ -65,18 +73,24 @@ class Trainer(PPOTrainerSync):
         self._success = SuccessRule.of(
             success, self.gate, spelling=f"+{GATE}.{{}}", threshold_given=threshold_given
         )
-        config.trainer.v1.trainer_mode = "sync"  # verl compares with this name in several places
+        self._samples_dynamically = False
+        if self.rollouts.replaces_advantages:
+            self._samples_dynamically = remove_bias(config, chooses_tasks=self.gate.chooses_tasks)
         super().__init__(config)
 
-        self._scorer = RayActor.start(ScorerActor, {})
-        self._scorer.send("ready").result(self.rollouts.start_timeout)
+        self._dispatch = Dispatch(config, self.rollouts)
+        self._advantages = AdvantageWriter(
+            config, has_critic=self.use_critic, samples_dynamically=self._samples_dynamically
+        )
         self._clipping = ClipWatch(_CLIP_GRAD, OmegaConf.select(config, _CLIP_GRAD))
         self._gaps = GapWatch()
-        self._picker = TaskPicker[Any]()
-        self._gate_batch: GateBatch | None = None
-        self._episodes_started = 0
-        self._opening_seconds = 0.0
-        self._outcomes: dict[str, Outcome] = {}  # of the latest step, by verl's key
+        self._announcer = Announcer()
+        self._stopwatch = Stopwatch()
+        self._episode_tokens = 1.0
+        # These three are of the latest step.
+        self._gate_metrics: Metrics = {}
+        self._outcomes: dict[str, Outcome] = {}  # by verl's key
+        self._longest_wait = 0.0  # of an episode for the gate
 
     @property
     def gate(self) -> Gate:
@@ -84,7 +98,12 @@ class Trainer(PPOTrainerSync):
 
     def on_init_end(self) -> None:
         super().on_init_end()
-        if self.use_critic and self.rollouts.replaces_advantages:
+        if not self.rollouts.replaces_advantages:
+            return
+        if not OmegaConf.select(self.config, "distillation.enabled"):  # which has a loss of its own
+            actor = omega_conf_to_dataclass(self.config.actor_rollout_ref.actor)
+            self.actor_rollout_wg.set_loss_fn(WeightedPolicyLoss(actor))
+        if self.use_critic:
             critic = self.config.critic
             loss = WeightedValueLoss(
                 cliprange_value=critic.cliprange_value,
@@ -95,72 +114,68 @@ class Trainer(PPOTrainerSync):
 
     def fit(self, agent_loop_manager: Any) -> Any:
         # verl sends its whole config to its loggers in here. The loops have their own copies by now.
-        with secrets_masked(self.config):
-            return super().fit(agent_loop_manager)
+        try:
+            with secrets_masked(self.config):
+                return super().fit(agent_loop_manager)
+        finally:
+            self._announcer.say()
+
+    def on_step_begin(self) -> None:
+        self._outcomes = {}
+        self._longest_wait = 0.0
+        super().on_step_begin()
 
     def _submit_batch_to_rollout(self, batch: Any) -> int:
         # Only training prompts come this way, so validation is never gated.
-        batch, tasks, visits = choose_prompts(batch, self.rollouts.route(batch), self.gate, self._picker)
-        sizes = column(batch, "__rollout_n__", self.config.actor_rollout_ref.rollout.n)
-        episodes = sum(int(size) for size, task in zip(sizes, tasks, strict=True) if task is not None)
-        # verl calls this again to refill a step. Those rows join its batch, without their tasks' history.
-        if self._gate_batch is None:
-            self._gate_batch = self._open_gate_batch(episodes, [task for task in tasks if task is not None])
-        self._episodes_started += episodes
-
-        assignments = []
-        for task, visit in zip(tasks, visits, strict=True):
-            if task is None:
-                assignments.append({})
-                continue
-            assignment = Assignment(
-                task=task,
-                visit=visit,
-                setup=setup_for(self._gate_batch, task, visit, self.rollouts.layers),
-                scorer=self._scorer.name,
-                timeout=self.rollouts.timeout,
-                observer=self.rollouts.observer.name if self.rollouts.observer else None,
-            )
-            assignments.append(assignment.model_dump())
-        assign_non_tensor_stack(batch, ASSIGNMENT, assignments)
+        with self._stopwatch.running():
+            batch = self._dispatch.assign(batch, step=self.global_steps)
         return super()._submit_batch_to_rollout(batch)
 
-    def _open_gate_batch(self, episodes: int, tasks: list[str]) -> GateBatch:
-        started = time.perf_counter()
-        gate_batch = self.gate.open_batch(max(1, episodes))
-        self._opening_seconds = time.perf_counter() - started
-        self._episodes_started = 0
-        ScorerClient(self._scorer, self.rollouts.timeout).hold(gate_batch.part(0, 1, tasks))
-        return gate_batch
+    def _reissue_inflight_prompts(self, partition_id: str = "train") -> int:
+        # After a resume, the prompts that were running name a scorer and a batch that are gone.
+        self._dispatch.assign_again(step=self.global_steps)
+        return super()._reissue_inflight_prompts(partition_id)
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         # This is the first point at which verl has every reward. Its own method runs even if we replace the
         # advantages, since it also computes the weights of `rollout_correction`.
         batch = super()._compute_advantage(batch, metrics)
-        rows = Rows(batch)
+        with self._stopwatch.running():
+            rows = Rows(batch)
+            outcomes, turn_starts = self._read_episodes(rows)
+            self._outcomes |= dict(zip(rows.keys, outcomes, strict=True))
+            scale = self.gate.scale() or scale_of_rows(rows.keys, outcomes)  # before the gate counts these
+            self._gate_metrics |= self._dispatch.close_ended(
+                step=self.global_steps, seconds=self.timing_raw.get("gen", 0)
+            )
+            if not self.rollouts.replaces_advantages:
+                return batch
+            self._episode_tokens = scale.tokens
+            return self._advantages.write(rows, outcomes, turn_starts, scale)
+
+    def _read_episodes(self, rows: Rows) -> tuple[list[Outcome], list[list[int]]]:
+        """Give the gated episodes to their batches. Return each row's outcome, and where its turns begin."""
         gated = []
         outcomes = []
         turn_starts = []
-        for extra, reward, result in zip(rows.extra_fields, rows.rewards(), self._results(rows), strict=True):
+        columns = (rows.keys, rows.extra_fields, rows.rewards(), self._results(rows), rows.mask.sum(axis=1))
+        for key, extra, reward, result, tokens in zip(*columns, strict=True):
             if RECORD in extra:
                 record = Record.decode(extra[RECORD])
                 episode = record.episode
                 if record.awaits_reward:
                     success = succeeded(self._success, reward, result) if math.isfinite(reward) else None
                     episode = episode.with_reward(reward, self.gate.settings.success_at, success)
-                gated.append(episode)
+                gated.append((uid_of(key), episode))
                 outcomes.append(episode.outcome)
                 turn_starts.append(record.turn_starts)
+                self._longest_wait = max(self._longest_wait, record.gate_seconds)
             else:  # a row of the user's own loop counts as one turn that was never flagged
                 known = reward if math.isfinite(reward) else None
-                outcomes.append(Outcome(task="", turns=1, reward=known, success=None))
+                outcomes.append(Outcome(task="", turns=1, reward=known, success=None, tokens=int(tokens)))
                 turn_starts.append([0])
-
-        self._outcomes = dict(zip(rows.keys, outcomes, strict=True))
-        metrics.update(_prefixed(self._close_gate_batch(gated)))
-        if not self.rollouts.replaces_advantages:
-            return batch
-        return write_advantages(rows, outcomes, turn_starts, self.config.algorithm, self.use_critic)
+        self._dispatch.batches.receive(gated)
+        return outcomes, turn_starts
 
     def _results(self, rows: Rows) -> list[dict[str, Any]]:
         """Return what the reward function gave each row. Raise `ValueError` if `success` is in none."""
@@ -175,20 +190,35 @@ class Trainer(PPOTrainerSync):
             self._success.check_names(keys)
         return results
 
-    def _close_gate_batch(self, episodes: list[Any]) -> Metrics:
-        assert self._gate_batch is not None
-        metrics = self.rollouts.close(
-            self._gate_batch,
-            episodes,
-            lost=self._episodes_started
-            - len(episodes),  # verl drops one whose loop or reward function raises
-            seconds=self.timing_raw.get("gen", 0),
-            gate_seconds=self._opening_seconds,
+    def _compute_metrics(
+        self, batch: Any, metrics: dict[str, Any], timing_raw: dict[str, float], global_steps: int, epoch: int
+    ) -> None:
+        # The step has been timed by now. Keys that were set earlier would be summed over its updates.
+        super()._compute_metrics(batch, metrics, timing_raw, global_steps, epoch)
+        verdict = self.gate.record_step(self._timing(timing_raw))
+        self._announcer.see(verdict)
+        ours = self._gate_metrics | verdict.metrics()
+        if not self.rollouts.replaces_advantages or self.config.algorithm.adv_estimator == "gae":
+            ours = without_gain(ours)  # the gain holds only for a job that trains on the gate's baselines
+        logged = keys_to_log(ours, log_all=self.gate.settings.log_all)
+        metrics.update({key: value for key, value in logged.items() if value is not None})
+
+    def _timing(self, timing_raw: dict[str, float]) -> Timing:
+        seconds = timing_raw["step"] - timing_raw.get("save_checkpoint", 0)
+        waited = timing_raw["gen"] + timing_raw.get("switch_wait", 0)
+        token_seconds = None
+        if self.trainer_mode == "colocate_async":  # generating and learning take turns
+            token_seconds = waited
+        elif self.trainer_mode == "separate_async":
+            token_seconds = seconds if waited > LEAST_WAIT * seconds else 0
+        scale = self.gate.scale()
+        return Timing(
+            seconds=seconds,
+            gate_seconds=min(seconds, self._stopwatch.take() + self._longest_wait),
+            devices=self._get_n_gpus_for_throughput(),
+            token_seconds=token_seconds,
+            plain_steps=scale.varied_share if scale and self._samples_dynamically else 1,
         )
-        self._gate_batch = None
-        if self.rollouts.replaces_advantages and self.config.algorithm.adv_estimator != "gae":
-            return metrics
-        return without_gain(metrics)  # the gain holds only for a job that trains on the gate's baselines
 
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
         # The actor's log-probabilities first exist here. A gap to the sampler's shows a lost weight update.
@@ -199,12 +229,17 @@ class Trainer(PPOTrainerSync):
             rows = Rows(batch)
             self._gaps.add(rows.read("rollout_log_probs"), rows.read("old_log_probs"), rows.mask)
             samples_every_token = rollout.top_p >= 1 and rollout.top_k <= 0  # or else a gap is expected
-            metrics.update(_prefixed(self._gaps.close(warns=samples_every_token)))
+            self._gate_metrics |= self._gaps.close(warns=samples_every_token)
         return batch
 
+    def _update_critic(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        batch.extra_info[EPISODE_TOKENS] = self._episode_tokens
+        return super()._update_critic(batch, metrics)
+
     def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        # verl reports the gradient's norm here. A clip that acts on most steps undoes the audits' weights.
+        batch.extra_info[EPISODE_TOKENS] = self._episode_tokens
         batch = super()._update_actor(batch, metrics)
+        # verl reports the gradient's norm here. A clip that acts on most steps undoes the audits' weights.
         self._clipping.see(metrics.get("actor/grad_norm"), self.gate.metrics())
         return batch
 
@@ -302,21 +337,21 @@ class Trainer(PPOTrainerSync):
 
 def _check_overrides() -> None:
     for method in (
-        Trainer.on_init_end,
-        Trainer.fit,
-        Trainer._submit_batch_to_rollout,
-        Trainer._compute_advantage,
-        Trainer._compute_old_log_prob,
-        Trainer._update_actor,
-        Trainer._dump_generations,
-        Trainer._save_checkpoint,
-        Trainer._load_checkpoint,
-        Trainer._init_dataloader,
-        Trainer._balance_batch,
-        Trainer._val_metrics_update,
+        GatedTrainer.on_init_end,
+        GatedTrainer.fit,
+        GatedTrainer.on_step_begin,
+        GatedTrainer._submit_batch_to_rollout,
+        GatedTrainer._reissue_inflight_prompts,
+        GatedTrainer._compute_advantage,
+        GatedTrainer._compute_metrics,
+        GatedTrainer._compute_old_log_prob,
+        GatedTrainer._update_critic,
+        GatedTrainer._update_actor,
+        GatedTrainer._dump_generations,
+        GatedTrainer._save_checkpoint,
+        GatedTrainer._load_checkpoint,
+        GatedTrainer._init_dataloader,
+        GatedTrainer._balance_batch,
+        GatedTrainer._val_metrics_update,
     ):
-        check_override(method, PPOTrainerSync, tested="verl 0.9.1")
-
-
-def _prefixed(metrics: Metrics) -> dict[str, float]:
-    return {f"{NAME}/{key}": value for key, value in metrics.items() if value is not None}
+        check_override(method, PPOTrainer, tested="verl 0.9.1")

@@ -137,8 +137,7 @@ def _gate_lines(question: Question, settings: dict[str, float | str], aborts: bo
     why = "" if aborts else ". With `audit_probability` at 1, every episode runs to its end"
     if question.trainer == "verl":
         overrides = [f"+trainer.v1.doomcut.{name}={value}" for name, value in settings.items()]
-        text = shlex.join(["trainer.v1.trainer_mode=doomcut", *overrides])
-        return [Lines(f"Add this to verl's command{why}", "sh", text)]
+        return [Lines(f"Add this to verl's command{why}", "sh", shlex.join(overrides))]
     if question.trainer == "TRL":
         text = "from functools import partial\nfrom doomcut.rollout.trainers import trl\n"
         text += f"GRPOTrainer = partial(trl.GRPOTrainer, gate={settings!r})"

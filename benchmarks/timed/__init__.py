@@ -1,0 +1,1 @@
+"""The parts of the benchmark `clock`, which times TRL's trainers against a stand-in server."""
