@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 OUT ?= runs/quickstart-$(shell date +%Y%m%d-%H%M%S)
+POLICY ?= runs/quickstart-policy
 
 # The tests start Python some hundred times, and each start would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -37,8 +38,13 @@ FETCH = $(PYTHON) -m pip install -q --upgrade --no-compile --target build/gpu-pa
 .PHONY: quickstart test test-slow test-vllm test-verl test-verifiers test-manual test-gpu gpu-packages
 .PHONY: docs reference lint install install-others
 
-quickstart: $(INSTALLED)
-	$(BIN)/doomcut run quickstart --out $(OUT)
+# A pool of deep goals, some of which the policy can solve. It is small enough to run thousands of episodes.
+quickstart: $(INSTALLED) $(POLICY)
+	$(BIN)/doomcut run small-policy model.name=$(POLICY) 'env.depths=[3]' limits.turns=16 workers.count=2 \
+		calibration.promise=pool calibration.episodes=2000 episodes=400 --out $(OUT)
+
+$(POLICY): | $(INSTALLED)
+	$(BIN)/python -m benchmarks.small_policy $@ --steps 1000
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -53,6 +53,7 @@ nav:
       - docs/reference/evaluation.md
       - docs/reference/forecast.md
       - docs/reference/training-benchmark.md
+      - docs/reference/clock-benchmark.md
       - docs/reference/trl.md
       - docs/reference/verl.md
       - docs/reference/loops.md

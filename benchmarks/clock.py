@@ -10,6 +10,7 @@ import typer
 
 from doomcut import read_transcripts
 from doomcut.rollout.gating.examples import examples_of
+from doomcut.scripts.console import say
 
 from .pool import plain_rloo
 from .pool_job import Group, simulate_passes
@@ -29,6 +30,9 @@ def main(
         float, typer.Option(min=0, help="The time of one of the server's passes.")
     ] = 0.02,
     seed: Annotated[int, typer.Option(help="It chooses the tasks and their episodes.")] = 0,
+    cap: Annotated[
+        int | None, typer.Option(min=1, help="The control's cap on turns. Default: the best in hindsight.")
+    ] = None,
     synchronous: Annotated[bool, typer.Option(help="Whether to time `GRPOTrainer` too.")] = True,
 ) -> None:
     """Simulate a training job, and compare the time to a gradient of the same quality.
@@ -38,7 +42,9 @@ def main(
     examples = examples_of(list(read_transcripts(file)), success_at=1.0)
     simulated = simulate_passes(examples, tasks=tasks, passes=passes + SPARE_PASSES, seed=seed)
     groups = [group for one_pass in simulated for group in one_pass]
-    cap = best_turn_cap(groups)
+    cap = cap or best_turn_cap(groups)
+    lengths = [len(episode.tokens) for group in groups for episode in group.episodes if episode.success]
+    say(f"A cap of {cap} turns keeps {np.mean(np.less_equal(lengths, cap)):.0%} of the successes.")
     arms = {
         "Asynchronous": Arm(is_async=True),
         f"That, with a cap of {cap} turns": Arm(is_async=True, turn_cap=cap),
@@ -100,9 +106,9 @@ def _sheet(title: str, results: dict[str, Result]) -> Sheet:
     seconds_saved = plain.seconds - ours.seconds
     tokens_saved = 1 - ours.generated / plain.generated
     note = (
-        "The time to a fixed signal is a ratio to the first row's, with its own standard error. Asynchronously, doomcut saved "
-        f"{tokens_saved:.1%} of the tokens, and {seconds_saved / plain.seconds:.1%} of the time, which is "
-        f"{seconds_saved:.1f} s."
+        "The time to a fixed signal is a ratio to the first row's, with its own standard error. "
+        f"Asynchronously, doomcut saved {tokens_saved:.1%} of the tokens, "
+        f"and {seconds_saved / plain.seconds:.1%} of the time, which is {seconds_saved:.1f} s."
     )
     header = ["Trainer", "Seconds", "Tokens", "Time to a fixed signal", "Stale rows", "Logged by doomcut"]
     return Sheet(f"A simulation of TRL on {title}", header, rows, note)

@@ -1,7 +1,7 @@
 """The gradient's variance times its tokens, on training jobs that are simulated from real logs."""
 
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -130,7 +130,7 @@ def main(
 
     The policy does not change. Both see the same episodes, and the first three passes are not counted.
     """
-    settings = dict(each.split("=", 1) for each in setting or ())
+    settings: dict[str, Any] = dict(each.split("=", 1) for each in setting or ())
     rows = []
     gains = []
     for file in files:

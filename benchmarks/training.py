@@ -59,8 +59,8 @@ def main(
 ) -> None:
     """Train with doomcut and without, and plot the reward against the clock.
 
-    An arm is one way to train. Each run ends at a budget of tokens, so a seed repeats its rewards, and the
-    time is recorded. Options without a default are sized for the job and the device.
+    An arm is one way to train. Each run ends at a budget of tokens, and the time is recorded.
+    Options without a default are sized for the job and the device.
     """
     size = fit_for(overrides or ())
     overrides = [*size.settings, *(overrides or ())]

@@ -13,10 +13,12 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-import trl
 from datasets import Dataset
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, TrainerCallback
-from trl.trainer.async_grpo_trainer import DataCollatorForRollout
+from trl.trainer.async_grpo_config import AsyncGRPOConfig
+from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer, DataCollatorForRollout
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
 
 from doomcut.rollout.trainers import trl as gated
 
@@ -167,26 +169,26 @@ def _train_asynchronously(
         without_gpu(),
         patch.object(DataCollatorForRollout, "torch_call", collate_and_count),
     ):
-        args = trl.AsyncGRPOConfig(
+        args = AsyncGRPOConfig(
             **settings,
             vllm_server_base_url=url,
             max_concurrent_rollouts=ROLLOUTS,
             token_budget=token_budget,
             gradient_accumulation_steps=math.ceil(STEP_EPISODES / 2 * np.mean(lengths) / token_budget),
         )
-        kind = gated.AsyncGRPOTrainer if "gate" in arguments else trl.AsyncGRPOTrainer
+        kind = gated.AsyncGRPOTrainer if "gate" in arguments else AsyncGRPOTrainer
         return _train(kind(args=args, **arguments), meter)
 
 
 def _train_synchronously(
     arguments: dict[str, Any], settings: dict[str, Any], *, agent: Agent, meter: _Meter, pass_seconds: float
 ) -> Any:
-    args = trl.GRPOConfig(
+    args = GRPOConfig(
         **settings,
         per_device_train_batch_size=GROUP_SIZE,
         gradient_accumulation_steps=STEP_EPISODES // GROUP_SIZE,
     )
-    kind = gated.GRPOTrainer if "gate" in arguments else trl.GRPOTrainer
+    kind = gated.GRPOTrainer if "gate" in arguments else GRPOTrainer
     trainer: Any = kind(args=args, **arguments)
     generate_and_score = trainer._generate_and_score_completions
 

@@ -127,7 +127,10 @@ class Gate(SessionSource):
         `delta`, `guarantee` and `success_at`, so changing a saved value of those raises `ValueError`.
         """
         gate = cls(spawn=spawn)
-        gate._set_state(files.load(path, settings))
+        state = files.load(path, settings)
+        if not isinstance(path, GateState):  # the pause was for the clock of the trainer that saved it
+            state.aborts_paused_until = 0
+        gate._set_state(state)
         return gate
 
     def restore(self, folder: str | PathLike[str] | GateState) -> None:

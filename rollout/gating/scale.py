@@ -19,6 +19,8 @@ HALF_LIFE = 512
 """An episode's weight in the estimates halves with every so many later episodes."""
 LEAST_VARIED_SHARE = 0.1
 """Without a floor, the advantages would grow without limit as the last tasks are solved."""
+LARGEST_JUMP = 10
+"""A batch's rewards may be this many times as far apart as earlier ones, before its own spread counts."""
 
 Group = Sequence[tuple[Outcome, Sequence[float]]]
 """Each episode's outcome, and the tokens that each of its turns generated."""
@@ -94,13 +96,18 @@ class ScaleSums(BaseModel):
             return Scale(group_std=1, batch_std=1, tokens=1, episodes=1, varied_share=1, trained_share=1)
         batch_std = self._reward_variance() ** 0.5 or 1.0
         pull = totals["pull_of_grpo"]
+        varied_share = totals["varied_tokens"] / tokens
+        trained_share = totals["trained_tokens"] / tokens
+        if varied_share < LEAST_VARIED_SHARE:  # the two are lifted together, which keeps their ratio
+            trained_share = LEAST_VARIED_SHARE * (trained_share / varied_share if varied_share else 1)
+            varied_share = LEAST_VARIED_SHARE
         return Scale(
             group_std=totals["pull_of_rloo"] / pull if totals["pull_of_rloo"] else batch_std,
             batch_std=batch_std,
             tokens=tokens / episodes,
             episodes=episodes / totals["episodes"],
-            varied_share=max(LEAST_VARIED_SHARE, totals["varied_tokens"] / tokens),
-            trained_share=totals["trained_tokens"] / tokens or LEAST_VARIED_SHARE,
+            varied_share=varied_share,
+            trained_share=trained_share or varied_share,
         )
 
     def _reward_variance(self) -> float:
@@ -112,8 +119,26 @@ class ScaleSums(BaseModel):
         return variance if variance > 1e-12 * mean_square else 0.0
 
 
-def own_scale(groups: Iterable[Sequence[Outcome]]) -> Scale:
-    """Return the scale of a batch that has no earlier ones to go by, from its own outcomes."""
+def step_scale(earlier: Scale | None, groups: Iterable[Sequence[Outcome]]) -> Scale:
+    """Return the scale for these groups, which is the earlier one as long as there is one that will do.
+
+    Where rewards have so far differed only by a small penalty, the first success would otherwise get an
+    advantage in the hundreds.
+    """
+    sums = _sums_of(groups)
+    own = sums.estimate()
+    if earlier is None:
+        return own
+    if not sums.has_spread:
+        return earlier
+    group_std = own.group_std if sums.totals["pull_of_rloo"] else 0.0
+    return earlier._replace(
+        group_std=max(earlier.group_std, group_std / LARGEST_JUMP),
+        batch_std=max(earlier.batch_std, own.batch_std / LARGEST_JUMP),
+    )
+
+
+def _sums_of(groups: Iterable[Sequence[Outcome]]) -> ScaleSums:
     sums = ScaleSums()
     for outcomes in groups:
         counted = [outcome for outcome in outcomes if outcome.turns and not outcome.errored]
@@ -121,7 +146,7 @@ def own_scale(groups: Iterable[Sequence[Outcome]]) -> Scale:
             # An outcome does not say how its tokens fell among its turns.
             group = [(each, [each.tokens / each.turns] * each.turns) for each in counted]
             sums.add(group, advantages(counted))
-    return sums.estimate()
+    return sums
 
 
 def _likely_rewards(outcomes: Sequence[Outcome]) -> list[float]:

@@ -105,6 +105,8 @@ class StepLog(BaseModel):
     totals: list[float] = [0.0] * len(_Sums._fields)
     steps_on_trial: int = 0
     """How many of the latest steps have come since aborts were last paused."""
+    share_without_aborts: float | None = None
+    """In an asynchronous trainer: the token share of the latest steps that had no aborts."""
 
     def add(self, step: Step, *, decides: bool) -> None:
         """`decides` is false in shadow mode, whose steps say nothing of what decisions earn."""
@@ -112,6 +114,10 @@ class StepLog(BaseModel):
         if decides:
             self.steps = [*self.steps[1 - RECENT_STEPS :], step]
             self.steps_on_trial += 1
+        if step.timing.token_seconds is not None and step.timing.seconds and not step.work.aborted:
+            share = step.timing.token_seconds / step.timing.seconds
+            usual = share if self.share_without_aborts is None else self.share_without_aborts
+            self.share_without_aborts = usual + (share - usual) / 4
 
     def seconds_saved(self) -> float:
         totals = _Sums(*np.array(self.totals))
@@ -136,7 +142,9 @@ class StepLog(BaseModel):
         aborts = sum(step.work.aborted for step in tried)
         if not self.steps_on_trial or len(tried) < STEPS_ON_TRIAL or aborts < ABORTS_ON_TRIAL:
             return False
-        speedups = _resampled(tried).speedup_of_aborts(self._token_shares())
+        # A trainer that no longer waits for rollouts may have its aborts to thank for that.
+        shares = np.maximum(self._token_shares(), self.share_without_aborts or 0)
+        speedups = _resampled(tried).speedup_of_aborts(shares)
         return bool(np.quantile(speedups, 0.95) < 1)
 
     def _token_shares(self) -> np.ndarray:

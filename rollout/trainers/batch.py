@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..gating.outcome import Outcome, pool_rewards
-from ..gating.scale import Scale, own_scale
+from ..gating.scale import Scale, step_scale
 from ..types import Episode, Group, StopReason
 
 LEAST_FILL = 0.6
@@ -103,11 +103,9 @@ class Batch:
     @property
     def scale(self) -> Scale:
         """[What to divide your loss by](advantages.md#keeping-your-scale). A run's first is its own."""
-        if self.earlier_scale:
-            return self.earlier_scale
         outcomes = self.current_outcomes()
         rows_by_group = [np.flatnonzero(self.groups == group) for group in np.unique(self.groups)]
-        return own_scale([outcomes[row] for row in rows] for rows in rows_by_group)
+        return step_scale(self.earlier_scale, ([outcomes[row] for row in rows] for rows in rows_by_group))
 
     def current_outcomes(self) -> list[Outcome]:
         """Return the `outcomes` with this batch's `rewards`, which a trainer may have changed."""

@@ -53,7 +53,10 @@ class Stopwatch:
         try:
             yield
         finally:
-            self._seconds += time.perf_counter() - started
+            self.add(time.perf_counter() - started)
+
+    def add(self, seconds: float) -> None:
+        self._seconds += seconds
 
     def take(self) -> float:
         """Return the seconds so far, and start again from 0."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from doomcut import Gate, Outcome
-from doomcut.rollout.gating.scale import own_scale
+from doomcut.rollout.gating.scale import step_scale
 from support.gates import run, transcript, turn
 
 
@@ -14,7 +14,7 @@ def group(*rewards, **fields):
 
 def test_rloo_over_the_scale_moves_the_policy_as_far_as_grpo():
     rewards = np.random.default_rng(0).random((12, 8)) < np.linspace(0, 1, 12)[:, None]
-    scale = own_scale(group(*row) for row in rewards.astype(float))
+    scale = step_scale(None, [group(*row) for row in rewards.astype(float)])
     centred = rewards - rewards.mean(axis=1, keepdims=True)
     grpo = centred / (rewards.std(axis=1, ddof=1, keepdims=True) + 1e-12)
     rloo = centred * 8 / 7
@@ -25,7 +25,7 @@ def test_rloo_over_the_scale_moves_the_policy_as_far_as_grpo():
 
 
 def test_a_step_stands_for_the_groups_that_were_passed_over():
-    scale = own_scale([group(0, 1), group(0, 0, group_weight=5)])
+    scale = step_scale(None, [group(0, 1), group(0, 0, group_weight=5)])
     assert (scale.episodes, scale.tokens, scale.varied_share) == pytest.approx((3, 10, 1 / 6), rel=0.01)
 
 
@@ -50,4 +50,16 @@ def test_there_is_none_until_rewards_have_differed_and_it_is_saved(tmp_path):
     gate.save(tmp_path)
     assert Gate.load(tmp_path).scale() == gate.scale()
     assert gate.scale().tokens == pytest.approx(7)
-    assert own_scale([]) == own_scale([group(None)]) == (1, 1, 1, 1, 1, 1)
+    assert step_scale(None, []) == step_scale(None, [group(None)]) == (1, 1, 1, 1, 1, 1)
+
+
+def test_the_earlier_scale_stands_unless_the_rewards_jump_far_beyond_it():
+    usual = step_scale(None, [group(0, 0, 0, 1)])
+    assert step_scale(usual, [group(0, 3), group(0, 0)]) == step_scale(usual, [group(0, 0)]) == usual
+    of_penalties = step_scale(None, [group(0, -0.001)])
+    assert 1 / step_scale(of_penalties, [group(0, 1)]).group_std < 10
+
+
+def test_where_few_groups_vary_the_two_shares_keep_their_ratio():
+    scale = step_scale(None, [group(0, 1), *[group(0, 0)] * 49])
+    assert (scale.varied_share, scale.trained_share) == pytest.approx((0.1, 0.1))

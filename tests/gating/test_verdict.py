@@ -100,12 +100,24 @@ def test_aborts_that_save_no_time_are_paused_and_tried_again(is_frozen, tmp_path
         if paused[-2:] == [False, True]:
             audited = gate.metrics()["episodes/audited"]
             gate.save(tmp_path)
-            gate = Gate.load(tmp_path)
+            assert not Gate.load(tmp_path).verdict().is_paused  # as for another job
+            gate.restore(tmp_path)
     first = paused.index(True)
     assert paused[first : first + 17] == [True] * 16 + [False]
     assert sum(aborted[first + 2 : first + 17]) == 0 < sum(aborted[first + 17 :])
     assert gate.metrics()["episodes/audited"] >= audited > 0
     assert "has paused its aborts" in caplog.text
+
+
+def test_aborts_that_have_ended_the_trainer_s_waits_are_not_paused():
+    gate = Gate(guarantee="expected")
+
+    def timing_of(_):
+        return Timing(10.0, token_seconds=0 if gate.metrics()["episodes/aborted"] else 10)
+
+    _, verdicts = train(gate, steps_of(50), timing_of)
+    assert gate.metrics()["episodes/aborted"] > 300
+    assert not any(verdict.is_paused for verdict in verdicts)
 
 
 def test_shadow_mode_claims_nothing():

@@ -5,6 +5,7 @@ The tests share that venv, and run in order: first with the light install, and t
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -77,10 +78,13 @@ def test_the_readme_s_two_commands(tmp_path):
     lines = (REPOSITORY / ".ci" / "run").read_text().splitlines()
     assert any(set(test.split()) <= set(line.split()) for line in lines if line.startswith("make "))
     folders = {"OUT": str(tmp_path / "run"), "POLICY": str(tmp_path / "policy")}
-    Reader(REPOSITORY, os.environ | folders).run("bash", "-ec", quickstart)
+    reader = Reader(REPOSITORY, os.environ | folders)
+    reader.run("bash", "-ec", quickstart)
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert summary["episodes/aborted"] > 10
-    assert summary["heldout/saved_fraction"] > summary["heldout/error_count/saved_fraction"] + 0.03
+    ours = re.search(r"Turn aborts on.*: ([\d.]+) times the successes per token", reader.output)
+    simple = re.search(r"best simple rule, at its own best limit, gives (\d+\.\d+)", reader.output)
+    assert float(ours[1]) > float(simple[1])
     assert (tmp_path / "run" / "report.html").exists()
 
 
@@ -107,6 +111,7 @@ def test_the_tutorial_on_trl(with_torch):
     metrics = dict(line.split() for line in with_torch.output.splitlines() if line.count(" ") == 1)
     assert float(metrics["episodes/aborted"]) > 50
     assert float(metrics["recall/estimated"]) >= 0.9
+    assert "Estimated net speed-up" in with_torch.output.splitlines()[-1]
 
     # The README's change is the tutorial's last one again, so two steps are enough to show that it works.
     script = next(block for block in steps if block.title == "train.py")

@@ -105,15 +105,15 @@ def test_the_mean_gradient_of_the_loss_is_the_true_one(tmp_path, tiny_model, los
 def test_reward_functions_see_true_rewards_and_are_weighted_once(tmp_path, tiny_model):
     seen = []
 
-    def doubled(environment_reward, **_):
+    def halved(environment_reward, **_):
         seen.extend(environment_reward)
-        return [2 * reward for reward in environment_reward]
+        return [reward / 2 for reward in environment_reward]
 
     def squared(environment_reward, **_):
         return [reward**2 for reward in environment_reward]
 
-    rewards = {key: 3 * reward + reward**2 for key, reward in toy.REWARDS.items()}
-    found = expected_gradient(tmp_path, tiny_model, reward_funcs=[doubled, squared])
+    rewards = {key: 1.5 * reward + reward**2 for key, reward in toy.REWARDS.items()}
+    found = expected_gradient(tmp_path, tiny_model, reward_funcs=[halved, squared])
     assert {reward for reward in seen if not np.isnan(reward)} == set(toy.REWARDS.values())
     assert toy.error(found, toy.true_gradient(toy.toy_model(), rewards)) < 1e-3
 

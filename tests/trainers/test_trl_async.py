@@ -23,7 +23,7 @@ from trl.trainer.async_grpo_trainer import (
 import doomcut
 from doomcut.rollout.gating.draws import Draws
 from doomcut.rollout.gating.session import Session
-from doomcut.rollout.trainers.trl import AsyncGRPOTrainer
+from doomcut.rollout.trainers.trl import AsyncGRPOTrainer, hold_ups
 from doomcut.rollout.trainers.trl.async_loop import LoopFactory
 from doomcut.rollout.trainers.trl.environments import ReturningPool, release_from_rollout
 from doomcut.rollout.trainers.trl.tool_episodes import name_task
@@ -158,6 +158,7 @@ class Enumerated:
         tokenizer = tool_tokenizer([call(1), call(2)])
         self.calls = tokenizer.convert_tokens_to_ids([call(1), call(2)])
         self.script = []
+        self.prompts = itertools.repeat(PUZZLES[0]["prompt"])
         problem = self
 
         class Scripted(AsyncRolloutLoop):
@@ -214,7 +215,7 @@ class Enumerated:
         rollouts = []
         for episode in episodes:
             self.script = list(episode)
-            rollouts.append(await self.loop.generate_one(PUZZLES[0]["prompt"], [dial], group_id=group_id))
+            rollouts.append(await self.loop.generate_one(next(self.prompts), [dial], group_id=group_id))
         group = RolloutGroup(
             prompts=[PUZZLES[0]["prompt"]] * len(rollouts),
             reward_kwargs={},
@@ -229,6 +230,7 @@ class Enumerated:
             env_rewards=[],
             rollout_rewards=[None] * len(rollouts),
         )
+        self.latest_group = group
         return await self.loop._score_group(group)
 
     def chance(self, episode):
@@ -279,6 +281,22 @@ def test_the_mean_gradient_is_the_true_one_despite_the_filter_on_equal_rewards(t
     assert of_varied != pytest.approx(factor * true, rel=0.05)
 
 
+def test_a_group_without_advantages_is_dropped_but_keeps_its_length(tmp_path):
+    problem = Enumerated(tmp_path)
+    problem.loop.gate = doomcut.Gate()
+    assert problem.play([(0, 0), (0, 0)]) == []
+    assert all(problem.latest_group.completions_sequences)  # TRL sizes its next groups by these
+
+
+def test_rollouts_whose_prompts_differ_are_still_one_group(tmp_path):
+    problem = Enumerated(tmp_path)
+    problem.loop.gate = doomcut.Gate()
+    problem.loop._factory.rows_name_tasks = False
+    problem.prompts = itertools.cycle(puzzle["prompt"] for puzzle in PUZZLES)
+    problem.play([(0, 0), (1, 0)])
+    assert problem.loop.gate.scale().varied_share == 1
+
+
 def test_the_loss_is_divided_by_the_tokens_of_earlier_steps(agent, tmp_path):
     import torch
 
@@ -306,10 +324,10 @@ def test_an_aborted_environment_is_not_scored_and_returns_to_the_pool_only_if_it
 
     pool = ReturningPool()
     for environment in (Kept(), Broken()):
-        asyncio.run(release_from_rollout(environment))
+        asyncio.run(release_from_rollout(environment, pool, factory=Kept))
         assert asyncio.run(environment.get_reward()) is None
         pool.append(environment)
-    assert [(type(each), each.get_reward()) for each in pool] == [(Kept, 1.0)]
+    assert [(type(each), each.get_reward()) for each in pool] == [(Kept, 1.0)] * 2
     assert caplog.text.count("failed to close") == 1
 
 
@@ -323,3 +341,23 @@ def test_mistakes_are_named(agent, tmp_path, monkeypatch, caplog):
         monkeypatch.setattr(AsyncRolloutLoop, "_score_group", lambda self, groups: [])
         with pytest.raises(RuntimeError, match=r"AsyncRolloutLoop\._score_group has changed"):
             AsyncGRPOTrainer(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("calls", "busy_seconds", "lost"),
+    [
+        ([0.001] * 1000, 0, 0.0105),  # each holds up its own rollout, and seldom another
+        ([1.0], 0, 0.51),  # 100 replies come meanwhile, and wait half a second each
+        ([0.001] * 1000, 10, 1.0),  # a loop that is never idle loses all of it
+    ],
+)
+def test_the_gates_time_counts_as_far_as_it_holds_up_the_rollouts(monkeypatch, calls, busy_seconds, lost):
+    clock = iter([0, busy_seconds, busy_seconds])
+    monkeypatch.setattr(hold_ups, "time", SimpleNamespace(process_time=lambda: next(clock)))
+    counter = hold_ups.HoldUps()
+    for seconds in calls:
+        counter.add(seconds)
+    for _ in range(1000):
+        counter.add_reply()
+    assert counter.take_lost(10, rollouts=100) == pytest.approx(lost)
+    assert counter.take_lost(10, rollouts=100) == 0

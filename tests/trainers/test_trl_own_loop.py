@@ -20,7 +20,7 @@ import doomcut
 from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.draws import audit_draw
 from doomcut.rollout.gating.outcome import Outcome
-from doomcut.rollout.gating.scale import own_scale
+from doomcut.rollout.gating.scale import step_scale
 from doomcut.rollout.trainers.trl import GRPOTrainer
 from doomcut.rollout.trainers.trl.lockstep import needs_lockstep
 from doomcut.rollout.trainers.trl.rewards import (
@@ -150,7 +150,7 @@ def test_a_settled_task_s_groups_are_replaced_and_the_rest_are_weighted(agent, t
     weights = [outcome.group_weight for outcome in outcomes]
     assert weights == [10 if each else 1 for each in ran_settled]
     groups = [outcomes[first : first + 2] for first in range(0, 64, 2)]
-    scale = own_scale(groups)
+    scale = step_scale(None, groups)
     expected = [
         row[0] / scale.group_std / scale.episodes for group in groups for row in doomcut.advantages(group)
     ]

@@ -184,7 +184,7 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
     assert last["doomcut/sampler/logprob_gap_max"] >= last["doomcut/sampler/logprob_gap"] > 1
     assert "differ from the trainer's" in caplog.text
     assert last["val-aux/num_turns/min"] >= 10  # each ran to its end
-    assert "Setting" not in caplog.text  # verl's default loss is kept
+    assert "loss_agg_mode" not in caplog.text  # verl's default loss is kept
 
     resumed, [rows] = train(machine, configure("trainer.total_training_steps=3", "trainer.logger=[console]"))
     assert sum(outcome_of(row).aborted for row in rows) > 5
@@ -247,7 +247,6 @@ def test_shadow_mode_is_plain_verl_and_aborts_keep_its_scale(
     assert gated.gate.metrics()["episodes/aborted"] > 10
     for key in ["actor/grad_norm", *["critic/grad_norm"] * (estimator == "gae")]:
         ratios = [point[key] / their[key] for point, their in zip(points, theirs[2], strict=True)]
-        print(estimator, key, ratios)
         assert ratios[0] == pytest.approx(1, abs=0.1)  # before any abort
         assert 0.5 < ratios[1] < 2
     assert {key.split("/")[1] for point in points for key in point if "doomcut" in key} == {"verdict"}
@@ -472,11 +471,12 @@ def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, c
     trainer = get_trainer_cls("sync")(
         configure(
             *("actor_rollout_ref.actor.use_kl_loss=true", "actor_rollout_ref.rollout.top_p=0.9"),
-            *("algorithm.filter_groups.enable=true", f"+{GATE}.skip_below=0.2"),
+            *("algorithm.filter_groups.enable=true", "++data.gen_batch_size=72", f"+{GATE}.skip_below=0.2"),
             f"actor_rollout_ref.rollout.agent.agent_loop_config_path={tmp_path}/loops.yaml",
         )
     )
     assert trainer.gate.settings.skip_below == 0
+    assert trainer.config.data.gen_batch_size is None
     prompts = tensordict_utils.get_tensordict({"raw_prompt": [[{"role": "user", "content": "Hello."}]]})
     assert trainer.rollouts.route(prompts) == [None]
     assert list(prompts["agent_name"]) == ["tool_agent"]  # the job's own loop of that name is not replaced

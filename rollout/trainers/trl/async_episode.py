@@ -28,6 +28,7 @@ class AsyncEpisode:
         self._turn_starts = [0]
         """For each turn, the index of its first reply."""
         self._has_new_results = False
+        self._empty_replies: list[TurnRecord] = []
 
     def add_reply(self, reply: TurnRecord) -> None:
         self._replies.append(reply)
@@ -43,6 +44,22 @@ class AsyncEpisode:
             self.aborted = self._session.check(self._messages, **self._signals(self._replies)).stop
             self._turn_starts.append(len(self._replies))
         return self.aborted
+
+    def empty_reply(self, prompt_ids: list[int], end_token: int) -> TurnRecord:
+        """Return a reply that calls no tool, and so ends TRL's loop. `end` takes it out again."""
+        self._empty_replies.append(TurnRecord(prompt_ids, output_ids=[end_token]))
+        return self._empty_replies[-1]
+
+    def end(self, rollout: Rollout) -> None:
+        """Keep the rollout, with a list of messages that is its own."""
+        turns = [turn for turn in rollout.turns if not any(turn is each for each in self._empty_replies)]
+        removed = len(rollout.turns) - len(turns)
+        self.rollout = replace(
+            rollout,
+            completion=rollout.completion[: len(rollout.completion) - removed],
+            completion_ids=rollout.completion_ids[: len(rollout.completion_ids) - removed],
+            turns=turns,
+        )
 
     def finish(self, reward: float | None, success: bool | None) -> Outcome:
         if self.aborted:

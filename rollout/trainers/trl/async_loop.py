@@ -8,6 +8,7 @@ each token. In shadow mode nothing here may change what TRL generates or trains 
 import itertools
 import math
 import threading
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -20,15 +21,15 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, RolloutGro
 
 from ...gating import Gate
 from ...gating.outcome import Outcome, advantages
-from ...gating.scale import Scale, own_scale
+from ...gating.scale import Scale, step_scale
 from ...gating.state import GateState
 from ...gating.timing import Timing
 from ...gating.types import Metrics
 from ...gating.verdict import RunVerdict
 from ..config_gate import without_gain
-from ..reporting import Stopwatch
 from .async_episode import AsyncEpisode, TokenAdvantages, cut_to_advantages
 from .environments import ReturningPool, release_from_rollout
+from .hold_ups import HoldUps
 from .loop import Conversation, Row
 from .rewards import judge_successes, success_rule, total_rewards
 from .tool_episodes import name_task
@@ -62,7 +63,7 @@ class LoopFactory:
 class _Group:
     row: Row
     task: str | None
-    """None where only the prompt after `reset` tells the task."""
+    """Where the row does not tell it, it is named after the first rollout's prompt, as `reset` left that."""
     visit: int
     scale: Scale | None
     episodes: dict[int, AsyncEpisode] = field(default_factory=dict)
@@ -83,7 +84,7 @@ class GatedLoop(AsyncRolloutLoop):
         self._groups: dict[int, _Group] = {}
         self._group_ids = itertools.count()
         self._epoch_with_a_group: int | None = None
-        self._stopwatch = Stopwatch()
+        self._hold_ups = HoldUps()
         for name, pool in getattr(self, "_environment_pool", {}).items():
             self._environment_pool[name] = ReturningPool(pool)
         threading.Thread(target=self._answer_trainer, name="doomcut", daemon=True).start()
@@ -99,7 +100,7 @@ class GatedLoop(AsyncRolloutLoop):
         group_id = next(self._group_ids)  # TRL numbers its groups alike
         if not super().filter_prompt(row_index, row, epoch):
             return False
-        with self._stopwatch.running():
+        with self._hold_ups.running():
             task = None
             if self._factory.rows_name_tasks:
                 task = name_task(row, row.get("prompt", []), by_column=self._factory.by_column)
@@ -113,21 +114,15 @@ class GatedLoop(AsyncRolloutLoop):
 
     async def generate_one(self, prompt: Conversation, tools: list[Any], group_id: int = 0) -> Rollout:
         group = self._groups[group_id]
-        with self._stopwatch.running():
-            session = self.gate.start(group.task or name_task(group.row, prompt), group.visit)
+        with self._hold_ups.running():
+            group.task = group.task or name_task(group.row, prompt)
+            session = self.gate.start(group.task, group.visit)
         episode = AsyncEpisode(session, prompt, self.tokenizer)
         _episode.set(episode)
         rollout = await super().generate_one(prompt, tools, group_id=group_id)
+        episode.end(rollout)
         if episode.aborted:
-            rollout = replace(
-                rollout,
-                completion=rollout.completion[:-1],
-                completion_ids=rollout.completion_ids[:-1],
-                turns=rollout.turns[:-1],
-            )
-            for method in tools[len(self._standalone_tools) :][:1]:
-                await release_from_rollout(method.__self__)
-        episode.rollout = replace(rollout, completion=list(rollout.completion))
+            await self._release_environment(group.row, tools)
         group.episodes[id(episode.rollout.completion)] = episode
         return episode.rollout
 
@@ -135,12 +130,12 @@ class GatedLoop(AsyncRolloutLoop):
         episode = _episode.get()
         if episode is None:
             return await super().generate_one_turn(prompt_ids)
-        with self._stopwatch.running():
+        with self._hold_ups.running():
             if episode.stops():
-                # An empty reply calls no tool, and so ends TRL's loop. `generate_one` takes it out again.
-                return TurnRecord(prompt_ids, output_ids=self.eos_token_ids[:1])
+                return episode.empty_reply(prompt_ids, self.eos_token_ids[0])
         reply = await super().generate_one_turn(prompt_ids)
         episode.add_reply(reply)
+        self._hold_ups.add_reply()
         return reply
 
     async def _execute_tool_calls(self, tool_calls: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +154,7 @@ class GatedLoop(AsyncRolloutLoop):
         if finished:  # users' functions were written for whole episodes, so they are shown no others
             rewards[:, finished] = await super()._calculate_rewards(_only_rows(group, finished))
 
-        with self._stopwatch.running():
+        with self._hold_ups.running():
             own.scale = own.scale or self.gate.scale()  # before the gate has counted this group
             totals = total_rewards(rewards.T, self.reward_weights)
             successes = judge_successes(self._success, rewards.T, self)
@@ -173,16 +168,19 @@ class GatedLoop(AsyncRolloutLoop):
         if not self._corrects:
             return super().compute_advantages(group)
         own = self._groups[group.group_id]
-        with self._stopwatch.running():
-            scale = own.scale or own_scale([own.outcomes])
+        with self._hold_ups.running():
+            scale = step_scale(own.scale, [own.outcomes])
             # TRL takes a mean over the tokens of the groups whose rewards differ, and we train on others.
             factor = scale.trained_share / scale.varied_share / scale.group_std
+            rows = []
             for row, by_turn in enumerate(advantages(own.outcomes)):
                 episode = own.episodes[id(group.completions[row])]
                 by_token = factor * episode.token_advantages(by_turn)
                 kept = cut_to_advantages(group.completions_sequences[row], by_token)
-                group.completions_sequences[row] = [sequence for sequence, _ in kept]
+                rows.append([sequence for sequence, _ in kept])
                 own.advantages += [values for _, values in kept]
+        if own.advantages:  # or else TRL would take rollouts to have no length, and run groups one at a time
+            group.completions_sequences = rows
 
         # TRL logs these rewards, and drops the group if they are equal. Equal rewards can still differ from
         # the gate's forecasts, and to drop them would be a bias, so one is then moved by the least amount.
@@ -197,10 +195,24 @@ class GatedLoop(AsyncRolloutLoop):
     async def _score_group(self, group: RolloutGroup) -> list[RolloutSample]:
         samples: list[Any] = await super()._score_group(group)
         own = self._groups.pop(group.group_id)
-        if self._corrects and samples:
-            for sample, values in zip(samples, own.advantages, strict=True):
-                sample.advantage = values
+        if not (self._corrects and samples):
+            return samples
+        if not own.advantages:
+            return []
+        for sample, values in zip(samples, own.advantages, strict=True):
+            sample.advantage = values
         return samples
+
+    async def _release_environment(self, row: Row, tools: list[Any]) -> None:
+        methods = tools[len(self._standalone_tools) :]
+        if not (methods and self.environment_factories):
+            return
+        name = row.get("environment") if self._multi_environment else None
+        started = time.perf_counter()
+        pools: Any = self._environment_pool
+        factories: Any = self.environment_factories
+        await release_from_rollout(methods[0].__self__, pools[name], factories[name])
+        self._hold_ups.add_own_wait(time.perf_counter() - started)
 
     def _weigh_logged_rewards(self, rewards: np.ndarray, outcomes: list[Outcome]) -> None:
         """TRL's means count each rollout once. Add what it stands for beyond that."""
@@ -228,8 +240,8 @@ class GatedLoop(AsyncRolloutLoop):
                 connection.send(error)
 
     def _record_step(self, timing: Timing) -> tuple[RunVerdict, Metrics]:
-        # The gate's work holds up the event loop of all the rollouts, so to be safe all of it counts.
-        timing = timing._replace(gate_seconds=min(timing.seconds, self._stopwatch.take()))
+        lost = self._hold_ups.take_lost(timing.seconds, rollouts=self._kv_cap)
+        timing = timing._replace(gate_seconds=lost)
         scale = self.gate.scale()
         if scale and self._corrects:  # a step is a fixed number of trained tokens
             timing = timing._replace(plain_steps=scale.varied_share / scale.trained_share / scale.episodes)

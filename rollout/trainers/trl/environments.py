@@ -2,7 +2,7 @@
 
 TRL has no such hook, and shows every public method to the model as a tool. So the method is `_close`. A
 public `close` serves too, as long as it takes no argument. TRL keeps its environments in a pool, and resets
-them for later episodes. A closed one leaves the pool, and TRL makes a new one where that runs short.
+them for later episodes. A closed one leaves the pool, and a new one takes its place.
 """
 
 import asyncio
@@ -16,27 +16,45 @@ log = logging.getLogger(__name__)
 _FAILED = "The environment of an aborted episode failed to close: %r"
 
 
-def release_from_batch(trainer: Any, row: int) -> None:
-    """Close the environment of a row of `GRPOTrainer`'s batch, if it has one that can be closed."""
-    environment = trainer.environments[row] if trainer.environments else None
-    close = _close_method(environment)
-    if close is None:
-        return
-    for pool in trainer._environment_pool.values():
+class BatchEnvironments:
+    """Closes and replaces those of `GRPOTrainer`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._closed_names: list[str | None] = []
+
+    def release(self, row: int) -> None:
+        """Close the environment of a row of the batch, if it has one that can be closed."""
+        trainer = self._trainer
+        environment = trainer.environments[row] if trainer.environments else None
+        close = _close_method(environment)
+        if close is None:
+            return
+        name = trainer._batch_environments[row]
+        pool = trainer._environment_pool[name]
         pool[:] = [each for each in pool if each is not environment]
-    try:
-        if not inspect.iscoroutinefunction(close):
-            close()
-        elif hasattr(trainer, "async_loop"):  # its async tools run there
-            asyncio.run_coroutine_threadsafe(close(), trainer.async_loop).result()
-        else:
-            asyncio.run(close())
-    except Exception as error:
-        log.warning(_FAILED, error)
+        self._closed_names.append(name)
+        try:
+            if not inspect.iscoroutinefunction(close):
+                close()
+            elif hasattr(trainer, "async_loop"):  # its async tools run there
+                asyncio.run_coroutine_threadsafe(close(), trainer.async_loop).result()
+            else:
+                asyncio.run(close())
+        except Exception as error:
+            log.warning(_FAILED, error)
+
+    def replace_closed(self) -> None:
+        """TRL would do this by itself, but then the time would not be known for the gate's."""
+        while self._closed_names:
+            name = self._closed_names.pop()
+            self._trainer._environment_pool[name].append(self._trainer.environment_factories[name]())
 
 
-async def release_from_rollout(environment: object) -> None:
-    """Do the same under `AsyncGRPOTrainer`, whose pools must be `ReturningPool`s.
+async def release_from_rollout(
+    environment: object, pool: "ReturningPool", factory: Callable[[], Any]
+) -> None:
+    """Close and replace an environment of `AsyncGRPOTrainer`, if it can be closed.
 
     After every rollout, TRL calls `get_reward` and returns the environment to its pool. An attribute of the
     instance hides that method, and tells the pool whether to take the environment back.
@@ -51,6 +69,8 @@ async def release_from_rollout(environment: object) -> None:
         await (close() if inspect.iscoroutinefunction(close) else asyncio.to_thread(close))
     except Exception as error:
         log.warning(_FAILED, error)
+    # TRL would call the factory on the event loop, where a slow one holds up every rollout.
+    pool.append(await asyncio.to_thread(factory))
 
 
 class ReturningPool(list[Any]):

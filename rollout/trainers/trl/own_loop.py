@@ -23,6 +23,7 @@ from ..config_gate import without_gain
 from ..reporting import Stopwatch
 from ..task_picker import Offer, TaskPicker
 from .checkpoints import restore_if_alike
+from .environments import BatchEnvironments
 from .loop import Conversation, RolloutLoop, Rollouts, Row, Rows, Tensors
 from .loss import can_skip_tokens
 from .options import unbias
@@ -61,6 +62,7 @@ class OwnLoop(RolloutLoop):
     def attach(self, trainer: Any, ranks: Ranks) -> list[str]:
         self._trainer = trainer
         self._ranks = ranks
+        self.environments = BatchEnvironments(trainer)
         self._success = success_rule(self._success_given, trainer, self.gate)
         self.samples_from_policy = not (
             trainer.top_p < 1
@@ -83,6 +85,7 @@ class OwnLoop(RolloutLoop):
         if not (self._trainer.model.training and self._trainer.tools):
             return Rollouts(generate_and_score(rows))
         with self.stopwatch.running():
+            self.environments.replace_closed()
             self._rows = self._choose_rows(rows) if self._rows_name_tasks else rows
         try:
             tensors = generate_and_score(self._rows)  # calls `start_sessions`, and then `score`

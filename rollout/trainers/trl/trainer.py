@@ -16,7 +16,7 @@ from ...config.files import ConfigSource
 from ...gating import Gate
 from ...gating.adapting import GateSource, as_gate, split_success
 from ...gating.outcome import advantages
-from ...gating.scale import own_scale
+from ...gating.scale import step_scale
 from ...gating.timing import Timing
 from ...gating.types import Metrics
 from ...overrides import check_override
@@ -26,7 +26,6 @@ from ..gap import GapWatch
 from ..reporting import Announcer, keys_to_log
 from .checkpoints import GateCheckpoints
 from .collector_loop import CollectorLoop
-from .environments import release_from_batch
 from .lockstep import generate_nothing, needs_lockstep
 from .loop import Conversation, RolloutLoop, Rows, Tensors
 from .loss import (
@@ -146,7 +145,7 @@ class GRPOTrainer(GateCheckpoints, TRLTrainer):
 
         size = group_size(self)
         groups = [rollouts.outcomes[first : first + size] for first in range(0, len(rollouts.outcomes), size)]
-        scale = rollouts.scale or own_scale(groups)
+        scale = step_scale(rollouts.scale, groups)
         divisor = reward_divisor(self, scale)
         by_turn = [[value / divisor for value in row] for group in groups for row in advantages(group)]
         set_advantages(self, rollouts, by_turn, scale=scale, own=self._ranks.own_rows(len(by_turn)))
@@ -222,7 +221,7 @@ class GRPOTrainer(GateCheckpoints, TRLTrainer):
             row = loop.episodes.find_row(tool_messages[-1])
             if not loop.episodes.check(row, result_tokens=len(ids)):
                 return ids
-        release_from_batch(self, row)
+            loop.environments.release(row)
         assert self.max_completion_length is not None
         return [ids[0]] * (self.max_completion_length + 1)
 
@@ -291,6 +290,7 @@ class GRPOTrainer(GateCheckpoints, TRLTrainer):
         if self._timing is None:
             return
         self._timing = self._timing._replace(seconds=self._timing.seconds + seconds)
+        assert self.args.steps_per_generation is not None  # TRL's config fills it in
         if self._step % (self.args.steps_per_generation * self.num_iterations) == 0:
             self._announcer.see(self.gate.record_step(self._timing))
             self._timing = None

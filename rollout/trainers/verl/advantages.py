@@ -8,7 +8,7 @@ import numpy as np
 from omegaconf import DictConfig
 
 from ...gating.outcome import Outcome, advantages, pool_rewards
-from ...gating.scale import Scale, own_scale
+from ...gating.scale import Scale, step_scale
 from ..advantages import gae_of_outcomes
 from ..batch import spread
 from .losses import WEIGHTS
@@ -70,12 +70,11 @@ class AdvantageWriter:
         return (advantages - earlier_mean * weights) / np.sqrt(earlier_variance + 1e-8)
 
 
-def scale_of_rows(keys: Sequence[str], outcomes: Sequence[Outcome]) -> Scale:
-    """Return the scale of a step that has no earlier ones to go by."""
+def scale_of_rows(earlier: Scale | None, keys: Sequence[str], outcomes: Sequence[Outcome]) -> Scale:
     groups = defaultdict(list)
     for key, outcome in zip(keys, outcomes, strict=True):
         groups[uid_of(key)].append(outcome)
-    return own_scale(groups.values())
+    return step_scale(earlier, groups.values())
 
 
 def group_advantages(keys: Sequence[str], outcomes: Sequence[Outcome]) -> list[list[float]]:

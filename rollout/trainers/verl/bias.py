@@ -44,6 +44,8 @@ def remove_bias(verl: DictConfig, *, chooses_tasks: bool) -> bool:
             _WANTS_TAKES_OVER if chooses_tasks else "With choose_tasks off, nothing takes over its job"
         )
         set_option(verl, _FILTER, False, f"it selects groups by their outcomes. {successor}")
+        # verl would have overridden this while it filtered, and would now refuse one over a step's size.
+        set_option(verl, "data.gen_batch_size", None, "only the filter draws more prompts than a step has")
     for role in ("actor_rollout_ref.actor", "critic"):
         key = f"{role}.loss_agg_mode"
         if OmegaConf.select(verl, key) == "seq-mean-token-mean":

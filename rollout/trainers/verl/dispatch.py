@@ -11,6 +11,7 @@ import transfer_queue
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.tensordict_utils import assign_non_tensor_stack
 
+from ...gating.session import warn_once
 from ...gating.types import Metrics
 from ...runtime.actors import RayActor
 from ...runtime.shared_gate import ScorerActor, ScorerClient
@@ -25,6 +26,12 @@ if TYPE_CHECKING:
     from .env_rollouts import EnvRollouts
     from .tool_loop import ToolRollouts
 
+_DROPPED = (
+    "verl has dropped a whole group, because it was too stale or one of its episodes raised. That falls more "
+    "often on groups with audits, which run longer, so it biases the gradient if it is common. The metric "
+    "episodes/lost counts those episodes"
+)
+
 
 class Dispatch:
     def __init__(self, verl: DictConfig, rollouts: "ToolRollouts | EnvRollouts") -> None:
@@ -33,6 +40,7 @@ class Dispatch:
         self._group_size = verl.actor_rollout_ref.rollout.n
         mode = verl.trainer.v1.trainer_mode
         ahead = OmegaConf.select(verl, f"trainer.v1.{mode}.num_warmup_batches") or 0
+        self._is_asynchronous = mode != "sync"
         self._concurrent = 1 + math.ceil(ahead)
         self._picker = TaskPicker[Any]()
         self._scorer = RayActor.start(ScorerActor, {})
@@ -61,6 +69,8 @@ class Dispatch:
         """Let the gate learn from the batches that have ended, and return the metrics of the last."""
         metrics = {}
         for ended in self.batches.pop_ended(queued=queued_prompts(), step=step):
+            if ended.lost and self._is_asynchronous:
+                warn_once(_DROPPED)
             metrics = self._rollouts.close(ended.batch, ended.episodes, lost=ended.lost, seconds=seconds)
         return metrics
 

@@ -144,7 +144,7 @@ class GatedTrainer(PPOTrainer):
             rows = Rows(batch)
             outcomes, turn_starts = self._read_episodes(rows)
             self._outcomes |= dict(zip(rows.keys, outcomes, strict=True))
-            scale = self.gate.scale() or scale_of_rows(rows.keys, outcomes)  # before the gate counts these
+            scale = scale_of_rows(self.gate.scale(), rows.keys, outcomes)  # before the gate counts these
             self._gate_metrics |= self._dispatch.close_ended(
                 step=self.global_steps, seconds=self.timing_raw.get("gen", 0)
             )
