@@ -36,7 +36,7 @@ FETCH = $(PYTHON) -m pip install -q --upgrade --no-compile --target build/gpu-pa
 	--platform manylinux2014_$(GPU_MACHINE) --platform manylinux_2_28_$(GPU_MACHINE)
 
 .PHONY: quickstart test test-slow test-vllm test-verl test-verifiers test-manual test-gpu gpu-packages
-.PHONY: docs reference lint install install-others
+.PHONY: test-long docs reference lint install install-verl install-others
 
 # A pool of deep goals, some of which the policy can solve. It is small enough to run thousands of episodes.
 quickstart: $(INSTALLED) $(POLICY)
@@ -50,10 +50,10 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not vllm and not verl and not verifiers"
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not long and not vllm and not verl and not verifiers"
 
 test-vllm: $(VLLM)/.installed
-	$(VLLM_ON_CPU) $(VLLM)/bin/pytest -m vllm tests/rollout
+	$(VLLM_ON_CPU) $(VLLM)/bin/pytest -m "vllm and not long" tests/rollout
 
 test-verl: $(VERL)/.installed
 	$(VERL)/bin/pytest -m verl tests/trainers/test_verl*.py
@@ -62,7 +62,11 @@ test-verifiers: $(VERIFIERS)/.installed
 	$(VERIFIERS)/bin/pytest -m verifiers tests/loops
 
 test-manual: $(INSTALLED)
-	$(BIN)/pytest -m manual tests/manual
+	$(BIN)/pytest -m "manual and not long" tests/manual
+
+test-long: $(INSTALLED) $(VLLM)/.installed
+	$(BIN)/pytest -m "long and not vllm"
+	$(VLLM_ON_CPU) $(VLLM)/bin/pytest -m "long and vllm" tests/rollout
 
 test-gpu:
 	@$(PYTHON) tests/gpu/run.py --device '$(DEVICE)' --size '$(SIZE)' --out '$(GPU_OUT)'
@@ -91,7 +95,9 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-install-others: $(VERL)/.installed $(VLLM)/.installed $(VERIFIERS)/.installed
+install-verl: $(VERL)/.installed
+
+install-others: $(VLLM)/.installed $(VERIFIERS)/.installed
 
 # Most of what pip would compile is never imported, hence --no-compile.
 $(INSTALLED): EXTRAS := dev

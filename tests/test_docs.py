@@ -197,7 +197,7 @@ def test_the_collector_examples(ray_cluster, tiny_model, tmp_path, monkeypatch, 
     names = {
         "model": tiny_llama(seed=1),
         "batches": [["torch"]] * 2,
-        "train": lambda *step: steps.append(step),
+        "train": lambda batch, advantages, divide_by: steps.append((batch, advantages / divide_by)),
     }
     exec(examples("trainers.md")[1], names)
     assert [set(batch.policy_versions) for batch, _ in steps] == [{0}, {1}]

@@ -73,10 +73,15 @@ def installed(reader):
     return {package["name"] for package in json.loads(reader.output)}
 
 
-def test_the_readme_s_two_commands(tmp_path):
-    quickstart, test = blocks("README.md")[0].text.splitlines()
+def test_ci_runs_the_readme_s_test_command():
+    _, test = blocks("README.md")[0].text.splitlines()
     lines = (REPOSITORY / ".ci" / "run").read_text().splitlines()
     assert any(set(test.split()) <= set(line.split()) for line in lines if line.startswith("make "))
+
+
+@pytest.mark.long
+def test_the_gate_leads_in_the_quickstart(tmp_path):
+    quickstart, _ = blocks("README.md")[0].text.splitlines()
     folders = {"OUT": str(tmp_path / "run"), "POLICY": str(tmp_path / "policy")}
     reader = Reader(REPOSITORY, os.environ | folders)
     reader.run("bash", "-ec", quickstart)

@@ -51,6 +51,7 @@ def test_a_stored_config_with_removed_settings_loads():
     assert {key: value for key, value in migrated.items() if value != stored.get(key, ...)} == {
         "probes.scorer": "auto",
         "training.choose_tasks": True,
+        "training.log_all": False,
     }
 
 

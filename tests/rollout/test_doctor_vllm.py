@@ -10,6 +10,7 @@ from support.engines import ON_CPU
 from support.envs import gym_config
 
 
+@pytest.mark.long
 @pytest.mark.vllm
 def test_the_compiled_tap_on_llama_holds_from_a_cold_and_a_warm_cache(tiny_model, tmp_path):
     options = ON_CPU | {"enforce_eager": False, "max_num_batched_tokens": 64}

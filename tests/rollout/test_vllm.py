@@ -149,6 +149,7 @@ def play(config, layers, adapter=None):
     return asyncio.run(turns())
 
 
+@pytest.mark.long
 @pytest.mark.vllm
 def test_the_tap_and_an_adapter_hold_under_tensor_parallelism(tmp_path):
     tiny_llama("qwen2").save_pretrained(tmp_path)
@@ -160,7 +161,7 @@ def test_the_tap_and_an_adapter_hold_under_tensor_parallelism(tmp_path):
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", [pytest.param("qwen2", marks=pytest.mark.long), "qwen3"])
 def test_the_tap_holds_compiled_from_a_cold_and_a_warm_cache(family, tmp_path, monkeypatch):
     """vLLM caches the kernels of Qwen2, on its Transformers backend, and the graph of Qwen3.
 

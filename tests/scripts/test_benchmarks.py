@@ -62,6 +62,7 @@ def test_throughput(run, capsys):
     assert float(re.search(r"as the gated runs estimate it: ([\d.]+)%", shown)[1]) > 0
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_no_episode_is_lost_or_doubled_when_each_part_is_killed(run):
     command = [sys.executable, "-m", "benchmarks", "faults", run, "--episodes=600", "--kills=4"]
@@ -132,8 +133,8 @@ def test_the_clock_counts_the_same_signal_in_both_of_trl_s_trainers():
     assert plain.generated == 32 * 36 + 32 * 60
     assert plain.signal**2 / plain.noise == pytest.approx(32**2 / plain.generated)
     capped = run(Arm(is_async=True, turn_cap=3), Job.of(groups), passes=1, pass_seconds=0)
-    assert capped.signal**2 / capped.noise == pytest.approx(32**2 / (64 * 36), rel=0.6)
-    assert capped.signal > 0
+    # TRL may train on rows past the pass's end. Each has 36 tokens, and an advantage of about 1 or -1.
+    assert capped.signal / capped.noise == pytest.approx(0.5 / 36, rel=0.1)
 
 
 def test_step_time(tiny_model, capsys):

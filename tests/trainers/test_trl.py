@@ -110,9 +110,9 @@ def test_reward_functions_see_true_rewards_and_are_weighted_once(tmp_path, tiny_
         return [reward / 2 for reward in environment_reward]
 
     def squared(environment_reward, **_):
-        return [reward**2 for reward in environment_reward]
+        return [reward**2 / 4 for reward in environment_reward]
 
-    rewards = {key: 1.5 * reward + reward**2 for key, reward in toy.REWARDS.items()}
+    rewards = {key: 1.5 * reward + reward**2 / 4 for key, reward in toy.REWARDS.items()}
     found = expected_gradient(tmp_path, tiny_model, reward_funcs=[halved, squared])
     assert {reward for reward in seen if not np.isnan(reward)} == set(toy.REWARDS.values())
     assert toy.error(found, toy.true_gradient(toy.toy_model(), rewards)) < 1e-3
@@ -233,6 +233,7 @@ def test_lora_a_further_reward_and_staleness(tiny_model, tmp_path, staleness):
     assert all(0 <= step - batch[0].policy_version <= staleness for step, batch in enumerate(trainer.seen, 1))
 
 
+@pytest.mark.long
 def test_two_steps_on_smollm2(ray_cluster, tmp_path):
     config = load_config("quickstart", ["model.warm_start=null", "limits.turns=2", "limits.reply_tokens=6"])
     trainer = Watched(
