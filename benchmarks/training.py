@@ -8,7 +8,7 @@ import typer
 from doomcut.calibration.files import write_atomically
 from doomcut.scripts.report.plots import png
 
-from .rl.arms import OUR_PPO, OURS
+from .rl.arms import OURS
 from .rl.comparison import SETS, Comparison, check_sets
 from .rl.job import Goals, Out, Overrides, Policy, Shop, config_of, fit_for, job_named, policy_in
 from .rl.results import Trained, plot, profile_sheet, rewards_sheet
@@ -27,7 +27,8 @@ def main(
         list[str] | None,
         typer.Option(
             help="Which arms to train: `claim` (doomcut and plain GRPO), `controls` (those and other ways to "
-            "save tokens), `ablation` (doomcut with one part changed) or `ppo`. May be repeated."
+            "save tokens), `ablation` (doomcut with one part changed), `overhead` (plain GRPO, with and "
+            "without a gate in shadow mode) or `ppo`. May be repeated."
         ),
     ] = None,
     shop: Shop = None,
@@ -96,7 +97,7 @@ def main(
 def _report(panels: list[tuple[str, dict[str, Trained]]], out: Path) -> None:
     sheets = []
     for title, arms in panels:
-        sheets.append(rewards_sheet(title, arms, ours=OURS if OURS in arms else OUR_PPO))
+        sheets.append(rewards_sheet(title, arms, ours=OURS if OURS in arms else list(arms)[-1]))
         sheets.append(profile_sheet(title, arms))
     write_atomically(out / "training.png", png(plot(panels)))
     write_atomically(out / "tables.md", "\n".join(sheet.markdown() for sheet in sheets).encode())

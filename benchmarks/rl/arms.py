@@ -11,7 +11,6 @@ PLAIN = "plain GRPO"
 CAP = "token cap"
 DYNAMIC = "cap and dynamic sampling"
 OURS = "doomcut"
-OUR_PPO = "PPO with doomcut"
 
 
 class Knobs(NamedTuple):
@@ -87,6 +86,8 @@ ABLATIONS = {
 }
 PPO = {
     "plain PPO": Arm(PLAIN, _OFF, is_ppo=True),
-    OUR_PPO: Arm(PLAIN, is_ppo=True),
+    "PPO with doomcut": Arm(PLAIN, is_ppo=True),
 }
-ARMS = CONTROLS | ABLATIONS | PPO
+WATCHED = {"plain GRPO, watched": Arm(PLAIN, ("gate.mode=shadow",), advantages="grpo")}
+"""It runs plain GRPO's episodes and updates, so all its further time is the gate's."""
+ARMS = CONTROLS | ABLATIONS | PPO | WATCHED

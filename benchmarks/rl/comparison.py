@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .arms import ABLATIONS, ARMS, CONTROLS, OURS, PLAIN, PPO, TRIED, Knobs
+from .arms import ABLATIONS, ARMS, CONTROLS, OURS, PLAIN, PPO, TRIED, WATCHED, Knobs
 from .results import Trained
 from .run import Result, Run
 from .store import Store
@@ -19,6 +19,7 @@ SETS = {
     "claim": [PLAIN, OURS],
     "controls": [*CONTROLS],
     "ablation": [PLAIN, OURS, *ABLATIONS],
+    "overhead": [PLAIN, *WATCHED],
     "ppo": [*PPO],
 }
 

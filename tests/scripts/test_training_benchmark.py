@@ -10,7 +10,7 @@ import torch
 from benchmarks import small_policy
 from benchmarks.hidden_states import compare
 from benchmarks.rl import store
-from benchmarks.rl.arms import CONTROLS, PLAIN, PPO, TRIED
+from benchmarks.rl.arms import CONTROLS, PLAIN, PPO, TRIED, WATCHED
 from benchmarks.rl.comparison import TUNING_SEED, Comparison
 from benchmarks.rl.job import JOBS, config_of, goals_of
 from benchmarks.rl.results import Trained, cost_range, cost_to_reach, rewards_at_equal_time, rewards_sheet
@@ -50,13 +50,13 @@ def shop(tmp_path_factory):
 def test_a_policy_is_cloned_and_every_arm_trains_it(shop, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.rl.job.CLONING_STEPS", 2)
     sizes = (*SHORT, "--goals=2", "--seeds=1", "--tokens=1", "--prompts=1", "--validations=2")
-    arms = ("--arms=controls", "--arms=ppo", "--ppo", REPOSITORY / "examples" / "ppo.py")
+    arms = ("--arms=controls", "--arms=overhead", "--arms=ppo", "--ppo", REPOSITORY / "examples" / "ppo.py")
     command = ("training", "--job=webshop", "--shop", shop, "--out", tmp_path, *sizes, *arms)
     command += ("--processes=1", "--rate-factor=0.1", "--batch-factor=0.25")
     benchmark(*command)
     tables = (tmp_path / "tables.md").read_text()
     stored = set(tmp_path.glob("runs/*"))
-    assert all(f"| {name} | rate" in tables for name in (*CONTROLS, *PPO))
+    assert all(f"| {name} | rate" in tables for name in (*CONTROLS, *WATCHED, *PPO))
     assert "| plain GRPO | rate 2e-05, batch 16" in tables
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
     benchmark(*command)
