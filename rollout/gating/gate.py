@@ -36,7 +36,7 @@ from .schedule import RECENT_SUCCESSES, RefitSchedule
 from .session import Admission, SessionSource, warn_once
 from .settings import Settings
 from .state import GateState
-from .timing import Timing
+from .timing import StepLog, Timing
 from .types import Metrics, Query, Verdict
 from .verdict import RunVerdict, StepClock
 
@@ -128,8 +128,9 @@ class Gate(SessionSource):
         """
         gate = cls(spawn=spawn)
         state = files.load(path, settings)
-        if not isinstance(path, GateState):  # the pause was for the clock of the trainer that saved it
+        if not isinstance(path, GateState):  # these two went by the clock of the trainer that saved it
             state.aborts_paused_until = 0
+            state.step_log = StepLog()
         gate._set_state(state)
         return gate
 

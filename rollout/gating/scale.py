@@ -82,6 +82,13 @@ class ScaleSums(BaseModel):
             totals["trained_tokens"] += weighted_tokens(by_turn, [value != 0 for value in row])
         self.totals = dict(totals)
 
+    def add_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        """Count a group by its outcomes alone, which do not say how their tokens fell among their turns."""
+        counted = [outcome for outcome in outcomes if outcome.turns and not outcome.errored]
+        if counted:
+            group = [(each, [each.tokens / each.turns] * each.turns) for each in counted]
+            self.add(group, advantages(counted))
+
     @property
     def has_spread(self) -> bool:
         """Whether the rewards have differed at all, beyond rounding."""
@@ -125,7 +132,9 @@ def step_scale(earlier: Scale | None, groups: Iterable[Sequence[Outcome]]) -> Sc
     Where rewards have so far differed only by a small penalty, the first success would otherwise get an
     advantage in the hundreds.
     """
-    sums = _sums_of(groups)
+    sums = ScaleSums()
+    for outcomes in groups:
+        sums.add_outcomes(outcomes)
     own = sums.estimate()
     if earlier is None:
         return own
@@ -138,24 +147,28 @@ def step_scale(earlier: Scale | None, groups: Iterable[Sequence[Outcome]]) -> Sc
     )
 
 
-def _sums_of(groups: Iterable[Sequence[Outcome]]) -> ScaleSums:
-    sums = ScaleSums()
-    for outcomes in groups:
-        counted = [outcome for outcome in outcomes if outcome.turns and not outcome.errored]
-        if counted:
-            # An outcome does not say how its tokens fell among its turns.
-            group = [(each, [each.tokens / each.turns] * each.turns) for each in counted]
-            sums.add(group, advantages(counted))
-    return sums
-
-
 def _likely_rewards(outcomes: Sequence[Outcome]) -> list[float]:
-    """Take each aborted episode for a failure, as nearly all would have been."""
+    """Take each aborted episode for a failure, as nearly all would have been, unless its group says not."""
     known = [outcome.reward for outcome in outcomes if outcome.reward is not None]
     rewards = []
     for outcome in outcomes:
-        if outcome.reward is None:
-            rewards.append(min([outcome.predicted_reward or 0.0, *known]))
-        else:
+        if outcome.reward is not None:
             rewards.append(outcome.reward)
+        elif _would_end_alike(outcome, known):
+            rewards.append(known[0])
+        else:
+            rewards.append(min([outcome.predicted_reward or 0.0, *known]))
     return rewards
+
+
+def _would_end_alike(aborted: Outcome, known: Sequence[float]) -> bool:
+    """Whether the finished episodes all have one reward, and the aborted one would probably have had it too.
+
+    Its forecast did not see how the others ended. Each raises its odds, and the more so on a job whose
+    groups seldom vary.
+    """
+    if len(set(known)) != 1:
+        return False
+    forecast = aborted.predicted_reward or 0.0
+    odds_factor = 1 + len(known) * (1 - aborted.within_groups) / max(1e-4, aborted.within_groups)
+    return forecast * odds_factor > known[0] - forecast

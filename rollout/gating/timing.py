@@ -104,9 +104,9 @@ class StepLog(BaseModel):
     steps: list[Step] = []
     totals: list[float] = [0.0] * len(_Sums._fields)
     steps_on_trial: int = 0
-    """How many of the latest steps have come since aborts were last paused."""
-    share_without_aborts: float | None = None
-    """In an asynchronous trainer: the token share of the latest steps that had no aborts."""
+    """How many of the latest steps have come since a pause last ran its course."""
+    token_seconds: float | None = None
+    """The whole run's, if its trainer measures them."""
 
     def add(self, step: Step, *, decides: bool) -> None:
         """`decides` is false in shadow mode, whose steps say nothing of what decisions earn."""
@@ -114,14 +114,16 @@ class StepLog(BaseModel):
         if decides:
             self.steps = [*self.steps[1 - RECENT_STEPS :], step]
             self.steps_on_trial += 1
-        if step.timing.token_seconds is not None and step.timing.seconds and not step.work.aborted:
-            share = step.timing.token_seconds / step.timing.seconds
-            usual = share if self.share_without_aborts is None else self.share_without_aborts
-            self.share_without_aborts = usual + (share - usual) / 4
+        if step.timing.token_seconds is not None:
+            self.token_seconds = (self.token_seconds or 0) + step.timing.token_seconds
 
     def seconds_saved(self) -> float:
         totals = _Sums(*np.array(self.totals))
-        return float(totals.plain_seconds(np.median(self._token_shares())) - totals.seconds)
+        if self.token_seconds is None:
+            share = np.median(self._token_shares())
+        else:
+            share = self.token_seconds / totals.seconds if totals.seconds else 0.0
+        return float(totals.plain_seconds(share) - totals.seconds)
 
     def variance_added(self) -> float:
         recent = _summed(self.steps)
@@ -137,24 +139,33 @@ class StepLog(BaseModel):
         return Estimate(value=value, low=min(low, value), high=max(high, value))
 
     def aborts_clearly_lose(self) -> bool:
-        """Return whether the aborts since the last pause have added more variance than they saved time."""
+        """Return whether the aborts on trial have added more variance than they saved time."""
         tried = [step for step in self.steps[-self.steps_on_trial :] if step.work.aborted]
         aborts = sum(step.work.aborted for step in tried)
         if not self.steps_on_trial or len(tried) < STEPS_ON_TRIAL or aborts < ABORTS_ON_TRIAL:
             return False
-        # A trainer that no longer waits for rollouts may have its aborts to thank for that.
-        shares = np.maximum(self._token_shares(), self.share_without_aborts or 0)
+        # A trainer that no longer waits for rollouts may have its aborts to thank for that. Every trainer
+        # waits in its first step, which therefore says nothing.
+        without_aborts = [step for step in self.steps[1:] if not step.work.aborted]
+        share_without_aborts = _measured_share(without_aborts[-STEPS_ON_TRIAL:]) or 0
+        shares = np.maximum(self._token_shares(), share_without_aborts)
         speedups = _resampled(tried).speedup_of_aborts(shares)
         return bool(np.quantile(speedups, 0.95) < 1)
 
     def _token_shares(self) -> np.ndarray:
         """Return `[RESAMPLES]` values of the token share, each as often as the timings make it likely."""
-        timed = [step.timing for step in self.steps if step.timing.token_seconds is not None]
-        if not timed:
-            return _regressed_shares(self.steps)
-        token_seconds = sum(timing.token_seconds or 0 for timing in timed)
-        seconds = sum(timing.seconds for timing in timed)
-        return np.full(RESAMPLES, token_seconds / seconds if seconds else 0.0)
+        share = _measured_share(self.steps)
+        return _regressed_shares(self.steps) if share is None else np.full(RESAMPLES, share)
+
+
+def _measured_share(steps: list[Step]) -> float | None:
+    """Return the token share of the steps whose trainer measured it, if there are any."""
+    timed = [step.timing for step in steps if step.timing.token_seconds is not None]
+    if not timed:
+        return None
+    token_seconds = sum(timing.token_seconds or 0 for timing in timed)
+    seconds = sum(timing.seconds for timing in timed)
+    return token_seconds / seconds if seconds else 0.0
 
 
 def _regressed_shares(steps: list[Step]) -> np.ndarray:

@@ -101,11 +101,20 @@ class StepClock:
         state.step_log.add(Step(timing, work, self._longest), decides=state.settings.mode == "abort")
         self._counted = so_far
         self._longest = 0
+        self._pause_or_resume(timing)
+
+    def _pause_or_resume(self, timing: Timing) -> None:
+        state = self._state
+        step_log = state.step_log
         if state.aborts_are_paused:
-            state.step_log.steps_on_trial = 0
-        elif state.step_log.aborts_clearly_lose():
+            # A pause may show that only the aborts kept an asynchronous trainer from waiting.
+            if timing.token_seconds and not step_log.aborts_clearly_lose():
+                state.aborts_paused_until = 0
+        elif state.aborts_paused_until:  # the pause has run its course, and a new trial begins
+            state.aborts_paused_until = 0
+            step_log.steps_on_trial = 0
+        elif step_log.aborts_clearly_lose():
             state.aborts_paused_until = state.accounts.episodes + WINDOWS_OF_PAUSE * state.settings.window
-            state.step_log.steps_on_trial = 0
 
     def verdict(self) -> RunVerdict:
         state = self._state

@@ -73,8 +73,13 @@ def gate_from_config(config: Config) -> Gate:
     return Gate(spawn=refit_in_background if config.runtime == "ray" else None, **settings)
 
 
-def restore_gate(gate: Gate, folder: str | PathLike[str], layers: tuple[int, ...] = ()) -> None:
-    """Load a checkpoint into the gate, unless its scorer reads a layer that is not among `layers`."""
+def restore_gate(
+    gate: Gate, folder: str | PathLike[str], layers: tuple[int, ...] = (), *, is_new_job: bool = False
+) -> None:
+    """Load a checkpoint into the gate, unless its scorer reads a layer that is not among `layers`.
+
+    A new job does not take over the timings of the one that saved it.
+    """
     saved = Gate.load(folder)
     if saved.cascade is not None:
         raise ValueError(f"cannot resume from {folder}: it holds a cascade, and not an online gate")
@@ -82,7 +87,7 @@ def restore_gate(gate: Gate, folder: str | PathLike[str], layers: tuple[int, ...
         raise ValueError(
             f"cannot resume from {folder}: its probe reads layer {saved.layer}, which is not recorded"
         )
-    gate.restore(folder)
+    gate.restore(saved.snapshot() if is_new_job else folder)
 
 
 def setup_for(batch: GateBatch, task: str, visit: int, layers: tuple[int, ...] = ()) -> SessionSetup:

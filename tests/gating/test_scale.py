@@ -42,6 +42,14 @@ def test_it_is_the_same_with_and_without_aborts():
     assert gated.trained_share < 0.7 * plain.trained_share
 
 
+@pytest.mark.parametrize(("successes", "is_varied"), [(7, False), (1, True)])
+def test_an_aborted_episode_among_successes_is_taken_for_one_where_groups_seldom_vary(successes, is_varied):
+    fields = {"flag_turn": 1, "audit_probability": 0.1, "predicted_reward": 0.05, "within_groups": 0.1}
+    aborted = group(*[None] * (8 - successes), aborted=True, **fields)
+    scale = step_scale(None, [group(*[1] * successes) + aborted, group(0, 1, 0, 1, 0, 1, 0, 1)])
+    assert (scale.varied_share == 1) == is_varied
+
+
 def test_there_is_none_until_rewards_have_differed_and_it_is_saved(tmp_path):
     gate = Gate()
     for visit, reward in enumerate([0.1, 0.1, 0.1, 1.0]):

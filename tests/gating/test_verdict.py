@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from doomcut import Gate
-from doomcut.rollout.gating.timing import Timing
+from doomcut.rollout.gating.timing import RECENT_STEPS, Step, StepLog, Timing, Work
 from doomcut.rollout.trainers.reporting import Announcer
 from support.gates import flags_from, run, transcript, turn
 
@@ -109,15 +109,45 @@ def test_aborts_that_save_no_time_are_paused_and_tried_again(is_frozen, tmp_path
     assert "has paused its aborts" in caplog.text
 
 
-def test_aborts_that_have_ended_the_trainer_s_waits_are_not_paused():
+def test_a_pause_ends_at_once_if_the_trainer_then_waits_for_rollouts():
     gate = Gate(guarantee="expected")
+    aborted = [0]
 
     def timing_of(_):
-        return Timing(10.0, token_seconds=0 if gate.metrics()["episodes/aborted"] else 10)
+        aborted.append(gate.metrics()["episodes/aborted"])
+        return Timing(10.0, token_seconds=0 if aborted[-1] > aborted[-2] else 10)
 
     _, verdicts = train(gate, steps_of(50), timing_of)
     assert gate.metrics()["episodes/aborted"] > 300
-    assert not any(verdict.is_paused for verdict in verdicts)
+    assert 0 < sum(verdict.is_paused for verdict in verdicts) <= 3
+
+
+def test_the_wait_of_the_first_step_does_not_put_off_a_pause(tmp_path):
+    gate = Gate(guarantee="expected")
+    train(gate, steps_of(8), lambda _: Timing(10.0))
+    gate.save(tmp_path)
+    gate = Gate.load(tmp_path)  # it aborts from its second step on
+    gate.record_step(Timing(10.0, token_seconds=10))
+    _, verdicts = train(gate, steps_of(30), lambda _: Timing(10.0, token_seconds=0))
+    assert any(verdict.is_paused for verdict in verdicts)
+
+
+def test_seconds_that_were_saved_long_ago_stay_saved():
+    log = StepLog()
+    work = Work(episodes=8, aborted=4, tokens=100, aborted_tokens=100)
+    for token_seconds in [10] * 100 + [0] * RECENT_STEPS:
+        log.add(Step(Timing(10, token_seconds=token_seconds), work, longest=20), decides=True)
+    assert log.seconds_saved() == pytest.approx(1000)
+
+
+def test_timings_last_through_a_resume_but_not_into_another_job(tmp_path):
+    gate = Gate(guarantee="expected")
+    _, verdicts = train(gate, steps_of(9), lambda tokens: Timing(tokens, token_seconds=tokens))
+    gate.save(tmp_path)
+    other = Gate.load(tmp_path)
+    assert (other.verdict().seconds_saved, other.verdict().speedup) == (0, None)
+    other.restore(tmp_path)
+    assert other.verdict().seconds_saved == verdicts[-1].seconds_saved > 0
 
 
 def test_shadow_mode_claims_nothing():

@@ -322,13 +322,20 @@ def test_an_aborted_environment_is_not_scored_and_returns_to_the_pool_only_if_it
         async def close(self):
             raise OSError("the sandbox is gone")
 
-    pool = ReturningPool()
-    for environment in (Kept(), Broken()):
-        asyncio.run(release_from_rollout(environment, pool, factory=Kept))
-        assert asyncio.run(environment.get_reward()) is None
+    async def abort():
+        environment = pool.pop()
+        await asyncio.create_task(release_from_rollout())
+        assert await environment.get_reward() is None
+        return environment
+
+    pool = ReturningPool([Broken(), Kept()], factory=Kept)
+    for environment in [asyncio.run(abort()), asyncio.run(abort())]:
         pool.append(environment)
     assert [(type(each), each.get_reward()) for each in pool] == [(Kept, 1.0)] * 2
     assert caplog.text.count("failed to close") == 1
+
+    pool.clear()
+    assert pool and isinstance(asyncio.run(abort()), Kept)  # one that is new is known too
 
 
 def test_mistakes_are_named(agent, tmp_path, monkeypatch, caplog):

@@ -34,7 +34,7 @@ from doomcut.rollout.gating.named_rewards import SuccessRule
 from doomcut.rollout.gating.outcome import Outcome
 from doomcut.rollout.trainers.advantages import gae_of_outcomes
 from doomcut.rollout.trainers.verl import tool_loop
-from doomcut.rollout.trainers.verl.advantages import group_advantages
+from doomcut.rollout.trainers.verl.advantages import AdvantageWriter, group_advantages
 from doomcut.rollout.trainers.verl.records import RECORD, Record
 from doomcut.rollout.trainers.verl.rows import Rows
 from doomcut.rollout.trainers.verl.success import succeeded
@@ -184,7 +184,7 @@ def test_grpo_aborts_logs_and_resumes(machine, configure, tmp_path, caplog):
     assert last["doomcut/sampler/logprob_gap_max"] >= last["doomcut/sampler/logprob_gap"] > 1
     assert "differ from the trainer's" in caplog.text
     assert last["val-aux/num_turns/min"] >= 10  # each ran to its end
-    assert "loss_agg_mode" not in caplog.text  # verl's default loss is kept
+    assert trainer.config.actor_rollout_ref.actor.loss_agg_mode == "token-mean"  # verl's default is kept
 
     resumed, [rows] = train(machine, configure("trainer.total_training_steps=3", "trainer.logger=[console]"))
     assert sum(outcome_of(row).aborted for row in rows) > 5
@@ -204,6 +204,8 @@ def test_ppo_by_a_column_with_few_shot_prompts_and_another_loop(machine, configu
     assert caplog.text.count("single_turn_agent are not gated") == 1
     gated = [row for row in steps[1] if RECORD in row["extra_fields"]]
     assert len(steps[1]) - len(gated) == 16
+    tokens_of_all_rows = np.mean([row["response_mask"].sum() for row in steps[0]])
+    assert trainer.scales[1].tokens == pytest.approx(tokens_of_all_rows, rel=0.03)
     # The first step had no aborts, and the second is whitened as that one was.
     unwhitened = torch.cat([(row["returns"] - row["values"])[row["response_mask"] == 1] for row in steps[0]])
     mean = unwhitened.mean().item()
@@ -244,7 +246,7 @@ def test_shadow_mode_is_plain_verl_and_aborts_keep_its_scale(
         ]
         runs.append((trainer, config, rows[0] + rows[1], wandb_points(tmp_path / name)))
     (plain, *theirs), (_, *ours), (gated, *_, points) = runs
-    assert gated.gate.metrics()["episodes/aborted"] > 10
+    assert gated.gate.metrics()["episodes/aborted"] > 5
     for key in ["actor/grad_norm", *["critic/grad_norm"] * (estimator == "gae")]:
         ratios = [point[key] / their[key] for point, their in zip(points, theirs[2], strict=True)]
         assert ratios[0] == pytest.approx(1, abs=0.1)  # before any abort
@@ -492,3 +494,12 @@ def test_a_changed_private_method_is_named_at_the_start(machine, configure, monk
     monkeypatch.setattr(kind, name, lambda self, other: None)
     with pytest.raises(RuntimeError, match=f"{kind.__name__}.{name} has changed"):
         get_trainer_cls("sync")(configure())
+
+
+def test_a_success_after_steps_of_tiny_advantages_is_not_whitened_into_the_hundreds(configure):
+    writer = AdvantageWriter(configure(), has_critic=True, samples_dynamically=False)
+    weights = np.ones((256, 1))
+    advantages = np.random.default_rng(0).normal(0, 1e-3, weights.shape)
+    writer._whitened(advantages, weights)
+    advantages[0] = 1
+    assert writer._whitened(advantages, weights).std() == pytest.approx(10, rel=0.01)

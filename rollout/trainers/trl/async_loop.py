@@ -85,8 +85,9 @@ class GatedLoop(AsyncRolloutLoop):
         self._group_ids = itertools.count()
         self._epoch_with_a_group: int | None = None
         self._hold_ups = HoldUps()
-        for name, pool in getattr(self, "_environment_pool", {}).items():
-            self._environment_pool[name] = ReturningPool(pool)
+        factories: Any = self.environment_factories or {}
+        for name, factory_of_pool in factories.items():
+            self._environment_pool[name] = ReturningPool(self._environment_pool[name], factory_of_pool)
         threading.Thread(target=self._answer_trainer, name="doomcut", daemon=True).start()
 
     async def setup(self) -> None:
@@ -122,7 +123,9 @@ class GatedLoop(AsyncRolloutLoop):
         rollout = await super().generate_one(prompt, tools, group_id=group_id)
         episode.end(rollout)
         if episode.aborted:
-            await self._release_environment(group.row, tools)
+            started = time.perf_counter()
+            await release_from_rollout()
+            self._hold_ups.add_own_wait(time.perf_counter() - started)
         group.episodes[id(episode.rollout.completion)] = episode
         return episode.rollout
 
@@ -202,17 +205,6 @@ class GatedLoop(AsyncRolloutLoop):
         for sample, values in zip(samples, own.advantages, strict=True):
             sample.advantage = values
         return samples
-
-    async def _release_environment(self, row: Row, tools: list[Any]) -> None:
-        methods = tools[len(self._standalone_tools) :]
-        if not (methods and self.environment_factories):
-            return
-        name = row.get("environment") if self._multi_environment else None
-        started = time.perf_counter()
-        pools: Any = self._environment_pool
-        factories: Any = self.environment_factories
-        await release_from_rollout(methods[0].__self__, pools[name], factories[name])
-        self._hold_ups.add_own_wait(time.perf_counter() - started)
 
     def _weigh_logged_rewards(self, rewards: np.ndarray, outcomes: list[Outcome]) -> None:
         """TRL's means count each rollout once. Add what it stands for beyond that."""

@@ -76,6 +76,7 @@ class AsyncGRPOTrainer(GateCheckpoints, TRLTrainer):
         self._usual_tokens: torch.Tensor | None = None
         self._connection: Connection | None = None
         self._step_started = 0.0
+        self._is_first_step = True
         self._recent_steps: deque[tuple[float, float]] = deque(maxlen=RECENT_STEPS)
         """The seconds of each, and those in which it waited for rollouts."""
         if self._ranks.is_main:
@@ -123,6 +124,7 @@ class AsyncGRPOTrainer(GateCheckpoints, TRLTrainer):
 
     def _begin(self) -> None:
         self._step_started = time.perf_counter()
+        self._is_first_step = True
 
     def _end_step(self) -> None:
         now = time.perf_counter()
@@ -131,6 +133,9 @@ class AsyncGRPOTrainer(GateCheckpoints, TRLTrainer):
         self._recent_steps.append((seconds, self._metrics["train"]["perf/rollout_wait_s"][-1]))
         recent_seconds, recent_waits = map(sum, zip(*self._recent_steps, strict=True))
         waits_for_rollouts = recent_waits > LEAST_WAIT * recent_seconds
+        if self._is_first_step:  # it waits for the queue to fill, whatever sets the pace afterwards
+            self._recent_steps.clear()
+            self._is_first_step = False
         timing = Timing(seconds, devices=self._devices, token_seconds=seconds if waits_for_rollouts else 0)
         verdict, metrics = self._ask_loop(timing)
         self._announcer.see(verdict)

@@ -8,8 +8,9 @@ them for later episodes. A closed one leaves the pool, and a new one takes its p
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, SupportsIndex
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +52,43 @@ class BatchEnvironments:
             self._trainer._environment_pool[name].append(self._trainer.environment_factories[name]())
 
 
-async def release_from_rollout(
-    environment: object, pool: "ReturningPool", factory: Callable[[], Any]
-) -> None:
-    """Close and replace an environment of `AsyncGRPOTrainer`, if it can be closed.
+class ReturningPool(list[Any]):
+    """Takes the place of a pool of `AsyncGRPOTrainer`, and notes which environment each rollout gets."""
+
+    def __init__(self, environments: Iterable[Any], factory: Callable[[], Any]) -> None:
+        super().__init__(environments)
+        self.factory = factory
+
+    def __bool__(self) -> bool:
+        """TRL then takes every environment by `pop`, the new ones too."""
+        return True
+
+    def pop(self, index: SupportsIndex = -1) -> Any:
+        environment = super().pop(index) if len(self) else self.factory()
+        _taken.set((environment, self))
+        return environment
+
+    def append(self, environment: Any) -> None:
+        attributes = getattr(environment, "__dict__", {})
+        if attributes.get("get_reward") is _no_reward_once_closed:
+            return
+        if attributes.get("get_reward") is _no_reward:
+            del attributes["get_reward"]
+        super().append(environment)
+
+
+_taken: ContextVar[tuple[object, ReturningPool] | None] = ContextVar("taken", default=None)
+"""TRL starts a rollout's task straight after taking its environment, so the task inherits this."""
+
+
+async def release_from_rollout() -> None:
+    """Close and replace the environment of the running rollout, if it has one that can be closed.
 
     After every rollout, TRL calls `get_reward` and returns the environment to its pool. An attribute of the
     instance hides that method, and tells the pool whether to take the environment back.
     """
-    if not hasattr(environment, "__dict__"):
+    environment, pool = _taken.get() or (None, None)
+    if pool is None or not hasattr(environment, "__dict__"):
         return
     close = _close_method(environment)
     vars(environment)["get_reward"] = _no_reward_once_closed if close else _no_reward
@@ -70,17 +99,7 @@ async def release_from_rollout(
     except Exception as error:
         log.warning(_FAILED, error)
     # TRL would call the factory on the event loop, where a slow one holds up every rollout.
-    pool.append(await asyncio.to_thread(factory))
-
-
-class ReturningPool(list[Any]):
-    def append(self, environment: Any) -> None:
-        attributes = getattr(environment, "__dict__", {})
-        if attributes.get("get_reward") is _no_reward_once_closed:
-            return
-        if attributes.get("get_reward") is _no_reward:
-            del attributes["get_reward"]
-        super().append(environment)
+    pool.append(await asyncio.to_thread(pool.factory))
 
 
 async def _no_reward() -> None:

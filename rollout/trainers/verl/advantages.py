@@ -8,7 +8,7 @@ import numpy as np
 from omegaconf import DictConfig
 
 from ...gating.outcome import Outcome, advantages, pool_rewards
-from ...gating.scale import Scale, step_scale
+from ...gating.scale import LARGEST_JUMP, Scale, ScaleSums, step_scale
 from ..advantages import gae_of_outcomes
 from ..batch import spread
 from .losses import WEIGHTS
@@ -66,15 +66,32 @@ class AdvantageWriter:
         earlier = moments if self._moments is None else self._moments
         self._moments = (earlier + moments) / 2
         earlier_mean, earlier_variance = earlier
+        variance = max(earlier_variance, moments[1] / LARGEST_JUMP**2)  # for a success after a long wait
         # A mean that is the same for every token is a baseline like any other.
-        return (advantages - earlier_mean * weights) / np.sqrt(earlier_variance + 1e-8)
+        return (advantages - earlier_mean * weights) / np.sqrt(variance + 1e-8)
 
 
-def scale_of_rows(earlier: Scale | None, keys: Sequence[str], outcomes: Sequence[Outcome]) -> Scale:
-    groups = defaultdict(list)
-    for key, outcome in zip(keys, outcomes, strict=True):
-        groups[uid_of(key)].append(outcome)
-    return step_scale(earlier, groups.values())
+class StepScales:
+    """Gives each step its scale. The gate's own knows nothing of rows that another loop has run."""
+
+    def __init__(self) -> None:
+        self._all_rows = ScaleSums()
+        self._has_other_rows = False
+
+    def take(
+        self, keys: Sequence[str], outcomes: Sequence[Outcome], *, of_gate: Scale | None, all_gated: bool
+    ) -> Scale:
+        """Return the scale for a step's rows, and then count them."""
+        self._has_other_rows |= not all_gated
+        earlier = of_gate
+        if self._has_other_rows:
+            earlier = self._all_rows.estimate() if self._all_rows.has_spread else None
+        groups = defaultdict(list)
+        for key, outcome in zip(keys, outcomes, strict=True):
+            groups[uid_of(key)].append(outcome)
+        for group in groups.values():
+            self._all_rows.add_outcomes(group)
+        return step_scale(earlier, groups.values())
 
 
 def group_advantages(keys: Sequence[str], outcomes: Sequence[Outcome]) -> list[list[float]]:

@@ -62,7 +62,7 @@ class EnvRollouts:
             self.layers = inspect_policy(config).layers
         self.gate = gate_from_config(config)
         if saved_gate:
-            self.restore(Path(saved_gate))
+            restore_gate(self.gate, saved_gate, self.layers, is_new_job=True)
 
         self.observer: RayActor | None = None
         if self.layers:

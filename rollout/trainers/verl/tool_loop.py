@@ -149,6 +149,7 @@ class ToolRollouts:
         # verl's options were set for this job's mode, so the saved gate may not bring another.
         own = self.gate.settings.model_dump(include={"mode", "log_all"})
         self.gate = as_gate(self._settings | own | {"path": folder})
+        self.gate.restore(folder)  # the same job goes on, so its timings and any pause still hold
 
 
 def _tool_agent_is_verls(loops_file: str | None) -> bool:

@@ -29,7 +29,7 @@ from ..config_gate import without_gain
 from ..gap import GapWatch
 from ..reporting import Announcer, Stopwatch, keys_to_log
 from . import tool_loop  # as a module, since importing it loads verl, which loads this one
-from .advantages import AdvantageWriter, scale_of_rows
+from .advantages import AdvantageWriter, StepScales
 from .bias import remove_bias
 from .dispatch import Dispatch
 from .env_rollouts import EnvRollouts
@@ -82,6 +82,7 @@ class GatedTrainer(PPOTrainer):
         self._advantages = AdvantageWriter(
             config, has_critic=self.use_critic, samples_dynamically=self._samples_dynamically
         )
+        self._scales = StepScales()
         self._clipping = ClipWatch(_CLIP_GRAD, OmegaConf.select(config, _CLIP_GRAD))
         self._gaps = GapWatch()
         self._announcer = Announcer()
@@ -144,7 +145,9 @@ class GatedTrainer(PPOTrainer):
             rows = Rows(batch)
             outcomes, turn_starts = self._read_episodes(rows)
             self._outcomes |= dict(zip(rows.keys, outcomes, strict=True))
-            scale = scale_of_rows(self.gate.scale(), rows.keys, outcomes)  # before the gate counts these
+            all_gated = all(RECORD in extra for extra in rows.extra_fields)
+            earlier = self.gate.scale()  # before the gate counts these
+            scale = self._scales.take(rows.keys, outcomes, of_gate=earlier, all_gated=all_gated)
             self._gate_metrics |= self._dispatch.close_ended(
                 step=self.global_steps, seconds=self.timing_raw.get("gen", 0)
             )
