@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from .accounts import Estimate
+from .accounts import Estimate, ratio
 
 RECENT_STEPS = 256
 """The speed-up and the token share are measured over so many of the latest steps."""
@@ -122,7 +122,7 @@ class StepLog(BaseModel):
         if self.token_seconds is None:
             share = np.median(self._token_shares())
         else:
-            share = self.token_seconds / totals.seconds if totals.seconds else 0.0
+            share = ratio(self.token_seconds, float(totals.seconds)) or 0.0
         return float(totals.plain_seconds(share) - totals.seconds)
 
     def variance_added(self) -> float:
@@ -165,7 +165,7 @@ def _measured_share(steps: list[Step]) -> float | None:
         return None
     token_seconds = sum(timing.token_seconds or 0 for timing in timed)
     seconds = sum(timing.seconds for timing in timed)
-    return token_seconds / seconds if seconds else 0.0
+    return ratio(token_seconds, seconds) or 0.0
 
 
 def _regressed_shares(steps: list[Step]) -> np.ndarray:
