@@ -4,7 +4,6 @@ import inspect
 import logging
 import multiprocessing
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from multiprocessing.connection import Connection
@@ -22,6 +21,7 @@ from ...gating.timing import Timing
 from ...gating.types import Metrics
 from ...overrides import check_override
 from ..clipping import ClipWatch
+from ..pace import Pace
 from ..reporting import Announcer, keys_to_log
 from .async_loop import GatedLoop, LoopFactory
 from .checkpoints import GateCheckpoints, restore_if_alike
@@ -30,10 +30,6 @@ from .ranks import Ranks
 from .tool_episodes import column_names_tasks, rows_name_tasks
 
 log = logging.getLogger(__name__)
-
-RECENT_STEPS = 16
-LEAST_WAIT = 0.05
-"""If the trainer has waited for rollouts for this share of its recent steps, generation sets the pace."""
 
 _FILTER = (
     "TRL drops groups of equal rewards after it has paid for them. The gate takes over that job: it passes "
@@ -76,9 +72,7 @@ class AsyncGRPOTrainer(GateCheckpoints, TRLTrainer):
         self._usual_tokens: torch.Tensor | None = None
         self._connection: Connection | None = None
         self._step_started = 0.0
-        self._is_first_step = True
-        self._recent_steps: deque[tuple[float, float]] = deque(maxlen=RECENT_STEPS)
-        """The seconds of each, and those in which it waited for rollouts."""
+        self._pace = Pace()
         if self._ranks.is_main:
             for notice in self._notices():
                 log.warning("%s", notice)
@@ -124,19 +118,15 @@ class AsyncGRPOTrainer(GateCheckpoints, TRLTrainer):
 
     def _begin(self) -> None:
         self._step_started = time.perf_counter()
-        self._is_first_step = True
+        self._pace = Pace()
 
     def _end_step(self) -> None:
         now = time.perf_counter()
         seconds = now - self._step_started
         self._step_started = now
-        self._recent_steps.append((seconds, self._metrics["train"]["perf/rollout_wait_s"][-1]))
-        recent_seconds, recent_waits = map(sum, zip(*self._recent_steps, strict=True))
-        waits_for_rollouts = recent_waits > LEAST_WAIT * recent_seconds
-        if self._is_first_step:  # it waits for the queue to fill, whatever sets the pace afterwards
-            self._recent_steps.clear()
-            self._is_first_step = False
-        timing = Timing(seconds, devices=self._devices, token_seconds=seconds if waits_for_rollouts else 0)
+        waited = self._metrics["train"]["perf/rollout_wait_s"][-1]
+        token_seconds = self._pace.token_seconds(seconds, waited=waited)
+        timing = Timing(seconds, devices=self._devices, token_seconds=token_seconds)
         verdict, metrics = self._ask_loop(timing)
         self._announcer.see(verdict)
         self._gate_metrics = metrics | verdict.metrics()

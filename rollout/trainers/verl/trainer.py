@@ -27,6 +27,7 @@ from ...overrides import check_override
 from ..clipping import ClipWatch
 from ..config_gate import without_gain
 from ..gap import GapWatch
+from ..pace import Pace
 from ..reporting import Announcer, Stopwatch, keys_to_log
 from . import tool_loop  # as a module, since importing it loads verl, which loads this one
 from .advantages import AdvantageWriter, StepScales
@@ -42,8 +43,6 @@ from .success import succeeded
 log = logging.getLogger(__name__)
 
 _CLIP_GRAD = "actor_rollout_ref.actor.optim.clip_grad"
-LEAST_WAIT = 0.05
-"""If a trainer with GPUs of its own waits for rollouts for this share of a step, generation sets the pace."""
 
 
 @cache
@@ -87,6 +86,7 @@ class GatedTrainer(PPOTrainer):
         self._gaps = GapWatch()
         self._announcer = Announcer()
         self._stopwatch = Stopwatch()
+        self._pace = Pace()
         self._episode_tokens = 1.0
         # These three are of the latest step.
         self._gate_metrics: Metrics = {}
@@ -213,7 +213,7 @@ class GatedTrainer(PPOTrainer):
         if self.trainer_mode == "colocate_async":  # generating and learning take turns
             token_seconds = waited
         elif self.trainer_mode == "separate_async":
-            token_seconds = seconds if waited > LEAST_WAIT * seconds else 0
+            token_seconds = self._pace.token_seconds(seconds, waited=waited)
         scale = self.gate.scale()
         return Timing(
             seconds=seconds,
