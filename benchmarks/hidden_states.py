@@ -1,6 +1,7 @@
 """Measures what hidden states add to the text, in each of several ways of reading them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,19 @@ from doomcut.rollout.engines.hf.engine import load_model
 from doomcut.rollout.gating.dataset import Dataset, dataset_of
 from doomcut.scripts.commands import pipeline
 
-from .rl.job import Goals, Out, Overrides, Policy, Shop, config_of, fit_for, goals_of, job_named, policy_in
+from .rl.job import (
+    Goals,
+    Job,
+    Out,
+    Overrides,
+    Policy,
+    Shop,
+    config_of,
+    fit_for,
+    goals_of,
+    job_named,
+    policy_in,
+)
 from .sheets import Sheet, print_sheet
 from .states.auc import auc, lead_error, ordered_pairs
 from .states.reading import States, read_states
@@ -21,12 +34,16 @@ from .states.variants import TEXT, scores_by_variant
 
 TEST_SHARE = 1 / 3
 FEW_SHARE = 0.1
+GOALS_OF_CONFIG = 50
 
 
 def main(
     out: Out,
     overrides: Overrides = None,
     job: Annotated[str, typer.Option(help="`textcraft`, `deep` or `webshop`.")] = "textcraft",
+    config: Annotated[
+        str | None, typer.Option(help="A config to run with its own model, in place of a job.")
+    ] = None,
     policy: Policy = None,
     shop: Shop = None,
     goals: Goals = None,
@@ -35,16 +52,28 @@ def main(
     """Collect episodes of a job, and compare scorers by their AUC within a task.
 
     The last third of the episodes is the test. The scorers are fitted on the rest, and on a tenth of those.
-    The collection is an ordinary run, in a folder named after the job, which `doomcut evaluate` can read.
+    The collection is an ordinary run, which `doomcut evaluate` can read. Its folder has the job's name.
     """
-    chosen = job_named(job)
-    settings = chosen.settings_with(overrides, shop)
-    policy = policy or policy_in(out, fit_for(settings), config_of("unused", *settings, source=chosen.source))
-    config = config_of(policy, *settings, source=chosen.source)
-    tasks = json.dumps(goals_of(config, goals or chosen.goals))
-    config = load_config(config, [f"env.tasks={tasks}", f"episodes={episodes}", "calibration.promise=pool"])
-    data, states = _collected(config, out / job)
-    print_sheet(compare(data, states, title=chosen.title))
+    if config:
+        name = title = Path(config).stem
+        loaded = load_config(config, overrides or ())
+        goals = goals or GOALS_OF_CONFIG
+    else:
+        chosen = job_named(job)
+        name = job
+        title = chosen.title
+        loaded = _config_of_job(chosen, chosen.settings_with(overrides, shop), policy, out)
+        goals = goals or chosen.goals
+    tasks = json.dumps(goals_of(loaded, goals))
+    pool = load_config(loaded, [f"env.tasks={tasks}", f"episodes={episodes}", "calibration.promise=pool"])
+    data, states = _collected(pool, out / name)
+    print_sheet(compare(data, states, title=title))
+
+
+def _config_of_job(job: Job, settings: Sequence[str], policy: Path | None, out: Path) -> Config:
+    if policy is None:
+        policy = policy_in(out, fit_for(settings), config_of("unused", *settings, source=job.source))
+    return config_of(policy, *settings, source=job.source)
 
 
 def _collected(config: Config, folder: Path) -> tuple[Dataset, States]:
@@ -54,7 +83,7 @@ def _collected(config: Config, folder: Path) -> tuple[Dataset, States]:
     data = dataset_of([episode.example() for episode in episodes])
     data = replace(data, rows=replace(data.rows, activations={}))
     collector = Collector(config)
-    model = load_model(collector.model_path, config.engine.device, "float32")
+    model = load_model(collector.model_path, config.engine.device, config.model.dtype)
     return data, read_states(model, episodes, data.rows, collector.policy.layers)
 
 

@@ -1,5 +1,6 @@
 """The benchmarks of training and of hidden states run, at a toy size, and their statistics are right."""
 
+import json
 import re
 from pathlib import Path
 
@@ -18,12 +19,13 @@ from benchmarks.rl.run import Point, Result, Run, train
 from benchmarks.shopper import Shopper, skimming
 from benchmarks.states.auc import auc, ordered_pairs
 from benchmarks.states.reading import States, read_states
-from doomcut.rollout import Collector, load_config
+from doomcut.rollout import Collector, load_config, read_episodes
 from doomcut.rollout.engines.hf.engine import load_model
 from doomcut.rollout.gating.dataset import dataset_of
 from doomcut.rollout.gating.examples import examples_of
 from support import REPOSITORY
 from support.commands import benchmark
+from support.envs import cue_config
 from support.gates import turn
 from support.models import tiny_llama
 from support.shop import write_shop
@@ -187,6 +189,16 @@ def test_the_state_after_a_reply_is_the_one_that_the_tap_reads(tiny_model):
     states = read_states(load_model(tiny_model), group.episodes, rows, layers=(1, 2))
     assert states.after_reply == pytest.approx(np.array([rows.activations[1], rows.activations[2]]), abs=1e-3)
     assert not np.allclose(states.after_reply, states.after_observation, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_hidden_states_of_a_config_s_own_model_are_compared(tiny_model, tmp_path):
+    (tmp_path / "cue.yaml").write_text(json.dumps(cue_config(tiny_model)))
+    options = ("--config", tmp_path / "cue.yaml", "--goals=6", "--episodes=90", "--out", tmp_path / "out")
+    shown = benchmark("hidden-states", *options, "limits.reply_tokens=2")
+    assert "Hidden states on cue" in shown
+    episodes = list(read_episodes(tmp_path / "out" / "cue"))
+    assert (len(episodes), len({episode.spec.task for episode in episodes})) == (90, 6)
 
 
 def test_a_state_that_tells_the_outcome_shows_only_in_the_variants_that_read_it():
