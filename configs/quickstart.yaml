@@ -1,5 +1,6 @@
 # SmolLM2-135M-Instruct, warm-started, on TextCraft goals of depth 1: the whole pipeline, sized for two CPU
-# cores.
+# cores. One error decides these tasks, so an error limit does as well as the gate. `make quickstart` runs a
+# job on which the gate leads.
 episodes: 96
 
 model:
