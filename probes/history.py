@@ -43,7 +43,7 @@ class TypicalEpisode(NamedTuple):
 
 class _Task(NamedTuple):
     recent: dict[int, Past]
-    """The totals of the latest groups, by group number."""
+    """The totals of the latest groups, by group number, in the order in which they came."""
     older: Past = Past()
     last_older_group: float = -math.inf
 
@@ -60,7 +60,7 @@ class History:
         recent, older, last_older_group = self._tasks.pop(key, _Task({}))
         recent = recent | {group: _sum([recent.get(group, Past()), past])}
         if len(recent) > RECENT_GROUPS:
-            oldest = min(recent)
+            oldest = next(iter(recent))  # and not the lowest, in case the caller's numbers have started again
             last_older_group = max(last_older_group, oldest)
             faded = Past._make(FADE * total for total in older)
             older = _sum([faded, recent.pop(oldest)])
@@ -79,6 +79,10 @@ class History:
         if known.last_older_group < limit:
             totals.append(known.older)
         return _sum(totals)
+
+    def has_later_group(self, task: str, group: int) -> bool:
+        known = self._tasks.get(task_key(task), _Task({}))
+        return max([known.last_older_group, *known.recent]) > group
 
     def only(self, tasks: Iterable[str]) -> "History":
         return History({key: self._tasks[key] for key in map(task_key, tasks) if key in self._tasks})

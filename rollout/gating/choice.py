@@ -32,6 +32,9 @@ PULL_TO_USUAL = 0.03
 """Each of those is mixed with this share of all the evidence, so that one odd episode cannot decide it."""
 HALF_LIFE = 1024
 """An episode's weight in all the sums halves with every so many later episodes."""
+FARTHEST_REWARD = 10
+"""A reward counts as at most so many of the pool's standard deviations from its mean. Otherwise one task with
+a huge penalty would seem to be the only one that teaches, for thousands of episodes."""
 ALWAYS_FROM = 0.7
 """A task always runs if its deviation is at least this share of that of the tasks that teach."""
 
@@ -61,10 +64,21 @@ class TaskChoice(BaseModel):
         teaching = self.squared_forecast_noise / self.forecast_noise
         return min(1.0, max(floor, math.sqrt(noise / teaching) / ALWAYS_FROM))
 
+    def clipped(self, reward: float) -> float:
+        """Return what a reward counts as, here and in its task's history."""
+        if not self._pool_variance:
+            return reward
+        mean = self.reward / self.episodes
+        farthest = FARTHEST_REWARD * math.sqrt(self._pool_variance)
+        return min(mean + farthest, max(mean - farthest, reward))
+
     def add(self, outcome: Outcome, tokens: Sequence[int], past: Past) -> None:
         """Learn from an episode, given each turn's tokens, and its task's history from before its group."""
         if outcome.reward is None:
             return
+        reward = self.clipped(outcome.reward)
+        if not sum(tokens):  # the caller gave nothing but the reward
+            tokens = [1]
         weight = outcome.weight * outcome.group_weight
         fade = 0.5 ** (outcome.weight / HALF_LIFE)
         if self._pool_variance:
@@ -78,16 +92,17 @@ class TaskChoice(BaseModel):
             if past.rewarded:
                 # With a chance in proportion to the deviation, these are the noise and the cost of a group.
                 deviations = np.sqrt(variances)
-                losses = (outcome.reward - means) ** 2 / deviations + deviations
+                losses = (reward - means) ** 2 / deviations + deviations
                 self.losses = _added(self.losses, weight * losses, fade)
                 shares = weight * _nearness(past)
-                self.noise = _added(self.noise, shares * _noise_of(outcome, tokens, means[best]), fade)
+                noise = _noise_of(outcome, tokens, reward=reward, task_mean=means[best])
+                self.noise = _added(self.noise, shares * noise, fade)
                 self.modelled_noise = _added(
                     self.modelled_noise, shares * sum(tokens) * variances[best], fade
                 )
         self.episodes = fade * self.episodes + weight
-        self.reward = fade * self.reward + weight * outcome.reward
-        self.squared_reward = fade * self.squared_reward + weight * outcome.reward**2
+        self.reward = fade * self.reward + weight * reward
+        self.squared_reward = fade * self.squared_reward + weight * reward**2
 
     def _correction(self, past: Past) -> float:
         """Return how much noisier than usual a token is, for its variance, on tasks about as easy as this."""
@@ -133,11 +148,11 @@ def _nearness(past: Past) -> np.ndarray:
     return np.maximum(0, 1 - np.abs(rate - SUCCESS_RATES) / SUCCESS_RATES[1])
 
 
-def _noise_of(outcome: Outcome, tokens: Sequence[int], task_mean: float) -> float:
+def _noise_of(outcome: Outcome, tokens: Sequence[int], *, reward: float, task_mean: float) -> float:
     """Return the sum, over a finished episode's tokens, of the squared advantage without any weight."""
     forecasts = outcome.forecasts if outcome.variances else [task_mean]
     baselines = np.take(forecasts, np.arange(len(tokens)), mode="clip")  # the last serves all later turns
-    return float(np.dot(tokens, (outcome.reward - baselines) ** 2))
+    return float(np.dot(tokens, (reward - baselines) ** 2))
 
 
 def _added(totals: list[float], values: np.ndarray, fade: float) -> list[float]:

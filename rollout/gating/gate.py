@@ -51,6 +51,12 @@ PARTIAL_CREDIT = (
     "successes instead, give success= with each reward, or set success_at= (env.success_reward in a config)"
 )
 
+OLD_VISIT = (
+    "`wants` was asked about a group that is older than one that its task has run. A visit, or a group's "
+    "name in the proxy, that is used again gets its first answer again, which biases the gradient. Give each "
+    "group a new one, also after a resume, as `take_visits` does"
+)
+
 ONLINE_ONLY = (
     'aim="collection" needs an online gate, and a frozen one keeps a recall instead. Make it with '
     'Gate(aim="collection"), which needs no logs and no cascade'
@@ -275,6 +281,8 @@ class Gate(SessionSource):
     def weigh_group(self, task: str, visit: int) -> float:
         with self._lock:
             state = self._state
+            if state.history.has_later_group(task, visit):
+                warn_once(OLD_VISIT)
             weight = state.answers.of(task, visit)
             if weight is not None:
                 return weight
@@ -302,13 +310,15 @@ class Gate(SessionSource):
 
     @property
     def next_visit(self) -> int:
-        return self._state.next_visit
+        """A number above every visit that the gate has given out or seen."""
+        highest = self._state.highest_visit
+        return self._state.next_visit if highest is None else max(self._state.next_visit, highest + 1)
 
     def take_visits(self, groups: int) -> range:
         """Return a `visit` for each of so many groups. None is given twice, even after `save` and `load`."""
         with self._lock:
-            first = self._state.next_visit
-            self._state.next_visit += groups
+            first = self.next_visit
+            self._state.next_visit = first + groups
             return range(first, first + groups)
 
     def open_batch(self, episodes: int, concurrent: int = 1) -> GateBatch:
@@ -495,6 +505,7 @@ class Gate(SessionSource):
         before = example.group if example.history_before is None else example.history_before
         past = history.of(outcome.task, before)
         if outcome.reward is not None:
+            reward = self._state.choice.clipped(outcome.reward)
             added = Past(
                 episodes=1,
                 successes=outcome.credit,
@@ -502,8 +513,8 @@ class Gate(SessionSource):
                 tokens=outcome.tokens,
                 turns=outcome.turns,
                 rewarded=1,
-                reward=outcome.reward,
-                squared_reward=outcome.reward**2,
+                reward=reward,
+                squared_reward=reward**2,
             )
             history.add(outcome.task, example.group, added)
         elif outcome.aborted:

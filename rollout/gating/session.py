@@ -90,7 +90,7 @@ class SessionSource(Decider):
         self._check_process()
         task = str(task)
         grouped = visit is not None
-        if not grouped and hash(task) in self._asked:
+        if not grouped and self.needs_visit(task):
             raise ValueError(
                 "give `start` the visit that you gave to `wants`, or the gradient will be biased"
             )
@@ -100,6 +100,10 @@ class SessionSource(Decider):
         if seed is not None:
             setup = replace(setup, seed=seed, entropy=())
         return Session(self, setup, task, visit, sample, report_to=self, grouped=grouped)
+
+    def needs_visit(self, task: str) -> bool:
+        """Return whether `wants` has lately been asked about the task, so `start` must be told the group."""
+        return hash(task) in self._asked
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:

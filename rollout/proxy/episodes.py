@@ -33,6 +33,10 @@ LARGEST_TRANSCRIPT = LARGEST_RECORD // 4
 """This leaves room for the last turn, so that every line of the log can be read back."""
 COPIES = 2
 """A message is held in the episode's last request, and in its transcript."""
+_NO_GROUP = (
+    "/doomcut/wants was asked about this task, so the request needs the same group's name in "
+    "X-Doomcut-Group. Without it, the gradient would be biased."
+)
 
 
 class Names(NamedTuple):
@@ -217,6 +221,8 @@ class Episodes:
 
     def _start(self, names: Names, request: Request, calls: list[Recording]) -> Episode:
         task = names.task or task_name(request.sent)
+        if not names.group and self.gate.needs_visit(task):
+            raise RefusalError(400, "doomcut_bad_request", _NO_GROUP)
         episode = Episode(names=names, task=task, conversation=Conversation(request, calls))
         with self._surviving():
             visit = self._visit_of(task, names.group) if names.group else None

@@ -99,11 +99,13 @@ class TrainingCollector(Collector):
         the last 128 tasks that you gave. So read each group's task from `Group.task`.
 
         For every `size` aborts, a group of the next task in `refill` starts on the freed slots, and is
-        returned after the others. Divide the loss by the same constant, however many groups come back.
+        returned after the others. None of those is passed over. Divide the loss by the same constant, however
+        many groups come back.
         """
         self._check_idle()
-        specs = self._chosen_specs(tasks, size)
-        spares = self._chosen_specs(refill, size) if len(refill) else []
+        specs = self._specs(self._picks(_offers_of(tasks), size, self._picker), size)
+        # A spare may never start, so to pass over one would save nothing.
+        spares = self._unasked_specs(refill, size) if len(refill) else []
         self._submitted.append(self._start(specs, spares))
         return self.take()
 
@@ -158,7 +160,8 @@ class TrainingCollector(Collector):
         """Give the trainer's own reward for each episode of the batch last taken. The gate learns from these.
 
         If the rewards are shaped, say in `successes` which episodes solved their task. Without it, a success
-        is a reward of at least `env.success_reward`. An abort or an error keeps no reward.
+        is a reward of at least `env.success_reward`, or where your environment leaves that unset,
+        [partial credit counts](gate.md#partial-credit). An abort or an error keeps no reward.
         """
         submission = self._unrewarded
         if submission is None or submission.episodes is None:
@@ -200,10 +203,7 @@ class TrainingCollector(Collector):
 
     def validate(self, tasks: Sequence[str], size: int = 1) -> list[Group]:
         """Run episodes that are never gated, fitted on or counted in the metrics."""
-        offers = _offers_of(tasks)
-        self._check_offers(offers, size)
-        picks = [Pick(offer, self._new_visit()) for offer in offers]
-        submission = self._start(self._specs(picks, size, VALIDATION))
+        submission = self._start(self._unasked_specs(tasks, size, VALIDATION))
         # Episodes arrive in the order of submission, so those of earlier batches come first.
         for earlier in self._submitted:
             self._gather(earlier)
@@ -270,8 +270,10 @@ class TrainingCollector(Collector):
         self._check_offers(offers, size)
         return picker.fill(offers, self.gate, self._new_visit)
 
-    def _chosen_specs(self, tasks: Sequence[str], size: int) -> list[EpisodeSpec]:
-        return self._specs(self._picks(_offers_of(tasks), size, self._picker), size)
+    def _unasked_specs(self, tasks: Sequence[str], size: int, phase: str = "train") -> list[EpisodeSpec]:
+        offers = _offers_of(tasks)
+        self._check_offers(offers, size)
+        return self._specs([Pick(offer, self._new_visit()) for offer in offers], size, phase)
 
     def _specs(self, picks: Sequence[Pick[Any]], size: int, phase: str = "train") -> list[EpisodeSpec]:
         return [spec for pick in picks for spec in self._group(pick.offer.task, pick.visit, size, phase)]

@@ -12,6 +12,7 @@ from doomcut import Gate
 from doomcut.rollout.gating import answers
 from doomcut.rollout.gating.background import inline
 from doomcut.rollout.gating.outcome import pool_rewards
+from doomcut.rollout.gating.session import warn_once
 from doomcut.rollout.trainers.task_picker import Offer, TaskPicker
 from support.gates import flags_from, turn
 
@@ -117,6 +118,42 @@ def test_rewards_that_never_reach_success_are_chosen_by_their_spread():
     assert len(wanted_visits(gate, "lost 0")) < 200
 
 
+def test_rewards_alone_are_enough_to_choose_by():
+    gate = Gate(seed=0, spawn=inline)
+    for visit, task in enumerate(["lost", "open"] * 10):
+        for sample in range(8):
+            gate.start(task, visit).finish(float(task == "open" and sample % 2))
+    assert len(wanted_visits(gate, "open")) == 400
+    assert len(wanted_visits(gate, "lost")) < 200
+
+
+def test_one_huge_penalty_does_not_stop_the_other_tasks_from_running():
+    gate = taught()
+    rng = np.random.default_rng(0)
+    gate.start("open 0", gate.next_visit).finish(-1000, turn())
+    for _ in range(6):
+        run_pass(gate, rng)
+    assert len(wanted_visits(gate, "open 1")) > 300
+
+
+def test_visits_that_start_again_are_named_and_the_old_history_still_fades(caplog):
+    gate = taught()
+    warn_once.cache_clear()
+    for visit in range(LATER, LATER + 3):
+        for _ in range(8):
+            gate.start("late", visit).finish(0, turn())
+    assert gate.take_visits(1)[0] > LATER + 2
+    assert gate.wants("open 0", 2 * LATER)
+    assert "is used again" not in caplog.text
+    gate.wants("late", 0)
+    assert "is used again" in caplog.text
+    for visit in range(20):
+        for _ in range(8):
+            gate.start("late", visit).finish(1, turn())
+    past = gate.snapshot().history.of("late")
+    assert past.reward / past.rewarded > 0.95
+
+
 def test_a_loop_that_never_asks_has_no_weights():
     gate = taught()
     assert {weight_of(gate, "lost 0", visit) for visit in range(LATER, LATER + 20)} == {1}
@@ -149,6 +186,7 @@ def test_only_the_latest_answers_are_kept(monkeypatch):
 
 def test_a_group_that_runs_after_a_no_adds_nothing_to_the_gradient(caplog):
     gate = taught()
+    warn_once.cache_clear()
     visit = next(visit for visit in range(LATER, 2 * LATER) if not gate.wants("won 0", visit))
     outcomes = [run_episode(gate.start("won 0", visit), reward, wins=True) for reward in (1, 0)]
     assert doomcut.advantages(outcomes) == [[0, 0], [0, 0]]

@@ -72,8 +72,9 @@ def test_an_agent_asks_which_groups_to_run_and_their_advantages_are_weighted(mod
         answer = client.post("/doomcut/advantages", json={"episodes": ["a", "b"]}).json()
         assert answer["advantages"] == [[10], [-10]]
         assert client.metrics()["groups/passed_over"] == 80 - len(wanted)
-        refused = client.post("/doomcut/wants", json={"task": "task"})
-        assert (refused.status_code, "X-Doomcut-Group" in refused.text) == (400, True)
+        for refused in (client.post("/doomcut/wants", json={"task": "task"}), client.ask("c", *history(0))):
+            assert (refused.status_code, "X-Doomcut-Group" in refused.text) == (400, True)
+        assert client.metrics()["proxy/open_episodes"] == 0
 
 
 def test_repeats_make_no_new_draw_and_the_answers_are_the_library_s(model, tmp_path, cascade):

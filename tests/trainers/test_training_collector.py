@@ -178,7 +178,9 @@ def test_groups_and_play_go_through_the_gate(collector, history):
 
 def test_freed_slots_are_refilled_with_whole_groups(collector, history):
     before, spare = collector.metrics()["total/episodes"], [f"task {n}" for n in range(63, 31, -1)]
+    wanted = collector.gate.metrics()["groups/wanted"]
     groups = collector.collect(TASKS[:32], 2, refill=spare)
+    assert collector.gate.metrics()["groups/wanted"] == wanted + 32  # spares may never start
     aborts = sum(episode.stop_reason == StopReason.ABORTED for episode in episodes_of(groups[:32]))
     assert aborts >= 2
     assert [(group.task, len(group.episodes)) for group in groups] == [
