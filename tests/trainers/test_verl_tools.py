@@ -468,6 +468,18 @@ def test_the_mode_doomcut_never_silently_replaces_another(machine, configure, mo
     assert "runs verl's synchronous trainer" in caplog.text
 
 
+def test_a_user_s_own_trainer_class_is_gated_only_on_request(machine, configure):
+    class Mine(get_trainer_cls("sync")):
+        def __init__(self, config, label):
+            super().__init__(config)
+            self.label = label
+
+    assert type(Mine(configure(plain=True), "plain")) is Mine
+    gated = Mine(configure(), label="gated")
+    assert isinstance(gated, Mine)
+    assert (gated.label, gated.gate.settings.mode) == ("gated", "abort")
+
+
 def test_notices_name_what_biases_or_goes_unused(machine, configure, tmp_path, caplog):
     (tmp_path / "loops.yaml").write_text("- {name: tool_agent, _target_: mine.Loop}")
     trainer = get_trainer_cls("sync")(

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _DROPPED = (
     "verl has dropped a whole group, because it was too stale or one of its episodes raised. That falls more "
-    "often on groups with audits, which run longer, so it biases the gradient if it is common. The metric "
-    "episodes/lost counts those episodes"
+    "often on groups with audits, which run longer, so it biases the gradient if it is common. With the "
+    "gate's setting log_all, the metric episodes/lost counts those episodes"
 )
 
 
@@ -69,7 +69,7 @@ class Dispatch:
         """Let the gate learn from the batches that have ended, and return the metrics of the last."""
         metrics = {}
         for ended in self.batches.pop_ended(queued=queued_prompts(), step=step):
-            if ended.lost and self._is_asynchronous:
+            if ended.lost and self._is_asynchronous and self._rollouts.replaces_advantages:
                 warn_once(_DROPPED)
             metrics = self._rollouts.close(ended.batch, ended.episodes, lost=ended.lost, seconds=seconds)
         return metrics

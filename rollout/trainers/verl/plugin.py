@@ -3,13 +3,12 @@
 # pyright: reportMissingImports=false
 
 import logging
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-import verl.trainer.ppo.v1
 import verl.utils.config
 from omegaconf import DictConfig
+from verl.trainer.ppo.v1 import PPOTrainer, PPOTrainerSync, register_trainer
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +20,14 @@ except Exception:
     raise
 
 _validate_config = verl.utils.config.validate_config
-_get_trainer_cls = verl.trainer.ppo.v1.get_trainer_cls
 
 
-@wraps(_get_trainer_cls)
-def get_trainer_cls(name: str) -> Callable[..., Any]:
-    """verl chooses its trainer by the mode's name alone, so only the later call can see our settings."""
-    plain = _get_trainer_cls("sync" if name == settings.NAME else name)
-
-    def make(config: DictConfig) -> Any:
-        kind = trainer.with_gate(plain) if settings.asks_for_gate(config) else plain
-        return kind(config=config)
-
-    return make
+def new_trainer(kind: type, config: object = None, *_: Any, **__: Any) -> Any:
+    """Make a trainer of verl's class or a user's, in its gated form if its config asks for a gate."""
+    asks_for_gate = isinstance(config, DictConfig) and settings.asks_for_gate(config)
+    if asks_for_gate and not issubclass(kind, trainer.GatedTrainer):
+        kind = trainer.with_gate(kind)
+    return object.__new__(kind)
 
 
 @wraps(_validate_config)
@@ -42,6 +36,8 @@ def validate_config(config: DictConfig, *args: Any, **kwargs: Any) -> Any:
     return _validate_config(config, *args, **kwargs)
 
 
-verl.trainer.ppo.v1.get_trainer_cls = get_trainer_cls
+# verl chooses a trainer's class by the mode's name alone, so our settings are first seen when it is called.
+PPOTrainer.__new__ = staticmethod(new_trainer)
+register_trainer(settings.NAME)(PPOTrainerSync)
 # If a job picks the legacy trainer, verl's check of its config is the only code of ours that runs.
 verl.utils.config.validate_config = validate_config

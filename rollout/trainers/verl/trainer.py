@@ -54,7 +54,7 @@ def with_gate(plain: type) -> type:
 class GatedTrainer(PPOTrainer):
     """It runs doomcut's environments if the job has `+doomcut`, and otherwise gates verl's own tool loop."""
 
-    def __init__(self, config: DictConfig) -> None:
+    def __init__(self, config: DictConfig, *args: Any, **kwargs: Any) -> None:
         _check_overrides()
         if OmegaConf.select(config, "skip.rollout_tq.enable"):
             raise ValueError("skip.rollout_tq replays rollouts that this gate has not seen; turn it off")
@@ -75,7 +75,7 @@ class GatedTrainer(PPOTrainer):
         self._samples_dynamically = False
         if self.rollouts.replaces_advantages:
             self._samples_dynamically = remove_bias(config, chooses_tasks=self.gate.chooses_tasks)
-        super().__init__(config)
+        super().__init__(config, *args, **kwargs)
 
         self._dispatch = Dispatch(config, self.rollouts)
         self._advantages = AdvantageWriter(
