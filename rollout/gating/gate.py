@@ -38,7 +38,7 @@ from .settings import Settings
 from .state import GateState
 from .timing import StepLog, Timing
 from .types import Metrics, Query, Verdict
-from .verdict import RunVerdict, StepClock
+from .verdict import RunVerdict, StepClock, work_so_far
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ class Gate(SessionSource):
         state = files.load(path, settings)
         if not isinstance(path, GateState):  # these two went by the clock of the trainer that saved it
             state.aborts_paused_until = 0
-            state.step_log = StepLog()
+            state.step_log = StepLog(earlier_work=work_so_far(state))
         gate._set_state(state)
         return gate
 

@@ -48,6 +48,7 @@ class Work(NamedTuple):
 
     episodes: float = 0.0
     aborted: float = 0.0
+    passed_over_groups: float = 0.0
     passed_over_episodes: float = 0.0
     tokens: float = 0.0
     aborted_tokens: float = 0.0
@@ -57,6 +58,9 @@ class Work(NamedTuple):
     variance_without_aborts: float = 0.0
     variance_without_decisions: float = 0.0
     """The gradient's variance as it is, with no aborts, and with no groups passed over either."""
+
+    def since(self, earlier: "Work") -> "Work":
+        return Work(*np.subtract(self, earlier).tolist())
 
 
 class Step(NamedTuple):
@@ -101,6 +105,9 @@ class _Sums(NamedTuple):
 class StepLog(BaseModel):
     """Holds a run's latest steps, and its totals."""
 
+    earlier_work: Work = Work()
+    """What the gate had counted in earlier runs."""
+    devices: float = 1.0
     steps: list[Step] = []
     totals: list[float] = [0.0] * len(_Sums._fields)
     steps_on_trial: int = 0
@@ -110,6 +117,7 @@ class StepLog(BaseModel):
 
     def add(self, step: Step, *, decides: bool) -> None:
         """`decides` is false in shadow mode, whose steps say nothing of what decisions earn."""
+        self.devices = step.timing.devices
         self.totals = (self.totals + _row(step)).tolist()
         if decides:
             self.steps = [*self.steps[1 - RECENT_STEPS :], step]

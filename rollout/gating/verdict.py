@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from .accounts import Estimate, with_interval
 from .outcome import Outcome
 from .state import GateState
@@ -87,7 +85,7 @@ class StepClock:
 
     def __init__(self, state: GateState) -> None:
         self._state = state
-        self._counted = self._work_so_far()
+        self._counted = work_so_far(state)
         self._longest = 0
 
     def see(self, outcome: Outcome) -> None:
@@ -95,9 +93,9 @@ class StepClock:
 
     def record(self, timing: Timing) -> None:
         state = self._state
-        so_far = self._work_so_far()
+        so_far = work_so_far(state)
         # One step has few audits, so what it saved is what it adds to the estimate for the whole run.
-        work = Work(*np.subtract(so_far, self._counted).tolist())
+        work = so_far.since(self._counted)
         state.step_log.add(Step(timing, work, self._longest), decides=state.settings.mode == "abort")
         self._counted = so_far
         self._longest = 0
@@ -119,13 +117,12 @@ class StepClock:
     def verdict(self) -> RunVerdict:
         state = self._state
         step_log = state.step_log
-        work = self._work_so_far()
+        work = work_so_far(state).since(step_log.earlier_work)
         recall = state.accounts.recall()
         bound = state.budget.recall_bound
         if recall and bound is not None:  # the bound has yet to see the batches that are open
             bound = min(bound, recall.value)
         seconds_saved = step_log.seconds_saved()
-        devices = step_log.steps[-1].timing.devices if step_log.steps else 1
         decides = state.settings.mode == "abort"
         return RunVerdict(
             mode=state.settings.mode,
@@ -134,26 +131,28 @@ class StepClock:
             speedup=step_log.speedup() if decides else None,
             baseline_gain=state.payoff.metrics()["payoff/baseline_gain_estimated"] if decides else None,
             seconds_saved=seconds_saved,
-            gpu_hours_saved=seconds_saved * devices / 3600,
-            groups_passed_over=state.accounts.passed_over_groups,
+            gpu_hours_saved=seconds_saved * step_log.devices / 3600,
+            groups_passed_over=round(work.passed_over_groups),
             tokens_saved=work.aborted_tokens + work.passed_over_tokens,
             variance_added=step_log.variance_added(),
             recall=recall.value if recall else None,
             recall_bound=bound,
         )
 
-    def _work_so_far(self) -> Work:
-        accounts = self._state.accounts
-        variances = self._state.payoff.unfaded
-        saved = accounts.tokens_saved()
-        return Work(
-            episodes=accounts.episodes,
-            aborted=accounts.aborted,
-            passed_over_episodes=accounts.passed_over_episodes(),
-            tokens=accounts.generated,
-            aborted_tokens=saved.value if saved else 0.0,
-            passed_over_tokens=accounts.passed_over_tokens(),
-            variance=variances.get("variance_before_skips", 0.0),
-            variance_without_aborts=variances.get("variance_without_aborts", 0.0),
-            variance_without_decisions=variances.get("variance_of_baseline", 0.0),
-        )
+
+def work_so_far(state: GateState) -> Work:
+    accounts = state.accounts
+    variances = state.payoff.unfaded
+    saved = accounts.tokens_saved()
+    return Work(
+        episodes=accounts.episodes,
+        aborted=accounts.aborted,
+        passed_over_groups=accounts.passed_over_groups,
+        passed_over_episodes=accounts.passed_over_episodes(),
+        tokens=accounts.generated,
+        aborted_tokens=saved.value if saved else 0.0,
+        passed_over_tokens=accounts.passed_over_tokens(),
+        variance=variances.get("variance_before_skips", 0.0),
+        variance_without_aborts=variances.get("variance_without_aborts", 0.0),
+        variance_without_decisions=variances.get("variance_of_baseline", 0.0),
+    )

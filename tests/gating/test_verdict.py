@@ -146,8 +146,15 @@ def test_timings_last_through_a_resume_but_not_into_another_job(tmp_path):
     gate.save(tmp_path)
     other = Gate.load(tmp_path)
     assert (other.verdict().seconds_saved, other.verdict().speedup) == (0, None)
+    assert (other.verdict().tokens_saved, other.verdict().episodes_spared) == (0, 0)
     other.restore(tmp_path)
+    assert other.verdict().tokens_saved == verdicts[-1].tokens_saved > 0
     assert other.verdict().seconds_saved == verdicts[-1].seconds_saved > 0
+
+
+def test_the_cost_of_watching_counts_every_gpu():
+    verdict = Gate(mode="shadow").record_step(Timing(100, gate_seconds=36, devices=64))
+    assert verdict.gpu_hours_saved == pytest.approx(-0.64)
 
 
 def test_shadow_mode_claims_nothing():
