@@ -337,6 +337,14 @@ def test_an_aborted_environment_is_not_scored_and_returns_to_the_pool_only_if_it
     pool.clear()
     assert pool and isinstance(asyncio.run(abort()), Kept)  # one that is new is known too
 
+    def refuse():
+        raise OSError("the quota is spent")
+
+    pool = ReturningPool([Broken()], factory=refuse)
+    pool.append(asyncio.run(abort()))
+    assert len(pool) == 0
+    assert "the quota is spent" in caplog.text
+
 
 def test_mistakes_are_named(agent, tmp_path, monkeypatch, caplog):
     with job(agent, tmp_path) as (arguments, _):

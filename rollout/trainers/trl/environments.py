@@ -15,6 +15,7 @@ from typing import Any, SupportsIndex
 log = logging.getLogger(__name__)
 
 _FAILED = "The environment of an aborted episode failed to close: %r"
+_NOT_REPLACED = "No environment could be made in the place of a closed one. One is made when it is needed: %r"
 
 
 class BatchEnvironments:
@@ -49,7 +50,10 @@ class BatchEnvironments:
         """TRL would do this by itself, but then the time would not be known for the gate's."""
         while self._closed_names:
             name = self._closed_names.pop()
-            self._trainer._environment_pool[name].append(self._trainer.environment_factories[name]())
+            try:
+                self._trainer._environment_pool[name].append(self._trainer.environment_factories[name]())
+            except Exception as error:
+                log.warning(_NOT_REPLACED, error)
 
 
 class ReturningPool(list[Any]):
@@ -98,8 +102,11 @@ async def release_from_rollout() -> None:
         await (close() if inspect.iscoroutinefunction(close) else asyncio.to_thread(close))
     except Exception as error:
         log.warning(_FAILED, error)
-    # TRL would call the factory on the event loop, where a slow one holds up every rollout.
-    pool.append(await asyncio.to_thread(pool.factory))
+    try:
+        # TRL would call the factory on the event loop, where a slow one holds up every rollout.
+        pool.append(await asyncio.to_thread(pool.factory))
+    except Exception as error:
+        log.warning(_NOT_REPLACED, error)
 
 
 async def _no_reward() -> None:
