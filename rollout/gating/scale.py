@@ -46,7 +46,10 @@ class Scale(NamedTuple):
     """The tokens that have an advantage under the gate, as a share of those generated without it."""
 
     def loss_tokens(self, episodes: int) -> float:
-        """Return what to divide a summed loss by, in place of the tokens of a step of so many episodes."""
+        """Return what to divide a summed loss by, in place of the tokens of a step of so many episodes.
+
+        Count the episodes that you planned, without any that refill freed slots.
+        """
         return episodes * self.episodes * self.tokens
 
 

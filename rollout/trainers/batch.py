@@ -102,7 +102,15 @@ class Batch:
 
     @property
     def scale(self) -> Scale:
-        """[What to divide your loss by](advantages.md#keeping-your-scale). A run's first is its own."""
+        """[What to divide your loss by](advantages.md#keeping-your-scale). A run's first is its own.
+
+        It needs a batch that was made of a `TrainingCollector`'s groups, and not of bare episodes.
+        """
+        if self.earlier_scale is None and StopReason.ABORTED in self.stop_reasons:
+            raise ValueError(
+                "this batch has aborts, so to divide by its own figures would bias the gradient. Give "
+                "make_batch the groups of a TrainingCollector, which hold the figures of earlier batches"
+            )
         outcomes = self.current_outcomes()
         rows_by_group = [np.flatnonzero(self.groups == group) for group in np.unique(self.groups)]
         return step_scale(self.earlier_scale, ([outcomes[row] for row in rows] for rows in rows_by_group))

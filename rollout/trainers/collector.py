@@ -13,7 +13,7 @@ from ..collector import CascadeSource, Collector
 from ..config.files import ConfigSource
 from ..gating.batches import GateBatch
 from ..gating.draws import audit_draw
-from ..gating.scale import Scale
+from ..gating.scale import Scale, step_scale
 from ..gating.timing import Timing
 from ..gating.types import Metrics, Mode, SessionSetup
 from ..runtime.dispatcher import LEAD, Dispatcher
@@ -148,6 +148,10 @@ class TrainingCollector(Collector):
         submission.seconds = self.meter.elapsed - self._seconds_charged
         self._seconds_charged += submission.seconds
         scale = self.gate.scale()  # before the gate has counted this batch
+        if scale is None and any(episode.outcome.aborted for episode in episodes):
+            # A gate from version 0.2.0 aborts at once, and has no earlier figures.
+            outcomes = [[episode.outcome for episode in group.episodes] for group in _grouped(episodes)]
+            scale = step_scale(None, outcomes)
         if rewards_follow:
             self._unrewarded = submission
         else:

@@ -99,6 +99,13 @@ def test_a_batch_has_the_scale_of_the_batches_before_it(tiny_model):
     assert second.scale != pytest.approx(collector.gate.scale())
 
 
+def test_bare_episodes_with_aborts_have_no_scale(collector, history):
+    groups = collector.collect(TASKS[:32], 2)
+    assert make_batch(groups).scale.group_std > 0
+    with pytest.raises(ValueError, match="Give make_batch the groups"):
+        _ = make_batch(episodes_of(groups)).scale
+
+
 def test_validation_is_never_gated_or_counted(collector, history):
     before = collector.gate.metrics()
     episodes = episodes_of(collector.validate(TASKS))
