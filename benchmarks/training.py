@@ -39,8 +39,9 @@ def main(
     ] = None,
     goals: Goals = None,
     tokens: Annotated[
-        int, typer.Option(min=1, help="Each run's budget of tokens: generated, prefilled and trained on.")
-    ] = 1_000_000,
+        int | None,
+        typer.Option(min=1, help="Each run's budget of tokens: generated, prefilled and trained on."),
+    ] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="Runs of each arm, on the seeds from 0.")] = None,
     tune: Annotated[
         bool,
@@ -83,7 +84,7 @@ def main(
                 settings=chosen.settings_with(overrides, shop),
                 ppo=str(ppo) if ppo else None,
                 goals=goals or chosen.goals,
-                tokens=tokens,
+                tokens=tokens or size.tokens or chosen.tokens,
                 validations=validations,
                 prompts=prompts or chosen.prompts,
             )

@@ -48,6 +48,8 @@ class Job:
     goals: int
     prompts: int
     """How many episodes of each goal a validation runs."""
+    tokens: int
+    """A run's budget. A job that learns slowly needs more, to tell its arms apart."""
 
     def settings_with(self, overrides: Sequence[str] | None, shop: Path | None) -> tuple[str, ...]:
         settings = ["runtime=local", *self.settings]
@@ -58,9 +60,18 @@ class Job:
 
 _SHOPPER = str(Path(__file__).parents[1] / "small-shopper.yaml")
 JOBS = {
-    "textcraft": Job("TextCraft", "small-policy", ("limits.turns=12",), goals=100, prompts=3),
-    "deep": Job("Deep TextCraft", "small-policy", ("limits.turns=16", "env.depths=[3]"), goals=25, prompts=8),
-    "webshop": Job("WebShop", _SHOPPER, (), goals=50, prompts=6),
+    "textcraft": Job(
+        "TextCraft", "small-policy", ("limits.turns=12",), goals=100, prompts=3, tokens=1_500_000
+    ),
+    "deep": Job(
+        "Deep TextCraft",
+        "small-policy",
+        ("limits.turns=16", "env.depths=[3]"),
+        goals=25,
+        prompts=16,
+        tokens=2_500_000,
+    ),
+    "webshop": Job("WebShop", _SHOPPER, (), goals=50, prompts=6, tokens=1_500_000),
 }
 
 
@@ -84,6 +95,8 @@ class Size:
     processes: int
     batch_factor: int
     """It multiplies each arm's batch, which was tuned on a CPU."""
+    tokens: int | None = None
+    """A budget for each run, in place of the job's."""
 
 
 def fit_for(overrides: Sequence[str]) -> Size:
@@ -111,6 +124,7 @@ def fit_for(overrides: Sequence[str]) -> Size:
         seeds=2,
         processes=2,
         batch_factor=2,
+        tokens=1_000_000,
     )
 
 
