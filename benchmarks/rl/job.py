@@ -69,7 +69,7 @@ JOBS = {
         ("limits.turns=16", "env.depths=[3]"),
         goals=25,
         prompts=16,
-        tokens=2_500_000,
+        tokens=2_000_000,
     ),
     "webshop": Job("WebShop", _SHOPPER, (), goals=50, prompts=6, tokens=1_500_000),
 }
